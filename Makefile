@@ -1,0 +1,39 @@
+PYTHON ?= python3
+# FBGEMM's CUDA build does not import without a driver, so it is chosen only where a GPU answers.
+DEVICE ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
+BIN := .venv/bin
+INSTALLED := .venv/installed-$(DEVICE)
+
+.PHONY: install demo test lint bench
+
+install: $(INSTALLED)
+
+# The two FBGEMM builds share a folder, so both go before one is installed.
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "xdeepfm needs Python 3.11 or later: run make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	rm -f .venv/installed-*
+	$(BIN)/pip uninstall -qqy fbgemm-gpu fbgemm-gpu-cpu torchrec
+	$(BIN)/pip install -q -c constraints.txt -e '.[spark,$(DEVICE),dev]'
+	$(BIN)/pip install -q -c constraints.txt --no-deps torchrec
+	touch $@
+
+demo: install
+	$(BIN)/xdeepfm run demo overwrite=true
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=.package $(BIN)/lint-imports
+
+.peers/installed: benchmarks/peers.txt
+	$(PYTHON) -m venv .peers
+	.peers/bin/pip install -q -r benchmarks/peers.txt
+	touch $@
+
+bench: install .peers/installed
+	$(BIN)/python benchmarks/cin.py --peers .peers/bin/python

@@ -1,0 +1,1 @@
+"""The typed configuration, its loader and its presets."""

@@ -1,0 +1,26 @@
+"""The error that users are shown without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """Bad configuration or input. The message says what was found and what to do."""
+
+    status = 2
+
+
+class JobError(UserError):
+    """A failure with a known cause that lies outside the configuration and the input."""
+
+    status = 1
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the closest choice, or lists them if none is close."""
+    choices = list(choices)
+    close = difflib.get_close_matches(word, choices, n=1)
+    if close:
+        return f"Did you mean {close[0]!r}?"
+    more = ", ..." if len(choices) > 30 else "."
+    return f"Choose from: {', '.join(choices[:30])}{more}"

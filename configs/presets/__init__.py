@@ -1,0 +1,1 @@
+"""Ready configurations for data sets."""

@@ -1,0 +1,1 @@
+"""The options that each model takes, with its defaults."""

@@ -1,0 +1,5 @@
+model:
+  name: cin
+  dim: 10
+  embedding_dropout: 0.0
+  cin: {}

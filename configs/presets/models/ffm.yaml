@@ -1,0 +1,6 @@
+model:
+  name: ffm
+  dim: 4
+  embedding_dropout: 0.0
+  linear: {}
+  fm: {}

@@ -1,0 +1,3 @@
+model:
+  name: lr
+  linear: {}

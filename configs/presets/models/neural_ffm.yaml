@@ -1,0 +1,6 @@
+model:
+  name: neural_ffm
+  dim: 4
+  embedding_dropout: 0.0
+  linear: {}
+  dnn: {}

@@ -1,0 +1,11 @@
+# GroupLens' MovieLens 100K, joined with its users and films. The label is a rating of 4 or more.
+output: runs/movielens
+features:
+  user_id: {kind: categorical}
+  age: {kind: categorical}
+  gender: {kind: categorical}
+  occupation: {kind: categorical}
+  zip: {kind: categorical}
+  movie_id: {kind: categorical}
+  release_date: {kind: categorical}
+  genres: {kind: multi}

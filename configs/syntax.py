@@ -1,0 +1,126 @@
+"""YAML files and `key=value` overrides as plain trees, checked against the schema's shape."""
+
+import dataclasses
+import re
+import types
+import typing
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from xdeepfm.configs.errors import UserError, nearest
+from xdeepfm.configs.schema import Config
+
+Tree = dict[str, Any]
+MAX_CHARACTERS = 1_000_000
+MAX_DEPTH = 12
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves `no`, `007` and `1.10` as text, for the key's type to interpret."""
+
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    raise yaml.YAMLError(
+                        f"{key.value!r} is set twice (line {key.start_mark.line + 1})"
+                    )
+                seen.add(key.value)
+                key.tag = "tag:yaml.org,2002:str"
+        return super().construct_mapping(node, deep)
+
+
+for _tag, _pattern in {
+    "null": "null|~|",
+    "bool": "true|false",
+    "int": "0|-?[1-9][0-9]{0,18}",
+    "merge": "<<",
+}.items():
+    _Loader.add_implicit_resolver(
+        f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None
+    )
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    if len(text) > MAX_CHARACTERS:
+        raise UserError(f"{source} is over {MAX_CHARACTERS:,} characters: too long for a config.")
+    try:
+        tree = yaml.load(text, _Loader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{source} is not valid YAML: {error}") from None
+    level = [tree]
+    for _ in range(MAX_DEPTH):  # aliases can make a short file enormous, or endless
+        inner = (
+            n.values() if isinstance(n, dict) else n for n in level if isinstance(n, dict | list)
+        )
+        level = []
+        for children in inner:
+            level += children
+            if len(level) > MAX_CHARACTERS:
+                raise UserError(f"{source} expands to over {MAX_CHARACTERS:,} values.")
+    if level:
+        raise UserError(f"{source} is nested more than {MAX_DEPTH} levels deep.")
+    return tree
+
+
+def parse_override(override: str) -> Tree:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise UserError(f"{override!r} is not an override. Write key=value, as in train.epochs=3.")
+    # Anything else is taken as typed, so that `|`, `>50K` and `*.csv` need no quotes.
+    is_yaml = re.fullmatch(r"""\[.*\]|\{.*\}|".*"|'.*'|null|true|false|-?\d+|""", text, re.DOTALL)
+    tree = parse_yaml(text, override) if is_yaml else text
+    for name in reversed(key.split(".", 2 if key.startswith("spark.conf.") else MAX_DEPTH)):
+        tree = {name: tree}
+    return tree
+
+
+def leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each dotted key of a tree, with its value."""
+    if isinstance(tree, dict):
+        for name, child in tree.items():
+            yield from leaves(child, f"{prefix}.{name}" if prefix else name)
+    else:
+        yield prefix, tree
+
+
+def conform(value: Any, kind: Any = Config, key: str = "") -> Any:
+    """Refuses unknown keys, and makes a list of a single value where a list is wanted."""
+    if isinstance(kind, types.UnionType):
+        kind = typing.get_args(kind)[0]
+    origin = typing.get_origin(kind)
+    if value is None or kind is Any:
+        return value
+    if origin is list:
+        items = value if isinstance(value, list) else [value]
+        return [conform(item, typing.get_args(kind)[0], key) for item in items]
+    if origin is not dict and not dataclasses.is_dataclass(kind):
+        if isinstance(value, dict | list):
+            raise UserError(f"{key} takes a single value, not {value!r}.")
+        return str(value).lower() if isinstance(value, bool) and kind is str else value
+    if not isinstance(value, dict):
+        raise UserError(
+            f"{key or 'The config'} must hold `key: value` pairs, not {str(value)[:80]!r}."
+        )
+    kinds = (
+        dict.fromkeys(value, typing.get_args(kind)[1]) if origin else typing.get_type_hints(kind)
+    )
+    prefix = f"{key}." if key else ""
+    for name in value:
+        if name not in kinds:
+            raise UserError(f"Unknown key {prefix + name!r}. {_suggest(name, prefix, list(kinds))}")
+    return {name: conform(child, kinds[name], prefix + name) for name, child in value.items()}
+
+
+def _suggest(name: str, prefix: str, siblings: list[str]) -> str:
+    advice = nearest(name, siblings)
+    if advice.startswith("Did"):
+        return advice.replace("'", f"'{prefix}", 1)
+    keys = [key for key, _ in leaves(dataclasses.asdict(Config()))]
+    elsewhere = [key for key in keys if key.endswith(f".{name}")]
+    return f"Did you mean {' or '.join(map(repr, elsewhere))}?" if elsewhere else advice

@@ -1,0 +1,71 @@
+"""The `xdeepfm` command. A command's module is imported only when it runs."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from xdeepfm.jobs.arguments import Request, add_config
+from xdeepfm.jobs.console import exit_status, show_progress
+
+_STAGES = {
+    "run": "Preprocess, train, evaluate and export. Finished stages are not run again.",
+    "preprocess": "Turn raw logs into vocabularies and Parquet shards, with Spark.",
+    "train": "Train on train.nproc ranks, or continue to, and evaluate the best checkpoint.",
+    "evaluate": "Write the best checkpoint's metrics to OUTPUT/metrics.json.",
+    "export": "Write the best checkpoint as a bundle that scores raw rows.",
+}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="xdeepfm",
+        description="Train click and ranking models. Try `xdeepfm run demo`.",
+        epilog="Exit status: 0 done, 2 bad configuration or input, 1 anything else.",
+    )
+    parser.add_argument("--version", action="version", version=f"xdeepfm {version('xdeepfm')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    for name, summary in _STAGES.items():
+        add_config(command(name, summary))
+
+    predict = command("predict", "Score raw rows: one result row for each input row, in order.")
+    predict.add_argument("output", metavar="OUTPUT_DIR", help="a run's output folder, or a bundle")
+    predict.add_argument(
+        "input", metavar="INPUT", help="a file, folder or glob; labels are optional"
+    )
+    predict.add_argument("result", metavar="RESULT", help="the .csv or .parquet file to write")
+    predict.add_argument(
+        "--max-rejected",
+        type=float,
+        metavar="SHARE",
+        help="of rows that may be unreadable (default: the run's data.max_rejected)",
+    )
+    return parser
+
+
+def _dispatch(arguments: argparse.Namespace) -> None:
+    name = arguments.command
+    if name not in _STAGES:
+        importlib.import_module(f"xdeepfm.jobs.{name}").run(arguments)
+        return
+    request = Request(arguments.config, arguments.overrides)
+    request.load()  # a wrong key is refused before the slow imports
+    if name in ("train", "evaluate"):
+        importlib.import_module("xdeepfm.jobs.launch").launch(name, request)
+    else:
+        importlib.import_module(f"xdeepfm.jobs.{name}").run(request)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    show_progress()
+    return exit_status(lambda: _dispatch(arguments))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

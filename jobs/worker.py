@@ -1,0 +1,79 @@
+"""What surrounds a stage in each rank that torchrun starts."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from importlib import metadata
+from typing import NoReturn
+
+from xdeepfm.configs.errors import JobError, UserError
+from xdeepfm.configs.loader import redact
+from xdeepfm.jobs.arguments import parse_request
+from xdeepfm.jobs.console import chatter_to, exit_status, show_progress
+from xdeepfm.pipelines import storage
+
+
+def check_fbgemm() -> None:
+    """The wrong build fails on import, with pages about missing CUDA libraries or operators."""
+    import torch
+
+    builds = {
+        str(d.metadata["Name"]).replace("_", "-")
+        for name in ("fbgemm-gpu", "fbgemm-gpu-cpu")
+        for d in metadata.distributions(name=name)
+    }
+    on_gpu = torch.cuda.is_available()
+    if not builds or len(builds) > 1 or ("fbgemm-gpu" in builds and not on_gpu):
+        device, build = ("cuda", "fbgemm-gpu") if on_gpu else ("cpu", "fbgemm-gpu-cpu")
+        raise JobError(
+            f"This machine needs {build} alone, and has {' and '.join(sorted(builds)) or 'no FBGEMM'}. Run `make -B install DEVICE={device}`."
+        )
+
+
+def _run(stage: str, description: str | None) -> None:
+    config = parse_request(description).load()
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT) if stage == "train" else ():
+        signal.signal(number, lambda *_: stop.set())
+    with chatter_to(
+        storage.join(config.output, "logs", f"{stage}-rank{os.environ.get('RANK', 0)}.log")
+    ):
+        check_fbgemm()
+        from xdeepfm.pipelines.training import stages
+        from xdeepfm.pipelines.training.ranks import join_ranks
+
+        with join_ranks(config.train) as ranks:
+            if stage == "train":
+                stages.train(config, ranks, stop.is_set)
+            else:
+                stages.evaluate(config, ranks)
+
+
+def _reported(job: Callable[[], None]) -> None:
+    """torchrun ends its own report with what it finds in this file."""
+    try:
+        job()
+    except UserError as error:
+        if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+            text = redact(str(error))
+            details = {
+                "py_callstack": text,
+                "timestamp": str(int(time.time())),
+                "status": error.status,
+            }
+            with contextlib.suppress(OSError), open(path, "w") as file:
+                json.dump({"message": {"message": text, "extraInfo": details}}, file)
+        raise
+
+
+def main(stage: str, description: str | None) -> NoReturn:
+    show_progress(quiet=os.environ.get("RANK", "0") != "0")
+    status = exit_status(lambda: _reported(lambda: _run(stage, description)))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)  # after a failure, a normal exit would wait for threads that wait for peers

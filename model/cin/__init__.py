@@ -1,0 +1,1 @@
+"""The Compressed Interaction Network: its definition, and fast ways to evaluate it."""

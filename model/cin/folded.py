@@ -1,0 +1,86 @@
+"""With the identity activation the CIN is a polynomial, and its output weights fold into its layers.
+
+docs/cin.md has the algebra. The fold is made of ordinary tensor operations on the paper's
+parameters, so autograd carries the gradient back through it.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from xdeepfm.model.cin import quartic
+from xdeepfm.model.cin.definition import Layer
+from xdeepfm.model.cin.products import bilinear, pair_count, quadratic, symmetrise
+
+Evaluate = Callable[[Tensor], Tensor]  # columns (m, n) to their logits (n,)
+LARGEST_QUARTIC = 72  # fields; its index holds m**4 / 4 entries
+
+
+def chain(layers: Sequence[Layer]) -> list[Tensor]:
+    """The same function as bare bilinear layers, the last of which has one map.
+
+    The input gains a constant 1. Each layer passes on two more maps: the logit so far, and 1.
+    """
+    weights = []
+    for k, layer in enumerate(layers):
+        extra = 2 if k else 1
+        read_out = layer.head @ layer.weight[-len(layer.head) :].flatten(1)
+        passed = layer.weight[: layer.passed]
+        weight = torch.cat([passed, read_out.view(1, *layer.weight.shape[1:])])
+        weight = pad(weight, (0, 1, 0, extra, 0, 1 if layer.passed else 0))
+        if layer.bias is not None:
+            weight[: layer.passed, -1, -1] = layer.bias[: layer.passed]
+            weight[layer.passed, -1, -1] = layer.head @ layer.bias[-len(layer.head) :]
+        if k:
+            weight[layer.passed, -2, -1] = 1
+        if layer.passed:
+            weight[-1, -1, -1] = 1
+        weights.append(weight)
+    return weights
+
+
+def multiply_adds(sizes: Sequence[int], columns: int) -> dict[str, int]:
+    """The forward cost of each order of evaluation. `sizes` is m, then the maps that are passed on."""
+    m, depth = sizes[0], len(sizes)
+    pairs = pair_count(m)
+    layers = [sizes[k] * (pairs if k == 1 else sizes[k - 1] * m) for k in range(1, depth)]
+    costs = {"top": columns * (sum(layers) + sizes[-1] * m)}
+    if depth >= 2:
+        fold = sizes[-1] * sizes[-2] * m * m
+        costs["top_two"] = columns * (sum(layers[:-1]) + sizes[-2] * pairs) + fold
+        if depth == 3 and m <= LARGEST_QUARTIC:
+            costs["quartic"] = columns * quartic.multiply_adds(m) + fold + sizes[1] * pairs**2
+    return costs
+
+
+def cheapest(weights: Sequence[Tensor], columns: int) -> str:
+    costs = multiply_adds([weight.shape[1] for weight in weights], columns)
+    if "quartic" in costs:  # it passes over the pairs twice as often, which is worth this many maps
+        costs["quartic"] += columns * 60 * pair_count(weights[0].shape[1])
+    return min(costs, key=lambda order: costs[order])
+
+
+def fold(weights: Sequence[Tensor], order: str, dtype: torch.dtype) -> Evaluate:
+    """Does the work that does not depend on the input. The result takes columns that end in 1."""
+    *lower, (top,) = weights  # top is (H, m)
+    m = top.shape[1]
+    if order != "top":
+        top = symmetrise(torch.einsum("hk,hij->ikj", top, lower.pop()))  # (H', pairs)
+    first = symmetrise(lower[0]) if lower else None
+    if first is not None and order == "quartic":
+        return quartic.quartic(quartic.collect(first.T @ top, m).to(dtype), m)
+    if first is not None and order == "top_two" and len(lower) == 1:
+        both = torch.cat([first, top]).to(dtype)
+        return lambda x: torch.mul(*quadratic(both, x).chunk(2)).sum(0)
+    bottom = None if first is None else first.to(dtype)
+    middle, top = [weight.to(dtype) for weight in lower[1:]], top.to(dtype)
+
+    def evaluate(x: Tensor) -> Tensor:
+        maps = x if bottom is None else quadratic(bottom, x)
+        for weight in middle:
+            maps = bilinear(weight, maps, x)
+        return (maps * (top @ x if order == "top" else quadratic(top, x))).sum(0)
+
+    return evaluate

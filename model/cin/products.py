@@ -1,0 +1,91 @@
+"""A layer on one tile of columns. Its products are formed, used and dropped, and formed again in
+the backward pass.
+
+The D columns of an embedding never mix, so x is (m, n): n columns from any rows of the batch.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xdeepfm.model.layers.gemm import matmul
+
+
+def pair_count(m: int) -> int:
+    return m * (m + 1) // 2
+
+
+@functools.cache
+def _pair_of_cell(m: int, device: torch.device) -> Tensor:
+    """For each (j, k), the place of {j, k} among the pairs."""
+    with torch.inference_mode(False):
+        j, k = torch.triu_indices(m, m, device=device)
+        places = torch.empty(m, m, dtype=torch.long, device=device)
+        places[j, k] = places[k, j] = torch.arange(len(j), device=device)
+        return places.flatten()
+
+
+def symmetrise(weight: Tensor) -> Tensor:
+    """(H, m, m) to (H, pairs): x_j x_k and x_k x_j are one product, so their weights add."""
+    maps, m, _ = weight.shape
+    return weight.new_zeros(maps, pair_count(m)).index_add(
+        1, _pair_of_cell(m, weight.device), weight.flatten(1)
+    )
+
+
+def pairs(x: Tensor) -> Tensor:
+    """x_j x_k for j <= k, in the order of j and then k."""
+    m = len(x)
+    products = x.new_empty(pair_count(m), x.shape[1])
+    for j, rows in enumerate(products.split(list(range(m, 0, -1)))):
+        torch.mul(x[j:], x[j], out=rows)
+    return products
+
+
+def pairs_backward(x: Tensor, grad: Tensor) -> Tensor:
+    """The gradient of x, from that of `pairs(x)`, which is overwritten."""
+    grad_x = torch.zeros_like(x)
+    for j, rows in enumerate(grad.split(list(range(len(x), 0, -1)))):
+        grad_x[j:].addcmul_(rows, x[j])
+        grad_x[j].add_(rows.mul_(x[j:]).sum(0))
+    return grad_x
+
+
+class _Quadratic(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, x: Tensor) -> Tensor:
+        ctx.save_for_backward(weight, x)
+        return matmul(weight, pairs(x))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        weight, x = ctx.saved_tensors
+        return matmul(grad, pairs(x).T), pairs_backward(x, matmul(weight.T, grad))
+
+
+class _Bilinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, maps: Tensor, x: Tensor) -> Tensor:
+        ctx.save_for_backward(weight, maps, x)
+        return matmul(weight.flatten(1), (maps[:, None] * x).flatten(0, 1))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        weight, maps, x = ctx.saved_tensors
+        outer = maps[:, None] * x  # (H', m, n)
+        grad_weight = matmul(grad, outer.flatten(0, 1).T).view_as(weight)
+        grad_outer = matmul(weight.flatten(1).T, grad).view_as(outer)
+        grad_maps = torch.mul(grad_outer, x, out=outer).sum(1)
+        return grad_weight, grad_maps, grad_outer.mul_(maps[:, None]).sum(0)
+
+
+def quadratic(weight: Tensor, x: Tensor) -> Tensor:
+    """(H, pairs) and (m, n) to (H, n)"""
+    return _Quadratic.apply(weight, x)
+
+
+def bilinear(weight: Tensor, maps: Tensor, x: Tensor) -> Tensor:
+    """(H, H', m), (H', n) and (m, n) to (H, n)"""
+    return _Bilinear.apply(weight, maps, x)

@@ -1,0 +1,111 @@
+"""A quartic form with each monomial once: the sum of C[ij, kl] x_i x_j x_k x_l over i <= j <= k <= l.
+
+With the left pairs in the order of j and the right pairs in the order of k, C is a staircase that
+fills a sixth of its square. It is multiplied in steps of a few fields.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xdeepfm.model.cin.products import pair_count, pairs, pairs_backward
+from xdeepfm.model.layers.gemm import matmul
+
+STEP = 4
+
+
+def _steps(m: int) -> list[tuple[slice, slice]]:
+    """For each few fields: the left pairs whose j, and the right pairs whose k, is one of them."""
+    bounds = [(start, min(m, start + STEP)) for start in range(0, m, STEP)]
+    total = pair_count(m)
+    return [
+        (
+            slice(pair_count(a), pair_count(b)),
+            slice(total - pair_count(m - a), total - pair_count(m - b)),
+        )
+        for a, b in bounds
+    ]
+
+
+def multiply_adds(m: int) -> int:
+    return sum(
+        (left.stop - left.start) * (pair_count(m) - right.start) for left, right in _steps(m)
+    )
+
+
+@functools.cache
+def _monomial_of_cell(m: int, device: torch.device) -> Tensor:
+    """For each product of two pairs, its place in C."""
+    with torch.inference_mode(False):
+        pair = torch.triu_indices(m, m, device=device).T.int()
+        count = len(pair)
+        both = torch.cat([pair[:, None].expand(-1, count, -1), pair[None].expand(count, -1, -1)], 2)
+        i, j, k, last = both.sort(2).values.unbind(2)
+        right = count - (m - k) * (m - k + 1) // 2 + last - k
+        return ((j * (j + 1) // 2 + i) * count + right).flatten().long()
+
+
+def collect(square: Tensor, m: int) -> Tensor:
+    """C, from the weights of all products of two pairs."""
+    cells = _monomial_of_cell(m, square.device)
+    return square.new_zeros(square.numel()).index_add(0, cells, square.flatten()).view_as(square)
+
+
+def _left_pairs(x: Tensor, last: Tensor) -> Tensor:
+    """x_i last_j for i <= j, in the order of j and then i."""
+    products = x.new_empty(pair_count(len(x)), x.shape[1])
+    for j, rows in enumerate(products.split(list(range(1, len(x) + 1)))):
+        torch.mul(x[: j + 1], last[j], out=rows)
+    return products
+
+
+class _Quartic(torch.autograd.Function):
+    """A column's value is one number, so the forward pass can find its slope in x as well."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, transposed: list[Tensor], *blocks: Tensor) -> Tensor:
+        m, steps = len(x), _steps(len(x))
+        right = pairs(x)
+        sums = [
+            matmul(block, right[k.start :]) for block, (_, k) in zip(blocks, steps, strict=True)
+        ]
+        by_j = [
+            rows
+            for a, step in enumerate(sums)
+            for rows in step.split(list(range(a * STEP + 1, min(m, (a + 1) * STEP) + 1)))
+        ]
+        slope, last = torch.zeros_like(x), torch.empty_like(x)
+        for j, rows in enumerate(by_j):
+            if transposed:
+                slope[: j + 1].addcmul_(rows, x[j])
+            torch.sum(rows.mul_(x[: j + 1]), 0, out=last[j])
+        if transposed:
+            left = _left_pairs(x, x)
+            sums = [
+                matmul(block, left[: j.stop])
+                for block, (j, _) in zip(transposed, steps, strict=True)
+            ]
+            ctx.save_for_backward(x, slope + last + pairs_backward(x, torch.cat(sums, out=right)))
+        return (last * x).sum(0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, slope = ctx.saved_tensors
+        left, right = _left_pairs(x, x * grad), pairs(x)
+        return slope * grad, None, *(matmul(left[j], right[k.start :].T) for j, k in _steps(len(x)))
+
+
+def quartic(coefficients: Tensor, m: int) -> Callable[[Tensor], Tensor]:
+    """The function from (m, n) to (n,)."""
+    steps = _steps(m)
+    rows = coefficients.split([j.stop - j.start for j, _ in steps])
+    blocks = [block[:, k.start :].contiguous() for block, (_, k) in zip(rows, steps, strict=True)]
+    transposed = [
+        coefficients.detach()[: j.stop, k].T.contiguous()
+        for j, k in steps
+        if torch.is_grad_enabled()
+    ]
+    return lambda x: _Quartic.apply(x, transposed, *blocks)

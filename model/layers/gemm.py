@@ -1,0 +1,59 @@
+"""Matrix products through the processor's fastest library.
+
+`torch.matmul` takes fp32 on x86 to MKL, which runs at as little as a third of oneDNN's rate on AMD
+processors. On Intel's the two are level. The choice is by rule and not by timing, so that a run
+repeats bit for bit.
+"""
+
+import platform
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
+_SMALLEST = 2**21  # multiply-adds; below this oneDNN's set-up costs more than it saves
+
+
+def _suits_onednn(a: Tensor, columns: int) -> bool:
+    return (
+        _ONEDNN
+        and a.is_cpu
+        and a.dtype == torch.float32
+        and a.numel() * columns >= _SMALLEST
+        and columns > 1
+    )
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """(M, K) by (K, N), outside autograd. `a` is best contiguous; `b` may be transposed."""
+    if not _suits_onednn(a, b.shape[1]):
+        return a @ b
+    dense = b if b.is_contiguous() or b.T.is_contiguous() else b.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(a, dense.T, None, "none", [], "")
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        return (
+            matmul(grad, weight),
+            matmul(grad.T, x),
+            grad.sum(0) if ctx.needs_input_grad[2] else None,
+        )
+
+
+class Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        plain = (
+            torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling() or input.dim() != 2
+        )
+        if plain or not _suits_onednn(input, self.out_features):
+            return super().forward(input)
+        return _Linear.apply(input, self.weight, self.bias)

@@ -1,0 +1,55 @@
+"""Products of pairs of fields. Pairs (i, j) have i < j, in the order of i and then j."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from xdeepfm.model.network import Field, Inputs, Network, TableGroup
+
+
+def bi_interaction(x: Tensor) -> Tensor:
+    """The sum of x_i * x_j over all pairs, in linear time: (B, m, D) to (B, D)."""
+    return 0.5 * (x.sum(1).square() - x.square().sum(1))
+
+
+class Pairs(nn.Module):
+    """Multiplies chosen vectors of (B, vectors, D) two by two, to (B, pairs, D)."""
+
+    left: Tensor
+    right: Tensor
+
+    def __init__(self, pairs: Sequence[tuple[int, int]]) -> None:
+        super().__init__()
+        self.count = len(pairs)
+        self.register_buffer("left", torch.tensor([i for i, _ in pairs]), persistent=False)
+        self.register_buffer("right", torch.tensor([j for _, j in pairs]), persistent=False)
+
+    @classmethod
+    def all_of(cls, m: int) -> "Pairs":
+        return cls(list(itertools.combinations(range(m), 2)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.index_select(1, self.left) * x.index_select(1, self.right)
+
+
+class FieldAwarePairs(nn.Module):
+    """v[i, for j] * v[j, for i] over the pairs of `fields`: (B, pairs, D).
+
+    A table's row holds one vector for each other field of `among`, in their order.
+    """
+
+    def __init__(
+        self, network: Network, fields: Sequence[Field], among: Sequence[Field] = ()
+    ) -> None:
+        super().__init__()
+        among = list(among or fields)
+        others, self.dim = len(among) - 1, network.dim
+        self.vectors = network.view("field_aware", TableGroup(others * self.dim, "deep"), among)
+        pairs = itertools.combinations(sorted(among.index(member) for member in fields), 2)
+        self.pairs = Pairs([(i * others + j - 1, j * others + i) for i, j in pairs])
+        self.outputs = self.pairs.count * self.dim
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        return self.pairs(self.vectors(inputs).unflatten(2, (-1, self.dim)).flatten(1, 2))

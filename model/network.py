@@ -1,0 +1,110 @@
+"""What all networks share: they declare groups of tables, and add up their towers' logits."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from xdeepfm.configs.errors import UserError
+from xdeepfm.configs.schema import Model, Tower
+
+Inputs = Mapping[str, Tensor]  # each group's pooled vectors, (B, fields, width), and DENSE
+DENSE = "dense"  # the numeric fields' standardised values, (B, numeric fields)
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    table: str  # fields with the same table share a vocabulary
+    rows: int
+    numeric: bool = False  # it has a dense value
+    continuous: bool = False  # and its vector is only that value times one embedding
+    cross: bool = False
+
+
+@dataclass
+class TableGroup:
+    """Tables of one width and one optimiser. The network never holds them: it is given their output."""
+
+    width: int
+    optimizer: str  # "wide" or "deep": a section of `train`
+    shared: bool = False  # whether fields that share a vocabulary share their vectors too
+    fields: list[Field] = field(default_factory=list)
+
+    def tables(self) -> dict[str, list[Field]]:
+        tables: dict[str, list[Field]] = {}
+        for member in self.fields:
+            tables.setdefault(member.table if self.shared else member.name, []).append(member)
+        return tables
+
+
+@dataclass(frozen=True)
+class View:
+    """A tower's fields among those of a group."""
+
+    group: str
+    places: list[int]
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __call__(self, inputs: Inputs) -> Tensor:
+        x = inputs[self.group]
+        return x if self.places == list(range(x.shape[1])) else x[:, self.places]
+
+
+class Network(nn.Module):
+    """A subclass asks for its inputs in `build`, and returns each tower's logit from `towers`."""
+
+    def __init__(self, config: Model, fields: Sequence[Field]) -> None:
+        super().__init__()
+        self.fields = list(fields)
+        self.dense_fields = [member.name for member in fields if member.numeric]
+        self.groups: dict[str, TableGroup] = {}
+        self.dim = config.dim
+        self.bias = nn.Parameter(torch.zeros(1))
+        self.embedding_dropout = nn.Dropout(config.embedding_dropout)
+        self.build(config)
+
+    def build(self, config: Model) -> None:
+        raise NotImplementedError
+
+    def towers(self, inputs: Inputs) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        """(B,) logits"""
+        deep = [name for name, group in self.groups.items() if group.optimizer == "deep"]
+        dropped = {**inputs, **{name: self.embedding_dropout(inputs[name]) for name in deep}}
+        return sum(self.towers(dropped).values(), self.bias)
+
+    def choose(self, tower: Tower, crosses: bool = False, least: int = 1) -> list[Field]:
+        by_name = {member.name: member for member in self.fields}
+        chosen = [by_name[name] for name in tower.fields or []]
+        chosen = chosen or [member for member in self.fields if crosses or not member.cross]
+        if len(chosen) < least:
+            raise UserError(
+                f"This model pairs fields, so it needs at least {least}, not {len(chosen)}."
+            )
+        return chosen
+
+    def first_order(self, tower: Tower, crosses: bool = True) -> View:
+        """(B, m, 1) weights"""
+        return self.view("wide", TableGroup(1, "wide"), self.choose(tower, crosses))
+
+    def embeddings(self, fields: Sequence[Field]) -> View:
+        """(B, m, D) vectors, the same for every tower"""
+        return self.view("deep", TableGroup(self.dim, "deep", shared=True), fields)
+
+    def view(self, name: str, empty: TableGroup, fields: Sequence[Field]) -> View:
+        if not fields:
+            return View(name, [])
+        group = self.groups.setdefault(name, empty)
+        group.fields += [member for member in fields if member not in group.fields]
+        return View(name, [group.fields.index(member) for member in fields])
+
+    def sparse_fields(self) -> list[str]:
+        """The fields that some table looks up."""
+        used = {member.name for group in self.groups.values() for member in group.fields}
+        return [member.name for member in self.fields if member.name in used]

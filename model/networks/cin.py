@@ -1,0 +1,16 @@
+"""The Compressed Interaction Network alone (Lian et al., KDD 2018)."""
+
+from torch import Tensor
+
+from xdeepfm.configs.schema import Model
+from xdeepfm.model.cin.module import CIN
+from xdeepfm.model.network import Inputs, Network
+
+
+class CINAlone(Network):
+    def build(self, config: Model) -> None:
+        self.cin_input = self.embeddings(self.choose(config.cin))
+        self.cin = CIN.from_config(len(self.cin_input), config.cin)
+
+    def towers(self, inputs: Inputs) -> dict[str, Tensor]:
+        return {"cin": self.cin(self.cin_input(inputs))}

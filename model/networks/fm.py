@@ -1,0 +1,19 @@
+"""Factorization machine (Rendle, ICDM 2010): linear + sum of <v_i, v_j> x_i x_j."""
+
+from torch import Tensor
+
+from xdeepfm.configs.schema import Model
+from xdeepfm.model.layers.pairs import bi_interaction
+from xdeepfm.model.network import Inputs, Network
+
+
+class FM(Network):
+    def build(self, config: Model) -> None:
+        self.weights = self.first_order(config.linear)
+        self.fm_input = self.embeddings(self.choose(config.fm, least=2))
+
+    def towers(self, inputs: Inputs) -> dict[str, Tensor]:
+        return {
+            "linear": self.weights(inputs).sum((1, 2)),
+            "fm": bi_interaction(self.fm_input(inputs)).sum(1),
+        }

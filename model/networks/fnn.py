@@ -1,0 +1,22 @@
+"""FM-supported network (Zhang et al., ECIR 2016): an MLP over each field's (w_i, v_i).
+
+The trainer fits an FM first, and its tables start these.
+"""
+
+import torch
+from torch import Tensor
+
+from xdeepfm.configs.schema import Model
+from xdeepfm.model.layers.mlp import MLP
+from xdeepfm.model.network import Inputs, Network
+
+
+class FNN(Network):
+    def build(self, config: Model) -> None:
+        self.weights = self.first_order(config.dnn, crosses=False)
+        self.vectors = self.embeddings(self.choose(config.dnn, least=2))
+        self.dnn = MLP(len(self.vectors) * (1 + config.dim), config.dnn)
+
+    def towers(self, inputs: Inputs) -> dict[str, Tensor]:
+        z = torch.cat([self.weights(inputs), self.vectors(inputs)], 2)  # (B, m, 1 + D)
+        return {"dnn": self.dnn(z.flatten(1))}

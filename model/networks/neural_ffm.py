@@ -1,0 +1,21 @@
+"""Linear + an MLP over the field-aware pair products."""
+
+from torch import Tensor
+
+from xdeepfm.configs.schema import Model
+from xdeepfm.model.layers.mlp import MLP
+from xdeepfm.model.layers.pairs import FieldAwarePairs
+from xdeepfm.model.network import Inputs, Network
+
+
+class NeuralFFM(Network):
+    def build(self, config: Model) -> None:
+        self.weights = self.first_order(config.linear)
+        self.pairs = FieldAwarePairs(self, self.choose(config.dnn, least=2))
+        self.dnn = MLP(self.pairs.outputs, config.dnn)
+
+    def towers(self, inputs: Inputs) -> dict[str, Tensor]:
+        return {
+            "linear": self.weights(inputs).sum((1, 2)),
+            "dnn": self.dnn(self.pairs(inputs).flatten(1)),
+        }

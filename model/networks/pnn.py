@@ -1,0 +1,28 @@
+"""Product-based network (Qu et al., ICDM 2016): an MLP over the embeddings and their products."""
+
+import torch
+from torch import Tensor
+
+from xdeepfm.configs.schema import Model
+from xdeepfm.model.layers.mlp import MLP
+from xdeepfm.model.layers.pairs import Pairs
+from xdeepfm.model.network import Inputs, Network
+
+
+class PNN(Network):
+    def build(self, config: Model) -> None:
+        self.vectors = self.embeddings(self.choose(config.dnn, least=2))
+        self.inner, self.outer = config.product != "outer", config.product != "inner"
+        self.pairs = Pairs.all_of(len(self.vectors))
+        products = self.inner * self.pairs.count + self.outer * config.dim**2
+        self.dnn = MLP(len(self.vectors) * config.dim + products, config.dnn)
+
+    def towers(self, inputs: Inputs) -> dict[str, Tensor]:
+        f = self.vectors(inputs)  # (B, m, D)
+        signals = [f.flatten(1)]
+        if self.inner:
+            signals.append((f @ f.mT)[:, self.pairs.left, self.pairs.right])
+        if self.outer:  # the paper's superposition: all outer products, summed
+            total = f.sum(1)
+            signals.append((total[:, :, None] * total[:, None, :]).flatten(1))
+        return {"dnn": self.dnn(torch.cat(signals, 1))}

@@ -1,0 +1,20 @@
+"""Wide & Deep (Cheng et al., 2016). Its preset trains the wide part by FTRL, the rest by AdaGrad."""
+
+from torch import Tensor
+
+from xdeepfm.configs.schema import Model
+from xdeepfm.model.layers.mlp import MLP
+from xdeepfm.model.network import Inputs, Network
+
+
+class WideDeep(Network):
+    def build(self, config: Model) -> None:
+        self.weights = self.first_order(config.linear)
+        self.dnn_input = self.embeddings(self.choose(config.dnn))
+        self.dnn = MLP(len(self.dnn_input) * config.dim, config.dnn)
+
+    def towers(self, inputs: Inputs) -> dict[str, Tensor]:
+        return {
+            "linear": self.weights(inputs).sum((1, 2)),
+            "dnn": self.dnn(self.dnn_input(inputs).flatten(1)),
+        }

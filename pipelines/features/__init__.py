@@ -1,0 +1,1 @@
+"""What a feature means. Spark's tasks and the scorer both run this code."""

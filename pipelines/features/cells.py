@@ -1,0 +1,117 @@
+"""Cells of any Arrow type as text, and as lists of text."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from xdeepfm.configs.errors import UserError
+from xdeepfm.configs.schema import Data
+from xdeepfm.pipelines.reading.records import Array, Problems
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where cells come from: how to read them, and where to report those that cannot be read."""
+
+    name: str
+    data: Data
+    problems: Problems
+    rows: Array | None = None  # the row of each cell, if cells are the entries of lists
+
+    def reject(self, cells: Array, reason: str | Callable[[int], str]) -> None:
+        for cell in np.flatnonzero(cells):
+            text = reason if isinstance(reason, str) else reason(cell)
+            self.problems.add(
+                [cell if self.rows is None else self.rows[cell]], f"column {self.name!r}: {text}"
+            )
+
+
+@dataclass
+class Text:
+    """Dictionary-coded text, so that work is done once for each distinct value."""
+
+    values: pa.Array
+    index: Array  # into `values`, or -1 for a missing cell
+
+    def spread(self, per_value: Array, missing: object) -> Array:
+        return np.append(per_value, np.array(missing, per_value.dtype))[self.index]
+
+    def at(self, cell: int) -> str:
+        return self.values[self.index[cell]].as_py()[:60]
+
+
+@dataclass
+class Lists:
+    items: pa.Array
+    lengths: Array
+    weights: pa.Array | None = None
+
+    def rows(self) -> Array:
+        return np.repeat(np.arange(len(self.lengths)), self.lengths)
+
+
+def flags(array: pa.Array) -> Array:
+    return array.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def as_strings(column: pa.Array, name: str) -> pa.Array:
+    """7, 7.0 and "7" are one id: a column's type often differs from one file to the next."""
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if pa.types.is_floating(column.type):
+        numbers = column.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        whole = (np.abs(numbers) < 2**63) & (numbers == np.floor(numbers))
+        integers = pa.array(np.where(whole, numbers, 0).astype(np.int64), mask=~whole).cast(
+            pa.string()
+        )
+        return pc.if_else(whole | np.isnan(numbers), integers, column.cast(pa.string()))
+    try:
+        strings = column.cast(pa.string())
+    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
+        raise UserError(
+            f"Column {name!r} has the type {column.type}, which cannot be read as text."
+        ) from None
+    if pa.types.is_decimal(column.type):
+        return pc.replace_substring_regex(strings, r"\.0*$|(\.\d*[1-9])0+$", r"\1")
+    return strings
+
+
+def to_text(column: pa.Array, name: str, missing: Sequence[str] = ()) -> Text:
+    """Trims space. Cells that are null, empty or in `missing` are missing."""
+    coded = as_strings(column, name).dictionary_encode()
+    index = coded.indices.fill_null(-1).to_numpy()
+    values = pc.utf8_trim_whitespace(coded.dictionary)
+    absent = flags(pc.is_in(values, pa.array(["", *missing])))
+    if not absent.any() and values.equals(coded.dictionary):
+        return Text(values, index)
+    recoded = pc.if_else(absent, None, values).dictionary_encode()
+    return Text(recoded.dictionary, np.append(recoded.indices.fill_null(-1).to_numpy(), -1)[index])
+
+
+def is_list(column: pa.Array) -> bool:
+    return pa.types.is_nested(column.type) and not pa.types.is_struct(column.type)
+
+
+def to_lists(column: pa.Array) -> Lists:
+    """A list column's entries. A map, or a list of two-member structs, gives weights too."""
+    if pa.types.is_map(column.type):
+        column = column.cast(pa.list_(pa.struct([column.type.key_field, column.type.item_field])))
+    lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+    items = column.flatten()
+    if pa.types.is_struct(items.type) and items.type.num_fields == 2:
+        values, weights = items.flatten()
+        return Lists(values, lengths, weights)
+    return Lists(items, lengths)
+
+
+def single(column: pa.Array, source: Source) -> tuple[pa.Array, pa.Array | None]:
+    """One value a row, and its weight if the column has weights."""
+    if not is_list(column):
+        return column, None
+    lists = to_lists(column)
+    source.reject(lists.lengths > 1, "several values where one is expected. Use `kind: multi`")
+    first = pa.array(np.cumsum(lists.lengths) - lists.lengths, mask=lists.lengths == 0)
+    return lists.items.take(first), None if lists.weights is None else lists.weights.take(first)

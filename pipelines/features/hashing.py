@@ -1,0 +1,60 @@
+"""Vectorised 64-bit hashes. Datasets and bundles store them, so they must never change."""
+
+import numpy as np
+import pyarrow as pa
+
+from xdeepfm.pipelines.reading.records import Array
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_LOW_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
+
+
+def mix(values: Array) -> Array:
+    """SplitMix64's output function: a bijection in which each bit depends on all the others."""
+    z = values.astype(np.uint64) + _GOLDEN
+    z ^= z >> np.uint64(30)
+    z *= np.uint64(0xBF58476D1CE4E5B9)
+    z ^= z >> np.uint64(27)
+    z *= np.uint64(0x94D049BB133111EB)
+    z ^= z >> np.uint64(31)
+    return z
+
+
+def combine(first: Array, second: Array | int) -> Array:
+    """A hash of an ordered pair."""
+    return mix(mix(first) ^ np.asarray(second).astype(np.uint64))
+
+
+def uniform(hashes: Array) -> Array:
+    """Hashes as numbers in [0, 1)."""
+    return (hashes >> np.uint64(11)) * 2.0**-53
+
+
+def hash_text(strings: pa.Array) -> Array:
+    """Sums a hash of each 8-byte word and its position, then mixes in the length."""
+    strings = strings.cast(pa.large_binary())
+    if not len(strings):
+        return np.zeros(0, np.uint64)
+    _, offset_buffer, data = strings.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64)[
+        strings.offset : strings.offset + len(strings) + 1
+    ]
+    content = np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]]
+    padded = np.concatenate([content, np.zeros(8, np.uint8)])
+    word_at = np.ndarray(len(content) + 1, "<u8", padded, strides=(1,))
+    lengths = np.diff(offsets)
+    counts = np.maximum(1, (lengths + 7) // 8)
+    first = np.cumsum(counts) - counts
+    place = np.arange(counts.sum()) - np.repeat(first, counts)
+    words = word_at[np.repeat(offsets[:-1] - offsets[0], counts) + 8 * place]
+    words &= _LOW_BYTES[np.minimum(8, np.repeat(lengths, counts) - 8 * place)]
+    return combine(np.add.reduceat(combine(place, words), first), lengths)
+
+
+def hash_name(name: str) -> int:
+    return int(hash_text(pa.array([name]))[0])
+
+
+def vocabulary_keys(table: str, values: pa.Array) -> Array:
+    """What a vocabulary index is searched by. The table is mixed in, so one index serves all."""
+    return combine(hash_text(values), hash_name(table)).view(np.int64)

@@ -1,0 +1,86 @@
+"""Labels and sample weights."""
+
+import contextlib
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+
+from xdeepfm.configs.errors import UserError
+from xdeepfm.configs.schema import Data
+from xdeepfm.pipelines.features.cells import Source, Text, single, to_text
+from xdeepfm.pipelines.features.numbers import NOT_AVAILABLE, to_numbers
+from xdeepfm.pipelines.reading.records import Array
+
+_POSITIVE = ("1", "true", "yes", "t", "y")
+_NEGATIVE = ("0", "-1", "false", "no", "f", "n")
+_MOST_LISTED = 8
+
+
+def canonical(label: str) -> str:
+    """`Yes` is `yes`, and `+1` and `1.0` are `1`."""
+    label = label.strip().casefold()
+    with contextlib.suppress(ValueError):
+        return repr(float(label.replace("\u2212", "-").replace(",", ".")) + 0.0).removesuffix(".0")
+    return label
+
+
+def to_labels(column: pa.Array, source: Source) -> tuple[Array, Counter[str]]:
+    """Whether each row is positive, and how often each value was taken as negative."""
+    data = source.data
+    if data.threshold is not None:
+        numbers = to_numbers(column, source)
+        source.reject(np.isnan(numbers), "the label is missing")
+        return numbers >= data.threshold, Counter()
+    text = to_text(single(column, source)[0], source.name)
+    source.reject(text.index < 0, "the label is missing")
+    values = np.array([canonical(value) for value in text.values.to_pylist()], object)
+
+    def among(spellings: list[str] | tuple[str, ...]) -> Array:
+        known = set(map(canonical, spellings))
+        return np.array([value in known for value in values], bool)
+
+    positive = among(data.positive or _POSITIVE)
+    if data.negative:
+        negative = among(data.negative)
+        positive &= ~negative
+    else:
+        negative = (
+            ~positive & ~among([*NOT_AVAILABLE, *data.missing])
+            if data.positive
+            else among(_NEGATIVE)
+        )
+    advice = "is not a binary label. Set data.positive and data.negative, or data.threshold"
+    source.reject(
+        text.spread(~positive & ~negative, False), lambda row: f"{text.at(row)!r} {advice}"
+    )
+    return text.spread(positive, False), _count(text, values, negative)
+
+
+def _count(text: Text, values: Array, chosen: Array) -> Counter[str]:
+    counts = np.bincount(text.index + 1, minlength=len(values) + 1)[1:]
+    found: Counter[str] = Counter()
+    for value, count in zip(values[chosen], counts[chosen], strict=True):
+        found[value[:40]] += int(count)
+    return Counter(dict(found.most_common(_MOST_LISTED)))
+
+
+def check_binary(negatives: Counter[str], data: Data) -> None:
+    """Refuses a label with several other classes, unless the config says that all are negative."""
+    spellings_of_no = {"0", "-1"} if not data.positive else set(negatives)
+    if data.negative or len(spellings_of_no & set(negatives)) < 2:
+        return
+    listed = ", ".join(
+        f"{value!r} ({count:,} rows)" for value, count in negatives.most_common(_MOST_LISTED)
+    )
+    raise UserError(
+        f"The label {data.label!r} is not binary: besides the positive value it holds {listed}. "
+        "List the values in data.positive and data.negative, or set data.threshold."
+    )
+
+
+def to_weights(column: pa.Array, source: Source) -> Array:
+    weights = to_numbers(column, source)
+    usable = (weights >= 0) & (weights <= 1e12)
+    source.reject(~usable, "a weight must be a number from 0 to 1e12")
+    return np.where(usable, weights, 0).astype(np.float32)

@@ -1,0 +1,94 @@
+"""Numbers, however they are spelt. NaN stands for missing, and so do infinities."""
+
+import contextlib
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from xdeepfm.pipelines.features.cells import Source, flags, single, to_text
+from xdeepfm.pipelines.reading.records import Array
+
+NOT_AVAILABLE = {"na", "n/a", "#n/a", "nan", "nat", "null", "none", "nil", "?", "-", "\\n", "<na>"}
+LARGEST = 1e100  # squares of sums of these still fit a double
+_INFINITE = {"inf", "+inf", "-inf", "infinity", "+infinity", "-infinity"}
+_TRUTH = {"true": 1.0, "false": 0.0}
+_CURRENCY = "[$€£¥]"
+_PLAIN = r"^-?[0-9]+(\.[0-9]+)?$"
+
+
+def _grammar(point: str, group: str) -> re.Pattern[str]:
+    grouped = (
+        rf"[1-9]\d{{0,2}}(?:(?:[{group} '\u2019\u00a0\u202f]\d{{3}})+|(?:,\d\d)+[{group}]\d{{3}})"
+    )
+    number = rf"(?P<whole>{grouped}|\d*)(?:[{point}](?P<part>\d*))?(?P<power>e[+-]?\d+)?"
+    return re.compile(
+        rf"(?P<sign>[+-]?)(?:{_CURRENCY}\s?)?(?P<late_sign>-?){number}(?:\s?(?P<unit>%|{_CURRENCY}))?"
+    )
+
+
+_GRAMMARS = {".": _grammar(".", ","), ",": _grammar(",", ".")}
+
+
+def parse_number(text: str, decimal: str | None) -> float:
+    """Raises ValueError, with the reason, for text that is not a number or could be two."""
+    spelt = text.casefold().replace("\u2212", "-")
+    if spelt in NOT_AVAILABLE or spelt in _INFINITE:
+        return np.nan
+    if spelt in _TRUTH:
+        return _TRUTH[spelt]
+    if spelt.startswith("(") and spelt.endswith(")"):  # an accountant's negative
+        spelt = "-" + spelt[1:-1]
+    if decimal is None and re.fullmatch(r"[^,.\d]*[1-9]\d{0,2},\d{3}[^,.\d]*", spelt):
+        raise ValueError(
+            "could hold a decimal or a thousands comma. Set data.decimal to ',' or '.'"
+        )
+    match = _GRAMMARS[decimal or "."].fullmatch(spelt)
+    if not match or not (match["whole"] or match["part"]) or (match["sign"] and match["late_sign"]):
+        other = "." if decimal == "," else ","
+        if other in spelt and _GRAMMARS[other].fullmatch(spelt):
+            raise ValueError(
+                f"seems to have the decimal mark {other!r}. If so, set data.decimal to it"
+            )
+        raise ValueError("is not a number")
+    digits = re.sub(r"\D", "", match["whole"])
+    value = float(
+        f"{match['sign']}{match['late_sign']}0{digits}.{match['part'] or ''}{match['power'] or ''}"
+    )
+    return value / 100 if match["unit"] == "%" else value
+
+
+def to_numbers(column: pa.Array, source: Source) -> Array:
+    """One float64 a cell. Of a weighted entry, such as libsvm's `index:value`, the value."""
+    column, weights = single(column, source)
+    column = column if weights is None else weights
+    if pa.types.is_integer(column.type) or pa.types.is_float64(column.type):
+        numbers = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        for spelling in source.data.missing:
+            with contextlib.suppress(ValueError):
+                numbers = np.where(numbers == float(spelling), np.nan, numbers)
+    else:  # a float32 goes through its shortest text, so that 0.1 is the same in any file
+        numbers = _from_text(column, source)
+    return np.where(np.isfinite(numbers), np.clip(numbers, -LARGEST, LARGEST), np.nan)
+
+
+def _from_text(column: pa.Array, source: Source) -> Array:
+    text = to_text(column, source.name, source.data.missing)
+    decimal = source.data.decimal if pa.types.is_string(column.type) else "."
+    plain = flags(
+        pc.match_substring_regex(text.values, r"^-?[0-9]+$" if decimal == "," else _PLAIN)
+    )
+    values = np.full(len(text.values), np.nan)
+    values[plain] = text.values.filter(plain).cast(pa.float64()).to_numpy()
+    reasons = {}
+    for at, spelling in zip(
+        np.flatnonzero(~plain), text.values.filter(~plain).to_pylist(), strict=True
+    ):
+        try:
+            values[at] = parse_number(spelling, decimal)
+        except ValueError as error:
+            reasons[at] = f"{spelling[:60]!r} {error}"
+    if reasons:
+        source.reject(np.isin(text.index, list(reasons)), lambda cell: reasons[text.index[cell]])
+    return text.spread(values, np.nan)

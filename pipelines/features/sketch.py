@@ -1,0 +1,85 @@
+"""A numeric column's moments and quantiles, in bounded memory."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from xdeepfm.pipelines.reading.records import Array
+
+POINTS = 4096  # kept for one run of rows: its quantiles are right to 1 / POINTS
+
+
+@dataclass
+class Moments:
+    count: int = 0
+    mean: float = 0.0
+    squares: float = 0.0  # summed squared distances from the mean
+
+    @classmethod
+    def of(cls, values: Array) -> "Moments":
+        return (
+            cls(len(values), float(values.mean()), float(values.var() * len(values)))
+            if len(values)
+            else cls()
+        )
+
+    def add(self, other: "Moments") -> None:
+        total = max(1, self.count + other.count)
+        shift = other.mean - self.mean
+        self.squares += other.squares + shift**2 * self.count * other.count / total
+        self.mean += shift * other.count / total
+        self.count += other.count
+
+    @property
+    def deviation(self) -> float:
+        """1 for a constant column, so that it can be divided by."""
+        deviation = (self.squares / max(1, self.count)) ** 0.5
+        return deviation if deviation > 1e-12 * abs(self.mean) else 1.0
+
+
+def signed_log(values: Array) -> Array:
+    return np.sign(values) * np.log1p(np.abs(values))
+
+
+@dataclass
+class Sketch:
+    """Sorted values, each standing for a number of rows."""
+
+    values: Array = field(default_factory=lambda: np.zeros(0))
+    weights: Array = field(default_factory=lambda: np.zeros(0))
+    plain: Moments = field(default_factory=Moments)
+    logged: Moments = field(default_factory=Moments)
+
+    @classmethod
+    def of(cls, numbers: Array) -> "Sketch":
+        present = np.sort(numbers[~np.isnan(numbers)])
+        values, counts = np.unique(present, return_counts=True)
+        sketch = cls(
+            values, counts.astype(float), Moments.of(present), Moments.of(signed_log(present))
+        )
+        sketch._thin(POINTS)
+        return sketch
+
+    def add(self, other: "Sketch") -> None:
+        self.values, where = np.unique(np.append(self.values, other.values), return_inverse=True)
+        self.weights = np.bincount(where, np.append(self.weights, other.weights))
+        self.plain.add(other.plain)
+        self.logged.add(other.logged)
+        if len(self.values) > 32 * POINTS:
+            self._thin(16 * POINTS)
+
+    def quantiles(self, shares: Array) -> Array:
+        """For each share, the least value with more than that share of the rows at or below it."""
+        if not len(self.values):
+            return np.zeros(len(shares))
+        below = np.cumsum(self.weights)
+        at = np.searchsorted(below, shares * below[-1] * (1 + 1e-12), "right")
+        return self.values[np.minimum(at, len(below) - 1)]
+
+    def _thin(self, points: int) -> None:
+        if len(self.values) > points:
+            total = self.weights.sum()
+            self.values, counts = np.unique(
+                self.quantiles((np.arange(points) + 0.5) / points), return_counts=True
+            )
+            self.weights = counts * (total / points)

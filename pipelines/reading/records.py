@@ -1,0 +1,96 @@
+"""What every format's reader takes and gives."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from xdeepfm.configs.errors import UserError, nearest
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A part of a file that one task reads: a range of bytes, or of Parquet row groups."""
+
+    url: str
+    start: int = 0
+    stop: int | None = None
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The columns to read, each with the config key that asks for it."""
+
+    required: dict[str, str]
+    label: str  # not in `required` when scoring
+
+
+class Problems(dict[int, str]):
+    """The first reason why each row cannot be read, by row."""
+
+    def add(self, rows: Iterable[int], reason: str | Callable[[int], str]) -> None:
+        for row in map(int, rows):
+            if row not in self:
+                self[row] = reason if isinstance(reason, str) else reason(row)
+
+
+@dataclass
+class Records:
+    """A run of raw rows. One that cannot be read keeps its place, and is listed in `problems`."""
+
+    columns: dict[str, pa.Array]
+    lines: Array  # each row's line, counted from 0 at the start of this run
+    line_count: int
+    problems: Problems = field(default_factory=Problems)
+    text: pa.Array | None = None  # each row as it stands in a text file
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def readable(self) -> Array:
+        mask = np.ones(len(self), bool)
+        mask[list(self.problems)] = False
+        return mask
+
+    def show(self, row: int) -> str:
+        if self.text is not None:
+            return self.text[row].as_py()
+        return str({name: column[row].as_py() for name, column in self.columns.items()})
+
+
+def simplify(name: str) -> str:
+    """A column name without the differences that saving a file by hand brings."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def find_column(name: str, present: Sequence[str], url: str) -> int | None:
+    spellings: list[Callable[[str], str]] = [str.strip, simplify]
+    for spell in spellings:
+        found = [at for at, other in enumerate(present) if spell(other) == spell(name)]
+        if len(found) > 1:
+            raise UserError(f"{url} has {len(found)} columns named {name!r}. Rename all but one.")
+        if found:
+            return found[0]
+    return None
+
+
+def find_columns(
+    wanted: Wanted, present: Sequence[str], url: str, hint: str = ""
+) -> dict[str, int]:
+    """The position of each required column."""
+    exact = {name: at for at, name in enumerate(present)}
+    distinct = len({name.strip() for name in present}) == len(present)
+    positions = {}
+    for name, key in wanted.required.items():
+        at = exact[name] if distinct and name in exact else find_column(name, present, url)
+        if at is None:
+            advice = nearest(name, [other[:40] for other in present])
+            raise UserError(f"{url} has no column {name!r}, which {key} needs. {advice}{hint}")
+        positions[name] = at
+    return positions

@@ -1,0 +1,1 @@
+"""Bundles, and scoring raw rows with them."""

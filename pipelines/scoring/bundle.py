@@ -1,0 +1,64 @@
+"""A bundle: everything that scoring raw rows needs, in JSON and safetensors."""
+
+import dataclasses
+import re
+from dataclasses import dataclass
+
+from xdeepfm.configs.errors import UserError
+from xdeepfm.configs.loader import build_config
+from xdeepfm.configs.schema import Config
+from xdeepfm.pipelines import storage
+from xdeepfm.pipelines.features.manifest import FieldInfo
+from xdeepfm.pipelines.storage import Json
+
+FORMAT_VERSION = 1
+NETWORK, TABLES, VOCABULARY = "network.safetensors", "tables.safetensors", "vocabulary.safetensors"
+
+
+@dataclass
+class Bundle:
+    source: Json  # the dataset, run and step that it was made from
+    config: Json  # `data`, `features` and `model`
+    fields: dict[str, FieldInfo]
+    files: dict[str, int]  # sizes by name
+
+    def write(self, url: str) -> None:
+        storage.write_manifest(url, "bundle", FORMAT_VERSION, dataclasses.asdict(self))
+
+    @classmethod
+    def read(cls, url: str) -> "Bundle | None":
+        content = storage.read_manifest(url, "bundle", FORMAT_VERSION)
+        if content is None:
+            return None
+        return cls(
+            **{
+                **content,
+                "fields": {name: FieldInfo(**info) for name, info in content["fields"].items()},
+            }
+        )
+
+    def settings(self) -> Config:
+        return build_config(_literal(self.config))
+
+
+def _literal(tree: Json) -> Json:
+    """Stored text is not a template: a bundle must not read the scorer's environment."""
+
+    def escape(value: object) -> object:
+        if isinstance(value, dict):
+            return _literal(value)
+        if isinstance(value, list):
+            return [escape(item) for item in value]
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+    return {key: escape(value) for key, value in tree.items()}
+
+
+def find_bundle(url: str) -> tuple[str, Bundle]:
+    """The bundle at a URL, or in the run's folder at that URL."""
+    for place in (storage.join(url, "model"), url):
+        if bundle := Bundle.read(place):
+            return place, bundle
+    raise UserError(
+        f"There is no finished model in {url}. `xdeepfm run` and `xdeepfm export` write one."
+    )

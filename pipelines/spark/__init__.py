@@ -1,0 +1,1 @@
+"""Raw logs to vocabularies and Parquet shards."""

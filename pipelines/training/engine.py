@@ -1,0 +1,160 @@
+"""A sharded model with its optimiser and pipeline, ready to take steps and to score."""
+
+import contextlib
+import math
+import os
+from collections import defaultdict
+from collections.abc import Generator, Iterator
+
+import torch
+from torch import Tensor
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.planner import Topology
+from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
+
+from xdeepfm.configs.schema import Config
+from xdeepfm.pipelines import storage
+from xdeepfm.pipelines.features.manifest import Manifest
+from xdeepfm.pipelines.networks import build_network
+from xdeepfm.pipelines.storage import Json
+from xdeepfm.pipelines.training import evaluation, initial, sharding
+from xdeepfm.pipelines.training.batch import Batch, ahead
+from xdeepfm.pipelines.training.checkpoint_format import Reader
+from xdeepfm.pipelines.training.loader import Loader
+from xdeepfm.pipelines.training.optimizer import Optimizer
+from xdeepfm.pipelines.training.ranks import Ranks
+from xdeepfm.pipelines.training.state import Checkpoint
+from xdeepfm.pipelines.training.tables import Kernel, find_kernels
+
+
+class Engine:
+    def __init__(self, config: Config, dataset: Manifest, ranks: Ranks) -> None:
+        self.config, self.dataset, self.ranks = config, dataset, ranks
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+        train, rows = config.train, dataset.splits["train"]
+        torch.manual_seed(config.seed)
+        self.network = network = build_network(config, dataset.fields)
+        torch.nn.init.constant_(
+            network.bias, math.log(rows.positives / (rows.rows - rows.positives))
+        )
+
+        model = sharding.build_model(network, train, ranks.size)
+        plan = ranks.from_leader(
+            lambda: sharding.make_plan(model, train, dataset.fields, _topology(ranks))
+        )
+        self.plan = sharding.describe_plan(model, plan)
+        self.model = DistributedModelParallel(
+            model, device=ranks.device, plan=plan, sharders=[EmbeddingBagCollectionSharder()]
+        )
+        kernels = [
+            Kernel(name, group, module, getattr(train, group.optimizer), train.average)
+            for name, group in network.groups.items()
+            for module in find_kernels(model.tables[name])
+        ]
+        self.optimizer = Optimizer(network, kernels, train)
+        self.pipeline = TrainPipelineSparseDist(self.model, self.optimizer, ranks.device)
+
+        self.steps_per_epoch = self._loader("train").steps
+        # Ranks' gradients are averaged. Dividing by the mean weight of a batch, not by each batch's
+        # own, needs no collective and gives the rows of a short last batch no more say than others.
+        self.step_weight = (rows.weight or 1.0) / rows.rows * self._loader("train").batch_size
+        model.head.loss_scale = ranks.size / self.step_weight
+
+    def initialise(self) -> None:
+        for kernel in self.optimizer.kernels:
+            kernel.weight.zero_()
+            for name, part in kernel.parts():
+                if name.endswith("/weight"):
+                    initial.randomise(name, part, kernel.settings.init, self.config.seed)
+                    for table, paths in self.dataset.vectors.items():
+                        if name == f"tables/deep/{table}/weight":
+                            initial.copy_vectors(
+                                table,
+                                part,
+                                [storage.join(self.config.dataset_url, path) for path in paths],
+                            )
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        for kernel in self.optimizer.kernels:
+            kernel.weight.zero_()  # for the padding
+        Reader(checkpoint.url).load(self.optimizer.parts())
+        self.optimizer.set_position(checkpoint.progress.step, checkpoint.progress.validated_step)
+
+    def _loader(self, split: str) -> Loader:
+        size = self.config.train.batch_size
+        return Loader(
+            self.config.dataset_url,
+            self.dataset.splits[split],
+            size,
+            self.ranks.rank,
+            self.ranks.size,
+        )
+
+    def batches(
+        self, split: str, epoch: int | None = None, start: int = 0
+    ) -> Generator[Batch, None, None]:
+        """In a stored order, unless they are for an epoch of training."""
+        rows = self._loader(split).read(None if epoch is None else (self.config.seed, epoch), start)
+        sparse, dense = self.network.sparse_fields(), self.network.dense_fields
+        made = (Batch.of(part, sparse, dense) for part in rows)
+        pinned = (
+            (batch.pin_memory() for batch in made) if self.ranks.device.type == "cuda" else made
+        )
+
+        def waited(seconds: float) -> None:
+            self.seconds["waiting_for_data"] += seconds if split == "train" else 0
+
+        return ahead(pinned, waited)
+
+    def train_steps(self, batches: Iterator[Batch], count: int) -> Iterator[Tensor]:
+        """Takes steps, and gives this rank's summed loss after each.
+
+        The pipeline is empty afterwards, so it can score other rows.
+        """
+        self.model.train()
+        limited = (batch for _, batch in zip(range(count), batches, strict=False))
+        for _ in range(count):
+            # Dropout's randomness follows from the step, so there is no generator state to save.
+            _seed(
+                hash((self.config.seed, self.optimizer.steps, self.ranks.rank)) % 2**63,
+                self.ranks.device,
+            )
+            yield self.pipeline.progress(limited)[0]
+
+    @torch.no_grad()
+    def evaluate(self, *splits: str) -> dict[str, Json]:
+        self.model.eval()
+        shift = math.log(self.config.data.keep_negatives)  # undoes the down-sampling
+        results = {}
+        with self.optimizer.final_weights():
+            for split in splits:
+                with contextlib.closing(self.batches(split)) as batches:
+                    outputs = (
+                        self.pipeline.progress(batches) for _ in range(self._loader(split).steps)
+                    )
+                    scored = (
+                        (logits.cpu().numpy() + shift, batch.rows) for _, logits, batch in outputs
+                    )
+                    results[split] = evaluation.evaluate(
+                        scored, self.dataset.splits[split].rows, self.config, self.ranks
+                    )
+        return results
+
+
+def _seed(seed: int, device: torch.device) -> None:
+    (
+        torch.cuda.default_generators[device.index]
+        if device.type == "cuda"
+        else torch.default_generator
+    ).manual_seed(seed)
+
+
+def _topology(ranks: Ranks) -> Topology:
+    local = int(os.environ["LOCAL_WORLD_SIZE"])
+    memory = {"ddr_cap": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // local}
+    if ranks.device.type == "cuda":
+        memory["hbm_cap"] = torch.cuda.get_device_properties(ranks.device).total_memory
+    return Topology(
+        world_size=ranks.size, local_world_size=local, compute_device=ranks.device.type, **memory
+    )

@@ -1,0 +1,115 @@
+"""The training loop."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+
+from xdeepfm.configs.errors import JobError
+from xdeepfm.pipelines.training.checkpoints import Checkpoints
+from xdeepfm.pipelines.training.display import Display
+from xdeepfm.pipelines.training.engine import Engine
+from xdeepfm.pipelines.training.state import Progress
+
+CONFER_STEPS = 10  # between the ranks' looks at the loss, the clock and signals
+
+
+@dataclasses.dataclass
+class Loop:
+    engine: Engine
+    checkpoints: Checkpoints
+    progress: Progress
+    display: Display
+    told_to_stop: Callable[[], bool]
+
+    def __post_init__(self) -> None:
+        self.train = self.engine.config.train
+        self.engine.seconds.update(self.progress.seconds)
+        self._saved_at = time.monotonic()
+
+    def finished(self) -> bool:
+        last_step = self.train.epochs * self.engine.steps_per_epoch
+        return self.progress.step >= last_step or self.progress.misses >= self.train.patience
+
+    def run(self) -> None:
+        engine, progress = self.engine, self.progress
+        while not self.finished():
+            epoch, start = divmod(progress.step, engine.steps_per_epoch)
+            end = (epoch + 1) * engine.steps_per_epoch
+            with contextlib.closing(engine.batches("train", epoch, start)) as batches:
+                while progress.step < end and not self.finished():
+                    every = self.train.eval_steps or end
+                    stop = min(end, (progress.step // every + 1) * every)
+                    engine.optimizer.set_rate(progress.rate)
+                    self._train(engine.train_steps(batches, stop - progress.step), stop)
+                    self._validate()
+                    self._save()
+        self.checkpoints.wait()
+
+    def _train(self, steps: Iterator[torch.Tensor], stop: int) -> None:
+        """The loss stays on the device between conferences, so a GPU is not made to wait for it."""
+        progress, settings = self.progress, self.train.checkpoint
+        losses, since = [], time.perf_counter()
+        for loss in steps:
+            progress.step += 1
+            losses.append(loss)
+            due = bool(settings.steps and progress.step % settings.steps == 0)
+            if progress.step % CONFER_STEPS and progress.step < stop and not due:
+                continue
+            self.checkpoints.check()
+            overdue = time.monotonic() - self._saved_at > 60 * (settings.minutes or math.inf)
+            own = torch.stack(losses).double().sum().item()
+            total, stopping, late = self.engine.ranks.sum(own, self.told_to_stop(), overdue)
+            if not math.isfinite(total):
+                raise JobError(
+                    f"The loss stopped being finite by step {progress.step:,}. Lower the learning rates. Saved checkpoints are unharmed."
+                )
+            progress.loss += total / self.engine.step_weight
+            self.engine.seconds["training"] += time.perf_counter() - since
+            self.display.steps(progress, total / self.engine.step_weight / len(losses))
+            if progress.step < stop and (
+                due or stopping or late
+            ):  # at `stop`, validation comes first
+                self._save(bool(stopping))
+            losses, since = [], time.perf_counter()
+
+    def _validate(self) -> None:
+        progress = self.progress
+        with self._timed("validating"):
+            metrics = self.engine.evaluate("valid")["valid"]
+        entry = {
+            "step": progress.step,
+            "epoch": progress.step / self.engine.steps_per_epoch,
+            "rate": progress.rate,
+            "train_logloss": progress.loss / (progress.step - progress.validated_step),
+            "valid_auc": metrics["auc"],
+            "valid_logloss": metrics["logloss"],
+        }
+        if not math.isfinite(metrics["logloss"]):
+            raise JobError(
+                f"The validation loss is not finite at step {progress.step:,}. Lower the learning rates."
+            )
+        progress.history.append(entry)
+        progress.record(metrics, self.train)
+        self.display.validation(progress)
+
+    def _save(self, leaving: bool = False) -> None:
+        self.progress.seconds = dict(self.engine.seconds)
+        with self._timed("saving"):
+            self.checkpoints.save(self.engine.optimizer.parts(), self.progress)
+        self._saved_at = time.monotonic()
+        if self.engine.ranks.sum(leaving or self.told_to_stop())[0]:
+            self.checkpoints.wait()
+            self.engine.ranks.sum(0)  # no rank leaves before rank 0 has written the manifest
+            raise JobError(
+                f"Stopped by a signal, and saved at step {self.progress.step:,}. Run the same command to continue."
+            )
+
+    @contextlib.contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.engine.seconds[name] += time.perf_counter() - start
