@@ -37,7 +37,7 @@ _ENCODING_KEYS = {
 def check(config: Config) -> None:
     _check_limits(config, "")
     _require(bool(config.output.strip()), "output is empty. Name a folder for the run.")
-    _check_data(config.data)
+    check_data(config.data)
     count = len(config.features)
     _require(count > 0, "features is empty. `xdeepfm init FILE --label COLUMN` writes a config.")
     _require(count <= MAX_FIELDS, f"There are {count:,} features; the limit is {MAX_FIELDS:,}.")
@@ -87,7 +87,7 @@ def _check_names(names: list[str], key: str, config: Config) -> None:
     _require(len(set(names)) == len(names), f"{key} names a feature twice.")
 
 
-def _check_data(data: Data) -> None:
+def check_data(data: Data) -> None:
     if data.format != "csv":
         _refuse(data, ["separator", "columns", "quoted", "decimal"], "data", "applies only to csv")
     if data.format == "parquet":
@@ -98,8 +98,7 @@ def _check_data(data: Data) -> None:
     _require(not both, f"data.positive and data.negative both hold {sorted(both)}.")
     _require(data.separator != "", "data.separator is empty.")
     _require(
-        not {"probability", "error"} & set(data.ids),
-        "data.ids cannot hold `probability` or `error`: predict writes those.",
+        "probability" not in data.ids, "data.ids cannot hold `probability`: predict writes it."
     )
     try:
         "".encode(data.encoding)

@@ -16,6 +16,10 @@ class JobError(UserError):
     status = 1
 
 
+class StoppedError(JobError):
+    """The job was told to stop."""
+
+
 def nearest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the closest choice, or lists them if none is close."""
     choices = list(choices)

@@ -26,7 +26,9 @@ def preset_names(folder: Path = PRESETS) -> list[str]:
 
 def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     """The checked configuration for a YAML file or a preset's name."""
-    layers = [*_read(source), *(conform(parse_override(text)) for text in overrides)]
+    bases = [text.removeprefix("base=") for text in overrides if text.startswith("base=")]
+    overrides = [text for text in overrides if not text.startswith("base=")]
+    layers = [*_read(source, *bases[-1:]), *(conform(parse_override(text)) for text in overrides)]
     names = [(layer.get("model") or {}).get("name") for layer in layers]
     name = next((str(name) for name in reversed(names) if name), Model().name)
     preset = _model_preset(name)
@@ -74,8 +76,17 @@ def dump_config(config: Config) -> str:
     tree["spark"] = _without_secrets(tree["spark"])
     tree = _only_options_of(config.model.name, _model_preset(config.model.name), tree, strict=False)
     return redact(
-        yaml.safe_dump(tree, sort_keys=False, allow_unicode=True, default_flow_style=None)
+        yaml.safe_dump(literal(tree), sort_keys=False, allow_unicode=True, default_flow_style=None)
     )
+
+
+def literal(value: Any) -> Any:
+    """Escapes `${`, so that OmegaConf leaves the text in a tree as it is."""
+    if isinstance(value, dict):
+        return {key: literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [literal(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def redact(text: str) -> str:
@@ -90,7 +101,7 @@ def _without_secrets(tree: Any) -> Any:
     return {key: _without_secrets(value) for key, value in tree.items() if not _SECRET.search(key)}
 
 
-def _read(source: str, children: tuple[str, ...] = ()) -> list[Tree]:
+def _read(source: str, other_base: str = "", children: tuple[str, ...] = ()) -> list[Tree]:
     """A source's tree, after those of the configs that it names as its `base`."""
     if source in children:
         raise UserError(f"{source} is its own base.")
@@ -105,7 +116,8 @@ def _read(source: str, children: tuple[str, ...] = ()) -> list[Tree]:
     except (OSError, ValueError, ImportError) as error:
         raise UserError(f"Cannot read the config {source}: {error}") from None
     base = tree.pop("base", None) if isinstance(tree, dict) else None
-    return [*(_read(str(base), (*children, source)) if base else []), conform(tree or {})]
+    base = other_base or base
+    return [*(_read(str(base), "", (*children, source)) if base else []), conform(tree or {})]
 
 
 def _model_preset(name: str) -> Tree:

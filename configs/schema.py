@@ -165,6 +165,13 @@ class Cross(Tower):
 
 
 @dataclass
+class Trees(Tower):
+    count: int = option(30, "Boosted trees, each a field of the LR.", least=1, most=1000)
+    depth: int = option(5, "Of each tree.", least=1, most=12)
+    lr: float = option(0.2, "Boosting's step size.", above=0, most=1)
+
+
+@dataclass
 class Model:
     name: str = option("xdeepfm", "The network.")
     dim: int = option(10, "The embedding width, D.", least=1, most=1024)
@@ -175,6 +182,7 @@ class Model:
     fm: Tower = option(Tower(), "")
     attention: Attention = option(Attention(), "")
     cross: Cross = option(Cross(), "")
+    trees: Trees = option(Trees(), "")
     product: str = option("inner", "PNN's product layer.", choices=("inner", "outer", "both"))
 
 
@@ -276,6 +284,10 @@ class Config:
     spark: Spark = option(Spark(), "")
     storage: dict[str, Any] = option(
         {}, "fsspec options by protocol, as in `{s3: {endpoint_url: ...}}`."
+    )
+
+    sweep: list[Any] = option(
+        [], "For `xdeepfm sweep`: a grid of `dotted.key: [values]`, or a list of grids."
     )
 
     @property

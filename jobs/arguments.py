@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.loader import load_config, preset_names
 from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines import storage
@@ -18,6 +19,10 @@ class Request:
 
     def load(self) -> Config:
         config = load_config(self.source, self.overrides)
+        if config.sweep:
+            raise UserError(
+                f"{self.source} describes a sweep. Run it with `xdeepfm sweep`, or add 'sweep=[]'."
+            )
         storage.configure(config.storage)
         return config
 

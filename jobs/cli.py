@@ -45,6 +45,26 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="SHARE",
         help="of rows that may be unreadable (default: the run's data.max_rejected)",
     )
+
+    init = command("init", "Print a ready config, inferred from a sample of a file.")
+    init.add_argument("file", metavar="FILE", help="a file, folder or glob of raw rows")
+    init.add_argument("--label", required=True, metavar="COLUMN", help="the column to predict")
+    init.add_argument("--positive", metavar="VALUE", help="the label's value for a click")
+    init.add_argument(
+        "--threshold", type=float, metavar="X", help="a label of at least X is a click"
+    )
+    init.add_argument("--no-header", action="store_true", help="name a CSV's columns c1, c2, ...")
+    init.add_argument(
+        "--decimal", choices=[".", ","], metavar="MARK", help=". or , if the file leaves it open"
+    )
+    init.add_argument("--encoding", default="utf-8", help="of a text file (default: utf-8)")
+
+    add_config(
+        command(
+            "sweep",
+            "Train a grid, as in model.dim=8,16 seed=0,1,2, and rank it by validation score.",
+        )
+    )
     return parser
 
 

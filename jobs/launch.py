@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from xdeepfm.configs.errors import JobError, UserError
+from xdeepfm.configs.errors import JobError, StoppedError, UserError
 from xdeepfm.jobs.arguments import Request
 from xdeepfm.jobs.console import chatter_to
 from xdeepfm.pipelines import storage
@@ -41,13 +41,24 @@ def launch(stage: str, request: Request) -> None:
             start_new_session=True,
             preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
         )
+        told = []
+
+        def pass_on(number: int, _: object) -> None:
+            told.append(number)
+            child.terminate()
+
         handlers = {
-            number: signal.signal(number, lambda *_: child.terminate())
-            for number in (signal.SIGTERM, signal.SIGINT)
+            number: signal.signal(number, pass_on) for number in (signal.SIGTERM, signal.SIGINT)
         }
         status = child.wait()
         for number, handler in handlers.items():
             signal.signal(number, handler)
+        if told:
+            raise StoppedError(
+                _first_failure(Path(reports), logs)
+                if any(Path(reports).rglob("error.json"))
+                else "Stopped by a signal."
+            )
         if status:
             raise _first_failure(Path(reports), logs)
 

@@ -10,6 +10,7 @@ from xdeepfm.model.networks.dnn import DNN
 from xdeepfm.model.networks.ffm import FFM
 from xdeepfm.model.networks.fm import FM
 from xdeepfm.model.networks.fnn import FNN
+from xdeepfm.model.networks.gbdt_lr import GBDTLR
 from xdeepfm.model.networks.lr import LR
 from xdeepfm.model.networks.neural_ffm import NeuralFFM
 from xdeepfm.model.networks.nfm import NFM
@@ -19,6 +20,7 @@ from xdeepfm.model.networks.xdeepfm import XDeepFM
 
 NETWORKS: dict[str, type[Network]] = {
     "lr": LR,
+    "gbdt_lr": GBDTLR,
     "fm": FM,
     "ffm": FFM,
     "dnn": DNN,

@@ -11,9 +11,20 @@ from xdeepfm.pipelines.features.cells import Source, flags, single, to_text
 from xdeepfm.pipelines.features.numbers import NOT_AVAILABLE
 from xdeepfm.pipelines.reading.records import Array
 
-_MONTHS = (
-    "january february march april may june july august september october november december".split()
-)  # noqa: SIM905
+_MONTHS = [
+    "january",
+    "february",
+    "march",
+    "april",
+    "may",
+    "june",
+    "july",
+    "august",
+    "september",
+    "october",
+    "november",
+    "december",
+]
 _CLOCK = re.compile(
     r"(?:,?\s+(?:at\s)?|t|:)(\d{1,2}):(\d\d)(?::(\d\d(?:[.,]\d+)?))?\s*([ap]m)?\s*(?:z|utc|gmt)?(?:([+-])(\d\d):?(\d\d)?)?$"
 )

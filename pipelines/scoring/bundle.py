@@ -1,11 +1,10 @@
 """A bundle: everything that scoring raw rows needs, in JSON and safetensors."""
 
 import dataclasses
-import re
 from dataclasses import dataclass
 
 from xdeepfm.configs.errors import UserError
-from xdeepfm.configs.loader import build_config
+from xdeepfm.configs.loader import build_config, literal
 from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.features.manifest import FieldInfo
@@ -21,6 +20,7 @@ class Bundle:
     config: Json  # `data`, `features` and `model`
     fields: dict[str, FieldInfo]
     files: dict[str, int]  # sizes by name
+    forest: Json | None  # gbdt_lr's trees
 
     def write(self, url: str) -> None:
         storage.write_manifest(url, "bundle", FORMAT_VERSION, dataclasses.asdict(self))
@@ -38,20 +38,8 @@ class Bundle:
         )
 
     def settings(self) -> Config:
-        return build_config(_literal(self.config))
-
-
-def _literal(tree: Json) -> Json:
-    """Stored text is not a template: a bundle must not read the scorer's environment."""
-
-    def escape(value: object) -> object:
-        if isinstance(value, dict):
-            return _literal(value)
-        if isinstance(value, list):
-            return [escape(item) for item in value]
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
-    return {key: escape(value) for key, value in tree.items()}
+        """Stored text is no template: a bundle must not read the scorer's environment."""
+        return build_config(literal(self.config))
 
 
 def find_bundle(url: str) -> tuple[str, Bundle]:

@@ -20,6 +20,7 @@ from xdeepfm.model.network import DENSE
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.features import batches
 from xdeepfm.pipelines.features.encoder import Encoder, search
+from xdeepfm.pipelines.features.forest import Forest
 from xdeepfm.pipelines.features.kinds import UNKNOWN
 from xdeepfm.pipelines.networks import build_network
 from xdeepfm.pipelines.reading.records import Array, Records
@@ -46,6 +47,7 @@ class Model:
         for module in self.network.modules():
             if isinstance(module, CIN):
                 module.freeze()
+        self.forest = Forest(self.bundle.forest) if self.bundle.forest else None
         self.tables = map_arrays(self._local(TABLES))
         vocabulary = map_arrays(self._local(VOCABULARY))
         self.lookup = functools.partial(search, vocabulary["keys"], vocabulary["ids"])
@@ -109,6 +111,7 @@ class Model:
         return pooled.view(len(fields), len(rows), -1).transpose(0, 1)
 
     def inputs(self, rows: pa.RecordBatch) -> dict[str, Tensor]:
+        rows = self.forest.leaves(rows) if self.forest else rows
         pooled = {
             name: self.pool(name, rows, [member.name for member in group.fields])
             for name, group in self.network.groups.items()

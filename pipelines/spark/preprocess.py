@@ -2,6 +2,7 @@
 
 import logging
 import posixpath
+from collections.abc import Callable
 
 from pyspark import StorageLevel
 from pyspark.sql import SparkSession
@@ -14,17 +15,25 @@ from xdeepfm.pipelines.features import manifest as manifests
 from xdeepfm.pipelines.features.kinds import Fitted, fit_numeric
 from xdeepfm.pipelines.features.manifest import SPLITS, FieldInfo, Manifest, Shard, SplitInfo
 from xdeepfm.pipelines.reading.files import File, list_files
-from xdeepfm.pipelines.spark import checks, shards, survey, vectors, vocabulary
+from xdeepfm.pipelines.spark import checks, shards, survey, trees, vectors, vocabulary
 from xdeepfm.pipelines.spark.rows import REJECTED, SAMPLED_OUT, Job
-from xdeepfm.pipelines.spark.session import spark_session
+from xdeepfm.pipelines.spark.session import spark_on_demand
 from xdeepfm.pipelines.storage import Json
 
 log = logging.getLogger(__name__)
 Inputs = dict[str, list[File]]  # by config key
 
 
-def preprocess(config: Config) -> Manifest:
-    """Builds the config's dataset, unless it is already there."""
+def preprocess(config: Config, spark: Callable[[], SparkSession] | None = None) -> Manifest:
+    """Builds the config's dataset and any trees that its model needs, unless they are there."""
+    with spark_on_demand(config.spark) as own:
+        manifest = _dataset(config, spark or own)
+        if config.model.name == "gbdt_lr":
+            trees.fit_forest(spark or own, config, manifest)
+    return manifest
+
+
+def _dataset(config: Config, spark: Callable[[], SparkSession]) -> Manifest:
     url, inputs = config.dataset_url, _list_inputs(config)
     settings = manifests.dataset_settings(config)
     listing = {
@@ -57,8 +66,7 @@ def preprocess(config: Config) -> Manifest:
     log.info(
         "Reading %s with Spark.", _amount([file for files in inputs.values() for file in files])
     )
-    with spark_session(config.spark) as spark:
-        manifest = _build(spark, job, inputs)
+    manifest = _build(spark(), job, inputs)
     manifest.write(url)
     if old:
         storage.remove(storage.join(url, old.fingerprint))

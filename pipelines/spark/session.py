@@ -1,12 +1,13 @@
 """Starts Spark, in this process or under spark-submit."""
 
 import contextlib
+import functools
 import os
 import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from pyspark.sql import SparkSession
 
@@ -67,6 +68,13 @@ def spark_session(settings: Spark) -> Iterator[SparkSession]:
         yield _tuned(spark, settings)
     finally:
         spark.stop()
+
+
+@contextlib.contextmanager
+def spark_on_demand(settings: Spark) -> Iterator[Callable[[], SparkSession]]:
+    """Spark takes seconds to start, and a finished stage does not need it."""
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(lambda: stack.enter_context(spark_session(settings)))
 
 
 def _tuned(spark: SparkSession, settings: Spark) -> SparkSession:

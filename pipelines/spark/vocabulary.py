@@ -54,7 +54,7 @@ def assign_ids(counts: DataFrame, job: Job, distinct: int) -> DataFrame:
             getattr(config.features[name], key) or getattr(config.dataset, key)
             for name in job.encoder.vocabularies()
         ]
-        return F.lit(limits or [0]).getItem(F.col("table"))
+        return F.lit(limits or [0])[F.col("table")]
 
     group = ["table", "count", "range"]
     counts = counts.withColumn("range", _key_range(_bits(distinct) + 2))

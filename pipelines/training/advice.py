@@ -42,12 +42,11 @@ def advise(config: Config, dataset: Manifest, ranks: int) -> None:
     log.info(
         f"Tables and their optimiser state take {size(sum(memory.values()))}, or {size(sum(memory.values()) / ranks)} a rank if spread evenly."
     )
-    for name, amount in memory.items():
-        info = dataset.fields[name]
+    for name, info in dataset.fields.items():
         values = info.values_per_row * dataset.splits["train"].rows
-        if info.cardinality and info.table_rows > max(100, NEAR_UNIQUE * values):
+        if name in memory and info.cardinality and info.table_rows > max(100, NEAR_UNIQUE * values):
             log.warning(
-                f"{name} is nearly unique: {info.table_rows:,} table rows ({size(amount)}) for {values:,.0f} training values. "
+                f"{name} is nearly unique: {info.table_rows:,} table rows ({size(memory[name])}) for {values:,.0f} training values. "
                 f"Raise features.{name}.min_count, set its hash_buckets, or leave it out."
             )
     for table in dataset.vectors:
@@ -56,6 +55,8 @@ def advise(config: Config, dataset: Manifest, ranks: int) -> None:
                 f"features.{table}.vectors has no use: {config.model.name} gives that feature no shared embedding."
             )
     crossed = {part for feature in config.features.values() for part in feature.of or []}
+    if config.model.name == "gbdt_lr":
+        return
     if unused := [
         name
         for name in config.features

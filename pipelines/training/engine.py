@@ -15,13 +15,14 @@ from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 
 from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines import storage
+from xdeepfm.pipelines.features.forest import open_forest
 from xdeepfm.pipelines.features.manifest import Manifest
 from xdeepfm.pipelines.networks import build_network
 from xdeepfm.pipelines.storage import Json
 from xdeepfm.pipelines.training import evaluation, initial, sharding
 from xdeepfm.pipelines.training.batch import Batch, ahead
 from xdeepfm.pipelines.training.checkpoint_format import Reader
-from xdeepfm.pipelines.training.loader import Loader
+from xdeepfm.pipelines.training.loader import Loader, Rows
 from xdeepfm.pipelines.training.optimizer import Optimizer
 from xdeepfm.pipelines.training.ranks import Ranks
 from xdeepfm.pipelines.training.state import Checkpoint
@@ -33,6 +34,7 @@ class Engine:
         self.config, self.dataset, self.ranks = config, dataset, ranks
         self.seconds: defaultdict[str, float] = defaultdict(float)
         train, rows = config.train, dataset.splits["train"]
+        self.forest = open_forest(config, dataset)
         torch.manual_seed(config.seed)
         self.network = network = build_network(config, dataset.fields)
         torch.nn.init.constant_(
@@ -97,6 +99,8 @@ class Engine:
         """In a stored order, unless they are for an epoch of training."""
         rows = self._loader(split).read(None if epoch is None else (self.config.seed, epoch), start)
         sparse, dense = self.network.sparse_fields(), self.network.dense_fields
+        if forest := self.forest:
+            rows = (Rows(forest.leaves(part.table), part.real) for part in rows)
         made = (Batch.of(part, sparse, dense) for part in rows)
         pinned = (
             (batch.pin_memory() for batch in made) if self.ranks.device.type == "cuda" else made

@@ -12,6 +12,7 @@ from xdeepfm.configs.schema import Config
 from xdeepfm.model.network import TableGroup
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.features.encoder import Encoder
+from xdeepfm.pipelines.features.forest import open_forest
 from xdeepfm.pipelines.features.kinds import FIRST_ID
 from xdeepfm.pipelines.features.manifest import SPLITS, Manifest, open_dataset
 from xdeepfm.pipelines.lock import Lock
@@ -23,6 +24,7 @@ from xdeepfm.pipelines.training import state
 from xdeepfm.pipelines.training.checkpoint_format import BLOCK_VALUES, Part, Reader
 
 log = logging.getLogger(__name__)
+TINY = 1e-15  # products of smaller values are subnormal, which a CPU is very slow at
 
 
 def export(config: Config) -> str:
@@ -48,7 +50,10 @@ def export(config: Config) -> str:
         sizes = {
             name: storage.size(storage.join(url, name)) for name in (NETWORK, TABLES, VOCABULARY)
         }
-        Bundle(source, sections, dataset.fields, sizes).write(url)
+        forest = open_forest(config, dataset)
+        Bundle(
+            source, sections, dataset.fields, sizes, forest.description if forest else None
+        ).write(url)
     log.info("The model is at %s", url)
     return url
 
@@ -76,7 +81,7 @@ def _write_weights(url: str, reader: Reader, config: Config, dataset: Manifest) 
                         )
                     ]
                 )
-                yield block.numpy()
+                yield block.masked_fill_(block.abs() < TINY, 0).numpy()
 
     write_arrays(
         storage.join(url, TABLES),

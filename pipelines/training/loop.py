@@ -31,8 +31,7 @@ class Loop:
         self._saved_at = time.monotonic()
 
     def finished(self) -> bool:
-        last_step = self.train.epochs * self.engine.steps_per_epoch
-        return self.progress.step >= last_step or self.progress.misses >= self.train.patience
+        return self.progress.finished(self.train, self.engine.dataset)
 
     def run(self) -> None:
         engine, progress = self.engine, self.progress

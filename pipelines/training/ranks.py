@@ -69,6 +69,8 @@ def join_ranks(train: Train) -> Iterator[Ranks]:
             )
         device = torch.device("cuda", local_rank)
         torch.cuda.set_device(device)
+    # L2 takes unused weights towards zero, and subnormal numbers make a CPU several times slower.
+    torch.set_flush_denormal(True)
     timeout = timedelta(seconds=train.timeout)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
     control = dist.new_group(backend="gloo", timeout=timeout)

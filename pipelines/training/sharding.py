@@ -82,6 +82,7 @@ def make_plan(
         "data_parallel",
         *(["row_wise", "table_row_wise"] if device == "cuda" else []),
     ]
+    lengths = {name: info.values_per_row for name, info in infos.items()}
     constraints, pinned = {}, {}
     for name, group in network.groups.items():
         for number, members in enumerate(group.tables().values()):
@@ -89,9 +90,7 @@ def make_plan(
             constraints[table] = ParameterConstraints(
                 sharding_types=[kind] if kind in free else free,
                 compute_kernels=["fused", "dense"],
-                pooling_factors=[
-                    max(infos[member.name].values_per_row, 0.01) for member in members
-                ],
+                pooling_factors=[max(lengths.get(member.name, 1), 0.01) for member in members],
                 is_weighted=True,
             )
             if kind != "auto" and kind not in free:

@@ -17,6 +17,10 @@ FORMAT_VERSION = 1
 _OPERATIONAL = {"nproc", "device", "epochs", "sharding", "table_sharding", "checkpoint", "timeout"}
 
 
+def steps_per_epoch(train: Train, dataset: Manifest) -> int:
+    return -(-dataset.splits["train"].rows // train.batch_size)
+
+
 @dataclass
 class Progress:
     """The data's position and the random state both follow from `step`."""
@@ -30,6 +34,10 @@ class Progress:
     loss: float = 0.0  # summed since then
     seconds: dict[str, float] = field(default_factory=dict)
     history: list[Json] = field(default_factory=list)
+
+    def finished(self, train: Train, dataset: Manifest) -> bool:
+        last_step = train.epochs * steps_per_epoch(train, dataset)
+        return self.step >= last_step or self.misses >= train.patience
 
     def record(self, metrics: Json, train: Train) -> None:
         """Takes a validation's result. Without both classes there is no AUC, and logloss decides."""
@@ -133,8 +141,7 @@ def conflicts(checkpoint: Checkpoint, config: Config, dataset: Manifest) -> list
     reasons = storage.differences(
         checkpoint.settings, run_settings(config, dataset), stored_keys_only=True
     )
-    rows = dataset.splits["train"].rows
-    epochs = checkpoint.progress.step / -(-rows // config.train.batch_size)
+    epochs = checkpoint.progress.step / steps_per_epoch(config.train, dataset)
     if not reasons and epochs > config.train.epochs:
         reasons.append(
             f"it has trained for {epochs:.3g} epochs, and train.epochs is {config.train.epochs}"

@@ -1,0 +1,3 @@
+model:
+  name: gbdt_lr
+  trees: {}

@@ -1,0 +1,1 @@
+"""Infers a config from a sample of raw rows, for `xdeepfm init`."""

@@ -1,0 +1,108 @@
+import pytest
+
+from xdeepfm.configs.errors import UserError
+from xdeepfm.configs.loader import PRESETS, dump_config, load_config, preset_names
+from xdeepfm.model.registry import NETWORKS
+
+
+def written(tmp_path, text):
+    (tmp_path / "my.yaml").write_text(text)
+    return str(tmp_path / "my.yaml")
+
+
+@pytest.mark.parametrize("preset", preset_names())
+def test_a_saved_config_loads_again(preset, tmp_path):
+    config = load_config(preset, ["train.dense.lr=1e-5"])
+    assert load_config(written(tmp_path, dump_config(config))) == config
+
+
+def test_every_network_has_a_preset():
+    assert preset_names(PRESETS / "models") == sorted(NETWORKS)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.epoch=3", "Did you mean 'train.epochs'"),
+        ("epochs=3", "Did you mean 'train.epochs'"),
+        ("features.user.knd=multi", "Did you mean 'features.user.kind'"),
+        ("features.user.kind=categorial", "Did you mean 'categorical'"),
+        ("model.name=xdepfm", "Did you mean 'xdeepfm'"),
+        ("train.epochs=many", "train.epochs"),
+        ("train.epochs=0", "train.epochs must be at least 1"),
+        ("train.epochs=[1,2]", "train.epochs takes a single value"),
+        ("train.dense.lr=nan", "train.dense.lr must be finite"),
+        ("train=3", "train must hold"),
+        ("train=null", "train"),
+        ("train.epochs", "key=value"),
+        ("model.cin.layers=[]", "model.cin.layers"),
+        ("model.cin.layers=[8,-1]", "model.cin.layers must be at least 1"),
+        ("model.cin.fields=[usr]", "Did you mean 'user'"),
+        ("model.product=outer", "model.product does not apply to xdeepfm"),
+        ("features.user.buckets=4", "features.user.buckets does not apply to a categorical"),
+        ("features.price.encoding=edges", "features.price.edges is needed"),
+        ("features.clicked.kind=categorical", "reads the label"),
+        ("train.deep.l1=0.1", "applies only to ftrl"),
+        ("train.table_sharding.user=rowwise", "Did you mean 'row_wise'"),
+        ("data.split.valid=0.2", "all splits are given"),
+        ("output=${nowhere}", "nowhere"),
+    ],
+)
+def test_a_wrong_key_or_value_is_named(override, message):
+    with pytest.raises(UserError, match=message):
+        load_config("demo", [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("- a\n- b\n", "must hold `key: value`"),
+        ("a: [1\n", "not valid YAML"),
+        ("seed: 1\nseed: 2\n", "'seed' is set twice"),
+        ("features:\n  a:\n", "features.a is empty"),
+        ("storage: &a {s3: *a}\n", "nested"),
+        ("seed: " + "[" * 5000 + "]" * 5000, "not valid YAML|nested"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_bad_file_is_refused(tmp_path, text, message):
+    with pytest.raises(UserError, match=message):
+        load_config(written(tmp_path, text))
+
+
+def test_text_stays_text(tmp_path):
+    text = "data: {positive: yes, missing: [007, 1.10]}\nfeatures:\n  no: {}\n  7: {column: 010}\n"
+    config = load_config(
+        written(tmp_path, text), ["data.separator=|", "data.train=*.csv", "data.negative=<=50K"]
+    )
+    assert (config.data.positive, config.data.missing) == (["yes"], ["007", "1.10"])
+    assert (config.data.separator, config.data.train, config.data.negative) == (
+        "|",
+        ["*.csv"],
+        ["<=50K"],
+    )
+    assert list(config.features) == ["no", "7"] and config.features["7"].column == "010"
+
+
+def test_another_model_sheds_the_files_options_but_not_the_commands(tmp_path):
+    path = written(tmp_path, "base: demo\nmodel: {name: xdeepfm, cin: {layers: [4]}}\n")
+    assert load_config(path).model.cin.layers == [4]
+    assert "cin" not in dump_config(load_config(path, ["model.name=fm"]))
+    with pytest.raises(UserError, match=r"model\.cin\.layers does not apply to fm"):
+        load_config(path, ["model.cin.layers=[4]", "model.name=fm"])
+
+
+def test_a_feature_can_be_dropped():
+    assert "user" not in load_config("demo", ["features.user=null"]).features
+
+
+def test_secrets_are_not_saved():
+    overrides = [
+        "storage.s3.secret=hunter2",
+        "storage.s3.anon=false",
+        "spark.conf.fs.s3a.secret.key=hunter2",
+        "output=ftp://me:hunter2@127.0.0.1/run",
+    ]
+    config = load_config("demo", overrides)
+    assert config.storage == {"s3": {"secret": "hunter2", "anon": False}}
+    assert "hunter2" not in dump_config(config) and "anon: false" in dump_config(config)

@@ -1,0 +1,131 @@
+import csv
+import io
+import os
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pyarrow.csv
+import pytest
+import yaml
+from hypothesis import settings
+from support import LOOPBACK, write_csv
+
+from xdeepfm.configs.loader import load_config
+from xdeepfm.configs.schema import Spark, Train
+from xdeepfm.pipelines.generate import click_log
+from xdeepfm.pipelines.spark.preprocess import preprocess
+from xdeepfm.pipelines.spark.session import spark_session
+from xdeepfm.pipelines.training import stages
+from xdeepfm.pipelines.training.export import export
+from xdeepfm.pipelines.training.ranks import join_ranks
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+os.environ.update(LOOPBACK)
+
+
+@pytest.fixture(scope="session")
+def spark():
+    with spark_session(Spark(master="local[2]")) as session:
+        yield session
+
+
+@pytest.fixture(scope="session")
+def one_rank():
+    """A real process group of one, for tests that need no launcher."""
+    place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+    os.environ.update(place, MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    with join_ranks(Train(device="cpu")) as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="session")
+def clicks(spark, tmp_path_factory):
+    """A small dataset with every kind of feature, in several shards, and a config for it."""
+    folder = tmp_path_factory.mktemp("clicks")
+    draw = np.random.default_rng(0)
+    paths = {}
+    for part, (split, count) in enumerate({"train": 2503, "valid": 401, "test": 603}.items()):
+        text = io.BytesIO()
+        pyarrow.csv.write_csv(click_log(count, part=part), text)
+        rows = list(csv.DictReader(io.StringIO(text.getvalue().decode())))
+        for number, row in enumerate(rows):
+            history = draw.integers(0, 450, draw.integers(0, 6))
+            row["history"] = "|".join(f"item_{item}:{draw.integers(1, 4)}" for item in history)
+            row |= {
+                "row": f"{split}{number}",
+                "weight": draw.integers(1, 4),
+                "time": 1_700_000_000 + 977 * number,
+            }
+        paths[split] = write_csv(folder / f"{split}.csv", rows)
+    tree = {
+        "output": str(folder / "run"),
+        "data": {**paths, "label": "clicked", "weight": "weight", "group": "site", "ids": ["row"]},
+        "features": {
+            "user": {"kind": "categorical", "hash_buckets": 97},
+            "item": {"kind": "categorical"},
+            "history": {
+                "kind": "multi",
+                "share": "item",
+                "weight_separator": ":",
+                "pooling": "mean",
+            },
+            "slot": {"kind": "categorical"},
+            "price": {"kind": "numeric"},
+            "log price": {"kind": "numeric", "column": "price", "encoding": "log"},
+            "hour": {"kind": "time", "column": "time"},
+            "slot.x.price": {"kind": "cross", "of": ["slot", "price"], "hash_buckets": 50},
+        },
+        "dataset": {"url": str(folder / "dataset"), "shard_rows": 900},
+        # Adam and AdaGrad magnify rounding in gradients near zero, unless eps is large.
+        "train": {
+            "device": "cpu",
+            "epochs": 2,
+            "batch_size": 251,
+            "average": 0.3,
+            "deep": {"eps": 1e-3, "init": 0.1},
+            "wide": {"eps": 1e-3},
+        },
+        "model": {
+            "dnn": {"layers": [16], "dropout": 0},
+            "cin": {"layers": [6, 4]},
+            "trees": {"count": 3, "depth": 3},
+        },
+    }
+    (folder / "base.yaml").write_text(yaml.safe_dump(tree, sort_keys=False))
+    path = folder / "config.yaml"
+    path.write_text(
+        yaml.safe_dump({"base": str(folder / "base.yaml"), "model": {"name": "xdeepfm"}})
+    )
+    manifest = preprocess(load_config(str(path)))
+    return SimpleNamespace(
+        config=str(path), url=tree["dataset"]["url"], manifest=manifest, tree=tree, **paths
+    )
+
+
+@pytest.fixture(scope="session")
+def trees(clicks):
+    preprocess(load_config(clicks.config, ["model.name=gbdt_lr"]))
+
+
+@pytest.fixture(scope="session")
+def train_here(clicks, one_rank):
+    def train(output, *overrides, **options):
+        config = load_config(clicks.config, [f"output={output}", *overrides])
+        return config, stages.train(config, one_rank, **options)
+
+    return train
+
+
+@pytest.fixture(scope="session")
+def trained(train_here, tmp_path_factory):
+    """A finished, exported run. Tests that change it take `trained_copy`."""
+    output = tmp_path_factory.mktemp("trained")
+    export(train_here(output)[0])
+    return output
+
+
+@pytest.fixture
+def trained_copy(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "run")

@@ -1,0 +1,135 @@
+"""Through the real torchrun: the number of ranks and the plan change nothing but rounding."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn.metrics import log_loss, roc_auc_score
+from support import assert_same_weights, command, probabilities, read_csv, torchrun
+
+from xdeepfm.model.registry import NETWORKS
+from xdeepfm.pipelines.scoring.predict import predict
+from xdeepfm.pipelines.training import state
+from xdeepfm.pipelines.training.checkpoint_format import Reader
+from xdeepfm.pipelines.training.export import export
+
+SHARDINGS = ["auto", "table_wise", "row_wise", "column_wise", "data_parallel"]
+OTHER_OPTIMIZERS = [
+    "train.deep.optimizer=rowwise_adagrad",
+    "train.wide.optimizer=ftrl",
+    "train.wide.l1=0.01",
+]
+PLAIN = [
+    "train.deep.optimizer=sgd",
+    "train.deep.eps=1e-8",
+    "train.deep.lr=1",
+    "train.dense.optimizer=sgd",
+    "train.dense.lr=0.1",
+    "train.clip_norm=0.05",
+]
+CASES = {
+    **{kind: ([], [f"train.sharding={kind}"]) for kind in SHARDINGS},
+    **{
+        f"other-{kind}": (OTHER_OPTIMIZERS, [f"train.sharding={kind}"])
+        for kind in ("row_wise", "data_parallel")
+    },
+    "sgd-mixed": (
+        PLAIN,
+        ["train.table_sharding={item: row_wise, user: column_wise, slot: data_parallel}"],
+    ),
+    **{
+        name: ([f"model.name={name}", "train.epochs=1"], ["train.table_sharding.item=row_wise"])
+        for name in NETWORKS
+    },
+}
+
+
+def launch(ranks, clicks, runs):
+    command(
+        *torchrun(ranks, Path(__file__).with_name("many_runs.py"), clicks.config, json.dumps(runs))
+    )
+
+
+@pytest.fixture(scope="module")
+def two_ranks(clicks, trees, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two")
+    launch(
+        2,
+        clicks,
+        [[f"output={folder / name}", *settings, *plan] for name, (settings, plan) in CASES.items()],
+    )
+    return folder
+
+
+def metrics_of(output):
+    return json.loads((output / "metrics.json").read_text())["test"]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_two_ranks_train_as_one(name, two_ranks, train_here, trained, clicks, tmp_path):
+    settings, _ = CASES[name]
+    alone = tmp_path if settings else trained
+    config, _ = train_here(alone, *settings)
+    assert_same_weights(two_ranks / name, alone)
+    found, expected = metrics_of(two_ranks / name), metrics_of(alone)
+    for key in ("auc", "logloss", "gauc", "groups", "rows", "pr_auc", "calibration"):
+        assert found[key] == pytest.approx(expected[key], abs=2e-4)
+
+    config.output = str(two_ranks / name)
+    predict(export(config), clicks.test, str(tmp_path / "p.csv"))
+    rows, p = read_csv(clicks.test), probabilities(tmp_path / "p.csv")
+    labels, weights = (np.array([int(row[key]) for row in rows]) for key in ("clicked", "weight"))
+    assert found["rows"] == len(rows)
+    assert found["auc"] == pytest.approx(roc_auc_score(labels, p, sample_weight=weights), abs=1e-5)
+    assert found["logloss"] == pytest.approx(log_loss(labels, p, sample_weight=weights), abs=1e-6)
+
+
+@pytest.mark.parametrize("kind", SHARDINGS[1:])
+def test_the_tables_really_were_split(kind, two_ranks, clicks):
+    """Each rank's file in the checkpoint holds what that rank held."""
+    index = Reader(state.list_checkpoints(str(two_ranks / kind))[0].url).read_metadata()
+
+    def shards(table):
+        files = {
+            key.offset: info.relative_path
+            for key, info in index.storage_data.items()
+            if key.fqn == table
+        }
+        return sorted(
+            (files[chunk.offsets][2], *chunk.sizes)
+            for chunk in index.state_dict_metadata[table].chunks
+        )
+
+    rows, item = clicks.manifest.fields["item"].table_rows, shards("tables/deep/item/weight")
+    expected = {
+        "table_wise": [("1", rows, 10)],
+        "row_wise": [("0", -(-rows // 2), 10), ("1", rows // 2, 10)],
+        "column_wise": [("0", rows, 2), ("1", rows, 8)],
+        "data_parallel": [("0", rows, 10)],
+    }
+    assert item == expected[kind]
+    plan = json.loads((two_ranks / kind / "training.json").read_text())["plan"]
+    assert {table["sharding"] for table in plan if table["group"] == "deep"} == {kind}
+
+
+def test_a_run_continues_on_other_ranks_under_another_plan(two_ranks, clicks, train_here, tmp_path):
+    four = "train.epochs=4", "train.patience=9"
+    train_here(tmp_path / "unbroken", *four)
+    launch(3, clicks, [[f"output={tmp_path / 'moved'}", "train.patience=9", "train.epochs=1", "train.sharding=column_wise"],
+                       [f"output={tmp_path / 'moved'}", "train.patience=9", "train.epochs=3", "train.sharding=row_wise"]])  # fmt: skip
+    train_here(tmp_path / "moved", *four)
+    assert_same_weights(tmp_path / "moved", tmp_path / "unbroken")
+
+    shutil.copytree(two_ranks / "other-row_wise", tmp_path / "from-two")
+    launch(4, clicks, [[f"output={tmp_path / 'from-two'}", *OTHER_OPTIMIZERS, "train.epochs=3"]])
+    train_here(tmp_path / "alone", *OTHER_OPTIMIZERS, "train.epochs=3")
+    assert_same_weights(tmp_path / "from-two", tmp_path / "alone")
+    curves = [
+        json.loads((tmp_path / run / "training.json").read_text())["history"]
+        for run in ("from-two", "alone")
+    ]
+    np.testing.assert_allclose(
+        *([entry["train_logloss"] for entry in curve] for curve in curves), rtol=1e-5
+    )

@@ -1,0 +1,89 @@
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from xdeepfm.pipelines.features.manifest import Shard, SplitInfo
+from xdeepfm.pipelines.training import loader
+from xdeepfm.pipelines.training.loader import Loader
+
+
+def split_of(folder, sizes, block_rows):
+    ends = np.cumsum(sizes)
+    for number, (size, end) in enumerate(zip(sizes, ends, strict=True)):
+        pq.write_table(
+            pa.table({"n": np.arange(end - size, end)}), folder / str(number), block_rows
+        )
+    return SplitInfo(
+        sum(sizes),
+        0,
+        0,
+        block_rows,
+        [Shard(str(number), size) for number, size in enumerate(sizes)],
+    )
+
+
+def global_batches(folder, split, batch_size, ranks, seed, start=0):
+    streams = [
+        Loader(str(folder), split, batch_size, rank, ranks).read(seed, start)
+        for rank in range(ranks)
+    ]
+    batches = []
+    for parts in zip(*streams, strict=True):
+        assert len({len(part.table) for part in parts}) == 1
+        batches.append(
+            [n for part in parts for n in part.table["n"].to_numpy()[part.real].tolist()]
+        )
+    return batches
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.integers(1, 90), min_size=1, max_size=4),
+    st.integers(1, 12),
+    st.integers(1, 70),
+    st.integers(2, 5),
+    st.sampled_from([None, (0, 0), (3, 1)]),
+)
+def test_a_step_has_the_same_rows_on_any_ranks_from_any_start(
+    tmp_path_factory, sizes, block_rows, batch_size, ranks, seed
+):
+    folder = tmp_path_factory.mktemp("shards")
+    split = split_of(folder, sizes, block_rows)
+    alone = global_batches(folder, split, batch_size, 1, seed)
+    assert sorted(n for batch in alone for n in batch) == list(range(sum(sizes)))
+    assert all(len(batch) == batch_size for batch in alone[:-1])
+    assert global_batches(folder, split, batch_size, ranks, seed) == alone
+    assert (
+        global_batches(folder, split, batch_size, ranks, seed, len(alone) // 2)
+        == alone[len(alone) // 2 :]
+    )
+
+
+def test_files_of_10_10_and_1_rows_on_two_ranks(tmp_path):
+    batches = global_batches(tmp_path, split_of(tmp_path, [10, 10, 1], 4), 4, 2, (0, 0))
+    assert [len(batch) for batch in batches] == [4, 4, 4, 4, 4, 1]
+    assert sorted(n for batch in batches for n in batch) == list(range(21))
+
+
+def test_epochs_and_seeds_give_other_batches(tmp_path):
+    split = split_of(tmp_path, [2000, 2000], 50)
+    first = [
+        set(global_batches(tmp_path, split, 200, 1, seed)[0]) for seed in [(0, 0), (0, 1), (1, 0)]
+    ]
+    assert len(first[0] & first[1]) < 70 and len(first[0] & first[2]) < 70
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 8])
+def test_a_rank_reads_its_share(tmp_path, monkeypatch, ranks):
+    split, read = split_of(tmp_path, [9000, 9100, 8900], 100), []
+    block = loader._ShardFile.block
+    monkeypatch.setattr(
+        loader._ShardFile, "block", lambda file, number: read.append(number) or block(file, number)
+    )
+    for rank in range(ranks):
+        read.clear()
+        list(Loader(str(tmp_path), split, 2048, rank, ranks).read((0, 0)))
+        assert 270 / ranks <= len(read) < 1.35 * 270 / ranks

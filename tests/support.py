@@ -1,0 +1,122 @@
+"""What several test files need."""
+
+import csv
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+
+from xdeepfm.configs.checks import check
+from xdeepfm.configs.loader import build_config
+from xdeepfm.configs.syntax import conform
+from xdeepfm.pipelines import reading
+from xdeepfm.pipelines.features.manifest import Manifest
+from xdeepfm.pipelines.reading.files import list_files
+from xdeepfm.pipelines.reading.records import Wanted
+from xdeepfm.pipelines.training import state
+from xdeepfm.pipelines.training.checkpoint_format import Part, Reader
+
+ROOT = Path(__file__).parent.parent
+BIN = Path(sys.executable).parent
+SHARED = ROOT.parent / "shared" / "data"
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "SPARK_LOCAL_IP": "127.0.0.1", "OMP_NUM_THREADS": "1"}
+
+
+def config_of(**tree):
+    config = build_config(conform(tree))
+    check(config)
+    return config
+
+
+def environment(**more):
+    """Without the variables that the test process's own Spark and ranks have set."""
+    own = ("PYSPARK_", "SPARK_", "RANK", "LOCAL_", "WORLD_SIZE", "MASTER_")
+    kept = {key: value for key, value in os.environ.items() if not key.startswith(own)}
+    return {**kept, **LOOPBACK, "PATH": f"{BIN}:{os.environ['PATH']}", **more}
+
+
+def command(*words, status=0, env=None, cwd=None):
+    words = [str(word) for word in words]
+    done = subprocess.run(
+        words, capture_output=True, text=True, env=env or environment(), cwd=cwd, timeout=600
+    )
+    assert done.returncode == status, f"{' '.join(words)}\n{done.stdout}\n{done.stderr}"
+    return done
+
+
+def torchrun(ranks, *words):
+    return [
+        BIN / "torchrun",
+        f"--nproc-per-node={ranks}",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+        *words,
+    ]
+
+
+def write_csv(path, rows, **options):
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]), **options)
+        writer.writeheader()
+        writer.writerows(rows)
+    return str(path)
+
+
+def read_raw(path, data, names):
+    """A file's runs of rows, over all its pieces."""
+    wanted = Wanted(dict.fromkeys(names, "a test"), data.label)
+    pieces = [
+        piece for file in list_files([str(path)], "a test") for piece in reading.pieces(file, data)
+    ]
+    return [records for piece in pieces for records in reading.read(piece, data, wanted)]
+
+
+def read_split(url, split):
+    shards = Manifest.read(str(url)).splits[split].shards
+    return pa.concat_tables(pq.read_table(Path(url) / shard.path) for shard in shards)
+
+
+def read_vocabulary(url):
+    """(count, id) by table and value"""
+    rows = [
+        row
+        for path in Manifest.read(str(url)).vocabulary
+        for row in pq.read_table(Path(url) / path).to_pylist()
+    ]
+    return {(row["table"], row["value"]): (row["count"], row["id"]) for row in rows}
+
+
+def tensors(output, step=None):
+    """Everything in a run's newest checkpoint."""
+    reader = Reader(
+        state.checkpoint_url(
+            str(output), step or state.list_checkpoints(str(output))[0].progress.step
+        )
+    )
+    stored = reader.read_metadata().state_dict_metadata
+    found = {
+        name: torch.empty(entry.size, dtype=entry.properties.dtype)
+        for name, entry in stored.items()
+    }
+    reader.load([(name, Part.whole(tensor)) for name, tensor in found.items()])
+    return found
+
+
+def assert_same_weights(found, expected, exact=False):
+    tolerance = {"rtol": 0, "atol": 0} if exact else {"rtol": 1e-3, "atol": 2e-5}
+    torch.testing.assert_close(tensors(found), tensors(expected), **tolerance)
+
+
+def probabilities(path):
+    return np.array([float(row["probability"] or "nan") for row in read_csv(path)])
+
+
+def read_csv(path):
+    with open(path, newline="") as file:
+        return list(csv.DictReader(file))
