@@ -4,7 +4,7 @@ DEVICE ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(DEVICE)
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint bench bench-preprocess
 
 install: $(INSTALLED)
 
@@ -37,3 +37,6 @@ lint: install
 
 bench: install .peers/installed
 	$(BIN)/python benchmarks/cin.py --peers .peers/bin/python
+
+bench-preprocess: install .peers/installed
+	$(BIN)/python benchmarks/preprocess.py --peers .peers/bin/python

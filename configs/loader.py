@@ -28,7 +28,10 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     """The checked configuration for a YAML file or a preset's name."""
     bases = [text.removeprefix("base=") for text in overrides if text.startswith("base=")]
     overrides = [text for text in overrides if not text.startswith("base=")]
-    layers = [*_read(source, *bases[-1:]), *(conform(parse_override(text)) for text in overrides)]
+    layers = [
+        *_read(source, bases[-1] if bases else ""),
+        *(conform(parse_override(text)) for text in overrides),
+    ]
     names = [(layer.get("model") or {}).get("name") for layer in layers]
     name = next((str(name) for name in reversed(names) if name), Model().name)
     preset = _model_preset(name)
@@ -51,7 +54,7 @@ def build_config(*layers: Tree) -> Config:
         for layer in layers:
             features = layer.get("features") or {}
             kept = {name: value for name, value in features.items() if value is not None}
-            merged = OmegaConf.merge(merged, {**layer, "features": kept})
+            merged = OmegaConf.merge(merged, cast(Any, {**layer, "features": kept}))
             for name in features.keys() - kept.keys():
                 if merged.features.pop(name, None) is None:
                     raise UserError(

@@ -189,7 +189,7 @@ class Model:
 @dataclass
 class DenseOptimizer:
     optimizer: str = option("adam", "For the towers' weights.", choices=("adam", "adagrad", "sgd"))
-    lr: float = option(0.001, "Learning rate.", above=0)
+    lr: float = option(0.003, "Learning rate.", above=0)
     l2: float = option(
         0.0, "Adds l2/2 times the squared weight matrices to the mean loss.", least=0
     )
@@ -203,7 +203,11 @@ class TableOptimizer:
         choices=("adagrad", "rowwise_adagrad", "sgd", "ftrl"),
     )
     lr: float = option(0.05, "Learning rate.", above=0)
-    l2: float = option(0.001, "Adds l2/2 times the squared table to the mean loss.", least=0)
+    l2: float | None = option(
+        None,
+        "Adds l2/2 times the squared table to the mean loss. Null is 50 (wide: 10) divided by the training rows, and at most 0.001.",
+        least=0,
+    )
     l1: float = option(
         0.0, "FTRL only. A weight is exactly zero until its summed gradient passes this.", least=0
     )
@@ -247,13 +251,13 @@ class Train:
     plateau_factor: float = option(0.3, "Multiplies all learning rates at a cut.", above=0, most=1)
     clip_norm: float | None = option(10.0, "The largest gradient norm of the towers.", above=0)
     average: float = option(
-        0.0,
+        0.3,
         "Evaluate and export weights averaged over about this last share of the steps. 0 is off.",
         least=0,
         most=1,
     )
     dense: DenseOptimizer = option(DenseOptimizer(), "")
-    deep: TableOptimizer = option(TableOptimizer(), "")
+    deep: TableOptimizer = option(TableOptimizer(lr=0.1), "")
     wide: TableOptimizer = option(TableOptimizer(init=0.0), "")
     sharding: str = option(
         "auto", "For all tables. `auto` asks TorchRec's planner.", choices=SHARDINGS

@@ -74,7 +74,7 @@ def parse_override(override: str) -> Tree:
         raise UserError(f"{override!r} is not an override. Write key=value, as in train.epochs=3.")
     # Anything else is taken as typed, so that `|`, `>50K` and `*.csv` need no quotes.
     is_yaml = re.fullmatch(r"""\[.*\]|\{.*\}|".*"|'.*'|null|true|false|-?\d+|""", text, re.DOTALL)
-    tree = parse_yaml(text, override) if is_yaml else text
+    tree: Any = parse_yaml(text, override) if is_yaml else text
     for name in reversed(key.split(".", 2 if key.startswith("spark.conf.") else MAX_DEPTH)):
         tree = {name: tree}
     return tree

@@ -1,6 +1,7 @@
 """What surrounds a stage in each rank that torchrun starts."""
 
 import contextlib
+import ctypes
 import json
 import os
 import signal
@@ -16,6 +17,8 @@ from xdeepfm.configs.loader import redact
 from xdeepfm.jobs.arguments import parse_request
 from xdeepfm.jobs.console import chatter_to, exit_status, show_progress
 from xdeepfm.pipelines import storage
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def check_fbgemm() -> None:
@@ -35,8 +38,16 @@ def check_fbgemm() -> None:
         )
 
 
+def _keep_freed_memory() -> None:
+    """By default glibc returns a step's tensors to the system, and the next step faults them in."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**28)
+
+
 def _run(stage: str, description: str | None) -> None:
     config = parse_request(description).load()
+    _keep_freed_memory()
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT) if stage == "train" else ():
         signal.signal(number, lambda *_: stop.set())

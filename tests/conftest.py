@@ -61,7 +61,7 @@ def clicks(spark, tmp_path_factory):
         paths[split] = write_csv(folder / f"{split}.csv", rows)
     tree = {
         "output": str(folder / "run"),
-        "data": {**paths, "label": "clicked", "weight": "weight", "group": "site", "ids": ["row"]},
+        "data": {**paths, "label": "clicked", "weight": "weight", "group": "item", "ids": ["row"]},
         "features": {
             "user": {"kind": "categorical", "hash_buckets": 97},
             "item": {"kind": "categorical"},

@@ -22,7 +22,7 @@ class Source:
     rows: Array | None = None  # the row of each cell, if cells are the entries of lists
 
     def reject(self, cells: Array, reason: str | Callable[[int], str]) -> None:
-        for cell in np.flatnonzero(cells):
+        for cell in np.flatnonzero(cells).tolist():
             text = reason if isinstance(reason, str) else reason(cell)
             self.problems.add(
                 [cell if self.rows is None else self.rows[cell]], f"column {self.name!r}: {text}"

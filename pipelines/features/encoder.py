@@ -81,7 +81,7 @@ class Encoder:
         self, parsed: Mapping[str, Parsed], fitted: Mapping[str, Fitted], lookup: Lookup
     ) -> dict[str, pa.Array]:
         """The columns `ids:NAME`, `weights:NAME` and `value:NAME`, as shards store them."""
-        columns = {}
+        columns: dict[str, pa.Array] = {}
         for name, feature in self.features.items():
             columns.update(_arrays(name, self._bag(name, parsed, fitted, lookup)))
             if feature.kind == "numeric" and (numbers := parsed[name].numbers) is not None:

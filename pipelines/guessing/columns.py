@@ -202,7 +202,7 @@ def _strength(signal: Array | Text, labels: Array) -> float:
     """A column's AUC alone. A category is scored by the label rate of its other half of the rows."""
     if isinstance(signal, Text):
         codes, half = signal.index + 1, np.random.default_rng(0).random(len(labels)) < 0.5
-        values = np.empty(len(labels))
+        values: Array = np.empty(len(labels))
         for mine in (half, ~half):
             rows, positives = (
                 np.bincount(codes[~mine], weights, codes.max() + 1)

@@ -162,8 +162,10 @@ def _split(lines: Lines, layout: Layout, quoted: bool) -> tuple[pa.Array, np.nda
     """Each line's cells, whether it leaves a quote open, and whether it starts a row."""
     cells = pc.split_pattern(lines.text, layout.separator)
     unclosed, starts = np.zeros(len(cells), bool), np.ones(len(cells), bool)
-    with_quotes = np.flatnonzero(lines.where('"')) if quoted and len(layout.separator) == 1 else []
-    if not len(with_quotes):
+    with_quotes: list[int] = (
+        np.flatnonzero(lines.where('"')).tolist() if quoted and len(layout.separator) == 1 else []
+    )
+    if not with_quotes:
         return cells, unclosed, starts
     text = lines.text.to_pylist()
     source = np.arange(len(cells))

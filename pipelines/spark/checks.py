@@ -47,13 +47,13 @@ def check_survey(job: Job, survey: Survey) -> None:
         raise UserError(
             f"The label {data.label!r} has {found} positive training rows.{seen} Check data.positive."
         )
-    for split in (TRAIN, VALID, TEST) if data.split.test else (TRAIN, VALID):
-        if not total.fates[split]:
+    for fate in (TRAIN, VALID, TEST) if data.split.test else (TRAIN, VALID):
+        if not total.fates[fate]:
             advice = (
                 "Too many rows have the same time"
                 if data.split.by == "time"
                 else "There are too few rows"
             )
             raise UserError(
-                f"The split left no {SPLITS[split]} rows. {advice}: change data.split, or give data.valid and data.test."
+                f"The split left no {SPLITS[fate]} rows. {advice}: change data.split, or give data.valid and data.test."
             )

@@ -3,7 +3,7 @@
 import json
 import pickle
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -91,8 +91,8 @@ def scan(spark: SparkSession, job: Job) -> DataFrame:
             for rows in job.rows(number):
                 values = list(_values(job, rows))
                 summary = pickle.dumps(_summarise(rows, sum(len(table["key"]) for table in values)))
-                for columns in [{"summary": [summary], "rejects": [_rejects(rows)]}, *values]:
-                    yield _batch(number, run, columns)
+                yield _batch(number, run, {"summary": [summary], "rejects": [_rejects(rows)]})
+                yield from (_batch(number, run, columns) for columns in values)
                 run += 1
         except UserError as error:
             yield _batch(number, run, {"summary": [pickle.dumps(Summary(error=str(error)))]})
@@ -100,7 +100,7 @@ def scan(spark: SparkSession, job: Job) -> DataFrame:
     return frames.for_each(spark, len(job.pieces), task, _SEEN, job.tasks)
 
 
-def _batch(piece: int, run: int, columns: dict[str, object]) -> pa.RecordBatch:
+def _batch(piece: int, run: int, columns: Mapping[str, object]) -> pa.RecordBatch:
     given = {name: pa.array(values, SEEN.field(name).type) for name, values in columns.items()}
     size = len(next(iter(given.values())))
     given |= {

@@ -15,6 +15,7 @@ from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.cells import as_strings, is_list
 from xdeepfm.pipelines.reading import lines, parquet
 from xdeepfm.pipelines.reading.files import File
+from xdeepfm.pipelines.reading.records import Piece
 from xdeepfm.pipelines.spark import frames
 from xdeepfm.pipelines.spark.rows import Job
 
@@ -52,7 +53,7 @@ def _from_parquet(url: str) -> Iterator[tuple[pa.Array, pa.Array]]:
 
 
 def _from_text(url: str) -> Iterator[tuple[pa.Array, pa.Array]]:
-    for number, run in enumerate(lines.read_lines(reading.Piece(url), "utf-8", 2**24)):
+    for number, run in enumerate(lines.read_lines(Piece(url), "utf-8", 2**24)):
         text = pc.utf8_trim_whitespace(run.keep(run.where(r"\S")).text)
         mark = (
             "\t"

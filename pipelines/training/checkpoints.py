@@ -18,7 +18,7 @@ from xdeepfm.pipelines.training.ranks import Ranks
 from xdeepfm.pipelines.training.state import Checkpoint, Progress
 
 log = logging.getLogger(__name__)
-DERIVED = ("model", "metrics.json", "training.json", "report.html")  # from the checkpoints
+DERIVED = ("model", "metrics.json", "training.json")  # from the checkpoints
 
 
 class Checkpoints:
@@ -64,8 +64,7 @@ class Checkpoints:
         config = self.config
         found = state.list_checkpoints(config.output)
         if found and config.overwrite and state.conflicts(found[0], config, self.dataset):
-            for name in (*DERIVED, "tensorboard"):
-                storage.remove(storage.join(config.output, name))
+            self.remove_derived()
             return []
         if found:
             state.refuse_conflicts(found[0], config, self.dataset)
@@ -102,6 +101,11 @@ class Checkpoints:
             kept = {step for c in recent for step in (c.progress.step, c.progress.best_step)}
             self._remove(lambda step: step < checkpoint.progress.step and step not in kept)
 
+    def remove_derived(self) -> None:
+        """What was made from earlier checkpoints must not pass for this training's result."""
+        for name in DERIVED:
+            storage.remove(storage.join(self.config.output, name))
+
     def _remove(self, chosen: Callable[[int], bool]) -> None:
         for step in filter(chosen, state.stored_steps(self.config.output)):
             storage.remove(state.checkpoint_url(self.config.output, step))
@@ -113,5 +117,5 @@ class Checkpoints:
 
     def wait(self) -> None:
         if self._finishing:
-            self._finishing, finishing = None, self._finishing
-            finishing.result()
+            self._finishing.result()
+            self._finishing = None

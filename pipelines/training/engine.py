@@ -50,7 +50,7 @@ class Engine:
             model, device=ranks.device, plan=plan, sharders=[EmbeddingBagCollectionSharder()]
         )
         kernels = [
-            Kernel(name, group, module, getattr(train, group.optimizer), train.average)
+            Kernel(name, group, module, getattr(train, group.optimizer), train.average, rows.rows)
             for name, group in network.groups.items()
             for module in find_kernels(model.tables[name])
         ]

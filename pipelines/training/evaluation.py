@@ -61,10 +61,10 @@ class GroupedAuc:
                     used.sum(),
                     (~used).sum(),
                 ]
-        weighted, weight, used, left_out = self.ranks.sum(*totals)
+        weighted, weight, groups, left_out = self.ranks.sum(*totals)
         return {
             "gauc": weighted / weight if weight else None,
-            "groups": int(used),
+            "groups": int(groups),
             "groups_left_out": int(left_out),
         }
 

@@ -1,5 +1,6 @@
 """A network with its tables and its loss, written for one device. `sharding.py` spreads it out."""
 
+import functools
 from collections.abc import Mapping
 
 import torch
@@ -7,11 +8,17 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torchrec.modules.embedding_configs import EmbeddingBagConfig
 from torchrec.modules.embedding_modules import EmbeddingBagCollection
+from torchrec.sparse.jagged_tensor import KeyedTensor
 
 from xdeepfm.model.network import DENSE, Network
 from xdeepfm.pipelines.training.batch import Batch
 
 Output = tuple[Tensor, tuple[Tensor, Tensor, Batch]]  # the loss, and (loss, logits, batch)
+
+
+@functools.cache
+def _index(places: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor(places, device=device)
 
 
 class Head(nn.Module):
@@ -21,21 +28,17 @@ class Head(nn.Module):
         super().__init__()
         self.network, self.padded = network, dict(padded)
         self.loss_scale = 1.0
-        self._places = {}
-        for name, group in network.groups.items():
-            looked_up = [member for members in group.tables().values() for member in members]
-            if looked_up != group.fields:
-                self._places[name] = [looked_up.index(member) for member in group.fields]
 
-    def forward(self, pooled: dict[str, Tensor], batch: Batch) -> Output:
+    def forward(self, pooled: dict[str, KeyedTensor], batch: Batch) -> Output:
         inputs = {DENSE: batch.dense}
         for name, group in self.network.groups.items():
-            vectors = (
-                pooled[name].values().unflatten(1, (-1, self.padded[name]))[:, :, : group.width]
-            )
-            inputs[name] = (
-                vectors[:, self._places[name]] if name in self._places else vectors.contiguous()
-            )
+            # Sharded tables give their fields in an order that depends on the plan.
+            order = {field: at for at, field in enumerate(pooled[name].keys())}
+            places = tuple(order[member.name] for member in group.fields)
+            vectors = pooled[name].values().unflatten(1, (-1, self.padded[name]))
+            inputs[name] = vectors.index_select(1, _index(places, vectors.device))[
+                :, :, : group.width
+            ]
         logits = self.network(inputs).float()
         loss = binary_cross_entropy_with_logits(
             logits, batch.labels, batch.weights, reduction="sum"

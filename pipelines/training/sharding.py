@@ -19,6 +19,7 @@ from xdeepfm.configs.schema import TableOptimizer, Train
 from xdeepfm.model.network import Field, Network, TableGroup
 from xdeepfm.pipelines.features.manifest import FieldInfo
 from xdeepfm.pipelines.training.model import TrainingModel
+from xdeepfm.pipelines.training.tables import dilution
 
 BLOCK = 4  # fused kernels take only widths that are multiples of this
 # The plan may not change what is learned, so FTRL is AdaGrad's fused step plus a correction.
@@ -51,9 +52,8 @@ def build_model(network: Network, train: Train, ranks: int) -> TrainingModel:
     )
     for name, group in network.groups.items():
         settings: TableOptimizer = getattr(train, group.optimizer)
-        options = {"lr": settings.lr} | (
-            {} if settings.optimizer == "sgd" else {"eps": settings.eps}
-        )
+        eps = settings.eps * dilution(settings, group.width, model.head.padded[name])
+        options = {"lr": settings.lr} | ({} if settings.optimizer == "sgd" else {"eps": eps})
         apply_optimizer_in_backward(
             _FUSED[settings.optimizer], model.tables[name].parameters(), options
         )

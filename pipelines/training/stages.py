@@ -13,7 +13,7 @@ from xdeepfm.pipelines.lock import Lock
 from xdeepfm.pipelines.storage import Json
 from xdeepfm.pipelines.training import advice, state
 from xdeepfm.pipelines.training.checkpoint_format import Reader
-from xdeepfm.pipelines.training.checkpoints import DERIVED, Checkpoints
+from xdeepfm.pipelines.training.checkpoints import Checkpoints
 from xdeepfm.pipelines.training.display import Display, describe_metrics
 from xdeepfm.pipelines.training.engine import Engine
 from xdeepfm.pipelines.training.loop import Loop
@@ -61,9 +61,7 @@ def _fit(
         else:
             display.introduce()
             _start(engine, last, pretrained)
-            ranks.from_leader(
-                lambda: [storage.remove(storage.join(config.output, name)) for name in DERIVED]
-            )
+            ranks.from_leader(checkpoints.remove_derived)
             loop.run()
     record = {
         "ranks": ranks.size,

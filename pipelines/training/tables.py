@@ -21,6 +21,14 @@ from xdeepfm.configs.schema import TableOptimizer
 from xdeepfm.model.network import TableGroup
 from xdeepfm.pipelines.training.checkpoint_format import BLOCK_VALUES, Part
 
+# A fixed prior on the weights counts for less in the mean loss as the rows grow.
+PRIOR = {"deep": 50.0, "wide": 10.0}
+
+
+def dilution(settings: TableOptimizer, width: int, padded: int) -> float:
+    """Scales the rate and eps, since a row's mean squared gradient counts the padding's zeros."""
+    return math.sqrt(width / padded) if settings.optimizer == "rowwise_adagrad" else 1.0
+
 
 def _joined(tables: Sequence[Tensor]) -> Tensor:
     """A kernel keeps its tables end to end in one buffer, so they can be treated as one."""
@@ -34,16 +42,27 @@ class Kernel:
     """The shards that one FBGEMM kernel looks up. They have the same width and optimiser."""
 
     def __init__(
-        self, name: str, group: TableGroup, module: Any, settings: TableOptimizer, average: float
+        self,
+        name: str,
+        group: TableGroup,
+        module: Any,
+        settings: TableOptimizer,
+        average: float,
+        training_rows: int,
     ) -> None:
         self.name, self.group, self.settings = name, group, settings
+        self.l2 = (
+            min(1e-3, PRIOR[group.optimizer] / training_rows)
+            if settings.l2 is None
+            else settings.l2
+        )
         self.module, self.shards = module.emb_module, module.config.embedding_tables
         self.replicated = isinstance(module, BatchedDenseEmbeddingBag)
         self.weight = _joined(self.module.split_embedding_weights())
         rows, width = self.weight.shape
         row_wise = settings.optimizer == "rowwise_adagrad"
-        # The row-wise mean of squared gradients counts the padding's zeros.
-        self._dilution = math.sqrt(group.width / width) if row_wise else 1.0
+        self._dilution = dilution(settings, group.width, width)
+        self.eps = settings.eps * self._dilution
         self.state: dict[str, Tensor] = {"weight": self.weight}
         if settings.optimizer != "sgd" and self.replicated:
             self.state["squares"] = self.weight.new_zeros(rows, 1 if row_wise else width)
@@ -55,7 +74,7 @@ class Kernel:
             self.state["residual"] = torch.zeros_like(self.weight)
         elif average:  # an average of FTRL's weights would lose their zeros
             self.state["average"] = torch.zeros_like(self.weight)
-        if "average" in self.state or (settings.l2 and settings.optimizer != "ftrl"):
+        if "average" in self.state or (self.l2 and settings.optimizer != "ftrl"):
             self.state["last_step"] = self.weight.new_zeros(rows, 1, dtype=torch.int32)
         self._per_row = {"last_step", "squares"} if row_wise else {"last_step"}
         self._power = 1 / average if average else 0.0
@@ -130,27 +149,27 @@ class Kernel:
             squares += (
                 grad.square().mean(1, keepdim=True) if "squares" in self._per_row else grad.square()
             )
-            grad = grad / (squares.sqrt() + self.settings.eps)
+            grad = grad / (squares.sqrt() + self.eps)
         self.weight.sub_(grad, alpha=self.lr)
 
     def _regularise(self, rows: Tensor) -> None:
         settings, state = self.settings, self.state
-        if settings.l2 or "residual" in state:
+        if self.l2 or "residual" in state:
             weight = self.weight.index_select(0, rows)
             stiffness: Tensor | float = 1 / self.lr  # one over each weight's step size
             if "squares" in state:
                 stiffness = (
-                    state["squares"].index_select(0, rows).sqrt_().add_(settings.eps).div_(self.lr)
+                    state["squares"].index_select(0, rows).sqrt_().add_(self.eps).div_(self.lr)
                 )
             if "residual" in state:
                 z = state["residual"].index_select(0, rows) - stiffness * weight
                 weight = nn.functional.softshrink(-z, settings.l1) / (
-                    stiffness + settings.l2 * self.step
+                    stiffness + self.l2 * self.step
                 )
                 state["residual"].index_copy_(0, rows, z + stiffness * weight)
             else:
                 missed = self.step - state["last_step"].index_select(0, rows)
-                weight /= 1 + settings.l2 * missed / stiffness
+                weight /= 1 + self.l2 * missed / stiffness
             self.weight.index_copy_(0, rows, weight)
         if "last_step" in state:
             state["last_step"].index_fill_(0, rows, self.step)

@@ -104,12 +104,19 @@ def test_the_tables_really_were_split(kind, two_ranks, clicks):
 
     rows, item = clicks.manifest.fields["item"].table_rows, shards("tables/deep/item/weight")
     expected = {
-        "table_wise": [("1", rows, 10)],
+        "table_wise": [(item[0][0], rows, 10)],
         "row_wise": [("0", -(-rows // 2), 10), ("1", rows // 2, 10)],
         "column_wise": [("0", rows, 2), ("1", rows, 8)],
         "data_parallel": [("0", rows, 10)],
     }
     assert item == expected[kind]
+    owners = {
+        owner
+        for name in index.state_dict_metadata
+        if name.startswith("tables/")
+        for owner, *_ in shards(name)
+    }
+    assert owners == ({"0"} if kind == "data_parallel" else {"0", "1"})
     plan = json.loads((two_ranks / kind / "training.json").read_text())["plan"]
     assert {table["sharding"] for table in plan if table["group"] == "deep"} == {kind}
 

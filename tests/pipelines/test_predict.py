@@ -1,0 +1,89 @@
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from support import probabilities, read_csv, write_csv
+
+from xdeepfm.configs.errors import UserError
+from xdeepfm.pipelines.scoring import predict as scoring
+from xdeepfm.pipelines.scoring.predict import predict
+
+
+@pytest.fixture
+def rows(clicks):
+    return [
+        {key: value for key, value in row.items() if key not in ("clicked", "weight")}
+        for row in read_csv(clicks.test)
+    ]
+
+
+def scored(trained, tmp_path, source, **options):
+    predict(str(trained), str(source), str(tmp_path / "result.csv"), **options)
+    return probabilities(tmp_path / "result.csv")
+
+
+def test_any_format_in_any_runs_gives_the_same_rows_in_order(
+    trained, clicks, rows, tmp_path, monkeypatch
+):
+    expected = scored(trained, tmp_path, clicks.test)
+    monkeypatch.setattr(scoring, "RUN_BYTES", 5000)
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for source in (
+        write_csv(tmp_path / "a.csv", rows, delimiter=";"),
+        tmp_path / "a.parquet",
+        tmp_path / "a.jsonl",
+    ):
+        np.testing.assert_allclose(scored(trained, tmp_path, source), expected, atol=1e-6)
+    predict(str(trained), clicks.test, str(tmp_path / "result.parquet"))
+    result = pq.read_table(tmp_path / "result.parquet").to_pydict()
+    assert result == {
+        "row": [row["row"] for row in rows],
+        "probability": pytest.approx(expected.tolist(), abs=1e-6),
+    }
+
+
+def test_unseen_values_share_the_unknown_row(trained, rows, tmp_path, caplog):
+    caplog.set_level("INFO", "xdeepfm")
+    p = scored(
+        trained,
+        tmp_path,
+        write_csv(
+            tmp_path / "a.csv",
+            [rows[0] | {"item": item, "history": ""} for item in ("y", "z", "item_0", "")],
+        ),
+    )
+    assert (
+        p[0] == pytest.approx(p[1], abs=1e-7)
+        and len(set(p[1:].round(6))) == 3
+        and "2 in item" in caplog.text
+    )
+
+
+def test_an_unreadable_row_keeps_its_place(trained, rows, tmp_path):
+    rows[1]["price"] = "dear"
+    source = write_csv(tmp_path / "a.csv", rows[:3])
+    with pytest.raises(UserError, match=r"a.csv line 3: column 'price': 'dear' is not a number"):
+        scored(trained, tmp_path, source)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.csv"]
+    assert np.isnan(scored(trained, tmp_path, source, max_rejected=0.5)).tolist() == [
+        False,
+        True,
+        False,
+    ]
+
+
+def test_an_id_is_no_formula(trained, rows, tmp_path):
+    scored(
+        trained,
+        tmp_path,
+        write_csv(tmp_path / "a.csv", [rows[0] | {"row": text} for text in ("=1+1", "-5", 'a,"b')]),
+    )
+    assert [row["row"] for row in read_csv(tmp_path / "result.csv")] == ["'=1+1", "-5", 'a,"b']
+
+
+def test_the_input_is_never_overwritten(trained, clicks):
+    with pytest.raises(UserError, match="also the input"):
+        predict(str(trained), clicks.test, clicks.test)

@@ -1,0 +1,333 @@
+import json
+import os
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from sklearn.metrics import roc_auc_score
+from support import assert_same_weights, probabilities, read_csv, read_split, tensors
+
+from xdeepfm.configs.errors import JobError, UserError
+from xdeepfm.configs.loader import load_config
+from xdeepfm.configs.schema import Train
+from xdeepfm.pipelines.features import forest
+from xdeepfm.pipelines.scoring.model import Model
+from xdeepfm.pipelines.scoring.predict import predict
+from xdeepfm.pipelines.spark import trees
+from xdeepfm.pipelines.spark.preprocess import preprocess
+from xdeepfm.pipelines.training import checkpoint_format, stages, state
+from xdeepfm.pipelines.training.engine import Engine
+from xdeepfm.pipelines.training.export import export
+
+NOISY = [
+    "model.dnn.dropout=0.3",
+    "model.dnn.batch_norm=true",
+    "train.wide.optimizer=ftrl",
+    "train.eval_steps=4",
+    "train.patience=99",
+    "train.dense.lr=0.05",
+]
+
+
+def steps_in(output):
+    return [checkpoint.progress.step for checkpoint in state.list_checkpoints(str(output))]
+
+
+def by_hand(batches, rows, settings, average):
+    """Logistic regression on one field with no bias, one weight at a time. FTRL is McMahan's."""
+    w, n, z, mean, last = (np.zeros(rows) for _ in range(5))
+    for t, (ids, labels, weights) in enumerate(batches, 1):
+        errors = (1 / (1 + np.exp(-w[ids])) - labels) * weights
+        for i in set(ids):
+            g = errors[ids == i].sum()
+            sigma = (np.sqrt(n[i] + g * g) - np.sqrt(n[i])) / settings.lr
+            n[i] += g * g
+            rate = settings.lr / (
+                1 if settings.optimizer == "sgd" else np.sqrt(n[i]) + settings.eps
+            )
+            if settings.optimizer == "ftrl":
+                z[i] += g - sigma * w[i]
+                w[i] = (
+                    0
+                    if abs(z[i]) <= settings.l1
+                    else -(z[i] - np.sign(z[i]) * settings.l1) / (1 / rate + settings.l2 * t)
+                )
+            else:
+                w[i] = (w[i] - rate * g) / (1 + rate * settings.l2 * (t - last[i]))
+            last[i] = t
+        kept = ((t - 1) / t) ** (1 / average)
+        mean = kept * mean + (1 - kept) * w
+    return w, mean
+
+
+@pytest.mark.parametrize("sharding", ["table_wise", "data_parallel"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise_adagrad", "ftrl"])
+def test_table_updates_match_a_step_by_step_reference(clicks, one_rank, optimizer, sharding):
+    overrides = [
+        "model.name=lr",
+        "model.linear.fields=item",
+        "train.dense.optimizer=sgd",
+        "train.dense.lr=1e-30",
+        f"train.sharding={sharding}",
+    ]
+    wide = {
+        "optimizer": optimizer,
+        "lr": 0.5,
+        "l2": 0.002,
+        "l1": 0.01 * (optimizer == "ftrl"),
+        "eps": 1e-8 if optimizer == "sgd" else 0.01,
+    }
+    config = load_config(
+        clicks.config, overrides + [f"train.wide.{key}={value}" for key, value in wide.items()]
+    )
+    engine = Engine(config, clicks.manifest, one_rank)
+    engine.initialise()
+    torch.nn.init.zeros_(engine.network.bias)
+    engine.optimizer.set_rate(1)
+    batches = list(engine.batches("train", 0))
+    for part in (batches[:6], batches[6:]):  # a validation in between must not disturb anything
+        list(engine.train_steps(iter(part), len(part)))
+        engine.evaluate("valid")
+    found = {
+        name.rsplit("/", 1)[1]: part.tensor[:, 0].numpy()
+        for name, part in engine.optimizer.parts()
+        if name.startswith("tables")
+    }
+    plain = [
+        (b.sparse.values().numpy(), b.labels.numpy(), b.weights.numpy() / engine.step_weight)
+        for b in batches
+    ]
+    weights, mean = by_hand(plain, len(found["weight"]), config.train.wide, config.train.average)
+    np.testing.assert_allclose(found["weight"], weights, atol=1e-5)
+    if optimizer == "ftrl":
+        assert (
+            0.05 < (weights == 0).mean() < 0.95 and ((found["weight"] == 0) == (weights == 0)).all()
+        )
+    else:
+        np.testing.assert_allclose(found["average"], mean, atol=1e-5)
+
+
+def test_l2_acts_on_tables_and_towers(train_here, tmp_path):
+    norms = []
+    for l2 in (0, 0.1):
+        train_here(
+            tmp_path / str(l2),
+            *(f"train.{part}.l2={l2}" for part in ("deep", "wide", "dense")),
+            "train.dense.lr=0.02",
+        )
+        found = tensors(tmp_path / str(l2))
+        norms.append(
+            [
+                found[f"{name}/weight"].norm()
+                for name in ("tables/deep/item", "tables/wide/item", "network/dnn.0.weight")
+            ]
+        )
+    assert all(penalised < 0.7 * free for free, penalised in zip(*norms, strict=True))
+
+
+def test_plateaus_cut_the_rate_and_then_stop(clicks):
+    progress, train, seen = (
+        state.Progress(),
+        Train(patience=4, plateau_patience=2, plateau_factor=0.5),
+        [],
+    )
+    for auc in (0.6, 0.5, 0.7, 0.7, 0.6, 0.6, 0.6):
+        progress.step += 1
+        progress.record({"auc": auc, "logloss": 1}, train)
+        seen.append((progress.best_step, progress.rate, progress.finished(train, clicks.manifest)))
+    assert seen == [(1, 1, False)] * 2 + [(3, 1, False)] * 2 + [(3, 0.5, False)] * 2 + [
+        (3, 0.25, True)
+    ]
+
+
+def test_the_best_checkpoint_is_kept_and_exported(train_here, clicks, tmp_path):
+    overfit = [
+        "train.wide.l2=0",
+        "train.deep.l2=0",
+        "train.deep.lr=0.5",
+        "train.dense.lr=0.02",
+        "train.monitor=logloss",
+        "train.plateau_factor=1",
+    ]
+    config, metrics = train_here(tmp_path, *overfit, "train.epochs=9", "train.checkpoint.keep=1")
+    assert metrics["best_epoch"] == 1 and steps_in(tmp_path) == [40, 10]
+    predict(export(config), clicks.valid, str(tmp_path / "p.csv"))
+    rows, p = read_csv(clicks.valid), probabilities(tmp_path / "p.csv")
+    labels, weights, items = (
+        np.array([row[key] for row in rows]) for key in ("clicked", "weight", "item")
+    )
+    labels, weights = labels.astype(int), weights.astype(int)
+    first = json.loads((tmp_path / "training.json").read_text())["history"][0]
+    assert roc_auc_score(labels, p, sample_weight=weights) == pytest.approx(
+        first["valid_auc"], abs=1e-5
+    )
+
+    groups = [mask for item in set(items) if 0 < labels[mask := items == item].mean() < 1]
+    aucs = [roc_auc_score(labels[mask], p[mask], sample_weight=weights[mask]) for mask in groups]
+    assert metrics["valid"]["gauc"] == pytest.approx(
+        np.average(aucs, weights=[weights[mask].sum() for mask in groups])
+    )
+    assert metrics["valid"]["groups_left_out"] == len(set(items)) - len(groups) > 0
+
+
+def test_stopping_and_continuing_changes_nothing(train_here, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint_format, "BLOCK_VALUES", 1000)
+    train_here(tmp_path / "unbroken", *NOISY)
+    history = json.loads((tmp_path / "unbroken/training.json").read_text())["history"]
+    assert history[-1]["rate"] < 1
+    stops = []
+    while len(stops) < 8:
+        with pytest.raises(JobError, match="Run the same command to continue"):
+            train_here(
+                tmp_path / "broken", *NOISY, "train.checkpoint.steps=5", told_to_stop=lambda: True
+            )
+        stops.append(steps_in(tmp_path / "broken")[0])
+    assert stops == [4, 5, 8, 10, 12, 15, 16, 20]
+    train_here(tmp_path / "broken", *NOISY)
+    assert_same_weights(tmp_path / "broken", tmp_path / "unbroken", exact=True)
+    resumed = json.loads((tmp_path / "broken/training.json").read_text())["history"]
+    assert resumed == [pytest.approx(entry) for entry in history]
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("name", "harm"),
+    [
+        ("__0_0.distcp", flip_a_bit),
+        (".metadata", os.remove),
+        ("manifest.json", os.remove),
+        ("manifest.json", flip_a_bit),
+    ],
+)
+def test_a_damaged_checkpoint_is_passed_over(
+    train_here, trained, trained_copy, monkeypatch, name, harm
+):
+    harm(trained_copy / "checkpoints/step-000000020" / name)
+    restored, restore = [], Engine.restore
+    monkeypatch.setattr(
+        Engine,
+        "restore",
+        lambda engine, found: restored.append(found.progress.step) or restore(engine, found),
+    )
+    train_here(trained_copy)
+    assert restored[0] == 10
+    assert_same_weights(trained_copy, trained, exact=True)
+
+
+def test_a_checkpoints_index_runs_no_code(tmp_path):
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(print))
+    with pytest.raises(UserError, match=r"builtins\.print"):
+        checkpoint_format.Reader(str(tmp_path))
+
+
+def test_a_loss_that_is_not_finite_leaves_the_last_checkpoint(train_here, tmp_path, monkeypatch):
+    batches = Engine.batches
+
+    def poisoned(engine, split, epoch=None, start=0):
+        for step, batch in enumerate(batches(engine, split, epoch, start)):
+            batch.labels[0] += torch.nan if (epoch, step) == (1, 3) else 0
+            yield batch
+
+    monkeypatch.setattr(Engine, "batches", poisoned)
+    with pytest.raises(JobError, match="stopped being finite by step 14"):
+        train_here(tmp_path, "train.checkpoint.steps=2")
+    assert steps_in(tmp_path)[0] == 12 and all(
+        tensor.isfinite().all() for tensor in tensors(tmp_path).values()
+    )
+
+
+def test_other_settings_are_refused_unless_overwriting(train_here, trained_copy):
+    with pytest.raises(UserError, match=r"model.dim is 10 there and 5 here"):
+        train_here(trained_copy, "model.dim=5")
+    with pytest.raises(UserError, match=r"trained for 2 epochs, and train.epochs is 1"):
+        train_here(trained_copy, "train.epochs=1")
+    train_here(trained_copy, "model.dim=5", "overwrite=true", "train.epochs=1")
+    assert steps_in(trained_copy) == [10] and not (trained_copy / "model").exists()
+
+
+def test_an_fnn_starts_from_its_fm(train_here, tmp_path, monkeypatch):
+    starts, run = [], stages.Loop.run
+    monkeypatch.setattr(
+        stages.Loop,
+        "run",
+        lambda loop: (
+            starts.append({n: p.tensor.clone() for n, p in loop.engine.optimizer.parts()})
+            or run(loop)
+        ),
+    )
+    train_here(tmp_path, "model.name=fnn", "train.epochs=1")
+    fm = tensors(tmp_path / "fm")
+    for table in ("tables/deep/item", "tables/wide/slot"):
+        assert (
+            starts[1][f"{table}/weight"].equal(fm[f"{table}/average"])
+            and not starts[1][f"{table}/squares"].any()
+        )
+
+
+def test_leaves_are_mllibs(spark, clicks):
+    config = load_config(clicks.config, ["model.name=gbdt_lr", "model.trees.depth=4"])
+    inputs = forest.choose_inputs(config, clicks.manifest)
+    rows = trees.training_rows(spark, config, clicks.manifest, inputs).cache()
+    model = trees.boost(rows, config).setLeafCol("leaves")
+    theirs = np.array([row.leaves.toArray() for row in model.transform(rows).collect()])
+    description = trees.describe(model, inputs, config)
+    assert {"left", "threshold"} <= {
+        key for tree in description["trees"] for split in tree.values() for key in split
+    }
+    ours = forest.Forest(description).leaves(
+        read_split(clicks.url, "train").combine_chunks().to_batches()[0]
+    )
+    for tree in range(3):
+        assert (
+            np.unique(ours[f"ids:tree {tree}"], return_inverse=True)[1].tolist()
+            == np.unique(theirs[:, tree], return_inverse=True)[1].tolist()
+        )
+
+
+def test_down_sampling_is_corrected(train_here, clicks, tmp_path):
+    settings = ["data.keep_negatives=0.2", "dataset.url=null", "model.name=lr"]
+    assert (
+        preprocess(load_config(clicks.config, [f"output={tmp_path}", *settings])).rows[
+            "sampled_out"
+        ]
+        > 1200
+    )
+    config, metrics = train_here(tmp_path, *settings)
+    predict(export(config), clicks.train, str(tmp_path / "p.csv"))
+    assert metrics["test"]["calibration"] == pytest.approx(1, abs=0.2)
+    assert probabilities(tmp_path / "p.csv").mean() == pytest.approx(
+        np.mean([int(row["clicked"]) for row in read_csv(clicks.train)]), rel=0.12
+    )
+
+
+def test_a_near_unique_column_gets_advice(train_here, clicks, tmp_path, caplog):
+    settings = ["features.row={min_count: 1}", "dataset.url=null", "train.epochs=1"]
+    preprocess(load_config(clicks.config, [f"output={tmp_path}", *settings]))
+    train_here(tmp_path, *settings)
+    assert (
+        "row is nearly unique: 2,505 table rows (501.0 kB)" in caplog.text
+        and "features.row.min_count" in caplog.text
+    )
+
+
+def test_a_bundle_stands_alone(trained, clicks, tmp_path):
+    shutil.copytree(trained / "model", tmp_path / "bundle")
+    model = Model(str(tmp_path / "bundle"))
+    assert all(
+        not table.flags.owndata and not table.flags.writeable for table in model.tables.values()
+    )
+    np.testing.assert_equal(
+        safetensors.numpy.load_file(tmp_path / "bundle/tables.safetensors"), model.tables
+    )
+    manifest = json.loads((tmp_path / "bundle/manifest.json").read_text())
+    (tmp_path / "bundle/manifest.json").write_text(json.dumps({**manifest, "format_version": 99}))
+    with pytest.raises(UserError, match="format 99"):
+        Model(str(tmp_path / "bundle"))
