@@ -1,9 +1,11 @@
 """What the benchmarks share. It uses the standard library alone, since peers import it too."""
 
+import contextlib
 import json
 import os
 import platform
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -32,6 +34,13 @@ def descendants(pid: int) -> list[int]:
     except OSError:
         return []
     return [found for child in children for found in (child, *descendants(child))]
+
+
+def kill_tree(pid: int) -> None:
+    """Kills a process that the caller started, and those that it started."""
+    for each in [pid, *descendants(pid)]:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(each, signal.SIGKILL)
 
 
 def _resident(pid: int) -> int:

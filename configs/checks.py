@@ -182,7 +182,20 @@ def _check_training(config: Config) -> None:
             _refuse(tables, ["l1"], f"train.{part}", "applies only to ftrl")
         if tables.optimizer == "sgd":
             _refuse(tables, ["eps"], f"train.{part}", "does not apply to sgd")
-    by_column = "column_wise" in (train.sharding, *train.table_sharding.values())
+        if train.host_cache and (tables.l2 != 0 or tables.optimizer == "ftrl" or train.average):
+            raise UserError(
+                "train.host_cache allows only FBGEMM's own updates: set train.deep.l2=0, "
+                "train.wide.l2=0 and train.average=0, and do not use ftrl."
+            )
+    pinned = {train.sharding, *train.table_sharding.values()}
+    if "data_parallel" in pinned:
+        _refuse(
+            train,
+            ["table_dtype", "host_cache"],
+            "train",
+            "cannot be used with data_parallel tables",
+        )
+    by_column = "column_wise" in pinned
     _require(
         not (by_column and train.deep.optimizer == "rowwise_adagrad"),
         "column_wise sharding would change what rowwise_adagrad computes. Use adagrad.",

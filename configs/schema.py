@@ -263,6 +263,22 @@ class Train:
         "auto", "For all tables. `auto` asks TorchRec's planner.", choices=SHARDINGS
     )
     table_sharding: dict[str, str] = option({}, "Sharding by feature name.", choices=SHARDINGS)
+    table_dtype: str = option(
+        "float32",
+        "How tables are stored. Their optimiser state stays float32.",
+        choices=("float32", "float16"),
+    )
+    host_cache: float | None = option(
+        None,
+        "GPUs only: keep tables in host memory, with this share of each cached on the GPU.",
+        above=0,
+        most=1,
+    )
+    communication: str = option(
+        "float32",
+        "The precision in which pooled vectors and their gradients travel.",
+        choices=("float32", "float16", "bfloat16"),
+    )
     checkpoint: Checkpoints = option(Checkpoints(), "")
     timeout: float = option(
         300.0, "Seconds that a rank waits for the others before it fails.", least=1

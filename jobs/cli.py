@@ -59,6 +59,19 @@ def build_parser() -> argparse.ArgumentParser:
     )
     init.add_argument("--encoding", default="utf-8", help="of a text file (default: utf-8)")
 
+    plan = command(
+        "plan", "Show how tables would be sharded on a cluster of GPUs. It needs no GPU."
+    )
+    add_config(plan)
+    plan.add_argument("--world-size", type=int, required=True, metavar="N", help="GPUs in all")
+    plan.add_argument("--gpus-per-node", type=int, default=8, metavar="N", help="(default: 8)")
+    plan.add_argument(
+        "--gpu-memory", type=float, default=80, metavar="GB", help="of each GPU (default: 80)"
+    )
+    plan.add_argument(
+        "--host-memory", type=float, default=1000, metavar="GB", help="of each node (default: 1000)"
+    )
+
     add_config(
         command(
             "sweep",
@@ -82,7 +95,12 @@ def _dispatch(arguments: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    parser = build_parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if rest:  # argparse ends a list of overrides at the first flag
+        if "overrides" not in arguments or any(word.startswith("-") for word in rest):
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        arguments.overrides = [*arguments.overrides, *rest]
     show_progress()
     return exit_status(lambda: _dispatch(arguments))
 

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import hashlib
+import io
 import json
 import logging
 import os
@@ -13,7 +14,7 @@ import time
 import uuid
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeVar, cast
 
 import fsspec
 import pyarrow as pa
@@ -67,7 +68,7 @@ def absolute(url: str) -> str:
 
 def _is_passing(error: BaseException) -> bool:
     """A network's or a server's fault, as opposed to an answer such as "no such file"."""
-    if isinstance(error, FileNotFoundError | FileExistsError | PermissionError):
+    if isinstance(error, FileNotFoundError | FileExistsError | UserError):
         return False
     names = " ".join(kind.__name__ for kind in type(error).__mro__)
     busy = isinstance(error, OSError) and error.errno in (errno.EBUSY, errno.EREMOTEIO, errno.EIO)
@@ -82,7 +83,13 @@ def patiently(action: Callable[[], T], url: str) -> T:
         try:
             return action()
         except Exception as error:
-            if "://" not in url or not _is_passing(error):
+            if "://" not in url:
+                raise
+            if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
+                raise UserError(
+                    f"No access to {url}: {error}. Check the credentials in the environment."
+                ) from None
+            if not _is_passing(error):
                 raise
             if time.monotonic() > deadline:
                 raise JobError(
@@ -127,19 +134,44 @@ def remove(url: str) -> None:
                 patiently(functools.partial(filesystem.rm, path, recursive=True), url)
 
 
+class _RemoteFile(io.RawIOBase):
+    """Each read is a request of its own, so one that fails can be made again."""
+
+    def __init__(self, url: str) -> None:
+        self.url, self.size, self.position = url, size(url), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self.position = offset + (0, self.position, self.size)[whence]
+        return self.position
+
+    def readinto(self, buffer: Any) -> int:
+        filesystem, path = locate(self.url)
+        start, end = self.position, min(self.size, self.position + len(buffer))
+        data = (
+            patiently(lambda: filesystem.cat_file(path, start=start, end=end), self.url)
+            if start < end
+            else b""
+        )
+        buffer[: len(data)] = data
+        self.position += len(data)
+        return len(data)
+
+
 def open_file(url: str) -> IO[bytes]:
-    filesystem, path = locate(url)
-    return filesystem.open(path, "rb")
+    path = local_path(url)
+    return open(path, "rb") if path else io.BufferedReader(_RemoteFile(url), 2**22)
 
 
 def open_ranges(url: str) -> IO[bytes]:
     """A file for Arrow to read scattered ranges of, with no reading ahead."""
-    filesystem, path = locate(url)
-    return (
-        pa.OSFile(path)
-        if isinstance(filesystem, LocalFileSystem)
-        else filesystem.open(path, "rb", cache_type="none")
-    )
+    path = local_path(url)
+    return pa.OSFile(path) if path else cast(IO[bytes], _RemoteFile(url))
 
 
 def read_bytes(url: str) -> bytes:
@@ -148,11 +180,8 @@ def read_bytes(url: str) -> bytes:
 
 
 def read_parquet(url: str, columns: list[str] | None = None) -> pa.Table:
-    def read() -> pa.Table:
-        with open_ranges(url) as file:
-            return pq.ParquetFile(file, pre_buffer=True).read(columns)
-
-    return patiently(read, url)
+    with open_ranges(url) as file:
+        return pq.ParquetFile(file, pre_buffer=True).read(columns)
 
 
 def size(url: str) -> int:
@@ -162,15 +191,13 @@ def size(url: str) -> int:
 
 def checksum(url: str) -> int | None:
     """A file's CRC-32, or None if it is gone."""
-
-    def read() -> int:
-        total = 0
-        with open_file(url) as file:
-            while block := file.read(2**24):
-                total = zlib.crc32(block, total)
-        return total
-
-    return patiently(read, url) if exists(url) else None
+    if not exists(url):
+        return None
+    total = 0
+    with open_file(url) as file:
+        while block := file.read(2**24):
+            total = zlib.crc32(block, total)
+    return total
 
 
 @contextlib.contextmanager

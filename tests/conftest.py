@@ -1,5 +1,6 @@
 import csv
 import io
+import logging
 import os
 import shutil
 from types import SimpleNamespace
@@ -23,6 +24,13 @@ from xdeepfm.pipelines.training.ranks import join_ranks
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 os.environ.update(LOOPBACK)
+
+
+@pytest.fixture(autouse=True)
+def plain_logging():
+    """A command that ran in this process has taken the package's logger for its console."""
+    logger = logging.getLogger("xdeepfm")
+    logger.handlers, logger.propagate = [], True
 
 
 @pytest.fixture(scope="session")

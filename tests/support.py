@@ -1,15 +1,22 @@
 """What several test files need."""
 
+import contextlib
 import csv
 import os
+import shutil
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 import torch
+from drill import tensors
+from harness import kill_tree
 
 from xdeepfm.configs.checks import check
 from xdeepfm.configs.loader import build_config
@@ -18,8 +25,6 @@ from xdeepfm.pipelines import reading
 from xdeepfm.pipelines.features.manifest import Manifest
 from xdeepfm.pipelines.reading.files import list_files
 from xdeepfm.pipelines.reading.records import Wanted
-from xdeepfm.pipelines.training import state
-from xdeepfm.pipelines.training.checkpoint_format import Part, Reader
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -92,22 +97,6 @@ def read_vocabulary(url):
     return {(row["table"], row["value"]): (row["count"], row["id"]) for row in rows}
 
 
-def tensors(output, step=None):
-    """Everything in a run's newest checkpoint."""
-    reader = Reader(
-        state.checkpoint_url(
-            str(output), step or state.list_checkpoints(str(output))[0].progress.step
-        )
-    )
-    stored = reader.read_metadata().state_dict_metadata
-    found = {
-        name: torch.empty(entry.size, dtype=entry.properties.dtype)
-        for name, entry in stored.items()
-    }
-    reader.load([(name, Part.whole(tensor)) for name, tensor in found.items()])
-    return found
-
-
 def assert_same_weights(found, expected, exact=False):
     tolerance = {"rtol": 0, "atol": 0} if exact else {"rtol": 1e-3, "atol": 2e-5}
     torch.testing.assert_close(tensors(found), tensors(expected), **tolerance)
@@ -120,3 +109,50 @@ def probabilities(path):
 def read_csv(path):
     with open(path, newline="") as file:
         return list(csv.DictReader(file))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"still waiting after {seconds} s"
+        time.sleep(0.05)
+    return found
+
+
+@contextlib.contextmanager
+def running(words, log, env=None, cwd=None):
+    """A process that writes to a log, and that ends with the block, as do its children."""
+    with open(log, "a") as file:
+        child = subprocess.Popen(
+            [str(word) for word in words],
+            stdout=file,
+            stderr=file,
+            env=env or environment(),
+            cwd=cwd,
+        )
+    try:
+        yield child
+    finally:
+        if child.poll() is None:
+            kill_tree(child.pid)
+        child.wait()
+
+
+def program(name):
+    """CI installs every program, so there a missing one is a failure."""
+    path = shutil.which(name, path=f"{ROOT}/.tools/bin:{os.environ['PATH']}:/usr/sbin")
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            f"{name} is not installed; see .ci/run"
+        )
+    return path
+
+
+needs_root = pytest.mark.skipif(
+    os.geteuid() != 0, reason="only root can make namespaces and mounts"
+)

@@ -18,10 +18,15 @@ class File:
 
 def list_files(patterns: Sequence[str], key: str) -> list[File]:
     """Files in a fixed order. Names in a folder that start with `.` or `_` are left out."""
+    return storage.patiently(lambda: _list(patterns, key), " ".join(patterns))
+
+
+def _list(patterns: Sequence[str], key: str) -> list[File]:
     files: dict[str, File] = {}
     for pattern in patterns:
         filesystem, path = storage.locate(pattern)
-        is_glob = glob.has_magic(path) and not filesystem.exists(path)
+        there = storage.exists(pattern)
+        is_glob = glob.has_magic(path) and not there
         found: dict[str, dict[str, Any]] = {}
         if is_glob:
             matches = filesystem.glob(path, detail=True)
@@ -29,7 +34,7 @@ def list_files(patterns: Sequence[str], key: str) -> list[File]:
                 name: info for name, info in matches.items() if _visible(name.rsplit("/", 1)[-1])
             }
         else:
-            matches = {path: filesystem.info(path)} if filesystem.exists(path) else {}
+            matches = {path: filesystem.info(path)} if there else {}
         for name, info in matches.items():
             if info["type"] != "directory":
                 found[name] = info

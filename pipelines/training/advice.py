@@ -3,7 +3,7 @@
 import logging
 
 from xdeepfm.configs.errors import UserError
-from xdeepfm.configs.schema import Config, TableOptimizer
+from xdeepfm.configs.schema import Config, TableOptimizer, Train
 from xdeepfm.model.network import TableGroup
 from xdeepfm.pipelines.features.manifest import Manifest
 from xdeepfm.pipelines.networks import build_network
@@ -12,14 +12,19 @@ log = logging.getLogger(__name__)
 NEAR_UNIQUE = 0.5  # table rows per training value
 
 
-def row_bytes(group: TableGroup, config: Config) -> int:
-    """One row's weights and state, as `tables.Kernel` holds them."""
-    settings: TableOptimizer = getattr(config.train, group.optimizer)
-    width = -(-group.width // 4) * 4
+def row_bytes(group: TableGroup, train: Train, width: int = 0) -> dict[str, int]:
+    """A row's weights and state: what the fused kernel holds, and what `tables.Kernel` adds."""
+    settings: TableOptimizer = getattr(train, group.optimizer)
+    width = width or -(-group.width // 4) * 4
     squares = {"sgd": 0, "rowwise_adagrad": 1}.get(settings.optimizer, width)
-    return 4 * (
-        width + squares + 1 + width * bool(config.train.average or settings.optimizer == "ftrl")
+    ftrl = settings.optimizer == "ftrl"
+    added = width * bool(ftrl or train.average) + (
+        not ftrl and bool(train.average or settings.l2 != 0)
     )
+    return {
+        "fused": width * (2 if train.table_dtype == "float16" else 4) + 4 * squares,
+        "added": 4 * added,
+    }
 
 
 def size(count: float) -> str:
@@ -36,9 +41,9 @@ def advise(config: Config, dataset: Manifest, ranks: int) -> None:
     memory: dict[str, int] = {}
     for group in network.groups.values():
         for members in group.tables().values():
-            memory[members[0].table] = memory.get(members[0].table, 0) + members[
-                0
-            ].rows * row_bytes(group, config)
+            memory[members[0].table] = memory.get(members[0].table, 0) + members[0].rows * sum(
+                row_bytes(group, config.train).values()
+            )
     log.info(
         f"Tables and their optimiser state take {size(sum(memory.values()))}, or {size(sum(memory.values()) / ranks)} a rank if spread evenly."
     )

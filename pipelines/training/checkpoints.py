@@ -73,12 +73,13 @@ class Checkpoints:
     def save(self, parts: Parts, progress: Progress) -> None:
         """Training stops for the write to a local disk. Checksums and the upload follow in a thread."""
         self.wait()
-        self.guard()
         url = state.checkpoint_url(self.config.output, progress.step)
         checkpoint = Checkpoint(
             url, state.run_settings(self.config, self.dataset), copy.deepcopy(progress), {}
         )
         folder = storage.local_path(url) or tempfile.mkdtemp(prefix="xdeepfm-checkpoint-")
+        if folder == storage.local_path(url):
+            self.guard()
         with storage.writing(folder):
             checkpoint_format.write(folder, parts, self.ranks.control)
         self._finishing = in_background(lambda: self._finish(folder, checkpoint))
@@ -86,10 +87,12 @@ class Checkpoints:
     def _finish(self, folder: str, checkpoint: Checkpoint) -> None:
         prefixes = (f"__{self.ranks.rank}_", *([".metadata"] if self.ranks.leads else []))
         files = {}
+        self.guard()
         for name in os.listdir(folder):
             if name.startswith(prefixes):
                 files[name] = storage.checksum(os.path.join(folder, name)) or 0
-                storage.publish(os.path.join(folder, name), storage.join(checkpoint.url, name))
+                with storage.writing(checkpoint.url):
+                    storage.publish(os.path.join(folder, name), storage.join(checkpoint.url, name))
         if folder != storage.local_path(checkpoint.url):
             shutil.rmtree(folder)
         for share in self.ranks.gather(files, self.ranks.background):

@@ -9,7 +9,6 @@ from collections.abc import Generator, Iterator
 import torch
 from torch import Tensor
 from torchrec.distributed import DistributedModelParallel
-from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import Topology
 from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 
@@ -41,13 +40,14 @@ class Engine:
             network.bias, math.log(rows.positives / (rows.rows - rows.positives))
         )
 
+        lengths = {name: info.values_per_row for name, info in dataset.fields.items()}
         model = sharding.build_model(network, train, ranks.size)
         plan = ranks.from_leader(
-            lambda: sharding.make_plan(model, train, dataset.fields, _topology(ranks))
+            lambda: sharding.make_plan(model, train, lengths, _topology(ranks))
         )
         self.plan = sharding.describe_plan(model, plan)
         self.model = DistributedModelParallel(
-            model, device=ranks.device, plan=plan, sharders=[EmbeddingBagCollectionSharder()]
+            model, device=ranks.device, plan=plan, sharders=[sharding.make_sharder(train)]
         )
         kernels = [
             Kernel(name, group, module, getattr(train, group.optimizer), train.average, rows.rows)
@@ -65,7 +65,7 @@ class Engine:
 
     def initialise(self) -> None:
         for kernel in self.optimizer.kernels:
-            kernel.weight.zero_()
+            kernel.clear()
             for name, part in kernel.parts():
                 if name.endswith("/weight"):
                     initial.randomise(name, part, kernel.settings.init, self.config.seed)
@@ -79,7 +79,7 @@ class Engine:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         for kernel in self.optimizer.kernels:
-            kernel.weight.zero_()  # for the padding
+            kernel.clear()
         Reader(checkpoint.url).load(self.optimizer.parts())
         self.optimizer.set_position(checkpoint.progress.step, checkpoint.progress.validated_step)
 

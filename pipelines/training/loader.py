@@ -19,7 +19,7 @@ from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.features.manifest import Shard, SplitInfo
 from xdeepfm.pipelines.reading.records import Array
 
-MAX_LANES = 1024
+MAX_LANES = 512  # each keeps a file open
 READERS = 8  # threads that read blocks ahead
 
 
@@ -146,22 +146,21 @@ class _Order:
 class _ShardFile:
     def __init__(self, folder: str, shard: Shard) -> None:
         self.url, self.rows = storage.join(folder, shard.path), shard.rows
-        self.metadata: pq.FileMetaData | None = None
+        self._file: pq.ParquetFile | None = None
 
     def block(self, number: int) -> pa.RecordBatch:
         try:
-            return storage.patiently(lambda: self._read(number), self.url)
+            return self._read(number)
         except (OSError, ValueError, IndexError, pa.ArrowException) as error:
             raise UserError(
                 f"The dataset's shard {self.url} is damaged or gone ({error}). Restore it, or delete the dataset and preprocess again."
             ) from None
 
     def _read(self, number: int) -> pa.RecordBatch:
-        with storage.open_ranges(self.url) as file:
-            shard = pq.ParquetFile(
-                file, metadata=self.metadata, pre_buffer=True, page_checksum_verification=True
+        if self._file is None:
+            self._file = pq.ParquetFile(
+                storage.open_ranges(self.url), pre_buffer=True, page_checksum_verification=True
             )
-            self.metadata = shard.metadata
-            if shard.metadata.num_rows != self.rows:
-                raise ValueError(f"it has {shard.metadata.num_rows} rows, not {self.rows}")
-            return shard.read_row_group(number, use_threads=False).combine_chunks().to_batches()[0]
+            if self._file.metadata.num_rows != self.rows:
+                raise ValueError(f"it has {self._file.metadata.num_rows} rows, not {self.rows}")
+        return self._file.read_row_group(number, use_threads=False).combine_chunks().to_batches()[0]

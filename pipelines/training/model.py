@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
-from torchrec.modules.embedding_configs import EmbeddingBagConfig
+from torchrec.modules.embedding_configs import DataType, EmbeddingBagConfig
 from torchrec.modules.embedding_modules import EmbeddingBagCollection
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
@@ -49,7 +49,7 @@ class Head(nn.Module):
 class TrainingModel(nn.Module):
     """Tables start on the meta device, and each is named by its group and its place in it."""
 
-    def __init__(self, network: Network, padded: Mapping[str, int]) -> None:
+    def __init__(self, network: Network, padded: Mapping[str, int], half: bool = False) -> None:
         super().__init__()
         self.head = Head(network, padded)
         self.tables = nn.ModuleDict()
@@ -60,6 +60,7 @@ class TrainingModel(nn.Module):
                     num_embeddings=members[0].rows,
                     embedding_dim=padded[name],
                     feature_names=[member.name for member in members],
+                    data_type=DataType.FP16 if half else DataType.FP32,
                     init_fn=lambda weight: weight,  # each shard is filled once it exists
                 )
                 for number, members in enumerate(group.tables().values())

@@ -69,6 +69,10 @@ def join_ranks(train: Train) -> Iterator[Ranks]:
             )
         device = torch.device("cuda", local_rank)
         torch.cuda.set_device(device)
+    elif train.host_cache:
+        raise UserError(
+            "train.host_cache needs GPUs. On CPUs the tables are in host memory already."
+        )
     # L2 takes unused weights towards zero, and subnormal numbers make a CPU several times slower.
     torch.set_flush_denormal(True)
     timeout = timedelta(seconds=train.timeout)

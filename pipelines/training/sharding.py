@@ -7,6 +7,11 @@ from typing import Any
 import torch
 from torchrec.distributed import sharding_plan as pins
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.fbgemm_qcomm_codec import (
+    CommType,
+    QCommsConfig,
+    get_qcomm_codecs_registry,
+)
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 from torchrec.distributed.planner.types import PlannerError
@@ -17,10 +22,11 @@ from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import TableOptimizer, Train
 from xdeepfm.model.network import Field, Network, TableGroup
-from xdeepfm.pipelines.features.manifest import FieldInfo
+from xdeepfm.pipelines.training.advice import row_bytes
 from xdeepfm.pipelines.training.model import TrainingModel
 from xdeepfm.pipelines.training.tables import dilution
 
+USABLE = 0.85  # of a device's memory; the towers and activations need the rest
 BLOCK = 4  # fused kernels take only widths that are multiples of this
 # The plan may not change what is learned, so FTRL is AdaGrad's fused step plus a correction.
 _FUSED = {
@@ -29,6 +35,10 @@ _FUSED = {
     "rowwise_adagrad": RowWiseAdagrad,
     "sgd": torch.optim.SGD,
 }
+
+
+class NoPlanError(UserError):
+    """The planner found no placement."""
 
 
 def _pinned(members: list[Field], train: Train) -> str:
@@ -47,9 +57,8 @@ def padded_width(group: TableGroup, train: Train, ranks: int) -> int:
 
 
 def build_model(network: Network, train: Train, ranks: int) -> TrainingModel:
-    model = TrainingModel(
-        network, {name: padded_width(group, train, ranks) for name, group in network.groups.items()}
-    )
+    padded = {name: padded_width(group, train, ranks) for name, group in network.groups.items()}
+    model = TrainingModel(network, padded, half=train.table_dtype == "float16")
     for name, group in network.groups.items():
         settings: TableOptimizer = getattr(train, group.optimizer)
         eps = settings.eps * dilution(settings, group.width, model.head.padded[name])
@@ -58,6 +67,20 @@ def build_model(network: Network, train: Train, ranks: int) -> TrainingModel:
             _FUSED[settings.optimizer], model.tables[name].parameters(), options
         )
     return model
+
+
+def make_sharder(train: Train) -> EmbeddingBagCollectionSharder:
+    precision = {"float16": CommType.FP16, "bfloat16": CommType.BF16}.get(train.communication)
+    # Gradients of a mean loss underflow float16, so they travel with float32's range.
+    codecs = precision and get_qcomm_codecs_registry(QCommsConfig(precision, CommType.BF16))
+    cache = {"cache_load_factor": train.host_cache} if train.host_cache else None
+    return EmbeddingBagCollectionSharder(fused_params=cache, qcomm_codecs_registry=codecs)
+
+
+def _seen_by_planner(network: Network, train: Train) -> float:
+    """The planner counts weights and AdaGrad's state, but not the rest of a row's state."""
+    sizes = [row_bytes(group, train) for group in network.groups.values()]
+    return min(size["fused"] / sum(size.values()) for size in sizes)
 
 
 def _pin(kind: str, rows: int, width: int, ranks: int, turn: int) -> Any:
@@ -73,23 +96,20 @@ def _pin(kind: str, rows: int, width: int, ranks: int, turn: int) -> Any:
 
 
 def make_plan(
-    model: TrainingModel, train: Train, infos: Mapping[str, FieldInfo], topology: Topology
+    model: TrainingModel, train: Train, lengths: Mapping[str, float], topology: Topology
 ) -> ShardingPlan:
     network, ranks, device = model.head.network, topology.world_size, topology.compute_device
     # The CPU planner refuses the row-wise types, though they run. Column-wise needs padding.
-    free = [
-        "table_wise",
-        "data_parallel",
-        *(["row_wise", "table_row_wise"] if device == "cuda" else []),
-    ]
-    lengths = {name: info.values_per_row for name, info in infos.items()}
+    free = ["table_wise", *(["row_wise", "table_row_wise"] if device == "cuda" else [])]
+    if train.table_dtype == "float32" and not train.host_cache:
+        free.append("data_parallel")
     constraints, pinned = {}, {}
     for name, group in network.groups.items():
         for number, members in enumerate(group.tables().values()):
             kind, table = _pinned(members, train), f"{name}_{number}"
             constraints[table] = ParameterConstraints(
                 sharding_types=[kind] if kind in free else free,
-                compute_kernels=["fused", "dense"],
+                compute_kernels=["fused_uvm_caching"] if train.host_cache else ["fused", "dense"],
                 pooling_factors=[max(lengths.get(member.name, 1), 0.01) for member in members],
                 is_weighted=True,
             )
@@ -99,18 +119,22 @@ def make_plan(
         topology,
         batch_size=math.ceil(train.batch_size / ranks),
         constraints=constraints,
-        storage_reservation=FixedPercentageStorageReservation(0.15),
+        storage_reservation=FixedPercentageStorageReservation(
+            1 - USABLE * _seen_by_planner(network, train)
+        ),
         stats=[],
     )
-    sharder = EmbeddingBagCollectionSharder()
+    sharder = make_sharder(train)
     try:
         plan = planner.plan(model, [sharder])
     except PlannerError as error:
-        raise UserError(
-            f"The tables do not fit on {ranks} ranks. TorchRec's planner says: {error}"
+        raise NoPlanError(
+            f"The tables do not fit on {ranks} ranks. `xdeepfm plan` sizes a cluster. The planner says: {str(error).strip().splitlines()[0]}"
         ) from None
     for name, tables in model.tables.items():
         for table, weight in sharder.shardable_parameters(tables).items():
+            if table in pinned and train.host_cache:
+                raise UserError("train.host_cache cannot be used with column_wise sharding.")
             if table in pinned:
                 plan.plan[f"tables.{name}"][table] = pinned[table](
                     weight, topology.local_world_size, ranks, device, sharder

@@ -14,7 +14,16 @@ from xdeepfm.pipelines.storage import Json
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 # These may change between one attempt and the next.
-_OPERATIONAL = {"nproc", "device", "epochs", "sharding", "table_sharding", "checkpoint", "timeout"}
+_OPERATIONAL = {
+    "nproc",
+    "device",
+    "epochs",
+    "sharding",
+    "table_sharding",
+    "checkpoint",
+    "timeout",
+    "host_cache",
+}
 
 
 def steps_per_epoch(train: Train, dataset: Manifest) -> int:

@@ -71,9 +71,9 @@ class Kernel:
                 [states[0] for states in self.module.split_optimizer_states()]
             )
         if settings.optimizer == "ftrl":
-            self.state["residual"] = torch.zeros_like(self.weight)
+            self.state["residual"] = torch.zeros_like(self.weight, dtype=torch.float32)
         elif average:  # an average of FTRL's weights would lose their zeros
-            self.state["average"] = torch.zeros_like(self.weight)
+            self.state["average"] = torch.zeros_like(self.weight, dtype=torch.float32)
         if "average" in self.state or (self.l2 and settings.optimizer != "ftrl"):
             self.state["last_step"] = self.weight.new_zeros(rows, 1, dtype=torch.int32)
         self._per_row = {"last_step", "squares"} if row_wise else {"last_step"}
@@ -98,8 +98,16 @@ class Kernel:
         if not self.replicated:
             self.module.set_learning_rate(self.lr)
 
+    def clear(self) -> None:
+        """Zeroes the weights, padding included, before they are filled from outside."""
+        if not self.replicated:
+            self.module.reset_cache_states()
+        self.weight.zero_()
+
     def parts(self) -> Iterator[tuple[str, Part]]:
         """Each shard's weights and state, named and placed as in the whole, unpadded table."""
+        if not self.replicated:
+            self.module.flush()  # a GPU's cache of tables in host memory
         tables = list(self.group.tables())
         for start, shard in zip(self._starts, self.shards, strict=True):
             row, column = (0, 0) if self.replicated else shard.local_metadata.shard_offsets
@@ -155,7 +163,7 @@ class Kernel:
     def _regularise(self, rows: Tensor) -> None:
         settings, state = self.settings, self.state
         if self.l2 or "residual" in state:
-            weight = self.weight.index_select(0, rows)
+            weight = self.weight.index_select(0, rows).float()
             stiffness: Tensor | float = 1 / self.lr  # one over each weight's step size
             if "squares" in state:
                 stiffness = (
@@ -170,7 +178,7 @@ class Kernel:
             else:
                 missed = self.step - state["last_step"].index_select(0, rows)
                 weight /= 1 + self.l2 * missed / stiffness
-            self.weight.index_copy_(0, rows, weight)
+            self.weight.index_copy_(0, rows, weight.to(self.weight.dtype))
         if "last_step" in state:
             state["last_step"].index_fill_(0, rows, self.step)
 
@@ -181,8 +189,10 @@ class Kernel:
                 min=self.averaged_to
             )
             kept = (covered / step) ** self._power
-            average = self.weight.index_select(0, rows).lerp_(
-                self.state["average"].index_select(0, rows), kept
+            average = (
+                self.weight.index_select(0, rows)
+                .float()
+                .lerp_(self.state["average"].index_select(0, rows), kept)
             )
             self.state["average"].index_copy_(0, rows, average)
 

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+from drill import tensors
 from sklearn.metrics import roc_auc_score
-from support import assert_same_weights, probabilities, read_csv, read_split, tensors
+from support import assert_same_weights, probabilities, read_csv, read_split
 
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.configs.loader import load_config

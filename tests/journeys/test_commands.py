@@ -1,0 +1,285 @@
+"""The commands, as a user types them."""
+
+import json
+import os
+import pty
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from sklearn.metrics import roc_auc_score
+from support import (
+    BIN,
+    ROOT,
+    SHARED,
+    command,
+    environment,
+    free_port,
+    probabilities,
+    read_csv,
+    read_split,
+    running,
+    wait_until,
+)
+
+from xdeepfm.jobs import cli, worker
+from xdeepfm.pipelines.features.manifest import Manifest
+
+needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the real data sets are not here")
+
+
+def auc_of(output):
+    return json.loads((output / "metrics.json").read_text())["test"]["auc"]
+
+
+def test_the_demo_from_raw_rows_to_predictions(tmp_path):
+    done = command("xdeepfm", "run", "demo", "train.epochs=3", cwd=tmp_path)
+    output = tmp_path / "runs/demo"
+    assert done.stderr == "" and "2 CPU ranks" in done.stdout and len(done.stdout.splitlines()) < 16
+    rows = read_csv(output / "generated/test.csv")
+    labels = [int(row["clicked"]) for row in rows]
+    assert (
+        auc_of(output)
+        > roc_auc_score(labels, [float(row["true_probability"]) for row in rows]) - 0.03
+    )
+
+    script = (
+        "import sys; sys.modules.update(pyspark=None, torchrec=None, fbgemm_gpu=None);"
+        "from xdeepfm.jobs.cli import main; sys.exit(main())"
+    )
+    command(
+        sys.executable,
+        "-c",
+        script,
+        "predict",
+        output,
+        output / "generated/test.csv",
+        tmp_path / "p.csv",
+    )
+    assert roc_auc_score(labels, probabilities(tmp_path / "p.csv")) == pytest.approx(
+        auc_of(output), abs=1e-5
+    )
+
+    before = auc_of(output)
+    (output / "metrics.json").unlink()
+    command("xdeepfm", "evaluate", output / "config.yaml", "train.nproc=1", cwd=tmp_path)
+    assert auc_of(output) == pytest.approx(before, abs=1e-6)
+
+
+@needs_shared
+def test_adult(tmp_path):
+    files = f"data.train={SHARED}/adult/adult.data", f"data.test={SHARED}/adult/adult.test"
+    command("xdeepfm", "run", "adult", *files, f"output={tmp_path}", "train.epochs=4")
+    assert auc_of(tmp_path) > 0.92
+    assert Manifest.read(f"{tmp_path}/dataset").rows == {
+        "read": 48842,
+        "written": 48842,
+        "rejected": 0,
+        "sampled_out": 0,
+    }
+
+
+@needs_shared
+def test_bank_marketing_from_init_alone(tmp_path):
+    text = command("xdeepfm", "init", SHARED / "bank/bank-full.csv", "--label", "y").stdout
+    assert "is it known before the outcome?" in next(
+        line for line in text.splitlines() if "duration" in line
+    )
+    (tmp_path / "my.yaml").write_text(text)
+    command("xdeepfm", "run", "my.yaml", "train.epochs=3", cwd=tmp_path)
+    assert auc_of(tmp_path / "runs/bank_full") > 0.91
+
+
+def test_a_terminal_gets_a_bar(clicks, tmp_path):
+    screen, terminal = pty.openpty()
+    words = [
+        BIN / "xdeepfm",
+        "train",
+        clicks.config,
+        f"output={tmp_path}",
+        "train.batch_size=50",
+        "train.epochs=1",
+    ]
+    subprocess.run(words, stdout=terminal, env=environment(COLUMNS="100", LINES="30"), check=True)
+    shown = os.read(screen, 2**16).decode()
+    assert "\repoch 1" in shown and "/51" in shown and "valid AUC" in shown
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["run", "train.epoch=1"], "Did you mean 'train.epochs'"),
+        (["run", "data.train=nowhere.csv"], "data.train: nowhere.csv does not exist"),
+        (
+            ["run", "dataset.url=null", "data.label=click"],
+            "has no column 'click', which data.label needs",
+        ),
+        (["run", "dataset.url=null", "data.label=weight"], "'2' is not a binary label"),
+        (["run", "dataset.min_count=3"], "dataset.min_count is 2 there and 3 here"),
+        (
+            ["train", "features.slot=null", "features.site.kind=categorical", "features.slot={}"],
+            "features.site.kind",
+        ),
+        (["train", "data.valid=other.csv"], "data.valid"),
+        (["train", "dataset.url=null"], "no finished dataset"),
+        (["train", "model.name=gbdt_lr", "model.trees.count=7"], "trees are not fitted"),
+        (["export"], "no validated checkpoint"),
+    ],
+)
+def test_bad_input_gets_status_2_and_its_name(clicks, tmp_path, capfd, words, message):
+    assert cli.main([words[0], clicks.config, f"output={tmp_path}", *words[1:]]) == 2
+    error = capfd.readouterr().err
+    assert message in error and "Traceback" not in error
+
+
+def test_a_missing_java_gets_one_line(tmp_path):
+    done = command(
+        "xdeepfm",
+        "preprocess",
+        "demo",
+        "data.generate=100",
+        status=1,
+        cwd=tmp_path,
+        env=environment(JAVA_HOME=str(tmp_path)),
+    )
+    assert len(done.stderr.splitlines()) == 1 and "Install Java 17" in done.stderr
+
+
+def test_the_wrong_fbgemm_gets_one_line(tmp_path, monkeypatch):
+    for name in ("fbgemm_gpu", "fbgemm_gpu_cpu"):
+        (tmp_path / f"{name}-1.8.0.dist-info").mkdir()
+        (tmp_path / f"{name}-1.8.0.dist-info/METADATA").write_text(f"Name: {name}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(
+        worker.JobError, match=r"has fbgemm-gpu and fbgemm-gpu-cpu. Run `make -B install DEVICE="
+    ):
+        worker.check_fbgemm()
+
+
+def test_help_imports_neither_torch_nor_spark():
+    script = "import sys; sys.modules.update(torch=None, pyspark=None); from xdeepfm.jobs.cli import main; main(['--help'])"
+    assert "preprocess" in command(sys.executable, "-c", script).stdout
+
+
+def test_a_sweep_shares_datasets_and_resumes(clicks, tmp_path, capfd):
+    words = [
+        "sweep",
+        clicks.config,
+        f"output={tmp_path}",
+        "dataset.url=null",
+        "train.epochs=1",
+        "model.name=lr",
+        "dataset.min_count=1,5",
+    ]
+    assert cli.main(words) == 0
+    (first, second), datasets = (
+        sorted((tmp_path / "runs").iterdir()),
+        sorted((tmp_path / "dataset").iterdir()),
+    )
+    (second / "metrics.json").unlink()  # as if interrupted
+    capfd.readouterr()
+    assert cli.main(words) == 0
+    shown = capfd.readouterr().out
+    assert shown.count("already finished") == 1 and "Reading" not in shown and len(datasets) == 2
+    rows = read_csv(tmp_path / "results.csv")
+    assert sorted(float(row["test_auc"]) for row in rows) == sorted(map(auc_of, (first, second)))
+    assert (
+        float(rows[0]["valid_auc"]) >= float(rows[1]["valid_auc"])
+        and (tmp_path / "results.png").stat().st_size
+    )
+
+
+def test_plan_places_the_tables_or_says_why_not(capfd):
+    assert cli.main(["plan", "criteo_1tb", "--world-size", "8"]) == 0
+    shown = capfd.readouterr().out
+    assert "deep C20" in shown and "39,979,773" in shown and "pooled vectors" in shown
+    assert cli.main(["plan", "criteo_1tb", "--world-size", "8", "--gpu-memory", "16"]) == 2
+    assert "It does not fit" in capfd.readouterr().err
+    cached = ["train.host_cache=0.2", "train.average=0", "train.deep.l2=0", "train.wide.l2=0"]
+    assert cli.main(["plan", "criteo_1tb", "--world-size", "8", "--gpu-memory", "16", *cached]) == 0
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    source = shutil.copytree(
+        ROOT,
+        folder / "source",
+        symlinks=True,
+        ignore=shutil.ignore_patterns(
+            ".venv", ".peers", ".tools", ".git", "runs", "*.egg-info", ".*cache"
+        ),
+    )
+    command(
+        sys.executable,
+        "-m",
+        "pip",
+        "wheel",
+        "--no-deps",
+        "--no-build-isolation",
+        "-w",
+        folder,
+        source,
+    )
+    return next(folder.glob("*.whl"))
+
+
+def test_the_wheel_holds_every_file(wheel):
+    folders = ("configs", "jobs", "model", "pipelines")
+    sources = {
+        f"xdeepfm/{path.relative_to(ROOT)}"
+        for name in folders
+        for path in (ROOT / name).rglob("*")
+        if path.is_file() and path.suffix != ".pyc"
+    }
+    assert sources <= set(zipfile.ZipFile(wheel).namelist())
+
+
+def test_spark_submit_on_a_standalone_cluster_without_torch(clicks, wheel, tmp_path):
+    """The cluster has the wheel, and a torch that fails on import."""
+    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
+    (tmp_path / "site/torch.py").write_text("raise ImportError('no torch here')")
+    env = environment(
+        PYTHONPATH=str(tmp_path / "site"),
+        PYSPARK_PYTHON=sys.executable,
+        SPARK_WORKER_DIR=str(tmp_path / "work"),
+        SPARK_MASTER_OPTS="-Dspark.master.rest.enabled=false",
+    )
+    port, common = free_port(), ["--host", "127.0.0.1", "--webui-port", "0"]
+    url = f"spark://127.0.0.1:{port}"
+    master = [BIN / "spark-class", "org.apache.spark.deploy.master.Master", *common, "--port", port]
+    executor = [
+        BIN / "spark-class",
+        "org.apache.spark.deploy.worker.Worker",
+        *common,
+        "--cores",
+        2,
+        "--memory",
+        "2g",
+        url,
+    ]
+    with running(master, tmp_path / "master.log", env):
+        wait_until(lambda: "ALIVE" in (tmp_path / "master.log").read_text())
+        with running(executor, tmp_path / "worker.log", env):
+            options = [
+                "--master",
+                url,
+                "--conf",
+                "spark.ui.enabled=false",
+                "--conf",
+                "spark.driver.host=127.0.0.1",
+            ]
+            command(
+                "spark-submit",
+                *options,
+                ROOT / "jobs/preprocess.py",
+                clicks.config,
+                f"output={tmp_path}",
+                "dataset.url=null",
+                env=env,
+            )
+    assert "Launching executor" in (tmp_path / "master.log").read_text()
+    assert Manifest.read(f"{tmp_path}/dataset") == clicks.manifest
+    assert read_split(tmp_path / "dataset", "train").equals(read_split(clicks.url, "train"))
