@@ -4,7 +4,7 @@ DEVICE ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(DEVICE)
 
-.PHONY: install demo test lint bench bench-preprocess
+.PHONY: install demo test test-cluster test-schedulers lint bench bench-preprocess
 
 install: $(INSTALLED)
 
@@ -22,7 +22,20 @@ demo: install
 	$(BIN)/xdeepfm run demo overwrite=true
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest -m 'not cluster and not schedulers'
+
+test-cluster: install
+	$(BIN)/pytest -m cluster
+
+.schedulers/installed: deploy/requirements.txt
+	$(PYTHON) -m venv .schedulers
+	.schedulers/bin/pip install -q -r deploy/requirements.txt
+	touch $@
+
+# As root, on Debian.
+test-schedulers: install .schedulers/installed
+	test -x /usr/sbin/slurmctld || { apt-get update -q && apt-get install -qy --no-install-recommends slurm-wlm iproute2; }
+	$(BIN)/pytest -m schedulers
 
 lint: install
 	$(BIN)/ruff check .

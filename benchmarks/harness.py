@@ -44,14 +44,17 @@ def kill_tree(pid: int) -> None:
 
 
 def _resident(pid: int) -> int:
+    """Pages that processes share are divided among them."""
     try:
-        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    except OSError:
+        return 1024 * int(
+            re.findall(r"Pss:\s*(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())[0]
+        )
+    except (OSError, IndexError):
         return 0
 
 
 def measure(python: str, script: str, *arguments: object) -> dict[str, Any]:
-    """Runs `script --measure ...` in a new process, whose last line is JSON.
+    """Runs `script --measure ...` in a new process, which prints a line of JSON.
 
     Adds `tree_bytes`, the peak resident memory of that process and its descendants together.
     """
@@ -62,12 +65,15 @@ def measure(python: str, script: str, *arguments: object) -> dict[str, Any]:
         peak = 0
         while child.poll() is None:
             peak = max(peak, sum(map(_resident, [child.pid, *descendants(child.pid)])))
-            time.sleep(0.5)
+            time.sleep(2)
         out.seek(0)
         errors.seek(0)
         if child.returncode:
             sys.exit(f"{script} {arguments} failed:\n{errors.read()[-4000:]}")
-        return {**json.loads(out.read().splitlines()[-1]), "tree_bytes": peak}
+        return {
+            **json.loads([line for line in out if line.startswith("{")][-1]),
+            "tree_bytes": peak,
+        }
 
 
 def verdict(name: str, value: float, least: float | None = None, most: float | None = None) -> bool:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 import time
@@ -88,7 +89,11 @@ def with_spark(task: str, path: str, output: str) -> dict[str, float]:
 
 def with_fuxictr(path: str, output: str) -> dict[str, float]:
     """Its quickest set-up for this job: numbers stay numbers, and it writes Parquet in blocks."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    import ray
     from fuxictr.preprocess import FeatureProcessor, build_dataset
+
+    ray.init(include_dashboard=False, _node_ip_address="127.0.0.1")  # untimed, as Spark's start is
 
     columns = [
         {

@@ -20,6 +20,12 @@ class StoppedError(JobError):
     """The job was told to stop."""
 
 
+class RefusedError(UserError):
+    """Retraining refused a day's data, or the model made from it."""
+
+    status = 3
+
+
 def nearest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the closest choice, or lists them if none is close."""
     choices = list(choices)

@@ -28,10 +28,9 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     """The checked configuration for a YAML file or a preset's name."""
     bases = [text.removeprefix("base=") for text in overrides if text.startswith("base=")]
     overrides = [text for text in overrides if not text.startswith("base=")]
-    layers = [
-        *_read(source, bases[-1] if bases else ""),
-        *(conform(parse_override(text)) for text in overrides),
-    ]
+    files = _read(source, bases[-1] if bases else "")
+    by_model = [tree.pop("by_model", None) or {} for tree in files]
+    layers = [conform(tree) for tree in (*files, *map(parse_override, overrides))]
     names = [(layer.get("model") or {}).get("name") for layer in layers]
     name = next((str(name) for name in reversed(names) if name), Model().name)
     preset = _model_preset(name)
@@ -42,6 +41,8 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
         _only_options_of(name, preset, layer, strict=at >= chosen_at)
         for at, layer in enumerate(layers)
     ]
+    for at, sections in reversed(list(enumerate(by_model))):
+        layers.insert(at + 1, _section_for(name, sections))
     config = build_config(preset, *layers)
     check(config)
     return config
@@ -120,7 +121,21 @@ def _read(source: str, other_base: str = "", children: tuple[str, ...] = ()) -> 
         raise UserError(f"Cannot read the config {source}: {error}") from None
     base = tree.pop("base", None) if isinstance(tree, dict) else None
     base = other_base or base
-    return [*(_read(str(base), "", (*children, source)) if base else []), conform(tree or {})]
+    return [
+        *(_read(str(base), "", (*children, source)) if base else []),
+        tree if isinstance(tree, dict) else conform(tree or {}),
+    ]
+
+
+def _section_for(name: str, sections: Any) -> Tree:
+    """`by_model` holds settings that apply only when that model is chosen. All are checked."""
+    if not isinstance(sections, dict):
+        raise UserError("by_model must hold a section of settings for each model's name.")
+    checked = {
+        other: _only_options_of(other, _model_preset(other), conform(tree or {}), strict=True)
+        for other, tree in sections.items()
+    }
+    return checked.get(name, {})
 
 
 def _model_preset(name: str) -> Tree:

@@ -1,6 +1,7 @@
 """The `xdeepfm` command. A command's module is imported only when it runs."""
 
 import argparse
+import datetime
 import importlib
 import sys
 from collections.abc import Sequence
@@ -18,11 +19,18 @@ _STAGES = {
 }
 
 
+def _date(text: str) -> datetime.date:
+    try:
+        return datetime.date.fromisoformat(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a date like 2026-03-31") from None
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="xdeepfm",
         description="Train click and ranking models. Try `xdeepfm run demo`.",
-        epilog="Exit status: 0 done, 2 bad configuration or input, 1 anything else.",
+        epilog="Exit status: 0 done, 2 bad configuration or input, 3 retraining refused a day or a model, 1 anything else.",
     )
     parser.add_argument("--version", action="version", version=f"xdeepfm {version('xdeepfm')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -72,6 +80,34 @@ def build_parser() -> argparse.ArgumentParser:
         "--host-memory", type=float, default=1000, metavar="GB", help="of each node (default: 1000)"
     )
 
+    retrain = command(
+        "retrain", "Train on a day's data, and promote the model if it passes the gate."
+    )
+    add_config(retrain)
+    retrain.add_argument(
+        "--date", required=True, type=_date, metavar="YYYY-MM-DD", help="fills {date} in data.train"
+    )
+    retrain.add_argument(
+        "--stage",
+        choices=["check", "preprocess", "train", "gate"],
+        help="run one stage; by default all, in this order",
+    )
+    retrain.add_argument(
+        "--catch-up", action="store_true", help="first run the days since the last one run"
+    )
+    retrain.add_argument(
+        "--force", action="store_true", help="take this day even if its data fails the checks"
+    )
+    retrain.add_argument("--rebuild", action="store_true", help="start cold, with new vocabularies")
+
+    versions = command("versions", "List the models that retraining has promoted.")
+    rollback = command(
+        "rollback", "Make the current version's parent, or another version, current."
+    )
+    for each in (versions, rollback):
+        each.add_argument("output", metavar="OUTPUT_DIR", help="the config's `output`")
+    rollback.add_argument("--to", metavar="VERSION", help="a name that `xdeepfm versions` shows")
+
     add_config(
         command(
             "sweep",
@@ -94,13 +130,18 @@ def _dispatch(arguments: argparse.Namespace) -> None:
         importlib.import_module(f"xdeepfm.jobs.{name}").run(request)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = build_parser()
     arguments, rest = parser.parse_known_args(argv)
     if rest:  # argparse ends a list of overrides at the first flag
         if "overrides" not in arguments or any(word.startswith("-") for word in rest):
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
         arguments.overrides = [*arguments.overrides, *rest]
+    return arguments
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse(argv)
     show_progress()
     return exit_status(lambda: _dispatch(arguments))
 

@@ -10,9 +10,11 @@ import tempfile
 from pathlib import Path
 
 from xdeepfm.configs.errors import JobError, StoppedError, UserError
+from xdeepfm.configs.schema import Config
 from xdeepfm.jobs.arguments import Request
 from xdeepfm.jobs.console import chatter_to
 from xdeepfm.pipelines import storage
+from xdeepfm.pipelines.features.forest import open_forest
 from xdeepfm.pipelines.features.manifest import open_dataset
 
 _PR_SET_PDEATHSIG = 1
@@ -20,7 +22,11 @@ _PR_SET_PDEATHSIG = 1
 
 def launch(stage: str, request: Request) -> None:
     config = request.load()
-    open_dataset(config)  # fails now, not after the ranks have started
+    open_forest(config, open_dataset(config))  # fails now, not after the ranks have started
+    start_ranks(config, f"xdeepfm.jobs.{stage}", request.source, *request.overrides)
+
+
+def start_ranks(config: Config, module: str, *arguments: str) -> None:
     ranks = config.train.nproc
     defaults = {
         "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // ranks)),
@@ -32,7 +38,7 @@ def launch(stage: str, request: Request) -> None:
         command = [
             sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={ranks}",
             "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", f"--log-dir={reports}",
-            "-m", f"xdeepfm.jobs.{stage}", request.source, *request.overrides,
+            "-m", module, *arguments,
         ]  # fmt: skip
         # If this process is killed outright, the ranks are told to save and leave.
         child = subprocess.Popen(

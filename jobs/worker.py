@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.configs.loader import redact
-from xdeepfm.jobs.arguments import parse_request
+from xdeepfm.configs.schema import Config
 from xdeepfm.jobs.console import chatter_to, exit_status, show_progress
 from xdeepfm.pipelines import storage
 
@@ -45,8 +45,8 @@ def _keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 2**28)
 
 
-def _run(stage: str, description: str | None) -> None:
-    config = parse_request(description).load()
+def work(stage: str, config: Config, parent: str | None = None) -> None:
+    """`parent` is the folder of a version to warm-start from."""
     _keep_freed_memory()
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT) if stage == "train" else ():
@@ -57,10 +57,11 @@ def _run(stage: str, description: str | None) -> None:
         check_fbgemm()
         from xdeepfm.pipelines.training import stages
         from xdeepfm.pipelines.training.ranks import join_ranks
+        from xdeepfm.pipelines.training.warm_start import WarmStart
 
         with join_ranks(config.train) as ranks:
             if stage == "train":
-                stages.train(config, ranks, stop.is_set)
+                stages.train(config, ranks, stop.is_set, WarmStart.of(parent) if parent else None)
             else:
                 stages.evaluate(config, ranks)
 
@@ -82,9 +83,9 @@ def _reported(job: Callable[[], None]) -> None:
         raise
 
 
-def main(stage: str, description: str | None) -> NoReturn:
+def main(job: Callable[[], None]) -> NoReturn:
     show_progress(quiet=os.environ.get("RANK", "0") != "0")
-    status = exit_status(lambda: _reported(lambda: _run(stage, description)))
+    status = exit_status(lambda: _reported(job))
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)  # after a failure, a normal exit would wait for threads that wait for peers

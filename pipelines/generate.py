@@ -19,6 +19,7 @@ SIZES = {
     "browser": 10,
 }
 TAGS = 20
+NEW_ITEMS = 12  # a day
 FIRST_ORDER = {
     "user": 0.35,
     "item": 0.4,
@@ -30,23 +31,29 @@ THIRD_ORDER = {("segment", "slot", "daypart"): 1.0}
 SHARES = {"train": 0.8, "valid": 0.1, "test": 0.1}
 
 
-def click_log(rows: int, seed: int = 0, part: int = 0) -> pa.Table:
-    """The seed fixes the effects, and each part draws other rows from them."""
+def click_log(rows: int, seed: int = 0, part: int = 0, day: int = 0) -> pa.Table:
+    """The seed fixes the effects, and each part draws other rows from them.
+
+    With each day, new items take the place of some old ones, and the sites' effects drift.
+    """
     world, draw = np.random.default_rng([seed, 0]), np.random.default_rng([seed, 1, part])
 
     def signs(name: str) -> Array:
         """Half of the values each way, so that an interaction has no lower-order shadow."""
-        return world.permutation(np.arange(SIZES[name]) % 2 * 2 - 1)[ids[name]]
+        return world.permutation(np.arange(SIZES[name]) % 2 * 2 - 1)[ids[name] % SIZES[name]]
 
     ids = {}
     for name, size in SIZES.items():
         popularity = 1 / (np.arange(size) + 10) if size > 100 else np.ones(size)
         ids[name] = draw.choice(size, rows, p=popularity / popularity.sum())
+    ids["item"] += day * NEW_ITEMS
     price = np.round(draw.lognormal(3, 0.8, rows), 2)
     tagged = draw.random((rows, TAGS)) < 0.1
     logit = -1.4 - 0.3 * (np.log(price) - 3) + tagged @ world.normal(0, 0.2, TAGS)
     for name, strength in FIRST_ORDER.items():
-        logit += world.normal(0, strength, SIZES[name])[ids[name]]
+        logit += world.normal(0, strength, SIZES[name])[ids[name] % SIZES[name]]
+    drift = np.random.default_rng([seed, 2]).normal(0, 0.15, (day, SIZES["site"])).sum(0)
+    logit += drift[ids["site"]]
     for names, strength in (SECOND_ORDER | THIRD_ORDER).items():
         logit += strength * np.prod([signs(name) for name in names], 0)
     probability = 1 / (1 + np.exp(-logit))

@@ -114,6 +114,31 @@ class Scores:
         return [[p / t, o / t] for t, p, o in zip(total, predicted, observed, strict=True) if t]
 
 
+def auc_difference(first: Array, second: Array, labels: Array, weights: Array) -> list[float]:
+    """A 95% interval for the first scores' AUC less the second's, on the same rows (DeLong's)."""
+    labels = labels.astype(bool)
+
+    def placements(scores: Array) -> Array:
+        """The share of the other class that each row is on the right side of."""
+        place = np.unique(scores, return_inverse=True)[1]
+        shares = [
+            np.bincount(place, weights * side) / (weights * side).sum()
+            for side in (~labels, labels)
+        ]
+        negatives_below, positives_below = (
+            (np.cumsum(share) - share / 2)[place] for share in shares
+        )
+        return np.where(labels, negatives_below, 1 - positives_below)
+
+    gaps = placements(first) - placements(second)
+    mean = np.average(gaps[labels], weights=weights[labels])
+    variance = sum(
+        ((weights[side] * (gaps[side] - mean)) ** 2).sum() / weights[side].sum() ** 2
+        for side in (labels, ~labels)
+    )
+    return [float(mean - Z95 * variance**0.5), float(mean + Z95 * variance**0.5)]
+
+
 def _starts(sorted_keys: Array) -> Array:
     return np.flatnonzero(np.append(len(sorted_keys) > 0, sorted_keys[1:] != sorted_keys[:-1]))
 

@@ -47,3 +47,7 @@ features:
   C26: {kind: categorical}
 dataset:
   min_count: 10
+train:
+  patience: 2
+  deep: {lr: 0.02, l2: 0.0003}
+  wide: {lr: 0.02, l2: 0.0001}

@@ -17,7 +17,6 @@ features:
   I13: {encoding: log_squared}
 model:
   dim: 16
-  embedding_dropout: 0
   cin: {layers: [64, 64, 64]}
   dnn: {layers: [1000, 1000, 1000, 1000, 1000], dropout: 0.2}
 train:

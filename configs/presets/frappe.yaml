@@ -15,3 +15,11 @@ features:
   city: {kind: categorical, column: 10}
 dataset:
   min_count: 1
+by_model:
+  xdeepfm:
+    model:
+      dnn: {batch_norm: true}  # which is what lets the tables take so strong an L2
+    train:
+      dense: {lr: 0.001}
+      deep: {lr: 0.01, l2: 0.1}
+      wide: {l2: 0.1}

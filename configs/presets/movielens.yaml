@@ -9,3 +9,10 @@ features:
   movie_id: {kind: categorical}
   release_date: {kind: categorical}
   genres: {kind: multi}
+by_model:
+  xdeepfm:
+    train:
+      epochs: 30
+      dense: {lr: 0.001}
+      deep: {lr: 0.05, l2: 0.003}
+      wide: {l2: 0.0001}

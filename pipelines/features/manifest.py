@@ -51,6 +51,7 @@ class Manifest:
     vocabulary: list[str]  # files, in the order of their keys
     vectors: dict[str, list[str]]  # files of initial embeddings, by table
     rejects: str
+    cuts: dict[str, list[float]]  # for a split by time: when valid and test start, by set of files
 
     def write(self, url: str) -> None:
         storage.write_manifest(url, "dataset", FORMAT_VERSION, dataclasses.asdict(self))
@@ -65,6 +66,14 @@ class Manifest:
             content["splits"][name] = SplitInfo(**{**split, "shards": shards})
         content["fields"] = {name: FieldInfo(**info) for name, info in content["fields"].items()}
         return cls(**content)
+
+
+@dataclass
+class Parent:
+    """An earlier dataset, whose ids, counts, scalers and edges a new one keeps."""
+
+    url: str
+    manifest: Manifest
 
 
 def changed(section: Any) -> Json:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import pyarrow as pa
+
 from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines.reading import delimited, jsonl, lines, parquet, sparse
 from xdeepfm.pipelines.reading.files import File
@@ -40,4 +42,7 @@ def pieces(file: File, data: Data) -> list[Piece]:
 
 def read(piece: Piece, data: Data, wanted: Wanted, size: int = 0) -> Iterator[Records]:
     """A piece's rows, in runs of about `size` bytes or of the format's own choosing."""
-    return _READERS[data.format](piece, data, wanted, size)
+    for records in _READERS[data.format](piece, data, wanted, size):
+        for name in wanted.optional - records.columns.keys():
+            records.columns[name] = pa.nulls(len(records), pa.string())
+        yield records

@@ -63,7 +63,7 @@ def find_layout(url: str, data: Data, wanted: Wanted) -> Layout | None:
     filled = [(at, line) for at, line in enumerate(lines) if line.strip()][:MAX_TITLE_LINES]
     if not filled:
         return None
-    names = {simplify(name) for name in wanted.required}
+    names = {simplify(name) for name in wanted.required.keys() - wanted.optional}
     candidates = [
         Layout(separator, split_line(line, separator, data.quoted), at + 1, line)
         for at, line in filled

@@ -6,7 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from xdeepfm.configs.errors import UserError
+from xdeepfm.configs.loader import redact
 from xdeepfm.pipelines import storage
+
+
+class MissingError(UserError):
+    """The files are not there, or not yet."""
 
 
 @dataclass(frozen=True)
@@ -45,13 +50,18 @@ def _list(patterns: Sequence[str], key: str) -> list[File]:
             problem = (
                 "holds no files" if matches else "matches no file" if is_glob else "does not exist"
             )
-            raise UserError(f"{key}: {pattern} {problem}.")
+            raise MissingError(f"{key}: {pattern} {problem}.")
         for name, info in sorted(found.items()):
             url = storage.absolute(filesystem.unstrip_protocol(name))
             details = filesystem.info(name) if info.get("islink") else info
             stamp = details.get("ETag") or details.get("etag") or details.get("mtime") or ""
             files[url] = File(url, details["size"], str(stamp))
     return list(files.values())
+
+
+def stamp(files: Sequence[File]) -> str:
+    """Changes when any of the files does."""
+    return storage.fingerprint([(redact(file.url), file.size, file.stamp) for file in files])
 
 
 def _visible(path: str) -> bool:

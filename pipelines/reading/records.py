@@ -29,6 +29,7 @@ class Wanted:
 
     required: dict[str, str]
     label: str  # not in `required` when scoring
+    optional: frozenset[str] = frozenset()  # of `required`: read as missing where a file lacks them
 
 
 class Problems(dict[int, str]):
@@ -89,6 +90,8 @@ def find_columns(
     positions = {}
     for name, key in wanted.required.items():
         at = exact[name] if distinct and name in exact else find_column(name, present, url)
+        if at is None and name in wanted.optional:
+            continue
         if at is None:
             advice = nearest(name, [other[:40] for other in present])
             raise UserError(f"{url} has no column {name!r}, which {key} needs. {advice}{hint}")

@@ -8,6 +8,7 @@ from xdeepfm.configs.loader import build_config, literal
 from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.features.manifest import FieldInfo
+from xdeepfm.pipelines.retraining.registry import Registry
 from xdeepfm.pipelines.storage import Json
 
 FORMAT_VERSION = 1
@@ -43,7 +44,9 @@ class Bundle:
 
 
 def find_bundle(url: str) -> tuple[str, Bundle]:
-    """The bundle at a URL, or in the run's folder at that URL."""
+    """The bundle at a URL, or in the run's folder there, or the current version there."""
+    if current := Registry(url).current_name():
+        url = Registry(url).folder(current)
     for place in (storage.join(url, "model"), url):
         if bundle := Bundle.read(place):
             return place, bundle

@@ -58,6 +58,7 @@ class Model:
         self.unknown: Counter[str] = (
             Counter()
         )  # values met that are not in the vocabulary, by feature
+        self.values: Counter[str] = Counter()  # all values met
         self._first_rows = {}  # a group's tables are stored end to end
         for name, group in self.network.groups.items():
             tables = list(group.tables().values())
@@ -92,7 +93,9 @@ class Model:
         rows = pa.record_batch(encoder.encode(encoder.parse(records), self.fitted, self.lookup))
         rows = rows.filter(records.readable()) if records.problems else rows
         for name in self.config.features:
-            if count := int((batches.flat(rows[f"ids:{name}"]) == UNKNOWN).sum()):
+            ids = batches.flat(rows[f"ids:{name}"])
+            self.values[name] += len(ids)
+            if count := int((ids == UNKNOWN).sum()):
                 self.unknown[name] += count
         return rows
 

@@ -14,7 +14,9 @@ def try_files(job: Job) -> None:
     """Reads the start of a few files, so that a wrong column fails at once."""
     for split in SPLITS:
         starts = [
-            at for at, (given, piece) in enumerate(job.pieces) if given == split and not piece.start
+            at
+            for at, (files, _, piece) in enumerate(job.pieces)
+            if files.given == split and not piece.start
         ]
         for number in starts[:FILES_TRIED]:
             next(job.peek(number), None)

@@ -16,17 +16,32 @@ from xdeepfm.pipelines.features.kinds import Parsed
 from xdeepfm.pipelines.features.labels import to_labels, to_weights
 from xdeepfm.pipelines.features.manifest import SPLITS
 from xdeepfm.pipelines.features.times import to_times
+from xdeepfm.pipelines.reading.files import File
 from xdeepfm.pipelines.reading.records import Array, Piece, Records, Wanted
 
-TRAIN, VALID, TEST, REJECTED, SAMPLED_OUT = range(5)
+TRAIN, VALID, TEST, REJECTED, SAMPLED_OUT, UNUSED = range(6)
 _SPLIT, _SAMPLE, _SHUFFLE = range(3)  # independent uses of a row's hash
+
+
+@dataclass
+class FileSet:
+    """Files that are split together: those of a config key, or of one day when retraining."""
+
+    name: str
+    given: str  # the split that the config names them for
+    files: list[File]
+    # For the rows that fall in train, valid and test: where they go, and whether they add to the counts.
+    fates: tuple[int, ...] = (TRAIN, VALID, TEST)
+    counted: tuple[bool, ...] = (True, True, True)
+    cuts: list[float] = field(default_factory=list)  # the times at which valid and test start
 
 
 @dataclass
 class Rows:
     records: Records
     parsed: dict[str, Parsed]
-    fate: Array  # TRAIN, VALID, TEST, REJECTED or SAMPLED_OUT
+    fate: Array  # TRAIN, VALID, TEST, REJECTED, SAMPLED_OUT or UNUSED
+    counted: Array  # training rows that are new to the vocabularies
     columns: dict[str, Array]  # label, shuffle, and weight and group if configured
     negatives: Counter[str]
 
@@ -36,10 +51,18 @@ class Job:
     """What every task is given. Pieces are known by their place in `pieces`."""
 
     config: Config
-    pieces: list[tuple[str, Piece]]  # with the split that the file was given for
-    folder: str
-    cuts: list[float] = field(default_factory=list)  # the times at which valid and test start
+    pieces: list[tuple[FileSet, int, Piece]]  # each with its set, and its number in the set
+    folder: str = ""
     tasks: int = 1  # that share the pieces
+    also: frozenset[str] = frozenset()  # more columns to read, where they exist
+
+    @classmethod
+    def of(cls, config: Config, sets: list[FileSet], folder: str = "") -> "Job":
+        pieces = []
+        for files in sets:
+            cut = [piece for file in files.files for piece in reading.pieces(file, config.data)]
+            pieces += [(files, number, piece) for number, piece in enumerate(cut)]
+        return cls(config, pieces, folder)
 
     @property
     def encoder(self) -> Encoder:
@@ -56,17 +79,18 @@ class Job:
         extra = {"label": data.label, "weight": data.weight, "group": data.group}
         extra["split.column"] = data.split.column if split == "train" else None
         named = {column: f"data.{key}" for key, column in extra.items() if column}
-        return Wanted(named | self.encoder.columns(), data.label)
+        named |= self.encoder.columns()
+        return Wanted(dict.fromkeys(self.also, "") | named, data.label, self.also.difference(named))
 
     def records(self, number: int, size: int = 0) -> Iterator[Records]:
         storage.configure(self.config.storage)
-        split, piece = self.pieces[number]
-        return reading.read(piece, self.config.data, self.wanted(split), size)
+        files, _, piece = self.pieces[number]
+        return reading.read(piece, self.config.data, self.wanted(files.given), size)
 
     def peek(self, number: int) -> Iterator[Rows]:
         """A piece's first rows, without reading all of it."""
-        split, piece = self.pieces[number]
-        return replace(self, pieces=[(split, Piece(piece.url))]).rows(0, 2**14)
+        files, _, piece = self.pieces[number]
+        return replace(self, pieces=[(files, 0, Piece(piece.url))]).rows(0, 2**14)
 
     def source(self, column: str, records: Records) -> Source:
         return Source(column, self.config.data, records.problems)
@@ -80,18 +104,18 @@ class Job:
 
     def rows(self, number: int, size: int = 0) -> Iterator[Rows]:
         """Rows are hashed by position, so the splits stay the same when the features change."""
-        given, piece = self.pieces[number]
-        place = hashing.combine(np.array([self.config.data.split.seed]), number)
+        files, within, piece = self.pieces[number]
+        place = hashing.hash_name(f"{self.config.data.split.seed} {files.name} {within}")
         done = 0
         for records in self.records(number, size):
             hashes = hashing.combine(np.arange(done, done + len(records)), place)
             done += len(records)
             try:
-                yield self._interpret(records, hashes, given)
+                yield self._interpret(records, hashes, files)
             except UserError as error:
                 raise UserError(f"{piece.url}: {error}") from None
 
-    def _interpret(self, records: Records, hashes: Array, given: str) -> Rows:
+    def _interpret(self, records: Records, hashes: Array, files: FileSet) -> Rows:
         data = self.config.data
         labels, negatives = to_labels(records.columns[data.label], self.source(data.label, records))
         columns = {"label": labels.astype(np.int8), "shuffle": hashing.combine(hashes, _SHUFFLE)}
@@ -102,21 +126,21 @@ class Job:
         if data.group:
             columns["group"] = self._hash_column(data.group, records).view(np.int64)
         parsed = self.encoder.parse(records)
-        fate = (
-            self._split(records, hashes)
-            if given == "train"
-            else np.full(len(records), SPLITS.index(given))
-        )
+        split = np.full(len(records), SPLITS.index(files.given))
+        if files.given == "train":
+            split = self._split(records, hashes, files.cuts)
+        fate = np.array(files.fates)[split]
         if data.keep_negatives < 1:
             dropped = hashing.uniform(hashing.combine(hashes, _SAMPLE)) >= data.keep_negatives
             fate[(fate == TRAIN) & ~labels & dropped] = SAMPLED_OUT
         fate[~records.readable()] = REJECTED
-        return Rows(records, parsed, fate, columns, negatives)
+        counted = (fate == TRAIN) & np.array(files.counted)[split]
+        return Rows(records, parsed, fate, counted, columns, negatives)
 
-    def _split(self, records: Records, hashes: Array) -> Array:
+    def _split(self, records: Records, hashes: Array, cuts: list[float]) -> Array:
         split = self.config.data.split
         if split.by == "time":
-            return np.searchsorted(self.cuts, self.times(records), "right")
+            return np.searchsorted(cuts, self.times(records), "right")
         if split.column:
             keys = self._hash_column(split.column, records)
             hashes = np.where(keys == 0, hashes, hashing.combine(keys, split.seed))

@@ -17,7 +17,7 @@ from xdeepfm.pipelines.features.manifest import SPLITS
 from xdeepfm.pipelines.features.sketch import Sketch
 from xdeepfm.pipelines.reading.records import Array
 from xdeepfm.pipelines.spark import frames
-from xdeepfm.pipelines.spark.rows import REJECTED, TRAIN, Job, Rows
+from xdeepfm.pipelines.spark.rows import REJECTED, TRAIN, UNUSED, FileSet, Job, Rows
 
 # A run of rows gives one row for each distinct value in it, so a value that fills half the log
 # weighs no more in a shuffle than a rare one. One more row carries the run's summary and rejects.
@@ -33,8 +33,8 @@ EXAMPLES = 3
 class Summary:
     """Of one run of rows, or of all of them."""
 
-    fates: Array = field(default_factory=lambda: np.zeros(5, np.int64))
-    positives: Array = field(default_factory=lambda: np.zeros(5, np.int64))
+    fates: Array = field(default_factory=lambda: np.zeros(UNUSED, np.int64))
+    positives: Array = field(default_factory=lambda: np.zeros(UNUSED, np.int64))
     negatives: Counter[str] = field(default_factory=Counter)
     sketches: dict[str, Sketch] = field(default_factory=dict)
     present: Counter[str] = field(default_factory=Counter)  # cells that are not missing, by feature
@@ -62,26 +62,27 @@ class Survey:
     first_lines: dict[tuple[int, int], int] = field(default_factory=dict)  # of runs with rejects
 
 
-def time_cuts(spark: SparkSession, job: Job) -> list[float]:
+def time_cuts(spark: SparkSession, job: Job, files: FileSet) -> list[float]:
     """The times at which valid and test start. This takes a pass of its own."""
+    numbers = [at for at, (owner, _, _) in enumerate(job.pieces) if owner is files]
 
     def sketch(number: int) -> Iterator[pa.RecordBatch]:
         summary = Summary()
         try:
-            for records in job.records(number):
+            for records in job.records(numbers[number]):
                 summary.add(Summary(sketches={"time": Sketch.of(job.times(records))}))
         except UserError as error:
             summary.error = str(error)
         yield frames.row(summary=pickle.dumps(summary))
 
     total = Summary(sketches={"time": Sketch()})
-    count = sum(split == "train" for split, _ in job.pieces)
+    count = len(numbers)
     for found in frames.for_each(spark, count, sketch, "summary binary", job.tasks).toLocalIterator(
         True
     ):
         total.add(_load(found.summary))
     shares = np.array(job.shares())
-    return np.where(shares < 1, total.sketches["time"].quantiles(shares), np.inf).tolist()
+    return np.where(shares < 1, total.sketches["time"].quantiles(shares), 1e300).tolist()
 
 
 def scan(spark: SparkSession, job: Job) -> DataFrame:
@@ -119,8 +120,7 @@ def _values(job: Job, rows: Rows) -> Iterator[dict[str, Array]]:
     for name, cells in rows.parsed.items():
         if cells.text is None or not encoder.has_vocabulary(name) or not len(cells.text.values):
             continue
-        training = rows.fate == TRAIN
-        training = training if cells.lengths is None else np.repeat(training, cells.lengths)
+        training = rows.counted if cells.lengths is None else np.repeat(rows.counted, cells.lengths)
         table, values = encoder.table(name), cells.text.values
         yield {
             "table": np.full(len(values), tables[table], np.int32),
@@ -132,8 +132,10 @@ def _values(job: Job, rows: Rows) -> Iterator[dict[str, Array]]:
 
 def _summarise(rows: Rows, distinct: int) -> Summary:
     summary = Summary(negatives=rows.negatives, distinct=distinct, lines=rows.records.line_count)
-    summary.fates += np.bincount(rows.fate, minlength=5)
-    summary.positives += np.bincount(rows.fate[rows.columns["label"] == 1], minlength=5)
+    summary.fates += np.bincount(rows.fate, minlength=UNUSED)[:UNUSED]
+    summary.positives += np.bincount(rows.fate[rows.columns["label"] == 1], minlength=UNUSED)[
+        :UNUSED
+    ]
     for name, cells in rows.parsed.items():
         if cells.numbers is not None:
             summary.sketches[name] = Sketch.of(cells.numbers[rows.fate == TRAIN])
@@ -170,7 +172,8 @@ def gather(seen: DataFrame, job: Job) -> Survey:
     summaries = seen.where("summary is not null").select("piece", "run", "summary")
     for found in summaries.toLocalIterator(prefetchPartitions=True):
         summary = _load(found.summary)
-        split, piece = job.pieces[found.piece]
+        files, _, piece = job.pieces[found.piece]
+        split = files.given
         first = next_line.get(split + piece.url, 1)
         next_line[split + piece.url] = first + summary.lines
         survey.total.add(summary)
@@ -191,7 +194,7 @@ def write_rejects(seen: DataFrame, job: Job, survey: Survey) -> None:
 
     def write(piece: int, run: int, blob: bytes) -> None:
         storage.configure(job.config.storage)
-        url, first = job.pieces[piece][1].url, first_lines[piece, run]
+        url, first = job.pieces[piece][2].url, first_lines[piece, run]
         entries = (
             {"file": url, "line": first + at, "reason": why, "row": text}
             for at, why, text in pickle.loads(blob)

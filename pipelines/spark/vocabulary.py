@@ -12,6 +12,7 @@ from pyspark.sql import functions as F
 
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.features.kinds import FIRST_ID
+from xdeepfm.pipelines.features.manifest import Parent
 from xdeepfm.pipelines.spark import frames
 from xdeepfm.pipelines.spark.rows import Job
 
@@ -34,31 +35,53 @@ def _key_range(bits: int) -> Column:
     return (F.shiftright("key", 64 - bits) + 2 ** (bits - 1)).cast("int") if bits else F.lit(0)
 
 
-def count(seen: DataFrame) -> DataFrame:
-    """table, key, value, count"""
-    return (
-        seen.where("count > 0").groupBy("table", "key", "value").agg(F.sum("count").alias("count"))
+def count(seen: DataFrame, job: Job, parent: Parent | None) -> DataFrame:
+    """table, key, value, count, and the id that the parent gave"""
+    counts = seen.where("count > 0").select(
+        "table", "key", "value", "count", F.lit(None).cast("int").alias("id")
+    )
+    if parent:
+        urls = [storage.join(parent.url, path) for path in parent.manifest.vocabulary]
+
+        def read(number: int) -> Iterator[pa.RecordBatch]:
+            storage.configure(job.config.storage)
+            stored = storage.read_parquet(urls[number])
+            numbers = pc.index_in(stored["table"], pa.array(job.encoder.vocabularies()))
+            yield from stored.set_column(0, "table", numbers).to_batches(65536)
+
+        schema = "table int, key long, value string, count long, id int"
+        counts = counts.unionByName(frames.for_each(seen.sparkSession, len(urls), read, schema))
+    return counts.groupBy("table", "key", "value").agg(
+        F.sum("count").alias("count"), F.max("id").alias("id")
     )
 
 
-def assign_ids(counts: DataFrame, job: Job, distinct: int) -> DataFrame:
-    """Adds `id`, by falling count and then by key. It is null for a value that is left out.
+def _limits(job: Job, parent: Parent | None) -> Iterator[tuple[int, int, int]]:
+    """For each table: the minimum count, the first free id, and the end of its ids."""
+    config = job.config
+    for name in job.encoder.vocabularies():
+        feature = config.features[name]
+        free, end = FIRST_ID, FIRST_ID + (feature.max_size or config.dataset.max_size)
+        if parent:
+            free = parent.manifest.fields[name].table_rows
+            growth = max(
+                config.retrain.least_growth, int(config.retrain.growth * (free - FIRST_ID))
+            )
+            end = min(end, free + growth)
+        yield feature.min_count or config.dataset.min_count, free, end
+
+
+def assign_ids(counts: DataFrame, job: Job, distinct: int, parent: Parent | None) -> DataFrame:
+    """Gives new values ids, by falling count and then by key. One that is left out keeps null.
 
     Ranking a table in one window would be one task's work. So values are ranked within groups of
     equal count and key range, and only the groups' sizes are added up in order.
     """
-    config = job.config
-
-    def by_table(key: str) -> Column:
-        limits = [
-            getattr(config.features[name], key) or getattr(config.dataset, key)
-            for name in job.encoder.vocabularies()
-        ]
-        return F.lit(limits or [0])[F.col("table")]
-
+    limits = zip(*_limits(job, parent), (0, 0, 0), strict=True)  # never empty, so Spark can type it
+    min_count, free, end = (F.lit(list(values))[F.col("table")] for values in limits)
     group = ["table", "count", "range"]
     counts = counts.withColumn("range", _key_range(_bits(distinct) + 2))
-    frequent = F.col("count") >= by_table("min_count")
+    frequent = (F.col("count") >= min_count) & F.col("id").isNull()
     in_order = Window.partitionBy("table").orderBy(F.desc("count"), "range")
     sizes = counts.where(frequent).groupBy(*group).agg(F.count("*").alias("size"))
     starts = sizes.select(*group, (F.sum("size").over(in_order) - F.col("size")).alias("start"))
@@ -66,10 +89,10 @@ def assign_ids(counts: DataFrame, job: Job, distinct: int) -> DataFrame:
         F.col("start") + F.row_number().over(Window.partitionBy(*group).orderBy("key", "value")) - 1
     )
     ranked = counts.where(frequent).join(starts, group, "inner").withColumn("rank", rank)
-    ids = F.when(F.col("rank") < by_table("max_size"), F.col("rank") + FIRST_ID).cast("int")
+    ids = F.when(F.col("rank") + free < end, F.col("rank") + free).cast("int")
     columns = ["table", "key", "value", "count"]
-    rare = counts.where(~frequent).select(*columns, F.lit(None).cast("int").alias("id"))
-    return ranked.select(*columns, ids.alias("id")).unionByName(rare)
+    others = counts.where(~frequent).select(*columns, "id")
+    return ranked.select(*columns, ids.alias("id")).unionByName(others)
 
 
 def store(vocabulary: DataFrame, job: Job, distinct: int) -> Stored:

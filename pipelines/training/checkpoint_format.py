@@ -143,6 +143,9 @@ class Reader(FsspecReader):
     def __contains__(self, name: str) -> bool:
         return name in self._index.state_dict_metadata
 
+    def rows(self, name: str) -> int:
+        return cast(metadata.TensorStorageMetadata, self._index.state_dict_metadata[name]).size[0]
+
     def load(self, parts: Parts) -> None:
         """Fills the parts. Rows beyond the stored ones are left as they are."""
 

@@ -29,7 +29,9 @@ from xdeepfm.pipelines.training.tables import Kernel, find_kernels
 
 
 class Engine:
-    def __init__(self, config: Config, dataset: Manifest, ranks: Ranks) -> None:
+    def __init__(
+        self, config: Config, dataset: Manifest, ranks: Ranks, earlier_rows: int = 0
+    ) -> None:
         self.config, self.dataset, self.ranks = config, dataset, ranks
         self.seconds: defaultdict[str, float] = defaultdict(float)
         train, rows = config.train, dataset.splits["train"]
@@ -50,7 +52,14 @@ class Engine:
             model, device=ranks.device, plan=plan, sharders=[sharding.make_sharder(train)]
         )
         kernels = [
-            Kernel(name, group, module, getattr(train, group.optimizer), train.average, rows.rows)
+            Kernel(
+                name,
+                group,
+                module,
+                getattr(train, group.optimizer),
+                train.average,
+                earlier_rows + rows.rows,
+            )
             for name, group in network.groups.items()
             for module in find_kernels(model.tables[name])
         ]
@@ -81,7 +90,7 @@ class Engine:
         for kernel in self.optimizer.kernels:
             kernel.clear()
         Reader(checkpoint.url).load(self.optimizer.parts())
-        self.optimizer.set_position(checkpoint.progress.step, checkpoint.progress.validated_step)
+        self.optimizer.set_position(checkpoint.progress)
 
     def _loader(self, split: str) -> Loader:
         size = self.config.train.batch_size

@@ -11,6 +11,7 @@ from torch import Tensor
 from xdeepfm.configs.schema import Train
 from xdeepfm.model.network import Network
 from xdeepfm.pipelines.training.checkpoint_format import Part
+from xdeepfm.pipelines.training.state import Progress
 from xdeepfm.pipelines.training.tables import Kernel
 
 
@@ -49,10 +50,11 @@ class Optimizer:
         }
         self.steps = 0
 
-    def set_position(self, steps: int, averaged_to: int) -> None:
-        self.steps = steps
+    def set_position(self, progress: Progress) -> None:
+        self.steps = progress.step
         for kernel in self.kernels:
-            kernel.step, kernel.averaged_to = steps, averaged_to
+            kernel.step, kernel.averaged_to = progress.step, progress.validated_step
+            kernel.earlier_steps = progress.earlier_steps
 
     def set_rate(self, scale: float) -> None:
         for group in self.dense.param_groups:

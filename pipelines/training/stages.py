@@ -19,17 +19,23 @@ from xdeepfm.pipelines.training.engine import Engine
 from xdeepfm.pipelines.training.loop import Loop
 from xdeepfm.pipelines.training.ranks import Ranks
 from xdeepfm.pipelines.training.state import Checkpoint, Progress
+from xdeepfm.pipelines.training.warm_start import WarmStart
 
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, ranks: Ranks, told_to_stop: Callable[[], bool] = bool) -> Json:
+def train(
+    config: Config,
+    ranks: Ranks,
+    told_to_stop: Callable[[], bool] = bool,
+    warm: WarmStart | None = None,
+) -> Json:
     """Trains, or continues to, and then evaluates the best checkpoint."""
     dataset = ranks.from_leader(lambda: open_dataset(config))
     lock = Lock(config.output)
     ranks.from_leader(lock.acquire)
     with contextlib.closing(lock):
-        engine, best = _fit(config, dataset, ranks, lock, told_to_stop)
+        engine, best = _fit(config, dataset, ranks, lock, told_to_stop, warm)
         return _evaluate(engine, best)
 
 
@@ -41,7 +47,12 @@ def evaluate(config: Config, ranks: Ranks) -> Json:
 
 
 def _fit(
-    config: Config, dataset: Manifest, ranks: Ranks, lock: Lock, told_to_stop: Callable[[], bool]
+    config: Config,
+    dataset: Manifest,
+    ranks: Ranks,
+    lock: Lock,
+    told_to_stop: Callable[[], bool],
+    warm: WarmStart | None = None,
 ) -> tuple[Engine, Checkpoint]:
     checkpoints = Checkpoints(config, dataset, ranks, lock.check)
     last = checkpoints.newest()
@@ -49,18 +60,25 @@ def _fit(
         lambda: storage.write_text(storage.join(config.output, "config.yaml"), dump_config(config))
     )
     pretrained = None
-    if config.model.name == "fnn" and not last:
+    if config.model.name == "fnn" and not (last or warm):
         pretrained = _fit(_fm_for(config), dataset, ranks, lock, told_to_stop)[1]
     advice.advise(config, dataset, ranks.size)
-    engine = Engine(config, dataset, ranks)
-    progress = last.progress if last else Progress()
+    progress = last.progress if last else warm.progress() if warm else Progress()
+    engine = Engine(config, dataset, ranks, progress.earlier_rows)
     with contextlib.closing(Display(engine, progress)) as display:
         loop = Loop(engine, checkpoints, progress, display, told_to_stop)
         if loop.finished():
             log.info("Training at %s has already finished.", config.output)
         else:
             display.introduce()
-            _start(engine, last, pretrained)
+            if last:
+                log.info(f"Continuing from step {last.progress.step:,}.")
+                engine.restore(last)
+            elif warm:
+                state.require_whole(warm.checkpoint, checkpoints.damaged(warm.checkpoint))
+                warm.apply(engine)
+            else:
+                _start_cold(engine, pretrained)
             ranks.from_leader(checkpoints.remove_derived)
             loop.run()
     record = {
@@ -76,11 +94,7 @@ def _fit(
     return engine, ranks.from_leader(lambda: state.best_checkpoint(config, dataset))
 
 
-def _start(engine: Engine, last: Checkpoint | None, pretrained: Checkpoint | None) -> None:
-    if last:
-        log.info(f"Continuing from step {last.progress.step:,}.")
-        engine.restore(last)
-        return
+def _start_cold(engine: Engine, pretrained: Checkpoint | None) -> None:
     engine.initialise()
     if pretrained:
         reader = Reader(pretrained.url)

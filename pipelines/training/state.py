@@ -40,6 +40,8 @@ class Progress:
     best_score: float | None = None
     misses: int = 0  # validations since the best
     validated_step: int = 0
+    earlier_steps: int = 0  # of the models that this one was warm-started from
+    earlier_rows: int = 0  # that they were trained on
     loss: float = 0.0  # summed since then
     seconds: dict[str, float] = field(default_factory=dict)
     history: list[Json] = field(default_factory=list)
@@ -132,13 +134,16 @@ def list_checkpoints(output: str) -> list[Checkpoint]:
 
 def run_settings(config: Config, dataset: Manifest) -> Json:
     """Everything that decides the weights at a given step."""
+    return {"dataset": dataset.fingerprint, **model_settings(config)}
+
+
+def model_settings(config: Config) -> Json:
     train = {
         key: value
         for key, value in dataclasses.asdict(config.train).items()
         if key not in _OPERATIONAL
     }
     return {
-        "dataset": dataset.fingerprint,
         "seed": config.seed,
         "model": dataclasses.asdict(config.model),
         "train": train,

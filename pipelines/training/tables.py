@@ -88,7 +88,7 @@ class Kernel:
         ]
         self._feature_starts = torch.tensor(starts, device=self.weight.device)
         self._rows: Tensor | None = None
-        self.step = self.averaged_to = 0
+        self.step = self.averaged_to = self.earlier_steps = 0
         self.lr = settings.lr
         if self.state.keys() - {"weight", "squares"}:
             module.register_forward_pre_hook(self._note_rows)
@@ -172,7 +172,7 @@ class Kernel:
             if "residual" in state:
                 z = state["residual"].index_select(0, rows) - stiffness * weight
                 weight = nn.functional.softshrink(-z, settings.l1) / (
-                    stiffness + self.l2 * self.step
+                    stiffness + self.l2 * (self.earlier_steps + self.step)
                 )
                 state["residual"].index_copy_(0, rows, z + stiffness * weight)
             else:

@@ -92,6 +92,14 @@ def test_another_model_sheds_the_files_options_but_not_the_commands(tmp_path):
         load_config(path, ["model.cin.layers=[4]", "model.name=fm"])
 
 
+def test_settings_for_one_model_apply_to_it_alone():
+    rates = [
+        load_config("frappe", overrides).train.deep.lr
+        for overrides in ([], ["model.name=fm"], ["train.deep.lr=3"])
+    ]
+    assert rates == [0.01, load_config("demo").train.deep.lr, 3]
+
+
 def test_a_feature_can_be_dropped():
     assert "user" not in load_config("demo", ["features.user=null"]).features
 

@@ -9,6 +9,7 @@ import time
 import fsspec
 import numpy as np
 import pytest
+from replay import DATES, GENERATED, UNGATED, write_day
 from support import (
     BIN,
     assert_same_weights,
@@ -23,6 +24,7 @@ from support import (
     wait_until,
 )
 
+pytestmark = pytest.mark.cluster
 KEYS = {
     "AWS_ACCESS_KEY_ID": "tester",
     "AWS_SECRET_ACCESS_KEY": "not-a-real-secret",
@@ -224,3 +226,39 @@ def test_two_hosts_survive_an_s3_outage_a_partition_and_losing_one(clicks, netwo
         )
     )
     assert_same_weights(tmp_path / "fetched", tmp_path / "unbroken")
+
+
+def test_retraining_on_s3(tmp_path):
+    """The second good day starts warm on two ranks, with its growing tables cut by row."""
+    address = f"127.0.0.1:{free_port()}"
+    env = environment(**KEYS, FSSPEC_S3_ENDPOINT_URL=f"http://{address}")
+    for day in range(3):
+        write_day(tmp_path, day, 6000, shuffled=day == 1)
+    words = [
+        "xdeepfm",
+        "retrain",
+        "demo",
+        *GENERATED,
+        f"data.train={tmp_path}/{{date}}.csv",
+        "output=s3://bucket/ads",
+        "train.epochs=2",
+        "train.batch_size=200",
+        *UNGATED,
+    ]
+    with s3_server(tmp_path, address):
+        command(*words, "train.nproc=1", "--date", DATES[0], env=env)
+        done = command(*words, "train.sharding=row_wise", "--date", DATES[2], "--catch-up", env=env)
+        assert "labels may be broken" in done.stderr and f"Promoted {DATES[2]}" in done.stdout
+        command(*words, "--date", DATES[1], status=3, env=env)
+        listed = command("xdeepfm", "versions", "s3://bucket/ads", env=env).stdout.splitlines()
+        assert listed[2].startswith(f"* {DATES[2]}") and "warm" in listed[2]
+        assert DATES[0] in command("xdeepfm", "rollback", "s3://bucket/ads", env=env).stdout
+        command(
+            "xdeepfm",
+            "predict",
+            "s3://bucket/ads",
+            tmp_path / f"{DATES[2]}.csv",
+            tmp_path / "p.csv",
+            env=env,
+        )
+    assert len(probabilities(tmp_path / "p.csv")) == 6000

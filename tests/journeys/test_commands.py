@@ -209,7 +209,7 @@ def wheel(tmp_path_factory):
         folder / "source",
         symlinks=True,
         ignore=shutil.ignore_patterns(
-            ".venv", ".peers", ".tools", ".git", "runs", "*.egg-info", ".*cache"
+            ".venv", ".peers", ".schedulers", ".tools", ".git", "runs", "*.egg-info", ".*cache"
         ),
     )
     command(

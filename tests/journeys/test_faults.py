@@ -19,6 +19,7 @@ from xdeepfm.pipelines.scoring import arrays
 from xdeepfm.pipelines.scoring.model import Model
 from xdeepfm.pipelines.training import state
 
+pytestmark = pytest.mark.cluster
 LONG = [
     "train.nproc=2",
     "train.epochs=9999",

@@ -1,0 +1,208 @@
+"""Seven days of retraining: warm starts, beside training from scratch and never retraining.
+
+`generated` has new ids, drift and a day of shuffled labels, and is judged on an eighth day.
+`movielens FOLDER` cuts its CSV files into seven slices by time, and is judged on each slice's end.
+"""
+
+import argparse
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+import torch
+from harness import verdict
+from matplotlib.figure import Figure
+
+from xdeepfm.configs.errors import RefusedError
+from xdeepfm.configs.loader import load_config
+from xdeepfm.configs.schema import Config, Spark, Train
+from xdeepfm.pipelines.features.manifest import Manifest
+from xdeepfm.pipelines.generate import click_log
+from xdeepfm.pipelines.retraining import cycle, days
+from xdeepfm.pipelines.retraining.planning import Attempt, shifted
+from xdeepfm.pipelines.retraining.registry import Registry
+from xdeepfm.pipelines.scoring.model import Model
+from xdeepfm.pipelines.spark.rows import FileSet
+from xdeepfm.pipelines.spark.session import spark_session
+from xdeepfm.pipelines.training import stages
+from xdeepfm.pipelines.training.ranks import Ranks, join_ranks
+from xdeepfm.pipelines.training.warm_start import WarmStart
+
+DATES = [shifted("2026-03-01", day) for day in range(8)]
+GENERATED = ["data.generate=null", "data.valid=null", "data.test=null"]
+UNCHECKED = ["retrain.checks={least_size: 0, label_change: 99, unknown_rise: 1, least_skill: 0}"]
+UNGATED = ["retrain.gate={auc: 1, logloss: 9, calibration: 9}"]
+
+
+def write_day(folder: Path, day: int, rows: int, shuffled: bool = False) -> None:
+    table = click_log(rows, part=day, day=day)
+    if shuffled:
+        table = table.set_column(
+            0, "clicked", pa.array(np.random.default_rng(0).permutation(table["clicked"]))
+        )
+    pyarrow.csv.write_csv(table, folder / f"{DATES[day]}.csv")
+
+
+def retrain(config: Config, date: str, ranks: Ranks, **options: bool) -> float:
+    """The product's own cycle, with this process as the one rank. Returns training's CPU seconds."""
+    spent = []
+
+    def train(attempt: Attempt) -> None:
+        start, parent = time.process_time(), attempt.warm_from
+        stages.train(attempt.config, ranks, warm=WarmStart.of(parent) if parent else None)
+        spent.append(time.process_time() - start)
+
+    try:
+        cycle.retrain(config, date, train, **options)
+    except RefusedError as error:
+        print(error, flush=True)
+    return sum(spent)
+
+
+def ids_of(version: str) -> dict[tuple[str, str], int]:
+    parts = (
+        pq.read_table(f"{version}/dataset/{path}")
+        for path in Manifest.read(f"{version}/dataset").vocabulary
+    )
+    return {
+        (row["table"], row["value"]): row["id"]
+        for part in parts
+        for row in part.to_pylist()
+        if row["id"]
+    }
+
+
+def aucs(
+    config: Config, date: str, urls: Sequence[str], cuts: list[float] | None = None
+) -> list[float]:
+    files = FileSet(date, "train", days.finished_files(config, date), cuts=cuts or [])
+    scored = days.score_rows(config, files, [Model(url) for url in urls], only_test=bool(cuts))
+    return [scored.metrics(at)["auc"] for at in range(len(urls))]
+
+
+def generated(folder: Path, ranks: Ranks) -> bool:
+    for day in range(8):
+        write_day(folder, day, 40_000, shuffled=day == 3)
+    config = load_config(
+        "demo",
+        [
+            *GENERATED,
+            f"data.train={folder}/{{date}}.csv",
+            f"output={folder}/warm",
+            "train.epochs=20",
+        ],
+    )
+    for date in DATES[:7]:
+        if date == DATES[6]:
+            shutil.copytree(folder / "warm", folder / "scratch")
+        retrain(config, date, ranks)
+    registry = Registry(config.output)
+    versions = [registry.folder(name) for name in registry.versions()]
+    config.output, config.retrain.window, config.retrain.gate.auc, config.retrain.gate.logloss = (
+        f"{folder}/scratch",
+        7,
+        1,
+        9,
+    )
+    retrain(config, DATES[6], ranks, rebuild=True)
+    warm, scratch, never = aucs(config, DATES[7], [versions[-1], config.output, versions[0]])
+    promoted = [name[:10] for name in registry.versions()]
+    kept = ids_of(versions[0]).items() < ids_of(versions[-1]).items()
+    print(f"promoted: {', '.join(promoted)}; day 1's ids kept their rows: {kept}")
+    print(f"AUC on day 8: warm {warm:.4f}, from scratch {scratch:.4f}, never retrained {never:.4f}")
+    close = verdict("from scratch less warm", scratch - warm, most=0.003)
+    return close and kept and warm > never and promoted == DATES[:3] + DATES[4:7]
+
+
+def movielens(folder: Path, ranks: Ranks, source: Path, plot: Path) -> bool:
+    as_text = pyarrow.csv.ConvertOptions(column_types={"zip": pa.string()})
+    rows = pa.concat_tables(
+        pyarrow.csv.read_csv(path, convert_options=as_text) for path in sorted(source.glob("*.csv"))
+    ).sort_by("timestamp")
+    for day, part in enumerate(np.array_split(np.arange(len(rows)), 7)):
+        pyarrow.csv.write_csv(rows.take(part), folder / f"{DATES[day]}.csv")
+    common = [
+        f"data.train={folder}/{{date}}.csv",
+        "data.split={by: time, column: timestamp}",
+        *UNCHECKED,
+        *UNGATED,
+    ]
+    auc, seconds = np.zeros((3, 7, 3)), np.zeros((3, 7, 3))  # seed, day, strategy
+    for seed in range(3):
+        warm = load_config("movielens", [*common, f"seed={seed}", f"output={folder}/warm{seed}"])
+        scratch = load_config(
+            "movielens",
+            [*common, f"seed={seed}", f"output={folder}/scratch{seed}", "retrain.window=7"],
+        )
+        registry = Registry(warm.output)
+        for day, date in enumerate(DATES[:7]):
+            seconds[seed, day] = retrain(warm, date, ranks)
+            if day:
+                seconds[seed, day, 1:] = retrain(scratch, date, ranks, rebuild=True), 0
+            versions = [registry.folder(name) for name in registry.versions()]
+            first = versions[0]
+            cuts = Manifest.read(f"{versions[-1]}/dataset").cuts[date]
+            auc[seed, day] = aucs(
+                warm, date, [warm.output, scratch.output if day else first, first], cuts
+            )
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    for axes, values, title in zip(
+        figure.subplots(1, 2),
+        (auc, seconds),
+        ("AUC on the slice's last tenth", "Training, CPU seconds"),
+        strict=True,
+    ):
+        for at, name in enumerate(["warm start", "from scratch", "never retrained"]):
+            axes.errorbar(
+                range(1, 8),
+                values[:, :, at].mean(0),
+                values[:, :, at].std(0, ddof=1),
+                marker="o",
+                label=name,
+            )
+            print(f"{title}, {name}: mean of slices 2 to 7 is {values[:, 1:, at].mean():.4f}")
+        axes.set(xlabel="slice", title=title)
+        axes.grid(alpha=0.3)
+    axes.legend(frameon=False)
+    figure.savefig(plot, dpi=110)
+    return True
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", choices=["generated", "movielens"])
+    parser.add_argument("folder", type=Path, nargs="?")
+    parser.add_argument("--plot", type=Path, default=Path("docs/replay.png"))
+    arguments = parser.parse_args()
+    os.environ.update(
+        RANK="0",
+        LOCAL_RANK="0",
+        WORLD_SIZE="1",
+        LOCAL_WORLD_SIZE="1",
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT="0",
+        GLOO_SOCKET_IFNAME="lo",
+    )
+    torch.set_num_threads(1)
+    with (
+        tempfile.TemporaryDirectory() as name,
+        spark_session(Spark()),
+        join_ranks(Train()) as ranks,
+    ):
+        if arguments.data == "generated":
+            passed = generated(Path(name), ranks)
+        else:
+            passed = movielens(Path(name), ranks, arguments.folder, arguments.plot)
+    sys.exit(not passed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Scheduled retraining: checking a day, planning its run, the gate, and versions."""

@@ -1,0 +1,107 @@
+"""The files in deploy/, under a real Airflow and a real one-node Slurm."""
+
+import contextlib
+import os
+import socket
+
+import pytest
+import yaml
+from replay import DATES, write_day
+from support import ROOT, command, environment, needs_root, program, running, wait_until
+
+from xdeepfm.pipelines.retraining.registry import Registry
+
+pytestmark = pytest.mark.schedulers
+TOOLS = ROOT / ".schedulers/bin"
+
+
+@pytest.fixture
+def config(tmp_path):
+    write_day(tmp_path, 0, 6000)
+    write_day(tmp_path, 1, 6000, shuffled=True)
+    data = {"generate": None, "train": f"{tmp_path}/{{date}}.csv", "valid": None, "test": None}
+    tree = {
+        "base": "demo",
+        "output": str(tmp_path / "ads"),
+        "data": data,
+        "train": {"epochs": 2, "batch_size": 200},
+    }
+    (tmp_path / "ads.yaml").write_text(yaml.safe_dump(tree))
+    return tmp_path / "ads.yaml"
+
+
+def test_the_kubernetes_manifests_fit_the_schemas():
+    done = command(
+        TOOLS / "kubernetes-validate", "--strict", ROOT / "deploy/kubernetes/retrain.yaml"
+    )
+    assert done.stdout.count("Validated") == 4
+
+
+def test_airflow_promotes_a_day_and_skips_a_refused_one(config, tmp_path):
+    env = environment(
+        AIRFLOW_HOME=str(tmp_path / "airflow"),
+        AIRFLOW__CORE__DAGS_FOLDER=str(ROOT / "deploy/airflow"),
+        AIRFLOW__CORE__LOAD_EXAMPLES="false",
+        XDEEPFM_CONFIG=str(config),
+        SPARK_OPTIONS="--master local[2] --conf spark.ui.enabled=false",
+        TORCHRUN_OPTIONS="--nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1",
+    )
+    command(TOOLS / "airflow", "db", "migrate", env=env)
+    for date in DATES[1:3]:
+        command(TOOLS / "airflow", "dags", "test", "xdeepfm_retrain", date, env=env)
+    registry = Registry(str(tmp_path / "ads"))
+    assert registry.current().plan.date == DATES[0] and registry.day(DATES[1]).faults
+
+
+@needs_root
+def test_slurm_promotes_a_day(config, tmp_path_factory, tmp_path):
+    """Slurm's daemons listen on every address, so they get a network namespace of their own."""
+    ip, name, host = (
+        program("ip"),
+        f"xdeepfm-{os.getpid()}-slurm",
+        socket.gethostname().split(".")[0],
+    )
+    inside, home = [ip, "netns", "exec", name], tmp_path_factory.mktemp("slurm")
+    (home / "key").write_bytes(os.urandom(64))
+    (home / "key").chmod(0o600)
+    (home / "slurm.conf").write_text(
+        f"ClusterName=test\nSlurmctldHost={host}(127.0.0.1)\nSlurmUser=root\nAuthInfo=socket={home}/munge\n"
+        f"StateSaveLocation={home}\nSlurmdSpoolDir={home}\nSlurmctldPidFile={home}/a.pid\nSlurmdPidFile={home}/b.pid\n"
+        "ProctrackType=proctrack/linuxproc\nTaskPlugin=task/none\nMpiDefault=none\nSlurmdParameters=config_overrides\n"
+        f"NodeName={host} NodeAddr=127.0.0.1 CPUs=2\nPartitionName=all Nodes=ALL Default=YES State=UP\n"
+    )
+    env = environment(SLURM_CONF=str(home / "slurm.conf"), RANKS_PER_NODE="2")
+    with contextlib.ExitStack() as stack:
+        command(ip, "netns", "add", name)
+        stack.callback(command, ip, "netns", "delete", name)
+        command(ip, "-n", name, "link", "set", "lo", "up")
+        command(
+            ip, "-n", name, "address", "add", "10.77.0.1/32", "dev", "lo"
+        )  # or glibc resolves no IPv4 name
+        munge = [
+            program("munged"),
+            "--foreground",
+            "--force",
+            f"--socket={home}/munge",
+            f"--key-file={home}/key",
+            f"--pid-file={home}/c.pid",
+            f"--seed-file={home}/seed",
+        ]
+        stack.enter_context(running([*inside, *munge], home / "munged.log", env))
+        wait_until((home / "munge").exists, 30)
+        for daemon in ("slurmctld", "slurmd"):
+            stack.enter_context(
+                running([*inside, program(daemon), "-D"], home / f"{daemon}.log", env)
+            )
+        command(
+            *inside,
+            "sbatch",
+            "--wait",
+            ROOT / "deploy/slurm/retrain.sbatch",
+            config,
+            DATES[0],
+            env=env,
+            cwd=tmp_path,
+        )
+    assert Registry(str(tmp_path / "ads")).current().plan.date == DATES[0]
+    assert "2 CPU ranks" in next(tmp_path.glob("slurm-*.out")).read_text()

@@ -1,0 +1,297 @@
+import json
+import shutil
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from drill import tensors
+from replay import DATES, GENERATED, UNGATED, ids_of, retrain, write_day
+from sklearn.metrics import roc_auc_score
+from support import read_csv, read_vocabulary
+
+from xdeepfm.configs.errors import JobError, RefusedError, UserError
+from xdeepfm.configs.loader import load_config
+from xdeepfm.jobs import cli
+from xdeepfm.pipelines.features.manifest import Manifest
+from xdeepfm.pipelines.metrics import auc_difference
+from xdeepfm.pipelines.retraining import cycle, days, planning
+from xdeepfm.pipelines.retraining.registry import Registry
+from xdeepfm.pipelines.scoring.model import Model
+from xdeepfm.pipelines.spark.rows import FileSet
+from xdeepfm.pipelines.training.engine import Engine
+
+ROWS = 6000
+SMALL = [
+    "train.epochs=2",
+    "train.batch_size=200",
+    "train.device=cpu",
+    "model.dnn.layers=[16]",
+    "model.cin.layers=[4]",
+    "train.wide.optimizer=ftrl",
+    "dataset.min_count=3",
+]
+
+
+def words_for(logs, output, *overrides):
+    return [*GENERATED, *SMALL, f"data.train={logs}/{{date}}.csv", f"output={output}", *overrides]
+
+
+@pytest.fixture(scope="module")
+def replayed(spark, one_rank, tmp_path_factory):
+    """Days 1, 2 and 4 are good, and day 3's labels are shuffled. Days 5 and 6 have not been run."""
+    logs, output = tmp_path_factory.mktemp("logs"), tmp_path_factory.mktemp("replayed")
+    for day in range(6):
+        write_day(logs, day, ROWS, shuffled=day == 2)
+    for date in DATES[:4]:
+        retrain(
+            load_config(
+                "demo",
+                words_for(logs, output, *UNGATED, f"retrain.window={3 if date == DATES[3] else 1}"),
+            ),
+            date,
+            one_rank,
+        )
+    registry = Registry(str(output))
+    return SimpleNamespace(
+        logs=logs,
+        output=output,
+        registry=registry,
+        folders=[registry.folder(name) for name in registry.versions()],
+    )
+
+
+@pytest.fixture
+def own(replayed, tmp_path):
+    """A copy of the registry, and a config for it."""
+    shutil.copytree(replayed.output, tmp_path / "out")
+    registry = Registry(str(tmp_path / "out"))
+    return SimpleNamespace(
+        registry=registry,
+        config=lambda *more: load_config("demo", words_for(replayed.logs, tmp_path / "out", *more)),
+    )
+
+
+def test_good_days_are_promoted_and_a_bad_one_stays_out(replayed):
+    plans = [version.plan for version in replayed.registry.versions().values()]
+    assert [(plan.warm, plan.days) for plan in plans] == [
+        (False, {DATES[0]: "body"}),
+        (True, {DATES[0]: "held", DATES[1]: "body"}),
+        (True, {DATES[1]: "all", DATES[3]: "body"}),
+    ]
+    assert [plan.parent for plan in plans] == [None, plans[0].name, plans[1].name]
+    assert "labels may be broken" in replayed.registry.day(DATES[2]).faults[0]
+    assert Model(str(replayed.output)).url == f"{replayed.folders[-1]}/model"
+
+
+def test_vocabularies_grow_and_each_row_is_counted_once(replayed):
+    first, last = (Manifest.read(f"{folder}/dataset") for folder in replayed.folders[::2])
+    assert ids_of(replayed.folders[0]).items() < ids_of(replayed.folders[-1]).items()
+    assert first.fields["price"].fitted == last.fields["price"].fitted
+    users = {
+        value: entry
+        for (table, value), entry in read_vocabulary(f"{replayed.folders[-1]}/dataset").items()
+        if table == "user"
+    }
+    assert (
+        sum(count for count, _ in users.values())
+        == 3 * ROWS - last.splits["valid"].rows - last.splits["test"].rows
+    )
+    assert sorted(number for count, number in users.values() if count >= 3) == list(
+        range(2, last.fields["user"].table_rows)
+    )
+    daily = [
+        Counter(row["user"] for row in read_csv(replayed.logs / f"{DATES[day]}.csv"))
+        for day in (0, 1, 3)
+    ]
+    assert any(
+        number and all(counts[user] == 1 for counts in daily) for user, (_, number) in users.items()
+    )
+
+
+def test_the_gate_scores_the_rows_that_were_held_out(replayed):
+    version = replayed.registry.current()
+    trainer = json.loads(Path(replayed.folders[-1], "metrics.json").read_text())["test"]
+    assert version.gate["candidate"]["rows"] == version.gate["current"]["rows"] == trainer["rows"]
+    assert version.gate["candidate"]["auc"] == pytest.approx(trainer["auc"], abs=1e-5)
+    low, high = version.gate["auc_difference"]
+    assert (low + high) / 2 == pytest.approx(
+        version.gate["candidate"]["auc"] - version.gate["current"]["auc"], abs=1e-5
+    )
+
+
+def test_the_interval_of_a_difference_has_the_spread_of_repeated_samples():
+    draw, differences, margins = np.random.default_rng(0), [], []
+    for _ in range(200):
+        labels, weights = draw.random(500) < 0.3, draw.integers(1, 4, 500)
+        first = labels + draw.normal(size=500)
+        second = (first + draw.normal(size=500) / 2).round(1)
+        low, high = auc_difference(first, second, labels, weights)
+        differences.append(
+            roc_auc_score(labels, first, sample_weight=weights)
+            - roc_auc_score(labels, second, sample_weight=weights)
+        )
+        margins.append((high - low) / 2)
+        assert (low + high) / 2 == pytest.approx(differences[-1])
+    assert np.mean(margins) == pytest.approx(1.96 * np.std(differences), rel=0.15)
+
+
+def test_a_warm_start_keeps_the_state_and_moves_no_prediction(own, one_rank, monkeypatch):
+    parent, start, steps = own.registry.folder(own.registry.current_name()), {}, Engine.train_steps
+
+    def spy(engine, *arguments):
+        if not start:
+            start.update(
+                {name: part.tensor.clone() for name, part in engine.optimizer.parts()},
+                **engine.evaluate("test"),
+            )
+        return steps(engine, *arguments)
+
+    monkeypatch.setattr(Engine, "train_steps", spy)
+    before = read_vocabulary(f"{parent}/dataset")
+    retrain(own.config(*UNGATED, "retrain.growth=0", "retrain.least_growth=25"), DATES[4], one_rank)
+    assert start["test"]["logloss"] == pytest.approx(
+        own.registry.current().gate["current"]["logloss"], abs=1e-6
+    )
+    old = tensors(parent)
+    for name in ("tables/deep/user/squares", "tables/wide/user/residual"):
+        assert start[name].equal(torch.cat([old[name], torch.zeros(25, old[name].shape[1])]))
+    assert start["network/cin.head/exp_avg_sq"].equal(
+        old["network/cin.head/exp_avg_sq"]
+    ) and before == read_vocabulary(f"{parent}/dataset")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: text[: text.index("\n", len(text) // 5)], "bytes, where"),
+        (lambda text: text.replace("\n0,", "\n1,", ROWS // 3), "positive rate"),
+        (lambda text: text.replace("site_", "web_"), "values of site are unknown"),
+    ],
+)
+def test_a_day_that_looks_wrong_is_refused_unless_forced(own, replayed, tmp_path, change, message):
+    logs = shutil.copytree(replayed.logs, tmp_path / "logs")
+    path = logs / f"{DATES[4]}.csv"
+    path.write_text(change(path.read_text()))
+    config = own.config(f"data.train={logs}/{{date}}.csv", "retrain.window=2")
+    with pytest.raises(RefusedError, match=message):
+        planning.check(config, DATES[4])
+    assert DATES[4] not in planning.check(config, DATES[5]).plan.days
+    planning.check(config, DATES[4], force=True)
+    assert DATES[4] in planning.check(config, DATES[5]).plan.days
+
+
+def test_a_day_that_is_missing_or_unfinished(own, tmp_path):
+    config = own.config(f"data.train={tmp_path}/{{date:%m/%d}}", "retrain.checks.marker=_SUCCESS")
+    for make, message in [
+        ("", "does not exist"),
+        ("a.csv", "has no _SUCCESS"),
+        ("_temporary", "_temporary is there"),
+    ]:
+        if make:
+            (tmp_path / "03/05").mkdir(parents=True, exist_ok=True)
+            (tmp_path / "03/05" / make).touch()
+        with pytest.raises(UserError, match=message):
+            planning.check(config, DATES[4])
+    (tmp_path / "03/05/_temporary").rename(tmp_path / "03/05/_SUCCESS")
+    assert len(days.finished_files(config, DATES[4])) == 1 and own.registry.day(DATES[4]) is None
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("model.dim=8", "model.dim is 10 there and 8 here"),
+        ("features.browser=null", "features.browser"),
+        ("model.name=gbdt_lr", "gbdt_lr"),
+    ],
+)
+def test_a_changed_model_is_refused_or_starts_cold(own, change, message):
+    config = own.config(change) if "gbdt" not in change else own.config()
+    config.model.name = "gbdt_lr" if "gbdt" in change else config.model.name
+    with pytest.raises(UserError, match=message):
+        planning.check(config, DATES[4])
+    config.retrain.on_change = "cold"
+    assert not planning.check(config, DATES[4]).plan.warm
+
+
+def test_rebuilds_can_be_scheduled(own):
+    assert [
+        planning.check(own.config("retrain.rebuild_days=5", "model.dnn.dropout=0"), date).plan.warm
+        for date in DATES[4:6]
+    ] == [True, False]
+
+
+def test_the_current_model_is_scored_even_if_a_column_has_gone(own, replayed, tmp_path):
+    (tmp_path / f"{DATES[4]}.csv").write_text(
+        (replayed.logs / f"{DATES[4]}.csv").read_text().replace('"browser"', '"agent"')
+    )
+    config = own.config(f"data.train={tmp_path}/{{date}}.csv", "features.browser=null")
+    scored = days.score_rows(
+        config,
+        FileSet("day", "train", days.finished_files(config, DATES[4])),
+        [Model(config.output)],
+        False,
+    )
+    assert scored.metrics(0)["rows"] == ROWS
+
+
+def test_a_refused_model_changes_nothing_and_missed_days_are_caught_up(
+    own, replayed, one_rank, capfd
+):
+    current, strict = own.registry.current_name(), "retrain.gate.auc=-0.4"
+    retrain(own.config(strict), DATES[4], one_rank)
+    assert "its AUC is" in capfd.readouterr().out and own.registry.current_name() == current
+    words = ["retrain", "demo", *words_for(replayed.logs, own.registry.output, strict)]
+    assert (
+        cli.main([*words, "--date", DATES[4]]) == 3 and "is refused" not in capfd.readouterr().out
+    )
+    assert cli.main([*words, "--date", DATES[3]]) == 0 and "nothing to do" in capfd.readouterr().out
+
+    assert cli.main(["rollback", own.registry.output]) == 0
+    attempted = []
+
+    def stop(attempt):
+        attempted.append(attempt.plan.date)
+        raise RefusedError("not trained")
+
+    cycle.catch_up(own.config(), DATES[5], stop)
+    assert attempted == [DATES[4]]  # day 3 was refused, and day 4 has been promoted once
+    retrain(own.config(*UNGATED, "retrain.keep=1"), DATES[5], one_rank)
+    assert [name[:10] for name in own.registry.versions()] == [DATES[1], DATES[5]]
+    capfd.readouterr()
+    assert (
+        cli.main(["versions", own.registry.output]) == 0
+        and f"* {DATES[5]}" in capfd.readouterr().out
+    )
+
+
+def test_a_run_killed_at_any_stage_continues(own, one_rank, monkeypatch):
+    config, current = own.config(*UNGATED), own.registry.current_name()
+
+    def die(*_):
+        raise KeyboardInterrupt
+
+    places = [
+        "training.loop.Loop._validate",
+        "retraining.gate.compare",
+        "retraining.registry.Version.write",
+        "retraining.registry.Registry.make_current",
+    ]
+    for place in places:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(f"xdeepfm.pipelines.{place}", die)
+            retrain(config, DATES[4], one_rank)
+        assert own.registry.current_name() == current
+    with own.registry.lock(), pytest.raises(JobError, match="Another job"):
+        retrain(config, DATES[4], one_rank)
+    assert retrain(config, DATES[4], one_rank) == 0 and own.registry.current().plan.date == DATES[4]
+
+
+def test_of_two_overlapping_runs_only_one_promotes(own, one_rank):
+    config = own.config(*UNGATED)
+    planning.check(config, DATES[5])
+    retrain(config, DATES[4], one_rank)
+    with pytest.raises(UserError, match="current version has changed"):
+        cycle.retrain(config, DATES[5], print, ["gate"])
