@@ -40,7 +40,8 @@ def main() -> None:
     def run(python: str, library: str, batch: int) -> dict[str, float]:
         result = measure(python, __file__, library, batch, arguments.threads)
         print(
-            f"{library:8} batch {batch:5}: {result['seconds']:6.2f} s {result['bytes'] / 1e6:7.0f} MB",
+            f"{library:8} batch {batch:5}: {result['seconds']:6.2f} s "
+            f"{result['bytes'] / 1e6:7.0f} MB",
             flush=True,
         )
         return result

@@ -23,7 +23,13 @@ from xdeepfm.pipelines.training import state
 from xdeepfm.pipelines.training.checkpoint_format import Part, Reader
 
 NOISE = ["model.dnn.dropout=0.2", "model.dnn.batch_norm=true"]
-SMOOTH = ["model.dnn.dropout=0", "train.deep.eps=0.001", "train.wide.eps=0.001"]
+# A ReLU's kink and a tiny eps both magnify rounding.
+SMOOTH = [
+    "model.dnn.dropout=0",
+    "model.dnn.activation=silu",
+    "train.deep.eps=0.001",
+    "train.wide.eps=0.001",
+]
 SAVE_STEPS = 7
 
 
@@ -164,7 +170,8 @@ def main() -> None:
             difference, torn = drill(Path(name), words, 5, seed * 4 + number, resize)
             passed &= difference <= (1e-4 if resize else 0)
             print(
-                f"run {number + 1}: 5 kills, {torn} during a save; largest difference {difference:g}",
+                f"run {number + 1}: 5 kills, {torn} during a save; largest difference "
+                f"{difference:g}",
                 flush=True,
             )
     sys.exit(not passed)

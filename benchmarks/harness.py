@@ -44,19 +44,17 @@ def kill_tree(pid: int) -> None:
 
 
 def _resident(pid: int) -> int:
-    """Pages that processes share are divided among them."""
     try:
-        return 1024 * int(
-            re.findall(r"Pss:\s*(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())[0]
-        )
-    except (OSError, IndexError):
+        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    except OSError:
         return 0
 
 
 def measure(python: str, script: str, *arguments: object) -> dict[str, Any]:
     """Runs `script --measure ...` in a new process, which prints a line of JSON.
 
-    Adds `tree_bytes`, the peak resident memory of that process and its descendants together.
+    Adds `tree_bytes`, the peak resident memory of that process and its descendants added up.
+    A page that several of them share counts in each.
     """
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         child = subprocess.Popen(
@@ -65,7 +63,7 @@ def measure(python: str, script: str, *arguments: object) -> dict[str, Any]:
         peak = 0
         while child.poll() is None:
             peak = max(peak, sum(map(_resident, [child.pid, *descendants(child.pid)])))
-            time.sleep(2)
+            time.sleep(0.5)
         out.seek(0)
         errors.seek(0)
         if child.returncode:

@@ -65,7 +65,8 @@ def main() -> None:
     }
     for ranks, (training, export) in above.items():
         print(
-            f"{ranks} rank(s): the fullest rank {training / 1e9:.2f} GB, export {export / 1e9:.2f} GB above idle"
+            f"{ranks} rank(s): the fullest rank {training / 1e9:.2f} GB, export "
+            f"{export / 1e9:.2f} GB above idle"
         )
     sys.exit(not verdict("two ranks' peak over one's", max(above[2]) / max(above[1]), most=0.65))
 

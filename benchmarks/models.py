@@ -46,7 +46,8 @@ def main() -> None:
     for name in arguments.sets:
         (ours,) = sweep(arguments.data, name, arguments.output / name / "xdeepfm", "seed=0,1,2")
         cells["xdeepfm"].append(
-            f"{float(ours['test_auc']):.4f} ± {float(ours['test_auc_sd']):.4f} / {float(ours['test_logloss']):.4f}"
+            f"{float(ours['test_auc']):.4f} ± {float(ours['test_auc_sd']):.4f} / "
+            f"{float(ours['test_logloss']):.4f}"
         )
         for row in sweep(
             arguments.data, name, arguments.output / name / "others", f"model.name={others}"

@@ -128,7 +128,8 @@ def main() -> None:
             with tempfile.TemporaryDirectory(dir=folder) as output:
                 result = measure(python, __file__, task, path, f"{output}/out")
             print(
-                f"{task:10} {path.stem:>12} rows: {result['seconds']:6.1f} s, peak {result['tree_bytes'] / 1e9:.1f} GB",
+                f"{task:10} {path.stem:>12} rows: {result['seconds']:6.1f} s, peak "
+                f"{result['tree_bytes'] / 1e9:.1f} GB",
                 flush=True,
             )
             return result

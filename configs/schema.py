@@ -27,7 +27,8 @@ class Split:
     )
     column: str | None = option(
         None,
-        "The time column, or for `hash` a column whose values each stay in one split. Null hashes the row's position.",
+        "The time column, or for `hash` a column whose values each stay in one split. Null "
+        "hashes the row's position.",
     )
     format: str | None = option(None, "The time column's `strptime` format, if it is ambiguous.")
     valid: float = option(0.1, "Share cut off when `data.valid` is null.", above=0, below=1)
@@ -53,7 +54,8 @@ class Data:
     )
     negative: list[str] | None = option(
         None,
-        "Label values that mean no click. Null takes 0, -1, false and no, or the one value that is not in `positive`.",
+        "Label values that mean no click. Null takes 0, -1, false and no, or the one value that "
+        "is not in `positive`.",
     )
     threshold: float | None = option(None, "A numeric label at or above this is positive.")
     weight: str | None = option(None, "A column of sample weights, for the loss and the metrics.")
@@ -98,7 +100,8 @@ class Feature:
     max_size: int | None = option(None, "Overrides `dataset.max_size`.", least=1, most=MAX_ROWS)
     hash_buckets: int | None = option(
         None,
-        "Hash values to this many rows and keep no vocabulary. Crosses are always hashed, by default to 100,000.",
+        "Hash values to this many rows and keep no vocabulary. Crosses are always hashed, by "
+        "default to 100,000.",
         least=1,
         most=MAX_ROWS,
     )
@@ -205,7 +208,8 @@ class TableOptimizer:
     lr: float = option(0.05, "Learning rate.", above=0)
     l2: float | None = option(
         None,
-        "Adds l2/2 times the squared table to the mean loss. Null is 50 (wide: 10) divided by the training rows, and at most 0.001.",
+        "Adds l2/2 times the squared table to the mean loss. Null is 50 (wide: 10) divided by "
+        "the training rows, and at most 0.001.",
         least=0,
     )
     l1: float = option(

@@ -30,7 +30,10 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="xdeepfm",
         description="Train click and ranking models. Try `xdeepfm run demo`.",
-        epilog="Exit status: 0 done, 2 bad configuration or input, 3 retraining refused a day or a model, 1 anything else.",
+        epilog=(
+            "Exit status: 0 done, 2 bad configuration or input, 3 retraining refused a day or a "
+            "model, 1 anything else."
+        ),
     )
     parser.add_argument("--version", action="version", version=f"xdeepfm {version('xdeepfm')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import sys
 import tempfile
 import traceback
@@ -42,7 +43,8 @@ def exit_status(job: Callable[[], object]) -> int:
         return error.status
     except ModuleNotFoundError as error:
         print(
-            f"Error: this command needs {error.name}, which is not installed. `make install` installs everything.",
+            f"Error: this command needs {error.name}, which is not installed. `make install` "
+            "installs everything.",
             file=sys.stderr,
         )
         return 1
@@ -92,7 +94,9 @@ def _explain(error: Exception, log: str) -> UserError:
     for kind in (UserError, JobError):  # raised in a Spark task, and returned as text
         if f"errors.{kind.__name__}: " in text:
             return kind(text.rpartition(f"errors.{kind.__name__}: ")[2].strip().splitlines()[0])
-    if "gloo" in text or "NCCL" in text or type(error).__name__.startswith("Dist"):
+    if re.search("gloo|NCCL|pair closure|Connection (reset|closed) by", text) or type(
+        error
+    ).__name__.startswith("Dist"):
         return JobError(
             f"Lost contact with another rank: it died or was cut off. The details are in {log}"
         )

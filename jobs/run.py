@@ -24,9 +24,10 @@ def run(request: Request) -> None:
         truth, scores = rows["true_probability"].to_numpy(), Scores()
         scores.add(np.log(truth / (1 - truth)), rows["clicked"].to_numpy(), np.ones(len(rows)))
         log.info(
-            "The generated test rows' true probabilities score AUC {auc:.4f}, logloss {logloss:.4f}".format(
-                **scores.metrics()
-            )
+            (
+                "The generated test rows' true probabilities score AUC {auc:.4f}, logloss "
+                "{logloss:.4f}"
+            ).format(**scores.metrics())
         )
 
     from xdeepfm.jobs import export  # torch takes seconds to import, and errors should not wait

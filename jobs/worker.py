@@ -34,7 +34,9 @@ def check_fbgemm() -> None:
     if not builds or len(builds) > 1 or ("fbgemm-gpu" in builds and not on_gpu):
         device, build = ("cuda", "fbgemm-gpu") if on_gpu else ("cpu", "fbgemm-gpu-cpu")
         raise JobError(
-            f"This machine needs {build} alone, and has {' and '.join(sorted(builds)) or 'no FBGEMM'}. Run `make -B install DEVICE={device}`."
+            f"This machine needs {build} alone, and has "
+            f"{' and '.join(sorted(builds)) or 'no FBGEMM'}. Run `make -B install "
+            f"DEVICE={device}`."
         )
 
 

@@ -62,7 +62,8 @@ class Lock:
             if newest and (holder := self._live_holder(newest)):
                 if not wait:
                     raise JobError(
-                        f"Another job is working in {self.folder}: process {holder['pid']} on {holder['host']}. Wait for it, or choose another output."
+                        f"Another job is working in {self.folder}: process {holder['pid']} on "
+                        f"{holder['host']}. Wait for it, or choose another output."
                     )
                 time.sleep(BEAT_SECONDS)
             elif self._claim(newest + 1):

@@ -295,7 +295,8 @@ def read_manifest(folder: str, kind: str, version: int) -> Json | None:
     found = content.pop("format_version", None)
     if found != version:
         raise UserError(
-            f"{folder} has {kind} format {found}, and this xdeepfm reads {version}. Upgrade xdeepfm."
+            f"{folder} has {kind} format {found}, and this xdeepfm reads {version}. Upgrade "
+            "xdeepfm."
         )
     return content
 

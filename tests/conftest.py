@@ -86,7 +86,8 @@ def clicks(spark, tmp_path_factory):
             "slot.x.price": {"kind": "cross", "of": ["slot", "price"], "hash_buckets": 50},
         },
         "dataset": {"url": str(folder / "dataset"), "shard_rows": 900},
-        # Adam and AdaGrad magnify rounding in gradients near zero, unless eps is large.
+        # Adam and AdaGrad magnify rounding in gradients near zero, unless eps is large. So
+        # does a ReLU, whenever rounding takes a unit across its kink.
         "train": {
             "device": "cpu",
             "epochs": 2,
@@ -96,7 +97,7 @@ def clicks(spark, tmp_path_factory):
             "wide": {"eps": 1e-3},
         },
         "model": {
-            "dnn": {"layers": [16], "dropout": 0},
+            "dnn": {"layers": [16], "dropout": 0, "activation": "silu"},
             "cin": {"layers": [6, 4]},
             "trees": {"count": 3, "depth": 3},
         },

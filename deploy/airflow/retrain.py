@@ -13,7 +13,9 @@ JOB = "$(python -c 'import xdeepfm.jobs.retrain as job; print(job.__file__)')"
 LAUNCHERS = {
     "check": "xdeepfm retrain",
     "preprocess": f'spark-submit $SPARK_OPTIONS "{JOB}"',
-    "train": "torchrun ${TORCHRUN_OPTIONS:---standalone --nproc-per-node=auto} -m xdeepfm.jobs.retrain",
+    "train": (
+        "torchrun ${TORCHRUN_OPTIONS:---standalone --nproc-per-node=auto} -m xdeepfm.jobs.retrain"
+    ),
     "gate": "xdeepfm retrain",
 }
 

@@ -71,7 +71,8 @@ def find_decimal(columns: dict[str, pa.Array], data: Data) -> str | None:
                 unread[mark] += len(source.problems)
     if unread["."] == unread[","] < unread[None]:
         raise UserError(
-            "The file has numbers such as 1,234, whose comma could mark decimals or thousands. Add --decimal , or --decimal ."
+            "The file has numbers such as 1,234, whose comma could mark decimals or thousands. "
+            "Add --decimal , or --decimal ."
         )
     return min(unread, key=lambda mark: unread[mark])
 
@@ -97,7 +98,8 @@ def _kind(name: str, column: pa.Array, data: Data) -> tuple[Guess, Array | Text 
         weighted = lists.weights is not None and (to_numbers(lists.weights, source) != 1).any()
         if name.startswith("index_") and data.format == "libsvm":
             return Guess({name: {"kind": "numeric"}}), to_numbers(column, source)
-        if lists.lengths.max() > 1 or weighted or data.format not in ("libffm", "libsvm"):
+        # Rows beyond the sample may repeat or weigh any libffm field.
+        if lists.lengths.max() > 1 or weighted or data.format != "libsvm":
             return Guess({name: {"kind": "multi"}}), None
         return Guess({name: {"kind": "categorical"}}), to_text(single(column, source)[0], name)
     text = to_text(column, name)
@@ -126,7 +128,8 @@ def _kind(name: str, column: pa.Array, data: Data) -> tuple[Guess, Array | Text 
                 note="nearly every row has its own value, like a row id",
                 is_row_id=not _share(text, r"\s"),
             ), None
-    if is_numeric and not is_code and _share(text, r"^(?i:true|false)$") < 1:
+    few = whole and len(text.values) <= 8 and present > 200
+    if is_numeric and not (is_code or few) and _share(text, r"^(?i:true|false)$") < 1:
         return Guess({name: {"kind": "numeric"}}), numbers
     note = (
         f"numbers, but for {next(iter(source.problems.values()))!r}"
@@ -179,7 +182,10 @@ def _times(name: str, column: pa.Array, text: Text, data: Data) -> Guess | None:
         }
         if len(fitting) > 1:
             return Guess(
-                note=f"a time whose format could be {' or '.join(map(repr, fitting))}: add it as {{kind: time, format: ...}}"
+                note=(
+                    f"a time whose format could be {' or '.join(map(repr, fitting))}: add it as "
+                    f"{{kind: time, format: ...}}"
+                )
             )
         for layout, seconds in fitting.items():
             known = seconds[~np.isnan(seconds)]

@@ -22,7 +22,8 @@ def infer_config(pattern: str, data: Data, no_header: bool = False) -> str:
     sample = draw_sample(pattern, data, no_header)
     if len(sample.columns) > MAX_FIELDS:
         raise UserError(
-            f"{pattern} has {len(sample.columns):,} columns, and a config holds at most {MAX_FIELDS:,} features."
+            f"{pattern} has {len(sample.columns):,} columns, and a config holds at most "
+            f"{MAX_FIELDS:,} features."
         )
     if data.format == "csv" and not data.decimal:
         data.decimal = find_decimal(sample.columns, data)
@@ -98,7 +99,8 @@ def _labels(sample: Sample) -> tuple[Array, Array, str]:
     ):
         if len(values) != 2:
             raise UserError(
-                f"The label {data.label!r} is not binary: it holds {listed}. Add --positive VALUE or --threshold X."
+                f"The label {data.label!r} is not binary: it holds {listed}. Add --positive VALUE "
+                "or --threshold X."
             )
         data.positive, note = [values.most_common()[1][0]], f"the rarer of {listed}"
     elif data.positive and len(values) > 2:

@@ -33,7 +33,8 @@ def retrain(
         plan = attempt.plan
         start = f"warm from {plan.parent}" if plan.warm else "cold"
         log.info(
-            f"{date}: starting {start}, on {', '.join(day + ' (its held-out rows)' * (part == 'held') for day, part in plan.days.items())}."
+            f"{date}: starting {start}, on "
+            f"{', '.join(day + ' (its held-out rows)' * (part == 'held') for day, part in plan.days.items())}."
         )
         if "preprocess" in stages and not attempt.judged():
             from xdeepfm.pipelines.spark.preprocess import preprocess

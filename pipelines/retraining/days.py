@@ -36,8 +36,8 @@ def patterns(config: Config, date: str) -> list[str]:
         raise UserError("For retraining, data.train must hold {date}, as in logs/{date}/*.csv.")
     if data.valid or data.test or config.dataset.url or not data.split.test:
         raise UserError(
-            "Retraining splits each day itself and keeps a dataset with each version: leave data.valid, "
-            "data.test and dataset.url null, and data.split.test above 0."
+            "Retraining splits each day itself and keeps a dataset with each version: leave "
+            "data.valid, data.test and dataset.url null, and data.split.test above 0."
         )
     day = datetime.date.fromisoformat(date)
     return [_DATE.sub(lambda match: format(day, match[1] or ""), pattern) for pattern in data.train]
@@ -160,6 +160,7 @@ def examine(config: Config, date: str, files: list[File], registry: Registry) ->
             and metrics["auc_interval"][1] - 0.5 < limits.least_skill * (record - 0.5)
         ):
             faults.append(
-                f"the current model scores AUC {metrics['auc']:.3f} on it, against its record of {record:.3f}, so the labels may be broken"
+                f"the current model scores AUC {metrics['auc']:.3f} on it, against its record of "
+                f"{record:.3f}, so the labels may be broken"
             )
     return Day(date, stamp(files), health, faults)

@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 
 def compare(scored: Scored, limits: Gate) -> Json:
     """The candidate is the first model. A first version has only chance and calibration to beat."""
-    new, reasons = scored.metrics(0), []
+    new = scored.metrics(0)
+    reasons: list[str] = []
     verdict: Json = {"candidate": new, "current": None, "auc_difference": None, "reasons": reasons}
     if new["auc"] is None:
         reasons.append(f"its {new['rows']:,} held-out rows do not have both labels")
@@ -37,17 +38,20 @@ def compare(scored: Scored, limits: Gate) -> Json:
         allowed = max(allowed, abs(old["calibration"] - 1))
         if new["auc"] < old["auc"] - limits.auc:
             reasons.append(
-                f"its AUC is {new['auc']:.4f} against {old['auc']:.4f} (retrain.gate.auc allows {limits.auc:g} less)"
+                f"its AUC is {new['auc']:.4f} against {old['auc']:.4f} (retrain.gate.auc allows "
+                f"{limits.auc:g} less)"
             )
         if new["logloss"] > old["logloss"] + limits.logloss:
             reasons.append(
-                f"its logloss is {new['logloss']:.4f} against {old['logloss']:.4f} (retrain.gate.logloss allows {limits.logloss:g} more)"
+                f"its logloss is {new['logloss']:.4f} against {old['logloss']:.4f} "
+                f"(retrain.gate.logloss allows {limits.logloss:g} more)"
             )
     elif new["auc_interval"][0] <= 0.5:
         reasons.append(f"its AUC of {new['auc']:.4f} could be chance")
     if error > allowed:
         reasons.append(
-            f"it predicts {new['calibration']:.2f} times the observed positives (retrain.gate.calibration)"
+            f"it predicts {new['calibration']:.2f} times the observed positives "
+            "(retrain.gate.calibration)"
         )
     return verdict
 
@@ -77,7 +81,8 @@ def _describe(verdict: Json) -> None:
     for name in ("candidate", "current"):
         if (metrics := verdict[name]) and metrics["auc"] is not None:
             log.info(
-                f"  {name:<9} AUC {metrics['auc']:.4f}, logloss {metrics['logloss']:.4f}, calibration {metrics['calibration']:.3f}"
+                f"  {name:<9} AUC {metrics['auc']:.4f}, logloss {metrics['logloss']:.4f}, "
+                f"calibration {metrics['calibration']:.3f}"
             )
     if interval := verdict["auc_difference"]:
         log.info("  The difference in AUC is between {:+.4f} and {:+.4f} (95%).".format(*interval))
@@ -97,7 +102,8 @@ def gate(attempt: Attempt, guard: Callable[[], None]) -> None:
         day.outcome = "refused"
         registry.record(day)
         raise RefusedError(
-            f"The candidate for {day.date} is refused: {'; '.join(day.reasons)}. The current model stays."
+            f"The candidate for {day.date} is refused: {'; '.join(day.reasons)}. The current "
+            "model stays."
         )
 
     if Version.read(folder) is None:  # keep only what scoring and the next warm start need

@@ -42,7 +42,8 @@ def check(config: Config, date: str, force: bool = False, rebuild: bool = False)
         if known and (known.faults or known.outcome):
             return known
         raise UserError(
-            f"The current version is from {current.plan.date}, so {date} is past. Days run in order; `xdeepfm rollback` goes back."
+            f"The current version is from {current.plan.date}, so {date} is past. Days run in "
+            "order; `xdeepfm rollback` goes back."
         )
     warm = current is not None and not rebuild and _can_start_warm(config, date, current, registry)
     days.finished_files(config, date)
@@ -65,7 +66,8 @@ def check(config: Config, date: str, force: bool = False, rebuild: bool = False)
     day = _examined(config, date, registry)
     if day.faults and not force:
         raise RefusedError(
-            f"The data for {date} is refused: {'; '.join(day.faults)}. The current model stays. Add --force to train on it anyway."
+            f"The data for {date} is refused: {'; '.join(day.faults)}. The current model stays. "
+            "Add --force to train on it anyway."
         )
     chosen[date], stamps[date], day.faults = "body", day.stamp, []
 
@@ -164,7 +166,8 @@ def _can_start_warm(config: Config, date: str, current: Version, registry: Regis
         changes = ["gbdt_lr's trees are fitted anew each time"]
     if changes and settings.on_change == "refuse":
         raise UserError(
-            f"Cannot warm-start from {current.plan.name}: {'; '.join(changes[:3])}. Add --rebuild, or set retrain.on_change=cold."
+            f"Cannot warm-start from {current.plan.name}: {'; '.join(changes[:3])}. Add "
+            "--rebuild, or set retrain.on_change=cold."
         )
     return not changes
 
@@ -198,13 +201,15 @@ class Attempt:
             return None
         if day and (day.faults or day.outcome):
             raise RefusedError(
-                f"{date} was refused: {'; '.join(day.faults or day.reasons)}. The current model stays."
+                f"{date} was refused: {'; '.join(day.faults or day.reasons)}. The current model "
+                "stays."
             )
         if not (day and day.plan):
             raise UserError(f"{date} has not been checked. Run `--stage check` first.")
         if registry.current_name() not in (day.plan.parent, day.plan.name):
             raise UserError(
-                f"The current version has changed since {date} was checked. Run `--stage check` again."
+                f"The current version has changed since {date} was checked. Run `--stage check` "
+                "again."
             )
         data = dataclasses.replace(config.data, train=days.patterns(config, date))
         return cls(
@@ -228,7 +233,8 @@ class Attempt:
         files = days.finished_files(self.source, date)
         if stamp(files) != self.plan.stamps[date]:
             raise UserError(
-                f"The files for {date} have changed since they were checked. Run the date again from the start."
+                f"The files for {date} have changed since they were checked. Run the date again "
+                "from the start."
             )
         counted = tuple(
             part not in self.plan.counted.get(date, []) for part in ("body", "held", "held")

@@ -81,11 +81,13 @@ def predict(model_url: str, source: str, result: str, max_rejected: float | None
                 )
         if unread > allowed * rows:
             raise UserError(
-                f"{unread:,} of the {rows:,} rows cannot be read, and --max-rejected allows a share of {allowed:g}. For example:{''.join(examples)}"
+                f"{unread:,} of the {rows:,} rows cannot be read, and --max-rejected allows a "
+                f"share of {allowed:g}. For example:{''.join(examples)}"
             )
     if unread:
         log.warning(
-            f"{unread:,} rows cannot be read, and have no probability. For example:{''.join(examples)}"
+            f"{unread:,} rows cannot be read, and have no probability. For "
+            f"example:{''.join(examples)}"
         )
     if model.unknown:
         log.info(

@@ -31,9 +31,9 @@ def check_survey(job: Job, survey: Survey) -> None:
         if rejected > data.max_rejected * read or 0 < rejected == read:
             examples = "".join(f"\n  {example}" for example in survey.examples[split])
             raise UserError(
-                f"{rejected:,} of the {read:,} rows of data.{split} cannot be read, and data.max_rejected "
-                f"allows a share of {data.max_rejected:g}. For example:{examples}\n"
-                f"All of them are in {storage.join(job.folder, 'rejects')}"
+                f"{rejected:,} of the {read:,} rows of data.{split} cannot be read, and "
+                f"data.max_rejected allows a share of {data.max_rejected:g}. For "
+                f"example:{examples}\nAll of them are in {storage.join(job.folder, 'rejects')}"
             )
     check_binary(total.negatives, data)
     for name, feature in job.config.features.items():
@@ -47,7 +47,8 @@ def check_survey(job: Job, survey: Survey) -> None:
             f" Its values are {', '.join(map(repr, total.negatives))}." if total.negatives else ""
         )
         raise UserError(
-            f"The label {data.label!r} has {found} positive training rows.{seen} Check data.positive."
+            f"The label {data.label!r} has {found} positive training rows.{seen} Check "
+            "data.positive."
         )
     for fate in (TRAIN, VALID, TEST) if data.split.test else (TRAIN, VALID):
         if not total.fates[fate]:
@@ -57,5 +58,6 @@ def check_survey(job: Job, survey: Survey) -> None:
                 else "There are too few rows"
             )
             raise UserError(
-                f"The split left no {SPLITS[fate]} rows. {advice}: change data.split, or give data.valid and data.test."
+                f"The split left no {SPLITS[fate]} rows. {advice}: change data.split, or give "
+                "data.valid and data.test."
             )

@@ -97,7 +97,10 @@ def _dataset(config: Config, spark: Spark, sets: list[FileSet], parent: Parent |
 
 
 def _amount(files: list[File]) -> str:
-    return f"{len(files):,} file{'s' * (len(files) != 1)} ({sum(file.size for file in files) / 1e6:,.1f} MB)"
+    return (
+        f"{len(files):,} file{'s' * (len(files) != 1)} "
+        f"({sum(file.size for file in files) / 1e6:,.1f} MB)"
+    )
 
 
 def _report(manifest: Manifest, url: str) -> None:

@@ -25,7 +25,10 @@ SEEN = pa.schema({
     "piece": pa.int32(), "run": pa.int32(), "table": pa.int32(), "key": pa.int64(),
     "value": pa.string(), "count": pa.int64(), "summary": pa.binary(), "rejects": pa.binary(),
 })  # fmt: skip
-_SEEN = "piece int, run int, table int, key long, value string, count long, summary binary, rejects binary"
+_SEEN = (
+    "piece int, run int, table int, key long, value string, count long, summary binary, rejects "
+    "binary"
+)
 EXAMPLES = 3
 
 

@@ -34,7 +34,8 @@ def read_vectors(url: str) -> Iterator[tuple[pa.Array, pa.Array]]:
             if (sizes != width).any():
                 at = int(np.argmax(sizes != width))
                 raise UserError(
-                    f"{url}: the vector of {values[at].as_py()!r} has {sizes[at]} numbers, and others have {width}."
+                    f"{url}: the vector of {values[at].as_py()!r} has {sizes[at]} numbers, and "
+                    f"others have {width}."
                 )
             if not np.isfinite(vectors.flatten().to_numpy(zero_copy_only=False)).all():
                 raise UserError(f"{url} has a vector with a missing or infinite number.")

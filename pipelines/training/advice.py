@@ -36,7 +36,8 @@ def advise(config: Config, dataset: Manifest, ranks: int) -> None:
     network = build_network(config, dataset.fields)
     if not network.groups:
         raise UserError(
-            f"{config.model.name} would have no tables: every feature is a scaled number. Use another encoding for one."
+            f"{config.model.name} would have no tables: every feature is a scaled number. Use "
+            "another encoding for one."
         )
     memory: dict[str, int] = {}
     for group in network.groups.values():
@@ -45,19 +46,22 @@ def advise(config: Config, dataset: Manifest, ranks: int) -> None:
                 row_bytes(group, config.train).values()
             )
     log.info(
-        f"Tables and their optimiser state take {size(sum(memory.values()))}, or {size(sum(memory.values()) / ranks)} a rank if spread evenly."
+        f"Tables and their optimiser state take {size(sum(memory.values()))}, or "
+        f"{size(sum(memory.values()) / ranks)} a rank if spread evenly."
     )
     for name, info in dataset.fields.items():
         values = info.values_per_row * dataset.splits["train"].rows
         if name in memory and info.cardinality and info.table_rows > max(100, NEAR_UNIQUE * values):
             log.warning(
-                f"{name} is nearly unique: {info.table_rows:,} table rows ({size(memory[name])}) for {values:,.0f} training values. "
-                f"Raise features.{name}.min_count, set its hash_buckets, or leave it out."
+                f"{name} is nearly unique: {info.table_rows:,} table rows ({size(memory[name])}) "
+                f"for {values:,.0f} training values. Raise features.{name}.min_count, set its "
+                "hash_buckets, or leave it out."
             )
     for table in dataset.vectors:
         if "deep" not in network.groups or table not in network.groups["deep"].tables():
             raise UserError(
-                f"features.{table}.vectors has no use: {config.model.name} gives that feature no shared embedding."
+                f"features.{table}.vectors has no use: {config.model.name} gives that feature no "
+                "shared embedding."
             )
     crossed = {part for feature in config.features.values() for part in feature.of or []}
     if config.model.name == "gbdt_lr":

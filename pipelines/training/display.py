@@ -37,8 +37,10 @@ class Display:
         )
         table_values = sum(table["rows"] * table["width"] for table in engine.plan)
         log.info(
-            f"Training {engine.config.model.name} on {ranks.size} {'GPU' if ranks.device.type == 'cuda' else 'CPU'} rank{'s' * (ranks.size > 1)}: "
-            f"{sum(p.numel() for p in engine.network.parameters()):,} tower weights and {table_values:,} in tables ({kinds})."
+            f"Training {engine.config.model.name} on {ranks.size} "
+            f"{'GPU' if ranks.device.type == 'cuda' else 'CPU'} rank{'s' * (ranks.size > 1)}: "
+            f"{sum(p.numel() for p in engine.network.parameters()):,} tower weights and "
+            f"{table_values:,} in tables ({kinds})."
         )
 
     def _speed(self, step: int) -> str:
@@ -80,7 +82,8 @@ class Display:
         valid = describe_metrics({"auc": entry["valid_auc"], "logloss": entry["valid_logloss"]})
         mark = " *" if progress.best_step == progress.step else ""
         log.info(
-            f"epoch {entry['epoch']:.3g}: loss {entry['train_logloss']:.4f}; valid {valid}; {self._speed(progress.step)}{mark}"
+            f"epoch {entry['epoch']:.3g}: loss {entry['train_logloss']:.4f}; valid {valid}; "
+            f"{self._speed(progress.step)}{mark}"
         )
         self._line_at, self._mark = time.monotonic(), (progress.step, dict(self.engine.seconds))
 

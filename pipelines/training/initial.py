@@ -39,7 +39,8 @@ def copy_vectors(table: str, part: Part, urls: list[str]) -> None:
                 vectors = batch["vector"].flatten().to_numpy().reshape(len(batch), -1)
                 if vectors.shape[1] != part.size[1]:
                     raise UserError(
-                        f"features.{table}.vectors are {vectors.shape[1]} wide, and model.dim is {part.size[1]}."
+                        f"features.{table}.vectors are {vectors.shape[1]} wide, and model.dim is "
+                        f"{part.size[1]}."
                     )
                 mine = (places >= 0) & (places < rows)
                 values = torch.from_numpy(vectors[mine, column : column + columns])

@@ -153,7 +153,8 @@ class _ShardFile:
             return self._read(number)
         except (OSError, ValueError, IndexError, pa.ArrowException) as error:
             raise UserError(
-                f"The dataset's shard {self.url} is damaged or gone ({error}). Restore it, or delete the dataset and preprocess again."
+                f"The dataset's shard {self.url} is damaged or gone ({error}). Restore it, or "
+                "delete the dataset and preprocess again."
             ) from None
 
     def _read(self, number: int) -> pa.RecordBatch:

@@ -64,7 +64,8 @@ class Loop:
             total, stopping, late = self.engine.ranks.sum(own, self.told_to_stop(), overdue)
             if not math.isfinite(total):
                 raise JobError(
-                    f"The loss stopped being finite by step {progress.step:,}. Lower the learning rates. Saved checkpoints are unharmed."
+                    f"The loss stopped being finite by step {progress.step:,}. Lower the learning "
+                    "rates. Saved checkpoints are unharmed."
                 )
             progress.loss += total / self.engine.step_weight
             self.engine.seconds["training"] += time.perf_counter() - since
@@ -89,7 +90,8 @@ class Loop:
         }
         if not math.isfinite(metrics["logloss"]):
             raise JobError(
-                f"The validation loss is not finite at step {progress.step:,}. Lower the learning rates."
+                f"The validation loss is not finite at step {progress.step:,}. Lower the learning "
+                "rates."
             )
         progress.history.append(entry)
         progress.record(metrics, self.train)
@@ -104,7 +106,8 @@ class Loop:
             self.checkpoints.wait()
             self.engine.ranks.sum(0)  # no rank leaves before rank 0 has written the manifest
             raise JobError(
-                f"Stopped by a signal, and saved at step {self.progress.step:,}. Run the same command to continue."
+                f"Stopped by a signal, and saved at step {self.progress.step:,}. Run the same "
+                "command to continue."
             )
 
     @contextlib.contextmanager

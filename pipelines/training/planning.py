@@ -55,7 +55,8 @@ def _fields(config: Config) -> dict[str, FieldInfo]:
         sizes[name] = min(small, feature.max_size or config.dataset.max_size)
         if sizes[name] == MAX_ROWS:
             raise UserError(
-                f"The size of {name}'s table is not known. Run `xdeepfm preprocess` first, or set features.{name}.max_size."
+                f"The size of {name}'s table is not known. Run `xdeepfm preprocess` first, or set "
+                f"features.{name}.max_size."
             )
     for name, feature in config.features.items():
         fitted[name] = {"edges": feature.edges or range(feature.buckets + 1)}
@@ -88,25 +89,33 @@ def describe(config: Config, cluster: Cluster) -> str:
     on_gpu = memory * (train.host_cache or 1)
     if on_gpu.max() > cluster.gpu_bytes * sharding.USABLE:
         raise UserError(
-            f"It does not fit. The tables and their optimiser state take {size(total)}, and {cluster.gpus} GPUs have "
-            f"{size(cluster.gpus * cluster.gpu_bytes * sharding.USABLE)} for them. Add GPUs, lower model.dim, or set "
-            "train.deep.optimizer=rowwise_adagrad, train.average=0, train.table_dtype=float16 or train.host_cache."
+            f"It does not fit. The tables and their optimiser state take {size(total)}, and "
+            f"{cluster.gpus} GPUs have {size(cluster.gpus * cluster.gpu_bytes * sharding.USABLE)} "
+            "for them. Add GPUs, lower model.dim, or set train.deep.optimizer=rowwise_adagrad, "
+            "train.average=0, train.table_dtype=float16 or train.host_cache."
         )
     towers = 4 * sum(parameter.numel() for parameter in network.parameters())
     share = math.ceil(train.batch_size / cluster.gpus)
     lines = [
-        f"{config.model.name} on {cluster.gpus} GPUs of {size(cluster.gpu_bytes)}, {topology.local_world_size} a node, at {share:,} rows a GPU a step",
+        (
+            f"{config.model.name} on {cluster.gpus} GPUs of {size(cluster.gpu_bytes)}, "
+            f"{topology.local_world_size} a node, at {share:,} rows a GPU a step"
+        ),
         "",
     ]
     lines += [*_placement(tables), "", "Memory of a GPU, without activations"]
-    for held, ranks in itertools.groupby(range(cluster.gpus), lambda rank: size(on_gpu[rank])):
+    for held, ranks in itertools.groupby(
+        range(cluster.gpus), lambda rank: size(float(on_gpu[rank]))
+    ):
         lines.append(f"  {'GPU ' + _ranges(list(ranks)):<14}{held:>10} of tables and their state")
     lines.append(
         f"  {'each':<14}{size(towers * (4 + bool(train.average))):>10} of towers and their state"
     )
     if train.host_cache:
         lines.append(
-            f"  {'host':<14}{size(memory.reshape(-1, topology.local_world_size).sum(1).max()):>10} on the fullest node"
+            "  "
+            f"{'host':<14}{size(memory.reshape(-1, topology.local_world_size).sum(1).max()):>10} "
+            "on the fullest node"
         )
     lines += ["", "Sent by a GPU in a step, on average"]
     traffic = _traffic(tables, network, model.head.padded, lengths, config, cluster.gpus, towers)
@@ -165,7 +174,8 @@ def _placement(tables: list[Json]) -> list[str]:
     for table in tables[:LISTED]:
         ranks = _ranges(sorted({rank for rank, _, _ in table["shards"]})) or "all"
         lines.append(
-            f"{table['group'] + ' ' + table['table']:<24}{table['rows']:>14,}{table['width']:>7}  {table['sharding']:<16}{ranks}"
+            f"{table['group'] + ' ' + table['table']:<24}{table['rows']:>14,}{table['width']:>7}  "
+            f"{table['sharding']:<16}{ranks}"
         )
     rest = sorted(table["sharding"] for table in tables[LISTED:])
     if rest:

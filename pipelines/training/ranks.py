@@ -64,8 +64,8 @@ def join_ranks(train: Train) -> Iterator[Ranks]:
     if train.device == "cuda" or (train.device == "auto" and torch.cuda.is_available()):
         if local_size > torch.cuda.device_count():
             raise UserError(
-                f"Each rank needs a GPU, and this machine has {torch.cuda.device_count()} for {local_size}. "
-                "Lower train.nproc, or set train.device=cpu."
+                f"Each rank needs a GPU, and this machine has {torch.cuda.device_count()} for "
+                f"{local_size}. Lower train.nproc, or set train.device=cpu."
             )
         device = torch.device("cuda", local_rank)
         torch.cuda.set_device(device)

@@ -129,7 +129,8 @@ def make_plan(
         plan = planner.plan(model, [sharder])
     except PlannerError as error:
         raise NoPlanError(
-            f"The tables do not fit on {ranks} ranks. `xdeepfm plan` sizes a cluster. The planner says: {str(error).strip().splitlines()[0]}"
+            f"The tables do not fit on {ranks} ranks. `xdeepfm plan` sizes a cluster. The planner "
+            f"says: {str(error).strip().splitlines()[0]}"
         ) from None
     for name, tables in model.tables.items():
         for table, weight in sharder.shardable_parameters(tables).items():

@@ -129,7 +129,8 @@ def _evaluate(engine: Engine, best: Checkpoint) -> Json:
     epoch = best.progress.step / engine.steps_per_epoch
     for split, metrics in results.items():
         log.info(
-            f"{split}: {describe_metrics(metrics)} on {metrics['rows']:,} rows, with the weights of epoch {epoch:.3g}"
+            f"{split}: {describe_metrics(metrics)} on {metrics['rows']:,} rows, with the weights "
+            f"of epoch {epoch:.3g}"
         )
     content = {**results, "best_step": best.progress.step, "best_epoch": epoch}
     engine.ranks.from_leader(

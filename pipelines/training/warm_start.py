@@ -25,7 +25,8 @@ class WarmStart:
         checkpoint = version and Checkpoint.read(state.checkpoint_url(folder, version.step))
         if not (version and checkpoint):
             raise UserError(
-                f"{storage.join(folder, 'checkpoints')} is damaged or gone. Roll back, or add --rebuild."
+                f"{storage.join(folder, 'checkpoints')} is damaged or gone. Roll back, or add "
+                "--rebuild."
             )
         return cls(checkpoint, version.rows_seen)
 

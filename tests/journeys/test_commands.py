@@ -6,6 +6,7 @@ import pty
 import shutil
 import subprocess
 import sys
+import termios
 import zipfile
 
 import pytest
@@ -94,6 +95,7 @@ def test_bank_marketing_from_init_alone(tmp_path):
 
 def test_a_terminal_gets_a_bar(clicks, tmp_path):
     screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (30, 100))
     words = [
         BIN / "xdeepfm",
         "train",
@@ -102,7 +104,7 @@ def test_a_terminal_gets_a_bar(clicks, tmp_path):
         "train.batch_size=50",
         "train.epochs=1",
     ]
-    subprocess.run(words, stdout=terminal, env=environment(COLUMNS="100", LINES="30"), check=True)
+    subprocess.run(words, stdout=terminal, env=environment(), check=True)
     shown = os.read(screen, 2**16).decode()
     assert "\repoch 1" in shown and "/51" in shown and "valid AUC" in shown
 
@@ -116,7 +118,7 @@ def test_a_terminal_gets_a_bar(clicks, tmp_path):
             ["run", "dataset.url=null", "data.label=click"],
             "has no column 'click', which data.label needs",
         ),
-        (["run", "dataset.url=null", "data.label=weight"], "'2' is not a binary label"),
+        (["run", "dataset.url=null", "data.label=weight"], "is not a binary label"),
         (["run", "dataset.min_count=3"], "dataset.min_count is 2 there and 3 here"),
         (
             ["train", "features.slot=null", "features.site.kind=categorical", "features.slot={}"],
@@ -159,7 +161,10 @@ def test_the_wrong_fbgemm_gets_one_line(tmp_path, monkeypatch):
 
 
 def test_help_imports_neither_torch_nor_spark():
-    script = "import sys; sys.modules.update(torch=None, pyspark=None); from xdeepfm.jobs.cli import main; main(['--help'])"
+    script = (
+        "import sys; sys.modules.update(torch=None, pyspark=None); from xdeepfm.jobs.cli import "
+        "main; main(['--help'])"
+    )
     assert "preprocess" in command(sys.executable, "-c", script).stdout
 
 

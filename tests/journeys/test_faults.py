@@ -140,5 +140,5 @@ def test_half_precision_tables_and_traffic(clicks, trained, tmp_path):
     options = ["train.table_dtype=float16", "train.communication=float16", "train.nproc=2"]
     command("xdeepfm", "run", clicks.config, f"output={tmp_path}", *options)
     found, expected = (Model(str(output)).tables["deep"] for output in (tmp_path, trained))
-    assert 0 < np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)
+    assert 0 < np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected)
     assert tensors(tmp_path)["tables/deep/item/weight"].dtype == torch.float16

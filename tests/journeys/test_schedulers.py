@@ -44,7 +44,10 @@ def test_airflow_promotes_a_day_and_skips_a_refused_one(config, tmp_path):
         AIRFLOW__CORE__LOAD_EXAMPLES="false",
         XDEEPFM_CONFIG=str(config),
         SPARK_OPTIONS="--master local[2] --conf spark.ui.enabled=false",
-        TORCHRUN_OPTIONS="--nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1",
+        TORCHRUN_OPTIONS=(
+            "--nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 "
+            "--local-addr=127.0.0.1"
+        ),
     )
     command(TOOLS / "airflow", "db", "migrate", env=env)
     for date in DATES[1:3]:
@@ -65,10 +68,8 @@ def test_slurm_promotes_a_day(config, tmp_path_factory, tmp_path):
     (home / "key").write_bytes(os.urandom(64))
     (home / "key").chmod(0o600)
     (home / "slurm.conf").write_text(
-        f"ClusterName=test\nSlurmctldHost={host}(127.0.0.1)\nSlurmUser=root\nAuthInfo=socket={home}/munge\n"
-        f"StateSaveLocation={home}\nSlurmdSpoolDir={home}\nSlurmctldPidFile={home}/a.pid\nSlurmdPidFile={home}/b.pid\n"
-        "ProctrackType=proctrack/linuxproc\nTaskPlugin=task/none\nMpiDefault=none\nSlurmdParameters=config_overrides\n"
-        f"NodeName={host} NodeAddr=127.0.0.1 CPUs=2\nPartitionName=all Nodes=ALL Default=YES State=UP\n"
+        f"ClusterName=test\nSlurmctldHost={host}(127.0.0.1)\nSlurmUser=root\nAuthInfo=socket={home}/munge\nStateSaveLocation={home}\nSlurmdSpoolDir={home}\nSlurmctldPidFile={home}/a.pid\nSlurmdPidFile={home}/b.pid\nProctrackType=proctrack/linuxproc\nTaskPlugin=task/none\nMpiDefault=none\nSlurmdParameters=config_overrides\nNodeName={host} "
+        "NodeAddr=127.0.0.1 CPUs=2\nPartitionName=all Nodes=ALL Default=YES State=UP\n"
     )
     env = environment(SLURM_CONF=str(home / "slurm.conf"), RANKS_PER_NODE="2")
     with contextlib.ExitStack() as stack:

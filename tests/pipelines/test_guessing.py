@@ -24,7 +24,7 @@ def test_kinds_and_what_is_left_out(tmp_path):
         rows.append({
             "line": n, "Outcome": "bought" if bought else "left", "userId": draw.randrange(40), "zip": f"0{draw.randrange(9)}",
             "price": f"{draw.random() * 90:.2f}".replace(".", ","), "tags": "|".join(draw.sample("abcdef", 2)),
-            "seen": f"{draw.randint(1, 28)}/03/2024 {draw.randrange(24)}:00", "country": "NO", "unused": "",
+            "seen": (f"{draw.randint(1, 28)}/03/2024 {draw.randrange(24)}:00"), "country": "NO", "unused": "",
             "paid": bought * (1 + n % 7), "a: b #${c}": draw.choice("xy"),
         })  # fmt: skip
     write_csv(tmp_path / "a.csv", rows, delimiter=";")
@@ -64,7 +64,7 @@ def test_a_file_sorted_by_its_label(tmp_path, monkeypatch):
         (
             lambda n: f"{n % 2} 0:{n % 5}:1 2:7:0.5 2:{n % 3}:1",
             "libffm",
-            {"0": "categorical", "2": "multi"},
+            {"0": "multi", "2": "multi"},
         ),
         (
             lambda n: f"{n % 2} {n % 5}:1 {9 + n % 3}:1",

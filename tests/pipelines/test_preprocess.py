@@ -292,7 +292,7 @@ def test_spark_and_the_scorer_encode_alike(tmp_path, one_rank, seed):
         {
             "label": draw.randrange(2), "n": n + 1, "c": word(), "x": number(),
             "m": "|".join(f"{word()}:{draw.random():.2f}" for _ in range(draw.randrange(5))),
-            "t": draw.choice(["", draw.randrange(10**9, 18 * 10**8), f"2024-0{draw.randint(1, 9)}-1{n % 9}T0{n % 7}:30:00+02:00"]),
+            "t": draw.choice(["", draw.randrange(10**9, 18 * 10**8), (f"2024-0{draw.randint(1, 9)}-1{n % 9}T0{n % 7}:30:00+02:00")]),
         }
         for n in range(600)
     ]  # fmt: skip
