@@ -4,7 +4,7 @@ DEVICE ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(DEVICE)
 
-.PHONY: install demo test test-cluster test-schedulers lint bench bench-preprocess
+.PHONY: docs install demo test test-cluster test-schedulers lint bench bench-preprocess
 
 install: $(INSTALLED)
 
@@ -53,3 +53,6 @@ bench: install .peers/installed
 
 bench-preprocess: install .peers/installed
 	$(BIN)/python benchmarks/preprocess.py --peers .peers/bin/python
+
+docs: install
+	$(BIN)/python docs/reference.py

@@ -63,10 +63,19 @@ class Job:
         env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         for node in range(nodes):
             launcher = [
-                sys.executable, "-P", "-m", "torch.distributed.run", f"--nnodes={nodes}", "--max-restarts=99",
-                "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1",
-                f"--rdzv-conf=is_host={int(node == 0)}", "-m", "xdeepfm.jobs.train",
-            ]  # fmt: skip
+                sys.executable,
+                "-P",
+                "-m",
+                "torch.distributed.run",
+                f"--nnodes={nodes}",
+                "--max-restarts=99",
+                "--rdzv-backend=c10d",
+                f"--rdzv-endpoint=127.0.0.1:{port}",
+                "--local-addr=127.0.0.1",
+                f"--rdzv-conf=is_host={int(node == 0)}",
+                "-m",
+                "xdeepfm.jobs.train",
+            ]
             with self.log.open("a") as log:
                 self.agents.append(
                     subprocess.Popen([*launcher, *self.words], stdout=log, stderr=log, env=env)

@@ -45,10 +45,17 @@ def main() -> None:
         used: dict[tuple[int, int], list[int]] = {}
         for buckets in (100, rows):
             words = [
-                "demo", "data.generate=20000", f"dataset.url={folder}/{buckets}", f"features.user.hash_buckets={buckets}",
-                "model.name=dnn", f"model.dim={DIM}", "train.epochs=1", "train.average=0",
-                "train.deep.optimizer=rowwise_adagrad", "train.table_sharding.user=row_wise",
-            ]  # fmt: skip
+                "demo",
+                "data.generate=20000",
+                f"dataset.url={folder}/{buckets}",
+                f"features.user.hash_buckets={buckets}",
+                "model.name=dnn",
+                f"model.dim={DIM}",
+                "train.epochs=1",
+                "train.average=0",
+                "train.deep.optimizer=rowwise_adagrad",
+                "train.table_sharding.user=row_wise",
+            ]
             peaks(["preprocess", *words, f"output={folder}"])
             for ranks in (1, 2):
                 with tempfile.TemporaryDirectory(dir=folder) as output:

@@ -52,7 +52,7 @@ def write_day(folder: Path, day: int, rows: int, shuffled: bool = False) -> None
 
 
 def retrain(config: Config, date: str, ranks: Ranks, **options: bool) -> float:
-    """The product's own cycle, with this process as the one rank. Returns training's CPU seconds."""
+    """The product's cycle, with this process as the one rank. Returns training's CPU seconds."""
     spent = []
 
     def train(attempt: Attempt) -> None:

@@ -36,10 +36,19 @@ def start_ranks(config: Config, module: str, *arguments: str) -> None:
     prctl = ctypes.CDLL(None).prctl
     with tempfile.TemporaryDirectory() as reports, chatter_to(storage.join(logs, "torchrun.log")):
         command = [
-            sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={ranks}",
-            "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", f"--log-dir={reports}",
-            "-m", module, *arguments,
-        ]  # fmt: skip
+            sys.executable,
+            "-P",
+            "-m",
+            "torch.distributed.run",
+            f"--nproc-per-node={ranks}",
+            "--rdzv-backend=c10d",
+            "--rdzv-endpoint=127.0.0.1:0",
+            "--local-addr=127.0.0.1",
+            f"--log-dir={reports}",
+            "-m",
+            module,
+            *arguments,
+        ]
         # If this process is killed outright, the ranks are told to save and leave.
         child = subprocess.Popen(
             command,

@@ -19,7 +19,8 @@ def run(arguments: argparse.Namespace) -> None:
         start = "warm" if plan.warm else "cold"
         print(
             f"{'*' if name == current else ' '} "
-            f"{name:<19}{start:<7}{metrics['auc']:<8.4f}{metrics['logloss']:<9.4f}{plan.parent or '-'}"
+            f"{name:<19}{start:<7}{metrics['auc']:<8.4f}{metrics['logloss']:<9.4f}"
+            f"{plan.parent or '-'}"
         )
     for day in registry.days_before("9999", 14)[::-1]:
         if day.faults or day.outcome == "refused":

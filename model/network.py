@@ -25,7 +25,7 @@ class Field:
 
 @dataclass
 class TableGroup:
-    """Tables of one width and one optimiser. The network never holds them: it is given their output."""
+    """Tables of one width and one optimiser. The network is given only their output."""
 
     width: int
     optimizer: str  # "wide" or "deep": a section of `train`

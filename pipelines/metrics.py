@@ -1,4 +1,4 @@
-"""Ranking and calibration metrics in bounded memory. They do not depend on the order of the rows."""
+"""Ranking and calibration metrics in bounded memory, whatever the order of the rows."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""With the identity activation the CIN is a polynomial, and its output weights fold into its layers.
+"""With the identity activation the CIN is a polynomial, and its head folds into its layers.
 
 docs/cin.md has the algebra. The fold is made of ordinary tensor operations on the paper's
 parameters, so autograd carries the gradient back through it.
@@ -42,7 +42,7 @@ def chain(layers: Sequence[Layer]) -> list[Tensor]:
 
 
 def multiply_adds(sizes: Sequence[int], columns: int) -> dict[str, int]:
-    """The forward cost of each order of evaluation. `sizes` is m, then the maps that are passed on."""
+    """The forward cost of each order of evaluation. `sizes` is m, then the maps passed on."""
     m, depth = sizes[0], len(sizes)
     pairs = pair_count(m)
     layers = [sizes[k] * (pairs if k == 1 else sizes[k - 1] * m) for k in range(1, depth)]

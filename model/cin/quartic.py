@@ -1,4 +1,4 @@
-"""A quartic form with each monomial once: the sum of C[ij, kl] x_i x_j x_k x_l over i <= j <= k <= l.
+"""A quartic with each monomial once: the sum of C[ij, kl] x_i x_j x_k x_l, i <= j <= k <= l.
 
 With the left pairs in the order of j and the right pairs in the order of k, C is a staircase that
 fills a sixth of its square. It is multiplied in steps of a few fields.

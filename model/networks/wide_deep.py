@@ -1,4 +1,4 @@
-"""Wide & Deep (Cheng et al., 2016). Its preset trains the wide part by FTRL, the rest by AdaGrad."""
+"""Wide & Deep (Cheng et al., 2016). Its preset pairs FTRL (wide) with AdaGrad (deep)."""
 
 from torch import Tensor
 

@@ -20,7 +20,7 @@ MEMBERS = 32  # of a multi-valued field, each a yes-or-no input
 
 
 def choose_inputs(config: Config, dataset: Manifest) -> list[Json]:
-    """Each input is a feature's `value`, its `id` among some categories, or one `member` of its bag."""
+    """An input is a feature's `value`, its `id` as a category, or one `member` of its bag."""
     inputs: list[Json] = []
     for name in config.model.trees.fields or [
         name for name, f in config.features.items() if f.kind != "cross"
@@ -55,7 +55,7 @@ def input_matrix(rows: pa.RecordBatch, inputs: list[Json]) -> Array:
 class Forest:
     """A tree maps node numbers to splits. The root is 1, and the children of n are 2n and 2n + 1.
 
-    A row goes left if its input is at most `threshold`, or is in `left`. Below a leaf it goes on left.
+    A row goes left if its input is at most `threshold` or in `left`, and below a leaf.
     """
 
     def __init__(self, description: Json) -> None:

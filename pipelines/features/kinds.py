@@ -36,7 +36,7 @@ Fitted = dict[str, Any]  # what a numeric feature learns from the training rows
 
 @dataclass
 class Bag:
-    """A field's ids, row after row. No lengths means one id a row; no weights means weights of 1."""
+    """A field's ids, row after row. By default a row has one id, of weight 1."""
 
     ids: Array
     lengths: Array | None = None

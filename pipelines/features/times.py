@@ -1,4 +1,4 @@
-"""Times as seconds since 1970. A time with an offset is moved to UTC; one without is left as it is."""
+"""Times as seconds since 1970. One with an offset is moved to UTC; others are left as they are."""
 
 import re
 from datetime import UTC, datetime

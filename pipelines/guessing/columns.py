@@ -19,7 +19,8 @@ from xdeepfm.pipelines.storage import Json
 GIVES_AWAY = 0.98  # the AUC of a column alone
 SUSPECT = 0.8
 _ID = re.compile(
-    r"(^|[\W_])(id|uid|uuid|key|code|zip|zipcode|postcode|sku|index)$|^(user|item|ad|app|site|row|unnamed: 0)$",
+    r"(^|[\W_])(id|uid|uuid|key|code|zip|zipcode|postcode|sku|index)$"
+    r"|^(user|item|ad|app|site|row|unnamed: 0)$",
     re.IGNORECASE,
 )
 _TIME = re.compile(r"time|date|hour|(^|_)(ts|at)$", re.IGNORECASE)
@@ -56,7 +57,7 @@ def _share(text: Text, pattern: str) -> float:
 
 
 def find_decimal(columns: dict[str, pa.Array], data: Data) -> str | None:
-    """A mark is named only if the sample has commas in numbers, and one reading fits more of them."""
+    """A mark is named only if numbers have commas, and one reading fits more of them."""
     unread = dict.fromkeys([None, ".", ","], 0)
     for name, column in columns.items():
         text = to_text(column, name)
@@ -205,7 +206,7 @@ def _times(name: str, column: pa.Array, text: Text, data: Data) -> Guess | None:
 
 
 def _strength(signal: Array | Text, labels: Array) -> float:
-    """A column's AUC alone. A category is scored by the label rate of its other half of the rows."""
+    """A column's AUC alone. A category is scored by its label rate in the other half of rows."""
     if isinstance(signal, Text):
         codes, half = signal.index + 1, np.random.default_rng(0).random(len(labels)) < 0.5
         values: Array = np.empty(len(labels))

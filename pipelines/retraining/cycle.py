@@ -1,4 +1,4 @@
-"""A date's stages, in order. Each imports only what it needs, so they can run on different machines."""
+"""A date's stages, in order. Each imports only what it needs, so it can run apart."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -31,11 +31,9 @@ def retrain(
             log.info("%s has been promoted already. There is nothing to do.", date)
             return
         plan = attempt.plan
+        used = [day + " (its held-out rows)" * (part == "held") for day, part in plan.days.items()]
         start = f"warm from {plan.parent}" if plan.warm else "cold"
-        log.info(
-            f"{date}: starting {start}, on "
-            f"{', '.join(day + ' (its held-out rows)' * (part == 'held') for day, part in plan.days.items())}."
-        )
+        log.info(f"{date}: starting {start}, on {', '.join(used)}.")
         if "preprocess" in stages and not attempt.judged():
             from xdeepfm.pipelines.spark.preprocess import preprocess
 

@@ -76,7 +76,7 @@ class Scored:
 def score_rows(
     config: Config, files: FileSet, models: Sequence["Model"], only_test: bool
 ) -> Scored:
-    """Each model reads the same raw rows in its own way. Pieces are drawn until there are enough rows."""
+    """Each model reads the same raw rows in its own way. Pieces are drawn as needed."""
     job = Job.of(replace(config, data=replace(config.data, keep_negatives=1.0)), [files])
     job.also = frozenset(
         name for model in models for name in Encoder(config.data, model.config.features).columns()

@@ -1,4 +1,4 @@
-"""Versions, the record of each day, and which version is current. Changes are made under the lock."""
+"""Versions, the record of each day, and which version is current. Changes need the lock."""
 
 import dataclasses
 from dataclasses import dataclass

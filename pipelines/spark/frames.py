@@ -44,7 +44,7 @@ def runs(
 def for_each_group(
     frame: DataFrame, columns: list[str], groups: int, task: GroupTask, schema: str
 ) -> DataFrame:
-    """Gives `task` the rows of each value of `columns[0]`, from 0 up, sorted by the other columns."""
+    """Gives `task` the rows of each value of `columns[0]`, from 0 up, sorted by the others."""
 
     def run(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for value, group in runs(batches, columns[0]):

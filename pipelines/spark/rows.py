@@ -30,7 +30,7 @@ class FileSet:
     name: str
     given: str  # the split that the config names them for
     files: list[File]
-    # For the rows that fall in train, valid and test: where they go, and whether they add to the counts.
+    # For the rows that fall in train, valid and test: where they go, and if they are counted.
     fates: tuple[int, ...] = (TRAIN, VALID, TEST)
     counted: tuple[bool, ...] = (True, True, True)
     cuts: list[float] = field(default_factory=list)  # the times at which valid and test start

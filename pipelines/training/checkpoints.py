@@ -71,7 +71,7 @@ class Checkpoints:
         return found
 
     def save(self, parts: Parts, progress: Progress) -> None:
-        """Training stops for the write to a local disk. Checksums and the upload follow in a thread."""
+        """Training waits only for a local disk. Checksums and the upload follow in a thread."""
         self.wait()
         url = state.checkpoint_url(self.config.output, progress.step)
         checkpoint = Checkpoint(

@@ -51,7 +51,7 @@ class Progress:
         return self.step >= last_step or self.misses >= train.patience
 
     def record(self, metrics: Json, train: Train) -> None:
-        """Takes a validation's result. Without both classes there is no AUC, and logloss decides."""
+        """Takes a validation's result. With one class there is no AUC, and logloss decides."""
         score = (
             metrics["auc"]
             if train.monitor == "auc" and metrics["auc"] is not None

@@ -37,7 +37,7 @@ class WarmStart:
     def apply(self, engine: Engine) -> None:
         """Takes the weights that were exported, and the optimisers' state. Averaging starts anew.
 
-        A new value was unknown until now, so its row starts as the unknown row, and no prediction moves.
+        A new value was unknown until now. Its row starts as that one, so no prediction moves.
         """
         reader, wanted, grown = Reader(self.checkpoint.url), [], []
         for kernel in engine.optimizer.kernels:

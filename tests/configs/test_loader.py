@@ -1,4 +1,7 @@
+import runpy
+
 import pytest
+from support import ROOT
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.loader import PRESETS, dump_config, load_config, preset_names
@@ -114,3 +117,8 @@ def test_secrets_are_not_saved():
     config = load_config("demo", overrides)
     assert config.storage == {"s3": {"secret": "hunter2", "anon": False}}
     assert "hunter2" not in dump_config(config) and "anon: false" in dump_config(config)
+
+
+def test_the_reference_is_up_to_date():
+    reference = runpy.run_path(str(ROOT / "docs/reference.py"))["reference"]
+    assert (ROOT / "docs/config.md").read_text() == reference(), "run `make docs`"

@@ -177,10 +177,19 @@ def test_two_hosts_survive_an_s3_outage_a_partition_and_losing_one(clicks, netwo
     def node(number, timeout):
         """A host has a /tmp of its own, so it cannot see the test's files or the other host's."""
         launcher = [
-            BIN / "torchrun", "--nnodes=1:2", "--max-restarts=9", "--rdzv-backend=c10d", "--rdzv-endpoint=10.77.0.2:29400",
-            f"--rdzv-conf=is_host={int(number == 0)},last_call_timeout=8", f"--local-addr=10.77.0.{number + 2}",
-            "-m", "xdeepfm.jobs.train", "s3://bucket/config.yaml", "output=s3://bucket/run", "dataset.url=s3://bucket/dataset",
-        ]  # fmt: skip
+            BIN / "torchrun",
+            "--nnodes=1:2",
+            "--max-restarts=9",
+            "--rdzv-backend=c10d",
+            "--rdzv-endpoint=10.77.0.2:29400",
+            f"--rdzv-conf=is_host={int(number == 0)},last_call_timeout=8",
+            f"--local-addr=10.77.0.{number + 2}",
+            "-m",
+            "xdeepfm.jobs.train",
+            "s3://bucket/config.yaml",
+            "output=s3://bucket/run",
+            "dataset.url=s3://bucket/dataset",
+        ]
         private = ["sh", "-c", 'mount -t tmpfs tmpfs "$0" && cd "$0" && exec "$@"', tmp_path.parent]
         return running(
             [*hosts[number], *private, *launcher, *settings, f"train.timeout={timeout}"],

@@ -67,10 +67,23 @@ def test_slurm_promotes_a_day(config, tmp_path_factory, tmp_path):
     inside, home = [ip, "netns", "exec", name], tmp_path_factory.mktemp("slurm")
     (home / "key").write_bytes(os.urandom(64))
     (home / "key").chmod(0o600)
-    (home / "slurm.conf").write_text(
-        f"ClusterName=test\nSlurmctldHost={host}(127.0.0.1)\nSlurmUser=root\nAuthInfo=socket={home}/munge\nStateSaveLocation={home}\nSlurmdSpoolDir={home}\nSlurmctldPidFile={home}/a.pid\nSlurmdPidFile={home}/b.pid\nProctrackType=proctrack/linuxproc\nTaskPlugin=task/none\nMpiDefault=none\nSlurmdParameters=config_overrides\nNodeName={host} "
-        "NodeAddr=127.0.0.1 CPUs=2\nPartitionName=all Nodes=ALL Default=YES State=UP\n"
-    )
+    settings = {
+        "ClusterName": "test",
+        "SlurmctldHost": f"{host}(127.0.0.1)",
+        "SlurmUser": "root",
+        "AuthInfo": f"socket={home}/munge",
+        "StateSaveLocation": home,
+        "SlurmdSpoolDir": home,
+        "SlurmctldPidFile": home / "a.pid",
+        "SlurmdPidFile": home / "b.pid",
+        "ProctrackType": "proctrack/linuxproc",
+        "TaskPlugin": "task/none",
+        "MpiDefault": "none",
+        "SlurmdParameters": "config_overrides",
+        "NodeName": f"{host} NodeAddr=127.0.0.1 CPUs=2",
+        "PartitionName": "all Nodes=ALL Default=YES State=UP",
+    }
+    (home / "slurm.conf").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
     env = environment(SLURM_CONF=str(home / "slurm.conf"), RANKS_PER_NODE="2")
     with contextlib.ExitStack() as stack:
         command(ip, "netns", "add", name)

@@ -124,8 +124,24 @@ def test_the_tables_really_were_split(kind, two_ranks, clicks):
 def test_a_run_continues_on_other_ranks_under_another_plan(two_ranks, clicks, train_here, tmp_path):
     four = "train.epochs=4", "train.patience=9"
     train_here(tmp_path / "unbroken", *four)
-    launch(3, clicks, [[f"output={tmp_path / 'moved'}", "train.patience=9", "train.epochs=1", "train.sharding=column_wise"],
-                       [f"output={tmp_path / 'moved'}", "train.patience=9", "train.epochs=3", "train.sharding=row_wise"]])  # fmt: skip
+    launch(
+        3,
+        clicks,
+        [
+            [
+                f"output={tmp_path / 'moved'}",
+                "train.patience=9",
+                "train.epochs=1",
+                "train.sharding=column_wise",
+            ],
+            [
+                f"output={tmp_path / 'moved'}",
+                "train.patience=9",
+                "train.epochs=3",
+                "train.sharding=row_wise",
+            ],
+        ],
+    )
     train_here(tmp_path / "moved", *four)
     assert_same_weights(tmp_path / "moved", tmp_path / "unbroken")
 

@@ -88,12 +88,25 @@ def test_a_printed_number_is_read_back(number, layout):
 @pytest.mark.parametrize(
     ("text", "decimal", "value"),
     [
-        ("1,234.5", None, 1234.5), ("1,234,567", None, 1234567), ("1 234", None, 1234), ("1,234", ".", 1234),
-        ("1,234", ",", 1.234), ("1.234,5", ",", 1234.5), ("\u22123", None, -3), ("(3.5)", None, -3.5),
-        ("-$5", None, -5), ("5 €", None, 5), ("12%", None, 0.12), (".5", None, 0.5), ("TRUE", None, 1),
-        ("N/A", None, math.nan), ("-inf", None, math.nan), ("1e999", None, math.nan), ("", None, math.nan),
+        ("1,234.5", None, 1234.5),
+        ("1,234,567", None, 1234567),
+        ("1 234", None, 1234),
+        ("1,234", ".", 1234),
+        ("1,234", ",", 1.234),
+        ("1.234,5", ",", 1234.5),
+        ("\u22123", None, -3),
+        ("(3.5)", None, -3.5),
+        ("-$5", None, -5),
+        ("5 €", None, 5),
+        ("12%", None, 0.12),
+        (".5", None, 0.5),
+        ("TRUE", None, 1),
+        ("N/A", None, math.nan),
+        ("-inf", None, math.nan),
+        ("1e999", None, math.nan),
+        ("", None, math.nan),
     ],
-)  # fmt: skip
+)
 def test_spellings_of_numbers(text, decimal, value):
     numbers, problems = read(to_numbers, [text], decimal=decimal)
     np.testing.assert_equal((numbers[0], dict(problems)), (value, {}))
@@ -116,11 +129,22 @@ def test_doubtful_numbers_are_not_guessed(text, reason):
 @pytest.mark.parametrize(
     "cell",
     [
-        "2024-03-05 14:07:00", "2024-03-05T15:07+01:00", "2024-03-05T14:07:00.000Z", "2024/3/5 14:07", "5.3.2024 14:07",
-        "5-Mar-2024 2:07 PM", "Tuesday, March 5th, 2024 14:07 UTC", "05/Mar/2024:09:07:00 -0500", "1709647620",
-        "1709647620000", "20240305140700", 1709647620, 1709647620.0, datetime(2024, 3, 5, 14, 7),
+        "2024-03-05 14:07:00",
+        "2024-03-05T15:07+01:00",
+        "2024-03-05T14:07:00.000Z",
+        "2024/3/5 14:07",
+        "5.3.2024 14:07",
+        "5-Mar-2024 2:07 PM",
+        "Tuesday, March 5th, 2024 14:07 UTC",
+        "05/Mar/2024:09:07:00 -0500",
+        "1709647620",
+        "1709647620000",
+        "20240305140700",
+        1709647620,
+        1709647620.0,
+        datetime(2024, 3, 5, 14, 7),
     ],
-)  # fmt: skip
+)
 def test_spellings_of_a_time(cell):
     assert read(to_times, [cell], None)[0].tolist() == [1709647620]
 
@@ -164,11 +188,18 @@ def test_parts_of_a_time(moment):
 @pytest.mark.parametrize(
     ("cells", "options"),
     [
-        (["1", "0"], {}), (["+1", "-1"], {}), (["1.0", "0.0"], {}), (["True", "FALSE"], {}), ([" Yes", "no"], {}),
-        ([True, False], {}), ([1.0, 0.0], {}), (["click", "view"], {"positive": ["Click"]}), (["4", "3.5"], {"threshold": 4}),
+        (["1", "0"], {}),
+        (["+1", "-1"], {}),
+        (["1.0", "0.0"], {}),
+        (["True", "FALSE"], {}),
+        ([" Yes", "no"], {}),
+        ([True, False], {}),
+        ([1.0, 0.0], {}),
+        (["click", "view"], {"positive": ["Click"]}),
+        (["4", "3.5"], {"threshold": 4}),
         (["0", "1"], {"positive": ["0"]}),
     ],
-)  # fmt: skip
+)
 def test_labels(cells, options):
     (labels, _), problems = read(to_labels, cells, **options)
     assert (labels.tolist(), problems) == ([True, False], {})

@@ -21,18 +21,32 @@ def test_kinds_and_what_is_left_out(tmp_path):
     draw, rows = random.Random(0), []
     for n in range(600):
         bought = draw.random() < 0.3
-        rows.append({
-            "line": n, "Outcome": "bought" if bought else "left", "userId": draw.randrange(40), "zip": f"0{draw.randrange(9)}",
-            "price": f"{draw.random() * 90:.2f}".replace(".", ","), "tags": "|".join(draw.sample("abcdef", 2)),
-            "seen": (f"{draw.randint(1, 28)}/03/2024 {draw.randrange(24)}:00"), "country": "NO", "unused": "",
-            "paid": bought * (1 + n % 7), "a: b #${c}": draw.choice("xy"),
-        })  # fmt: skip
+        rows.append(
+            {
+                "line": n,
+                "Outcome": "bought" if bought else "left",
+                "userId": draw.randrange(40),
+                "zip": f"0{draw.randrange(9)}",
+                "price": f"{draw.random() * 90:.2f}".replace(".", ","),
+                "tags": "|".join(draw.sample("abcdef", 2)),
+                "seen": (f"{draw.randint(1, 28)}/03/2024 {draw.randrange(24)}:00"),
+                "country": "NO",
+                "unused": "",
+                "paid": bought * (1 + n % 7),
+                "a: b #${c}": draw.choice("xy"),
+            }
+        )
     write_csv(tmp_path / "a.csv", rows, delimiter=";")
     config, text = inferred(tmp_path / "a.csv", "outcome")
     assert {name: feature.kind for name, feature in config.features.items()} == {
-        "userId": "categorical", "zip": "categorical", "price": "numeric", "tags": "multi",
-        "seen_hour": "time", "seen_weekday": "time", "a: b #${c}": "categorical",
-    }  # fmt: skip
+        "userId": "categorical",
+        "zip": "categorical",
+        "price": "numeric",
+        "tags": "multi",
+        "seen_hour": "time",
+        "seen_weekday": "time",
+        "a: b #${c}": "categorical",
+    }
     data = config.data
     assert (data.separator, data.decimal, data.label, data.positive, data.ids) == (
         ";",

@@ -55,9 +55,13 @@ def test_vocabularies_come_from_the_training_rows(tmp_path):
     config = config_for(tmp_path, rows, features, valid=valid, test=valid)
     manifest = preprocess(config)
     assert read_vocabulary(config.dataset_url) == {
-        ("city", "b"): (6, 2), ("city", "a"): (5, 3), ("city", "c"): (3, 4), ("city", "d"): (2, None),
-        ("id", big[1]): (9, 2), ("id", big[0]): (5, 3),
-    }  # fmt: skip
+        ("city", "b"): (6, 2),
+        ("city", "a"): (5, 3),
+        ("city", "c"): (3, 4),
+        ("city", "d"): (2, None),
+        ("id", big[1]): (9, 2),
+        ("id", big[0]): (5, 3),
+    }
     assert sorted(read_split(config.dataset_url, "valid")["ids:city"].to_pylist()) == [0, 1, 1, 3]
     city = manifest.fields["city"]
     assert (
@@ -290,21 +294,39 @@ def test_spark_and_the_scorer_encode_alike(tmp_path, one_rank, seed):
 
     rows = [
         {
-            "label": draw.randrange(2), "n": n + 1, "c": word(), "x": number(),
+            "label": draw.randrange(2),
+            "n": n + 1,
+            "c": word(),
+            "x": number(),
             "m": "|".join(f"{word()}:{draw.random():.2f}" for _ in range(draw.randrange(5))),
-            "t": draw.choice(["", draw.randrange(10**9, 18 * 10**8), (f"2024-0{draw.randint(1, 9)}-1{n % 9}T0{n % 7}:30:00+02:00")]),
+            "t": draw.choice(
+                [
+                    "",
+                    draw.randrange(10**9, 18 * 10**8),
+                    (f"2024-0{draw.randint(1, 9)}-1{n % 9}T0{n % 7}:30:00+02:00"),
+                ]
+            ),
         }
         for n in range(600)
-    ]  # fmt: skip
+    ]
     bag = {"kind": "multi", "column": "m", "weight_separator": ":"}
     features = {
-        "c": {}, "hashed": {"column": "c", "hash_buckets": 7}, "m": bag,
-        "shared": {**bag, "share": "c", "pooling": "mean", "max_length": 2}, "hashed_bag": {**bag, "share": "hashed"},
-        **{name: {"kind": "numeric", "column": "x", "encoding": name} for name in ("scaled", "log", "quantile", "log_squared", "interpolated")},
+        "c": {},
+        "hashed": {"column": "c", "hash_buckets": 7},
+        "m": bag,
+        "shared": {**bag, "share": "c", "pooling": "mean", "max_length": 2},
+        "hashed_bag": {**bag, "share": "hashed"},
+        **{
+            name: {"kind": "numeric", "column": "x", "encoding": name}
+            for name in ("scaled", "log", "quantile", "log_squared", "interpolated")
+        },
         "edges": {"kind": "numeric", "column": "x", "encoding": "edges", "edges": [-3, 0, 1000]},
-        **{part: {"kind": "time", "column": "t", "part": part} for part in ("hour", "weekday", "month")},
+        **{
+            part: {"kind": "time", "column": "t", "part": part}
+            for part in ("hour", "weekday", "month")
+        },
         "cross": {"kind": "cross", "of": ["c", "m", "log", "hour"]},
-    }  # fmt: skip
+    }
     config = config_for(tmp_path, rows, features, weight="n")
     config.train.epochs, config.train.device = 1, "cpu"
     assert preprocess(config).rows["written"] == 600

@@ -125,7 +125,8 @@ def test_pieces_hold_each_row_once(tmp_path, monkeypatch, size, quote):
 
 def test_json_lines(tmp_path):
     content = (
-        '{"id": 18446744073709551617, "Tags": ["a", 2], "w": {"x": 0.5}, "geo": {"city": "Oslo"}}\n\n'
+        '{"id": 18446744073709551617, "Tags": ["a", 2], '
+        ' "w": {"x": 0.5}, "geo": {"city": "Oslo"}}\n\n'
         '{"id": 7.0, "Tags": null, "w": ["y"]}\n[1]\n{"id": true, "Tags": [[1]]}\n' + "[" * 10**5
     )
     assert rows_of(tmp_path / "a", content, ["id", "tags", "w", "geo.city"], format="jsonl") == [
