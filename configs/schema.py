@@ -61,7 +61,9 @@ class Data:
     weight: str | None = option(None, "A column of sample weights, for the loss and the metrics.")
     group: str | None = option(None, "A column, such as the user, by which GAUC groups rows.")
     ids: list[str] = option([], "Columns that `predict` copies to its result.")
-    separator: str | None = option(None, "Between CSV columns. Null finds `,` `;` tab or `|`.")
+    separator: str | None = option(
+        None, "Between CSV columns. It is tried before `,` `;` tab and `|`."
+    )
     columns: list[str] | None = option(None, "Column names, for CSV files with no header.")
     quoted: bool = option(True, 'Whether `"` quotes CSV values. If false it is plain text.')
     encoding: str = option("utf-8", "The encoding of text files.")
@@ -313,7 +315,11 @@ class Checks:
 
 @dataclass
 class Gate:
-    auc: float = option(0.002, "How far the candidate's AUC may be below the current model's.")
+    auc: float = option(
+        0.002,
+        "How far the candidate's AUC may be below the current model's, or a first version's "
+        "interval below 0.5.",
+    )
     logloss: float = option(0.002, "How far its logloss may be above.")
     calibration: float = option(
         0.1, "How far its predicted over observed positives may be from 1, beyond chance.", least=0

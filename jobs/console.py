@@ -1,6 +1,7 @@
 """What a command prints: progress to stdout, warnings and errors to stderr, chatter to a file."""
 
 import contextlib
+import io
 import logging
 import os
 import re
@@ -29,6 +30,8 @@ class _Handler(logging.Handler):
 
 
 def show_progress(quiet: bool = False) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     logger = logging.getLogger("xdeepfm")
     logger.handlers, logger.propagate = [_Handler()], False
     logger.setLevel(logging.ERROR if quiet else logging.INFO)

@@ -108,9 +108,7 @@ def clicks(spark, tmp_path_factory):
         yaml.safe_dump({"base": str(folder / "base.yaml"), "model": {"name": "xdeepfm"}})
     )
     manifest = preprocess(load_config(str(path)))
-    return SimpleNamespace(
-        config=str(path), url=tree["dataset"]["url"], manifest=manifest, tree=tree, **paths
-    )
+    return SimpleNamespace(config=str(path), url=tree["dataset"]["url"], manifest=manifest, **paths)
 
 
 @pytest.fixture(scope="session")

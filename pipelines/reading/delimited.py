@@ -42,13 +42,15 @@ def head(url: str, data: Data) -> list[str]:
     """A file's first lines."""
     first = next(text_files.read_lines(Piece(url), data.encoding, HEAD), None)
     lines = first.text.to_pylist() if first else []
-    if any("\0" in line for line in lines[:2]) or (lines and lines[0].startswith(("PAR1", "PK\3"))):
+    if any("\0" in line for line in lines[:1]) or (lines and lines[0].startswith(("PAR1", "PK\3"))):
         raise UserError(f"{url} is not {data.encoding} text. Check data.format and data.encoding.")
     return lines
 
 
 def separators(data: Data) -> Sequence[str]:
-    return [data.separator.replace("\\t", "\t")] if data.separator else SEPARATORS
+    """The configured one wins a tie, but a file that was saved again may have another."""
+    given = [data.separator.replace("\\t", "\t")] if data.separator else []
+    return list(dict.fromkeys([*given, *SEPARATORS]))
 
 
 def split_line(line: str, separator: str, quoted: bool) -> list[str]:
@@ -206,9 +208,7 @@ def _columns(
     offsets = cells.offsets.to_numpy()
     starts, counts = offsets[:-1][keep], np.diff(offsets)[keep]
     bad = counts != width
-    problems.add(
-        np.flatnonzero(bad), lambda row: f"{counts[row]} columns where {width} are expected"
-    )
+    problems.add(np.flatnonzero(bad), lambda row: f"expected {width} columns, found {counts[row]}")
     mask = bad if bad.any() else None
     return {
         name: cells.values.take(pa.array(starts + at, mask=mask)) for name, at in positions.items()

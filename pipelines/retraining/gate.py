@@ -46,7 +46,7 @@ def compare(scored: Scored, limits: Gate) -> Json:
                 f"its logloss is {new['logloss']:.4f} against {old['logloss']:.4f} "
                 f"(retrain.gate.logloss allows {limits.logloss:g} more)"
             )
-    elif new["auc_interval"][0] <= 0.5:
+    elif new["auc_interval"][0] <= 0.5 - limits.auc:
         reasons.append(f"its AUC of {new['auc']:.4f} could be chance")
     if error > allowed:
         reasons.append(

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import IO
 
@@ -62,6 +63,7 @@ def predict(model_url: str, source: str, result: str, max_rejected: float | None
     allowed = model.config.data.max_rejected if max_rejected is None else max_rejected
     rows, unread = 0, 0
     examples: list[str] = []
+    filled: Counter[str] = Counter()
     with (
         storage.create(result) as output,
         _writer(output, result, result_schema(model.config.data)) as write,
@@ -70,6 +72,8 @@ def predict(model_url: str, source: str, result: str, max_rejected: float | None
             line = 1
             for records, data in read_piece(model, Piece(file.url)):
                 write(score(model, records, data))
+                for name, column in records.columns.items():
+                    filled[name] += len(column) - column.null_count
                 for row in sorted(records.problems)[: 3 - len(examples)]:
                     examples.append(
                         f"\n  {file.url} line {line + records.lines[row]}: {records.problems[row]}"
@@ -89,6 +93,8 @@ def predict(model_url: str, source: str, result: str, max_rejected: float | None
             f"{unread:,} rows cannot be read, and have no probability. For "
             f"example:{''.join(examples)}"
         )
+    if rows and (absent := [name for name, count in filled.items() if not count]):
+        log.warning("No row has a value for %s.", ", ".join(map(repr, absent)))
     if model.unknown:
         log.info(
             "Unknown values: %s.",

@@ -1,7 +1,6 @@
 """Against a real S3 server, from this machine and from hosts in network namespaces."""
 
 import contextlib
-import json
 import os
 import sys
 import time
@@ -23,6 +22,8 @@ from support import (
     torchrun,
     wait_until,
 )
+
+from xdeepfm.configs.loader import dump_config, load_config
 
 pytestmark = pytest.mark.cluster
 KEYS = {
@@ -197,7 +198,7 @@ def test_two_hosts_survive_an_s3_outage_a_partition_and_losing_one(clicks, netwo
             env | {"TMPDIR": str(tmp_path.parent)},
         )
 
-    (tmp_path / "config.yaml").write_text(json.dumps(clicks.tree))
+    (tmp_path / "config.yaml").write_text(dump_config(load_config(clicks.config)))
     with contextlib.ExitStack() as server, contextlib.ExitStack() as nodes:
         server.enter_context(s3_server(tmp_path, "10.77.0.1:9000", hub))
         copy("put", clicks.url, "bucket/dataset")
@@ -242,7 +243,7 @@ def test_retraining_on_s3(tmp_path):
     address = f"127.0.0.1:{free_port()}"
     env = environment(**KEYS, FSSPEC_S3_ENDPOINT_URL=f"http://{address}")
     for day in range(3):
-        write_day(tmp_path, day, 6000, shuffled=day == 1)
+        write_day(tmp_path, day, 20_000, shuffled=day == 1)
     words = [
         "xdeepfm",
         "retrain",
@@ -270,4 +271,4 @@ def test_retraining_on_s3(tmp_path):
             tmp_path / "p.csv",
             env=env,
         )
-    assert len(probabilities(tmp_path / "p.csv")) == 6000
+    assert len(probabilities(tmp_path / "p.csv")) == 20_000

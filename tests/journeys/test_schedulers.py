@@ -17,8 +17,8 @@ TOOLS = ROOT / ".schedulers/bin"
 
 @pytest.fixture
 def config(tmp_path):
-    write_day(tmp_path, 0, 6000)
-    write_day(tmp_path, 1, 6000, shuffled=True)
+    write_day(tmp_path, 0, 20_000)
+    write_day(tmp_path, 1, 20_000, shuffled=True)
     data = {"generate": None, "train": f"{tmp_path}/{{date}}.csv", "valid": None, "test": None}
     tree = {
         "base": "demo",

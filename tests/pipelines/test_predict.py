@@ -75,6 +75,14 @@ def test_an_unreadable_row_keeps_its_place(trained, rows, tmp_path):
     ]
 
 
+def test_a_key_that_no_json_row_has_is_named(trained, rows, tmp_path, caplog):
+    (tmp_path / "a.jsonl").write_text(
+        json.dumps({key: value for key, value in rows[0].items() if key != "slot"})
+    )
+    scored(trained, tmp_path, tmp_path / "a.jsonl")
+    assert "No row has a value for 'slot'" in caplog.text
+
+
 def test_an_id_is_no_formula(trained, rows, tmp_path):
     scored(
         trained,

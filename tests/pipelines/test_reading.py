@@ -50,6 +50,11 @@ def test_a_file_as_people_save_it(tmp_path, content):
     assert rows_of(tmp_path / "a.csv", content) == ROWS
 
 
+def test_a_configured_separator_is_tried_first(tmp_path):
+    for separator in ("::", ";"):
+        assert rows_of(tmp_path / "a", CLEAN.replace(",", separator), separator="::") == ROWS
+
+
 def test_gzip_and_other_encodings(tmp_path):
     assert rows_of(tmp_path / "a.csv.gz", gzip.compress(CLEAN.encode())) == ROWS
     assert rows_of(tmp_path / "a.csv", CLEAN.encode("utf-16"), encoding="utf-16") == ROWS
@@ -76,7 +81,7 @@ def test_a_bad_row_costs_only_itself(tmp_path):
         tmp_path / "a", 'label,user id,city\n1,"7,a\n1,8\n1,9,b,c\n0,5" disk,"d"\n0,6,e\n'
     )
     assert "quote is not closed" in found[0]
-    assert found[1:3] == ["2 columns where 3 are expected", "4 columns where 3 are expected"]
+    assert found[1:3] == ["expected 3 columns, found 2", "expected 3 columns, found 4"]
     assert found[3:] == [("0", '5" disk', "d"), ("0", "6", "e")]
 
 
