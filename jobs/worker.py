@@ -51,8 +51,6 @@ def work(stage: str, config: Config, parent: str | None = None) -> None:
     """`parent` is the folder of a version to warm-start from."""
     _keep_freed_memory()
     stop = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT) if stage == "train" else ():
-        signal.signal(number, lambda *_: stop.set())
     with chatter_to(
         storage.join(config.output, "logs", f"{stage}-rank{os.environ.get('RANK', 0)}.log")
     ):
@@ -63,6 +61,8 @@ def work(stage: str, config: Config, parent: str | None = None) -> None:
 
         with join_ranks(config.train) as ranks:
             if stage == "train":
+                for number in (signal.SIGTERM, signal.SIGINT):  # until now there is nothing to save
+                    signal.signal(number, lambda *_: stop.set())
                 stages.train(config, ranks, stop.is_set, WarmStart.of(parent) if parent else None)
             else:
                 stages.evaluate(config, ranks)

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,6 +16,7 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Train
 
 T = TypeVar("T")
+START = timedelta(minutes=2)  # the least wait for ranks that are still importing
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,27 @@ class Ranks:
         return totals.tolist()
 
 
+def _fresh_store(timeout: timedelta) -> tuple[dist.Store, int, int]:
+    """A store for this attempt alone, with this rank and the number of ranks.
+
+    torchrun keeps one store across restarts, so ranks would read their dead peers' addresses, and
+    its restart count differs between nodes. So rank 0 answers each new token with a new prefix.
+    """
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    token, deadline = uuid.uuid4().hex, time.monotonic() + timeout.total_seconds()
+    if rank:
+        store.set(f"token/{rank}", token)
+        token = store.get(f"prefix/{token}").decode()
+    store.add(f"joined/{token}", 1)
+    while not rank and store.add(f"joined/{token}", 0) < size:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError(f"Not all of the {size} ranks joined.")
+        for other in range(1, size):
+            store.set(f"prefix/{store.get(f'token/{other}').decode()}", token)
+        time.sleep(0.02)
+    return dist.PrefixStore(token, store), rank, size
+
+
 @contextlib.contextmanager
 def join_ranks(train: Train) -> Iterator[Ranks]:
     """Joins the group that torchrun's environment describes: NCCL on GPUs, gloo on CPUs."""
@@ -76,10 +100,12 @@ def join_ranks(train: Train) -> Iterator[Ranks]:
     # L2 takes unused weights towards zero, and subnormal numbers make a CPU several times slower.
     torch.set_flush_denormal(True)
     timeout = timedelta(seconds=train.timeout)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+    store, rank, size = _fresh_store(max(timeout, START))
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, timeout=timeout, world_size=size, rank=rank, store=store)
     control = dist.new_group(backend="gloo", timeout=timeout)
     background = dist.new_group(backend="gloo", timeout=max(timeout, timedelta(hours=1)))
-    yield Ranks(dist.get_rank(), dist.get_world_size(), device, control, background)
+    yield Ranks(rank, size, device, control, background)
     # Not in `finally`: after a failure, this would wait for peers that never come.
     dist.barrier(control)
     dist.destroy_process_group()
