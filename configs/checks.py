@@ -45,6 +45,7 @@ def check(config: Config) -> None:
         _check_feature(name, feature, config)
     _check_model(config)
     _check_training(config)
+    _check_slices(config)
 
 
 def _require(condition: bool, message: str) -> None:
@@ -167,6 +168,16 @@ def _check_model(config: Config) -> None:
     _require(0 < len(config.model.dnn.layers) <= 64, "model.dnn.layers needs 1 to 64 layers.")
     odd = cin.split_half and any(size % 2 for size in cin.layers[:-1])
     _require(not odd, "model.cin.split_half needs an even size for every layer but the last.")
+
+
+def _check_slices(config: Config) -> None:
+    _check_names(config.report.slices or [], "report.slices", config)
+    for name in config.report.slices or []:
+        feature = config.features[config.features[name].share or name]
+        _require(
+            not (feature.hash_buckets or feature.of or feature.encoding in ("scaled", "log")),
+            f"report.slices: {name!r} has neither a vocabulary nor buckets to slice by.",
+        )
 
 
 def _check_training(config: Config) -> None:

@@ -285,6 +285,18 @@ class Train:
         "The precision in which pooled vectors and their gradients travel.",
         choices=("float32", "float16", "bfloat16"),
     )
+    precision: str = option(
+        "float32",
+        "Of the towers' products in training. `auto` is bfloat16 where the hardware has it.",
+        choices=("float32", "tf32", "bfloat16", "auto"),
+    )
+    fused_cin: bool = option(True, "Use the CIN's C or Triton kernels, if they pass their check.")
+    profile_steps: int | None = option(
+        None,
+        "Write a `torch.profiler` trace of this many steps to `OUTPUT/profile`.",
+        least=1,
+        most=1000,
+    )
     checkpoint: Checkpoints = option(Checkpoints(), "")
     timeout: float = option(
         300.0, "Seconds that a rank waits for the others before it fails.", least=1
@@ -354,6 +366,14 @@ class Retrain:
 
 
 @dataclass
+class Report:
+    slices: list[str] | None = option(
+        None,
+        "Features to slice the metrics by. Null is the first three with up to 20 values.",
+    )
+
+
+@dataclass
 class Spark:
     master: str | None = option(None, "Null is spark-submit's master, or else `local[*]`.")
     conf: dict[str, str] = option({}, "Spark properties.")
@@ -370,6 +390,7 @@ class Config:
     model: Model = option(Model(), "")
     train: Train = option(Train(), "")
     retrain: Retrain = option(Retrain(), "")
+    report: Report = option(Report(), "")
     spark: Spark = option(Spark(), "")
     storage: dict[str, Any] = option(
         {}, "fsspec options by protocol, as in `{s3: {endpoint_url: ...}}`."

@@ -15,8 +15,10 @@ _STAGES = {
     "preprocess": "Turn raw logs into vocabularies and Parquet shards, with Spark.",
     "train": "Train on train.nproc ranks, or continue to, and evaluate the best checkpoint.",
     "evaluate": "Write the best checkpoint's metrics to OUTPUT/metrics.json.",
-    "export": "Write the best checkpoint as a bundle that scores raw rows.",
+    "export": "Write the best checkpoint as a bundle that scores raw rows, and report.html.",
 }
+# spark-submit puts jobs/ on the path, where a file would hide a library of its name.
+_MODULES = {"onnx": "to_onnx"}
 
 
 def _date(text: str) -> datetime.date:
@@ -56,6 +58,14 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="SHARE",
         help="of rows that may be unreadable (default: the run's data.max_rejected)",
     )
+
+    predict.add_argument(
+        "--spark", action="store_true", help="score with Spark; RESULT is then a folder of files"
+    )
+
+    onnx = command("onnx", "Write a model's tables and towers as an ONNX graph.")
+    onnx.add_argument("output", metavar="OUTPUT_DIR", help="a run's output folder, or a bundle")
+    onnx.add_argument("file", metavar="FILE", help="the .onnx file to write")
 
     init = command("init", "Print a ready config, inferred from a sample of a file.")
     init.add_argument("file", metavar="FILE", help="a file, folder or glob of raw rows")
@@ -123,7 +133,7 @@ def build_parser() -> argparse.ArgumentParser:
 def _dispatch(arguments: argparse.Namespace) -> None:
     name = arguments.command
     if name not in _STAGES:
-        importlib.import_module(f"xdeepfm.jobs.{name}").run(arguments)
+        importlib.import_module(f"xdeepfm.jobs.{_MODULES.get(name, name)}").run(arguments)
         return
     request = Request(arguments.config, arguments.overrides)
     request.load()  # a wrong key is refused before the slow imports

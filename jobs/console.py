@@ -14,6 +14,9 @@ from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.configs.loader import redact
 from xdeepfm.pipelines import storage
 
+_EXTRAS = {"pyspark": "spark", "pandas": "spark", "torch": "score, cpu or cuda"}
+_EXTRAS |= dict.fromkeys(["onnx", "onnxruntime", "onnxscript"], "onnx")
+
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
@@ -46,8 +49,8 @@ def exit_status(job: Callable[[], object]) -> int:
         return error.status
     except ModuleNotFoundError as error:
         print(
-            f"Error: this command needs {error.name}, which is not installed. `make install` "
-            "installs everything.",
+            f"Error: this command needs {error.name}, which is not installed. Add xdeepfm's "
+            f"{_EXTRAS.get(str(error.name), 'cpu or cuda')} extra, or run `make install`.",
             file=sys.stderr,
         )
         return 1

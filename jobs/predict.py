@@ -1,9 +1,29 @@
-"""Scores a file of raw rows."""
+"""Scores raw rows. Run it as `xdeepfm predict`, or with spark-submit."""
 
 import argparse
+import os
+import sys
+import tempfile
 
-from xdeepfm.pipelines.scoring.predict import predict
+from xdeepfm.jobs import cli
+from xdeepfm.jobs.console import chatter_to
 
 
 def run(arguments: argparse.Namespace) -> None:
-    predict(arguments.output, arguments.input, arguments.result, arguments.max_rejected)
+    words = arguments.output, arguments.input, arguments.result, arguments.max_rejected
+    if not arguments.spark:
+        from xdeepfm.pipelines.scoring.predict import predict
+
+        predict(*words)
+        return
+    from xdeepfm.pipelines import spark_scoring
+
+    handle, log = tempfile.mkstemp(prefix="xdeepfm-predict-", suffix=".log")
+    os.close(handle)
+    with chatter_to(log):
+        spark_scoring.predict(*words)
+    os.remove(log)
+
+
+if __name__ == "__main__":
+    sys.exit(cli.main(["predict", "--spark", *sys.argv[1:]]))

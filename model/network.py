@@ -1,5 +1,6 @@
 """What all networks share: they declare groups of tables, and add up their towers' logits."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -39,6 +40,21 @@ class TableGroup:
         return tables
 
 
+@functools.cache
+def _index(places: tuple[int, ...], device: torch.device) -> Tensor:
+    """Kept on the device, since a copy from the host would make a GPU wait."""
+    with torch.inference_mode(False):
+        return torch.tensor(places, dtype=torch.long, device=device)
+
+
+def select_fields(x: Tensor, places: Sequence[int]) -> Tensor:
+    if list(places) == list(range(x.shape[1])):
+        return x
+    if torch.compiler.is_compiling():
+        return x[:, list(places)]
+    return x.index_select(1, _index(tuple(places), x.device))
+
+
 @dataclass(frozen=True)
 class View:
     """A tower's fields among those of a group."""
@@ -50,12 +66,13 @@ class View:
         return len(self.places)
 
     def __call__(self, inputs: Inputs) -> Tensor:
-        x = inputs[self.group]
-        return x if self.places == list(range(x.shape[1])) else x[:, self.places]
+        return select_fields(inputs[self.group], self.places)
 
 
 class Network(nn.Module):
     """A subclass asks for its inputs in `build`, and returns each tower's logit from `towers`."""
+
+    reads_dense = False
 
     def __init__(self, config: Model, fields: Sequence[Field]) -> None:
         super().__init__()

@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import re
+import shutil
 import tempfile
 import time
 import uuid
@@ -249,6 +250,11 @@ def publish(draft: str, url: str) -> None:
     with open(draft, "rb") as file:
         os.fsync(file.fileno())
     os.replace(draft, path)
+
+
+def upload(path: str, url: str) -> None:
+    with open(path, "rb") as source, create(url) as file:
+        shutil.copyfileobj(source, file)
 
 
 def create_new(url: str, content: bytes) -> None:

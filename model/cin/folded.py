@@ -4,7 +4,7 @@ docs/cin.md has the algebra. The fold is made of ordinary tensor operations on t
 parameters, so autograd carries the gradient back through it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,9 +12,9 @@ from torch.nn.functional import pad
 
 from xdeepfm.model.cin import quartic
 from xdeepfm.model.cin.definition import Layer
-from xdeepfm.model.cin.products import bilinear, pair_count, quadratic, symmetrise
+from xdeepfm.model.cin.kernels import Evaluate, Kernels
+from xdeepfm.model.cin.products import pair_count, symmetrise
 
-Evaluate = Callable[[Tensor], Tensor]  # columns (m, n) to their logits (n,)
 LARGEST_QUARTIC = 72  # fields; its index holds m**4 / 4 entries
 
 
@@ -55,22 +55,24 @@ def multiply_adds(sizes: Sequence[int], columns: int) -> dict[str, int]:
     return costs
 
 
-def cheapest(weights: Sequence[Tensor], columns: int) -> str:
+def cheapest(weights: Sequence[Tensor], columns: int, kernels: Kernels) -> str:
     costs = multiply_adds([weight.shape[1] for weight in weights], columns)
-    if "quartic" in costs:  # it passes over the pairs twice as often, which is worth this many maps
-        costs["quartic"] += columns * 60 * pair_count(weights[0].shape[1])
+    if kernels.quartic is None:
+        costs.pop("quartic", None)
+    if "quartic" in costs:
+        costs["quartic"] += columns * kernels.quartic_overhead * pair_count(weights[0].shape[1])
     return min(costs, key=lambda order: costs[order])
 
 
-def fold(weights: Sequence[Tensor], order: str, dtype: torch.dtype) -> Evaluate:
+def fold(weights: Sequence[Tensor], order: str, dtype: torch.dtype, kernels: Kernels) -> Evaluate:
     """Does the work that does not depend on the input. The result takes columns that end in 1."""
     *lower, (top,) = weights  # top is (H, m)
-    m = top.shape[1]
+    m, quadratic = top.shape[1], kernels.quadratic
     if order != "top":
         top = symmetrise(torch.einsum("hk,hij->ikj", top, lower.pop()))  # (H', pairs)
     first = symmetrise(lower[0]) if lower else None
-    if first is not None and order == "quartic":
-        return quartic.quartic(quartic.collect(first.T @ top, m).to(dtype), m)
+    if first is not None and order == "quartic" and kernels.quartic:
+        return kernels.quartic(quartic.collect(first.T @ top, m).to(dtype), m)
     if first is not None and order == "top_two" and len(lower) == 1:
         both = torch.cat([first, top]).to(dtype)
         return lambda x: torch.mul(*quadratic(both, x).chunk(2)).sum(0)
@@ -80,7 +82,7 @@ def fold(weights: Sequence[Tensor], order: str, dtype: torch.dtype) -> Evaluate:
     def evaluate(x: Tensor) -> Tensor:
         maps = x if bottom is None else quadratic(bottom, x)
         for weight in middle:
-            maps = bilinear(weight, maps, x)
+            maps = kernels.bilinear(weight, maps, x)
         return (maps * (top @ x if order == "top" else quadratic(top, x))).sum(0)
 
     return evaluate

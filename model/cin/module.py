@@ -7,14 +7,17 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from xdeepfm.configs.schema import Cin
-from xdeepfm.model.cin import folded
+from xdeepfm.model.cin import compiled, folded
 from xdeepfm.model.cin.definition import Layer, outer_product_form
+from xdeepfm.model.cin.kernels import TORCH, Evaluate, Kernels
 from xdeepfm.model.cin.products import pair_count
 from xdeepfm.model.cin.tiled import layer_by_layer
 from xdeepfm.model.layers.mlp import ACTIVATIONS
 
-# Products held at once: about the size of a CPU's cache, and enough to fill a GPU.
+# Values held at once: about the size of a CPU's cache, and enough to fill a GPU.
 TILE_VALUES = {"cpu": 2**21, "cuda": 2**27}
+# A function of a tile of columns, the most values that it holds for a column, and its dtype.
+Prepared = tuple[Evaluate, int, torch.dtype]
 
 
 class CIN(nn.Module):
@@ -65,7 +68,8 @@ class CIN(nn.Module):
             if bias:
                 self.biases.append(torch.zeros(size))
         self.head = nn.Parameter(torch.randn(sum(self._pooled)) * sum(self._pooled) ** -0.5)
-        self._frozen: tuple[folded.Evaluate, int] | None = None
+        self.kernels: Kernels | None = None  # None is compiled C for float32 on a CPU, else PyTorch
+        self._frozen: Prepared | None = None
 
     @classmethod
     def from_config(cls, num_fields: int, config: Cin) -> "CIN":
@@ -100,10 +104,11 @@ class CIN(nn.Module):
         x = x.to(self.head.dtype)
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
         with torch.autocast(device, enabled=False):
-            evaluate, height = self._frozen or self._prepare(rows * dim, dtype, order)
-            fields = pad(x, (0, 0, 0, 1), value=1) if self._folds else x
-            tile = max(512, TILE_VALUES.get(device, 2**21) // height) // dim
-            tiles = fields.to(dtype).tensor_split(max(1, -(-rows // max(1, tile))))
+            evaluate, height, dtype = self._frozen or self._prepare(rows * dim, dtype, order)
+            fields = (pad(x, (0, 0, 0, 1), value=1) if self._folds else x).to(dtype)
+            tile = max(1, max(512, TILE_VALUES.get(device, 2**21) // height) // dim)
+            whole = torch.compiler.is_exporting() or rows <= tile
+            tiles = [fields] if whole else fields.tensor_split(-(-rows // tile))
             logits = [evaluate(part.transpose(0, 1).flatten(1).contiguous()) for part in tiles]
             return torch.cat(logits).view(rows, dim).sum(1, dtype=x.dtype) + self._pooled_input(x)
 
@@ -111,19 +116,23 @@ class CIN(nn.Module):
     def _folds(self) -> bool:
         return isinstance(self.activation, nn.Identity)
 
-    def _prepare(
-        self, columns: int, dtype: torch.dtype, order: str | None
-    ) -> tuple[folded.Evaluate, int]:
-        """A function of a tile of columns, and the most products that it forms for one column."""
-        m, layers = self.num_fields, self.layers()
+    def _prepare(self, columns: int, dtype: torch.dtype, order: str | None) -> Prepared:
+        m, layers, kernels = self.num_fields, self.layers(), self.kernels
+        if kernels is None:
+            compilable = self.head.is_cpu and dtype == torch.float32
+            kernels = (compiled.kernels() if compilable else None) or TORCH
+        dtype = kernels.dtype or dtype
         if self._folds:
             weights = folded.chain(layers)
-            order = order or folded.cheapest(weights, columns)
-            evaluate = folded.fold(weights, order, dtype)
+            order = order or folded.cheapest(weights, columns, kernels)
+            evaluate = folded.fold(weights, order, dtype, kernels)
             multiplied = self._passed[: -2 if order == "top" else -3]
         else:
-            evaluate, multiplied = layer_by_layer(layers, self.activation, dtype), self._passed
-        return evaluate, max([pair_count(m), *(m * size for size in multiplied)])
+            evaluate = layer_by_layer(layers, self.activation, dtype, kernels)
+            multiplied = self._passed
+        if kernels.holds_products:
+            return evaluate, max([pair_count(m), *(m * size for size in multiplied)]), dtype
+        return evaluate, m if order == "quartic" else max(m, *self.layer_sizes), dtype
 
     def _pooled_input(self, x: Tensor) -> Tensor | int:
         return x.sum(2) @ self.head[: self.num_fields] if self._pooled[0] else 0

@@ -18,10 +18,25 @@ def pair_count(m: int) -> int:
 
 
 @functools.cache
+def pair_index(m: int, device: torch.device) -> Tensor:
+    """(2, pairs): each pair's j and k."""
+    with torch.inference_mode(False):
+        return torch.triu_indices(m, m, device=device)
+
+
+@functools.cache
+def outer_index(inputs: int, m: int, device: torch.device) -> Tensor:
+    """(2, inputs * m): each product's map and field."""
+    with torch.inference_mode(False):
+        places = torch.arange(inputs * m, device=device)
+        return torch.stack([places // m, places % m])
+
+
+@functools.cache
 def _pair_of_cell(m: int, device: torch.device) -> Tensor:
     """For each (j, k), the place of {j, k} among the pairs."""
     with torch.inference_mode(False):
-        j, k = torch.triu_indices(m, m, device=device)
+        j, k = pair_index(m, device)
         places = torch.empty(m, m, dtype=torch.long, device=device)
         places[j, k] = places[k, j] = torch.arange(len(j), device=device)
         return places.flatten()

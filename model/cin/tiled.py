@@ -6,12 +6,15 @@ import torch
 from torch import Tensor
 
 from xdeepfm.model.cin.definition import Layer
-from xdeepfm.model.cin.folded import Evaluate
-from xdeepfm.model.cin.products import bilinear, quadratic, symmetrise
+from xdeepfm.model.cin.kernels import Evaluate, Kernels
+from xdeepfm.model.cin.products import symmetrise
 
 
 def layer_by_layer(
-    layers: Sequence[Layer], activation: Callable[[Tensor], Tensor], dtype: torch.dtype
+    layers: Sequence[Layer],
+    activation: Callable[[Tensor], Tensor],
+    dtype: torch.dtype,
+    kernels: Kernels,
 ) -> Evaluate:
     weights = [
         symmetrise(layers[0].weight).to(dtype),
@@ -21,7 +24,7 @@ def layer_by_layer(
     def evaluate(x: Tensor) -> Tensor:
         logits, maps = [], x
         for layer, weight in zip(layers, weights, strict=True):
-            maps = quadratic(weight, x) if maps is x else bilinear(weight, maps, x)
+            maps = kernels.quadratic(weight, x) if maps is x else kernels.bilinear(weight, maps, x)
             maps = activation(maps if layer.bias is None else maps + layer.bias.to(dtype)[:, None])
             logits.append(layer.head.to(dtype) @ maps[-len(layer.head) :])
             maps = maps[: layer.passed]

@@ -29,6 +29,7 @@ class Stacked:
 class DCN(Network):
     def build(self, config: Model) -> None:
         self.cross_input, self.dnn_input = Stacked(self, config.cross), Stacked(self, config.dnn)
+        self.reads_dense = bool(self.cross_input.values or self.dnn_input.values)
         d, self.matrix = self.cross_input.size, config.cross.matrix
         self.w = nn.ModuleList(
             Linear(d, d if self.matrix else 1, bias=False) for _ in range(config.cross.layers)

@@ -1,7 +1,7 @@
 """Raw columns to the ids, weights and dense values that a model reads."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,7 @@ from xdeepfm.pipelines.features.kinds import FIRST_ID, MISSING, UNKNOWN, Bag, Fi
 from xdeepfm.pipelines.reading.records import Array, Records
 
 Lookup = Callable[[Array], Array]  # vocabulary keys to ids
+Names = Sequence[str] | None  # of some features, or all
 
 
 def search(keys: Array, ids: Array, wanted: Array) -> Array:
@@ -33,9 +34,17 @@ class Encoder:
         self.features = features
         self._read = {name: f.column or name for name, f in features.items() if f.kind != "cross"}
 
-    def columns(self) -> dict[str, str]:
+    def _chosen(self, names: Names) -> dict[str, Feature]:
+        return {name: self.features[name] for name in (self.features if names is None else names)}
+
+    def _reading(self, names: Names) -> dict[str, str]:
+        """The column of each of these features, or of the features that they cross."""
+        parts = {part for name, f in self._chosen(names).items() for part in f.of or [name]}
+        return {name: column for name, column in self._read.items() if name in parts}
+
+    def columns(self, names: Names = None) -> dict[str, str]:
         """The columns that the features read, each with a config key that asks for it."""
-        return {column: f"features.{name}" for name, column in self._read.items()}
+        return {column: f"features.{name}" for name, column in self._reading(names).items()}
 
     def table(self, name: str) -> str:
         return self.features[name].share or name
@@ -63,14 +72,14 @@ class Encoder:
             return FIRST_ID + buckets
         return kinds.numeric_rows(self.features[name], fitted[name])
 
-    def parse(self, records: Records) -> dict[str, Parsed]:
+    def parse(self, records: Records, names: Names = None) -> dict[str, Parsed]:
         """Adds the rows that cannot be read to `records.problems`."""
         parsed = {}
-        for name, column in self._read.items():
+        for name, column in self._reading(names).items():
             feature = self.features[name]
             source = Source(column, self.data, records.problems)
             parsed[name] = kinds.PARSERS[feature.kind](records.columns[column], feature, source)
-        for name, feature in self.features.items():
+        for name, feature in self._chosen(names).items():
             if feature.of:
                 kinds.cross_sizes(
                     name, [parsed[part] for part in feature.of], len(records), records.problems
@@ -78,11 +87,15 @@ class Encoder:
         return parsed
 
     def encode(
-        self, parsed: Mapping[str, Parsed], fitted: Mapping[str, Fitted], lookup: Lookup
+        self,
+        parsed: Mapping[str, Parsed],
+        fitted: Mapping[str, Fitted],
+        lookup: Lookup,
+        names: Names = None,
     ) -> dict[str, pa.Array]:
         """The columns `ids:NAME`, `weights:NAME` and `value:NAME`, as shards store them."""
         columns: dict[str, pa.Array] = {}
-        for name, feature in self.features.items():
+        for name, feature in self._chosen(names).items():
             columns.update(_arrays(name, self._bag(name, parsed, fitted, lookup)))
             if feature.kind == "numeric" and (numbers := parsed[name].numbers) is not None:
                 dense = kinds.standardise(numbers, feature, fitted[name])

@@ -1,7 +1,7 @@
 """JSON Lines. Numbers are kept as they are written, so that long ids stay distinct."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -41,25 +41,29 @@ def read(piece: Piece, data: Data, wanted: Wanted, size: int = 0) -> Iterator[Re
         )
         rows = [row or {} for row in parsed]
         for name in wanted.required:
-            records.columns[name] = _column(name, _values(rows, name, piece.url), records.problems)
+            records.columns[name] = to_column(
+                name, values_of(rows, name, piece.url), records.problems
+            )
         yield records
 
 
-def _values(rows: list[dict[str, Any]], name: str, url: str) -> list[Any]:
+def values_of(rows: Sequence[Mapping[str, Any]], name: str, url: str) -> list[Any]:
     keys = list({key: None for row in rows if name not in row for key in row})
     at = find_column(name, keys, url)
     if at is None and "." in name:
         outer, inner = name.split(".", 1)
-        objects = [value if isinstance(value, dict) else {} for value in _values(rows, outer, url)]
+        objects = [
+            value if isinstance(value, dict) else {} for value in values_of(rows, outer, url)
+        ]
         return [
             row.get(name, value)
-            for row, value in zip(rows, _values(objects, inner, url), strict=True)
+            for row, value in zip(rows, values_of(objects, inner, url), strict=True)
         ]
     other = name if at is None else keys[at]
     return [row.get(name, row.get(other)) for row in rows]
 
 
-def _column(name: str, values: list[Any], problems: Problems) -> pa.Array:
+def to_column(name: str, values: list[Any], problems: Problems) -> pa.Array:
     """Text; or lists of text if any row has a list; or weighted lists if any has an object."""
 
     def text(value: Any, row: int) -> str | None:

@@ -9,6 +9,7 @@ from xdeepfm.configs.schema import Gate
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.features.manifest import SPLITS, open_dataset
 from xdeepfm.pipelines.metrics import Z95, auc_difference
+from xdeepfm.pipelines.report import page
 from xdeepfm.pipelines.retraining.days import Scored, score_rows
 from xdeepfm.pipelines.retraining.planning import Attempt
 from xdeepfm.pipelines.retraining.registry import Version
@@ -64,10 +65,10 @@ def _judge(attempt: Attempt) -> Json:
     folders = [export(config), *([attempt.registry.folder(plan.parent)] if plan.parent else [])]
     files = attempt.files(plan.date)
     files.cuts = dataset.cuts.get(plan.date, [])
-    verdict = compare(
-        score_rows(config, files, [Model(folder) for folder in folders], only_test=True),
-        config.retrain.gate,
-    )
+    models = [Model(folder) for folder in folders]
+    verdict = compare(score_rows(config, files, models, only_test=True), config.retrain.gate)
+    history = {"plan": plan, "gate": verdict, "versions": attempt.registry.versions()}
+    page.write_report(config, models[0], history)
     # Only the rows of days that earlier versions had not seen are new.
     fresh = sum(date not in plan.counted for date in plan.days) / max(
         1, sum(part != "held" for part in plan.days.values())
@@ -95,6 +96,10 @@ def gate(attempt: Attempt, guard: Callable[[], None]) -> None:
         storage.write_json(storage.join(folder, "gate.json"), _judge(attempt))
     verdict = storage.read_json(storage.join(folder, "gate.json"))
     _describe(verdict)
+    if storage.exists(report := storage.join(folder, page.NAME)):
+        latest = storage.join(registry.output, page.NAME)
+        storage.write_text(latest, storage.read_bytes(report).decode())
+        log.info("The report is at %s", latest)
     step, rows_seen, day.reasons = verdict.pop("step"), verdict.pop("rows_seen"), verdict["reasons"]
     if day.reasons:
         for name in ("dataset", "checkpoints", "fm"):

@@ -6,6 +6,7 @@ import math
 import os
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data
+from xdeepfm.model.cin.kernels import Kernels
 from xdeepfm.model.cin.module import CIN
 from xdeepfm.model.network import DENSE
 from xdeepfm.pipelines import storage
@@ -30,10 +32,15 @@ from xdeepfm.pipelines.scoring.bundle import NETWORK, TABLES, VOCABULARY, find_b
 BATCH_VALUES = 2**21  # of pooled vectors
 
 
+def read_as(data: Data, format: str) -> Data:
+    """How to read input in a format, which need not be that of training."""
+    return data if format == data.format else dataclasses.replace(data, format=format, decimal=None)
+
+
 class Model:
     """A bundle, opened. Its tables and vocabulary stay on disk, memory-mapped."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, kernels: Kernels | None = None) -> None:
         self.url, self.bundle = find_bundle(url)
         self.config = self.bundle.settings()
         self._download = (
@@ -46,6 +53,7 @@ class Model:
         self.network.load_state_dict(safetensors.torch.load_file(self._local(NETWORK)))
         for module in self.network.modules():
             if isinstance(module, CIN):
+                module.kernels = kernels
                 module.freeze()
         self.forest = Forest(self.bundle.forest) if self.bundle.forest else None
         self.tables = map_arrays(self._local(TABLES))
@@ -59,11 +67,11 @@ class Model:
             Counter()
         )  # values met that are not in the vocabulary, by feature
         self.values: Counter[str] = Counter()  # all values met
-        self._first_rows = {}  # a group's tables are stored end to end
+        self.first_rows = {}  # a group's tables are stored end to end
         for name, group in self.network.groups.items():
             tables = list(group.tables().values())
             starts = np.cumsum([0] + [members[0].rows for members in tables])
-            self._first_rows[name] = {
+            self.first_rows[name] = {
                 member.name: starts[at] for at, members in enumerate(tables) for member in members
             }
 
@@ -77,15 +85,6 @@ class Model:
         target = os.path.join(self._download.name, name)
         storage.patiently(lambda: filesystem.get_file(path, target), url)
         return target
-
-    def data_for(self, format: str) -> Data:
-        """How to read input in a format, which need not be that of training."""
-        data = self.config.data
-        return (
-            data
-            if format == data.format
-            else dataclasses.replace(data, format=format, decimal=None)
-        )
 
     def encode(self, records: Records, data: Data) -> pa.RecordBatch:
         """The readable rows, as a dataset's shards would hold them."""
@@ -103,7 +102,7 @@ class Model:
         """(B, fields, width)"""
         bags = batches.bags(rows, fields)
         ids = bags.ids + np.repeat(
-            [self._first_rows[group][name] for name in fields], bags.lengths.sum(1)
+            [self.first_rows[group][name] for name in fields], bags.lengths.sum(1)
         )
         vectors = torch.from_numpy(self.tables[group].take(ids, 0))
         offsets = torch.from_numpy(np.append(0, np.cumsum(bags.lengths)))
@@ -124,12 +123,12 @@ class Model:
             DENSE: torch.from_numpy(batches.dense_values(rows, self.network.dense_fields)),
         }
 
-    @torch.inference_mode()
-    def logits(self, rows: pa.RecordBatch) -> Array:
+    def batches(self, rows: pa.RecordBatch) -> Iterator[dict[str, Tensor]]:
         width = sum(group.width * len(group.fields) for group in self.network.groups.values())
         step = max(1, min(4096, BATCH_VALUES // width))
-        parts = [
-            self.network(self.inputs(rows.slice(start, step))).numpy()
-            for start in range(0, len(rows), step)
-        ]
+        return (self.inputs(rows.slice(start, step)) for start in range(0, len(rows), step))
+
+    @torch.inference_mode()
+    def logits(self, rows: pa.RecordBatch) -> Array:
+        parts = [self.network(inputs).numpy() for inputs in self.batches(rows)]
         return np.concatenate([np.zeros(0, np.float32), *parts]) + self.shift

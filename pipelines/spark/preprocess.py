@@ -1,6 +1,7 @@
 """The whole preprocessing job."""
 
 import logging
+import time
 from collections.abc import Callable
 
 from pyspark.sql import SparkSession
@@ -88,7 +89,10 @@ def _dataset(config: Config, spark: Spark, sets: list[FileSet], parent: Parent |
     for listed in vector_files.values():
         next(vectors.read_vectors(listed[0].url), None)
     log.info("Reading %s with Spark.", _amount([file for files in sets for file in files.files]))
+    start = time.perf_counter()
     manifest = passes.build(spark(), job, sets, vector_files, parent)
+    seconds = {"preprocessing": time.perf_counter() - start}
+    storage.write_json(storage.join(job.folder, "seconds.json"), seconds)
     manifest.write(url)
     if old:
         storage.remove(storage.join(url, old.fingerprint))

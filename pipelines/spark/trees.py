@@ -61,6 +61,8 @@ def training_rows(
         ],
         "numeric": [{"idx": at} for at, entry in enumerate(inputs) if entry["use"] != "id"],
     }
+    # MLlib reads an empty list in the metadata as one of numbers, and fails.
+    attributes = {kind: entries for kind, entries in attributes.items() if entries}
     rows = frames.for_each(spark, len(urls), read, "label byte, weight float, inputs array<float>")
     features = array_to_vector(rows["inputs"]).alias(
         "features", metadata={"ml_attr": {"attrs": attributes, "num_attrs": len(inputs)}}

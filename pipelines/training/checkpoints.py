@@ -18,7 +18,7 @@ from xdeepfm.pipelines.training.ranks import Ranks
 from xdeepfm.pipelines.training.state import Checkpoint, Progress
 
 log = logging.getLogger(__name__)
-DERIVED = ("model", "metrics.json", "training.json")  # from the checkpoints
+DERIVED = ("model", "metrics.json", "training.json", "report.html")  # from the checkpoints
 
 
 class Checkpoints:
@@ -70,8 +70,11 @@ class Checkpoints:
             state.refuse_conflicts(found[0], config, self.dataset)
         return found
 
-    def save(self, parts: Parts, progress: Progress) -> None:
-        """Training waits only for a local disk. Checksums and the upload follow in a thread."""
+    def save(self, parts: Parts, progress: Progress, also: Callable[[], None]) -> None:
+        """Training waits only for a local disk. Checksums and the upload follow in a thread.
+
+        There rank 0 calls `also`, just before the checkpoint becomes whole.
+        """
         self.wait()
         url = state.checkpoint_url(self.config.output, progress.step)
         checkpoint = Checkpoint(
@@ -82,9 +85,9 @@ class Checkpoints:
             self.guard()
         with storage.writing(folder):
             checkpoint_format.write(folder, parts, self.ranks.control)
-        self._finishing = in_background(lambda: self._finish(folder, checkpoint))
+        self._finishing = in_background(lambda: self._finish(folder, checkpoint, also))
 
-    def _finish(self, folder: str, checkpoint: Checkpoint) -> None:
+    def _finish(self, folder: str, checkpoint: Checkpoint, also: Callable[[], None]) -> None:
         prefixes = (f"__{self.ranks.rank}_", *([".metadata"] if self.ranks.leads else []))
         files = {}
         self.guard()
@@ -99,6 +102,7 @@ class Checkpoints:
             checkpoint.files |= share
         if self.ranks.leads:
             self.guard()
+            also()
             checkpoint.write_manifest()
             recent = state.list_checkpoints(self.config.output)[: self.config.train.checkpoint.keep]
             kept = {step for c in recent for step in (c.progress.step, c.progress.best_step)}

@@ -18,20 +18,19 @@ from xdeepfm.pipelines.features.forest import open_forest
 from xdeepfm.pipelines.features.manifest import Manifest
 from xdeepfm.pipelines.networks import build_network
 from xdeepfm.pipelines.storage import Json
-from xdeepfm.pipelines.training import evaluation, initial, sharding
+from xdeepfm.pipelines.training import arithmetic, evaluation, initial, sharding
 from xdeepfm.pipelines.training.batch import Batch, ahead
 from xdeepfm.pipelines.training.checkpoint_format import Reader
 from xdeepfm.pipelines.training.loader import Loader, Rows
 from xdeepfm.pipelines.training.optimizer import Optimizer
 from xdeepfm.pipelines.training.ranks import Ranks
-from xdeepfm.pipelines.training.state import Checkpoint
+from xdeepfm.pipelines.training.slices import Slices, sliced_fields
+from xdeepfm.pipelines.training.state import Checkpoint, Progress
 from xdeepfm.pipelines.training.tables import Kernel, find_kernels
 
 
 class Engine:
-    def __init__(
-        self, config: Config, dataset: Manifest, ranks: Ranks, earlier_rows: int = 0
-    ) -> None:
+    def __init__(self, config: Config, dataset: Manifest, ranks: Ranks, progress: Progress) -> None:
         self.config, self.dataset, self.ranks = config, dataset, ranks
         self.seconds: defaultdict[str, float] = defaultdict(float)
         train, rows = config.train, dataset.splits["train"]
@@ -58,7 +57,7 @@ class Engine:
                 module,
                 getattr(train, group.optimizer),
                 train.average,
-                earlier_rows + rows.rows,
+                progress.earlier_rows + rows.rows,
             )
             for name, group in network.groups.items()
             for module in find_kernels(model.tables[name])
@@ -71,6 +70,11 @@ class Engine:
         # own, needs no collective and gives the rows of a short last batch no more say than others.
         self.step_weight = (rows.weight or 1.0) / rows.rows * self._loader("train").batch_size
         model.head.loss_scale = ranks.size / self.step_weight
+        self.precision = arithmetic.choose_precision(train, ranks)
+        model.head.bfloat16 = self.precision == "bfloat16"
+        self.fused = arithmetic.choose_kernels(
+            network, config, self.precision, ranks, progress.fused
+        )
 
     def initialise(self) -> None:
         for kernel in self.optimizer.kernels:
@@ -133,10 +137,14 @@ class Engine:
                 hash((self.config.seed, self.optimizer.steps, self.ranks.rank)) % 2**63,
                 self.ranks.device,
             )
-            yield self.pipeline.progress(limited)[0]
+            with arithmetic.products_in(self.precision):
+                loss = self.pipeline.progress(limited)[0]
+            yield loss
 
     @torch.no_grad()
-    def evaluate(self, *splits: str) -> dict[str, Json]:
+    def evaluate(self, *splits: str, sliced: bool = False) -> dict[str, Json]:
+        """In float32, as a bundle scores."""
+        fields = sliced_fields(self.config, self.dataset) if sliced else []
         self.model.eval()
         shift = math.log(self.config.data.keep_negatives)  # undoes the down-sampling
         results = {}
@@ -149,8 +157,9 @@ class Engine:
                     scored = (
                         (logits.cpu().numpy() + shift, batch.rows) for _, logits, batch in outputs
                     )
+                    slices = [Slices(name, self.config, self.dataset) for name in fields]
                     results[split] = evaluation.evaluate(
-                        scored, self.dataset.splits[split].rows, self.config, self.ranks
+                        scored, self.dataset.splits[split].rows, self.config, self.ranks, slices
                     )
         return results
 

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from xdeepfm.pipelines.reading.records import Array
 from xdeepfm.pipelines.storage import Json
 from xdeepfm.pipelines.training.loader import Rows
 from xdeepfm.pipelines.training.ranks import Ranks
+from xdeepfm.pipelines.training.slices import Slices
 
 _GROUPED = np.dtype([("group", "i8"), ("logit", "f4"), ("label", "f4"), ("weight", "f4")])
 SPILL_ROWS = 1_000_000  # in a file, and so in memory at once
@@ -69,7 +70,13 @@ class GroupedAuc:
         }
 
 
-def evaluate(scored: Iterable[tuple[Array, Rows]], rows: int, config: Config, ranks: Ranks) -> Json:
+def evaluate(
+    scored: Iterable[tuple[Array, Rows]],
+    rows: int,
+    config: Config,
+    ranks: Ranks,
+    slices: Sequence[Slices] = (),
+) -> Json:
     """`scored` gives each step's logits and rows. Every rank gets the result."""
     scores = Scores()
     grouped = GroupedAuc(ranks, rows) if config.data.group else None
@@ -80,22 +87,31 @@ def evaluate(scored: Iterable[tuple[Array, Rows]], rows: int, config: Config, ra
         scores.add(*columns)
         if grouped:
             grouped.add(table["group"].to_numpy()[real], *columns)
-    _merge_on_leader(scores, ranks)
+        for field in slices:
+            field.add(table.filter(real), *columns)
+    _merge_on_leader([scores, *(each for field in slices for each in field.scores)], ranks)
     metrics = ranks.from_leader(
         lambda: {**scores.metrics(), "calibration_curve": scores.calibration_curve()}
     )
+    if slices:
+        metrics["slices"] = ranks.from_leader(
+            lambda: {each.name: each.metrics() for each in slices}
+        )
     return metrics | (grouped.metrics() if grouped else {})
 
 
-def _merge_on_leader(scores: Scores, ranks: Ranks) -> None:
+def _merge_on_leader(scores: list[Scores], ranks: Ranks) -> None:
     """Two by two, so that no rank holds more than two ranks' scores."""
     distance = 1
     while distance < ranks.size:
         if ranks.rank % (2 * distance):
-            dist.send_object_list([scores.compact()], ranks.rank - distance, ranks.control)
+            dist.send_object_list(
+                [[each.compact() for each in scores]], ranks.rank - distance, ranks.control
+            )
             return
         if ranks.rank + distance < ranks.size:
             received: list[Any] = [None]
             dist.recv_object_list(received, ranks.rank + distance, ranks.control)
-            scores.merge(received[0])
+            for own, other in zip(scores, received[0], strict=True):
+                own.merge(other)
         distance *= 2

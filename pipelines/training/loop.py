@@ -13,6 +13,7 @@ from xdeepfm.pipelines.training.checkpoints import Checkpoints
 from xdeepfm.pipelines.training.display import Display
 from xdeepfm.pipelines.training.engine import Engine
 from xdeepfm.pipelines.training.state import Progress
+from xdeepfm.pipelines.training.traces import Curves, profiled
 
 CONFER_STEPS = 10  # between the ranks' looks at the loss, the clock and signals
 
@@ -28,12 +29,19 @@ class Loop:
     def __post_init__(self) -> None:
         self.train = self.engine.config.train
         self.engine.seconds.update(self.progress.seconds)
+        self.curves = Curves(self.engine.config.output)
         self._saved_at = time.monotonic()
 
     def finished(self) -> bool:
         return self.progress.finished(self.train, self.engine.dataset)
 
     def run(self) -> None:
+        self.engine.ranks.from_leader(lambda: self.curves.forget_after(self.progress.step))
+        with profiled(self.engine.config, self.engine.ranks.rank) as self._stepped:
+            self._epochs()
+        self.checkpoints.wait()
+
+    def _epochs(self) -> None:
         engine, progress = self.engine, self.progress
         while not self.finished():
             epoch, start = divmod(progress.step, engine.steps_per_epoch)
@@ -46,7 +54,6 @@ class Loop:
                     self._train(engine.train_steps(batches, stop - progress.step), stop)
                     self._validate()
                     self._save()
-        self.checkpoints.wait()
 
     def _train(self, steps: Iterator[torch.Tensor], stop: int) -> None:
         """The loss stays on the device between conferences, so a GPU is not made to wait for it."""
@@ -55,6 +62,7 @@ class Loop:
         for loss in steps:
             progress.step += 1
             losses.append(loss)
+            self._stepped()
             due = bool(settings.steps and progress.step % settings.steps == 0)
             if progress.step % CONFER_STEPS and progress.step < stop and not due:
                 continue
@@ -67,14 +75,21 @@ class Loop:
                     f"The loss stopped being finite by step {progress.step:,}. Lower the learning "
                     "rates. Saved checkpoints are unharmed."
                 )
-            progress.loss += total / self.engine.step_weight
-            self.engine.seconds["training"] += time.perf_counter() - since
-            self.display.steps(progress, total / self.engine.step_weight / len(losses))
+            self._note(total / self.engine.step_weight, len(losses), time.perf_counter() - since)
             if progress.step < stop and (
                 due or stopping or late
             ):  # at `stop`, validation comes first
                 self._save(bool(stopping))
             losses, since = [], time.perf_counter()
+
+    def _note(self, loss: float, steps: int, seconds: float) -> None:
+        """`loss` is the sum of the steps' mean losses."""
+        progress, speed = self.progress, steps * self.train.batch_size / seconds
+        progress.note_loss(loss)
+        self.engine.seconds["training"] += seconds
+        self.display.steps(progress, loss / steps)
+        point = {"logloss": loss / steps, "rows_per_second": speed, "rate": progress.rate}
+        self.curves.add(progress.step, "train", point)
 
     def _validate(self) -> None:
         progress = self.progress
@@ -94,13 +109,15 @@ class Loop:
                 "rates."
             )
         progress.history.append(entry)
+        self.curves.add(progress.step, "valid", metrics)
         progress.record(metrics, self.train)
         self.display.validation(progress)
 
     def _save(self, leaving: bool = False) -> None:
         self.progress.seconds = dict(self.engine.seconds)
         with self._timed("saving"):
-            self.checkpoints.save(self.engine.optimizer.parts(), self.progress)
+            write_curves = self.curves.take(self.progress.step)
+            self.checkpoints.save(self.engine.optimizer.parts(), self.progress, write_curves)
         self._saved_at = time.monotonic()
         if self.engine.ranks.sum(leaving or self.told_to_stop())[0]:
             self.checkpoints.wait()

@@ -1,6 +1,5 @@
 """A network with its tables and its loss, written for one device. `sharding.py` spreads it out."""
 
-import functools
 from collections.abc import Mapping
 
 import torch
@@ -10,15 +9,10 @@ from torchrec.modules.embedding_configs import DataType, EmbeddingBagConfig
 from torchrec.modules.embedding_modules import EmbeddingBagCollection
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
-from xdeepfm.model.network import DENSE, Network
+from xdeepfm.model.network import DENSE, Network, select_fields
 from xdeepfm.pipelines.training.batch import Batch
 
 Output = tuple[Tensor, tuple[Tensor, Tensor, Batch]]  # the loss, and (loss, logits, batch)
-
-
-@functools.cache
-def _index(places: tuple[int, ...], device: torch.device) -> Tensor:
-    return torch.tensor(places, device=device)
 
 
 class Head(nn.Module):
@@ -27,7 +21,7 @@ class Head(nn.Module):
     def __init__(self, network: Network, padded: Mapping[str, int]) -> None:
         super().__init__()
         self.network, self.padded = network, dict(padded)
-        self.loss_scale = 1.0
+        self.loss_scale, self.bfloat16 = 1.0, False
 
     def forward(self, pooled: dict[str, KeyedTensor], batch: Batch) -> Output:
         inputs = {DENSE: batch.dense}
@@ -36,10 +30,11 @@ class Head(nn.Module):
             order = {field: at for at, field in enumerate(pooled[name].keys())}
             places = tuple(order[member.name] for member in group.fields)
             vectors = pooled[name].values().unflatten(1, (-1, self.padded[name]))
-            inputs[name] = vectors.index_select(1, _index(places, vectors.device))[
-                :, :, : group.width
-            ]
-        logits = self.network(inputs).float()
+            inputs[name] = select_fields(vectors, places)[:, :, : group.width]
+        with torch.autocast(
+            batch.dense.device.type, torch.bfloat16, self.bfloat16 and self.training
+        ):
+            logits = self.network(inputs).float()
         loss = binary_cross_entropy_with_logits(
             logits, batch.labels, batch.weights, reduction="sum"
         )

@@ -43,7 +43,7 @@ def evaluate(config: Config, ranks: Ranks) -> Json:
     dataset = ranks.from_leader(lambda: open_dataset(config))
     best = ranks.from_leader(lambda: state.best_checkpoint(config, dataset))
     state.require_whole(best, Checkpoints(config, dataset, ranks, lambda: None).damaged(best))
-    return _evaluate(Engine(config, dataset, ranks), best)
+    return _evaluate(Engine(config, dataset, ranks, best.progress), best)
 
 
 def _fit(
@@ -64,7 +64,8 @@ def _fit(
         pretrained = _fit(_fm_for(config), dataset, ranks, lock, told_to_stop)[1]
     advice.advise(config, dataset, ranks.size)
     progress = last.progress if last else warm.progress() if warm else Progress()
-    engine = Engine(config, dataset, ranks, progress.earlier_rows)
+    engine = Engine(config, dataset, ranks, progress)
+    progress.fused = engine.fused
     with contextlib.closing(Display(engine, progress)) as display:
         loop = Loop(engine, checkpoints, progress, display, told_to_stop)
         if loop.finished():
@@ -84,6 +85,10 @@ def _fit(
     record = {
         "ranks": ranks.size,
         "device": ranks.device.type,
+        "precision": engine.precision,
+        "fused": engine.fused,
+        "steps_per_epoch": engine.steps_per_epoch,
+        "curve": progress.curve,
         "seconds": progress.seconds,
         "history": progress.history,
         "plan": engine.plan,
@@ -124,7 +129,7 @@ def _fm_for(config: Config) -> Config:
 def _evaluate(engine: Engine, best: Checkpoint) -> Json:
     engine.restore(best)
     results = engine.evaluate(
-        *(split for split in ("valid", "test") if split in engine.dataset.splits)
+        *(split for split in ("valid", "test") if split in engine.dataset.splits), sliced=True
     )
     epoch = best.progress.step / engine.steps_per_epoch
     for split, metrics in results.items():

@@ -13,6 +13,7 @@ from xdeepfm.pipelines.storage import Json
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
+CURVE_POINTS = 100
 # These may change between one attempt and the next.
 _OPERATIONAL = {
     "nproc",
@@ -23,6 +24,8 @@ _OPERATIONAL = {
     "checkpoint",
     "timeout",
     "host_cache",
+    "fused_cin",
+    "profile_steps",
 }
 
 
@@ -45,6 +48,18 @@ class Progress:
     loss: float = 0.0  # summed since then
     seconds: dict[str, float] = field(default_factory=dict)
     history: list[Json] = field(default_factory=list)
+    curve: list[list[float]] = field(default_factory=list)  # last step, and summed training loss
+    fused: bool | None = None  # whether the CIN runs on its fused kernels
+
+    def note_loss(self, loss: float) -> None:
+        """Takes the loss summed since the last call. The curve's points merge as the run grows."""
+        self.loss += loss
+        self.curve.append([self.step, loss])
+        if len(self.curve) > CURVE_POINTS:
+            ends = [0, *(step for step, _ in self.curve)]
+            at = min(range(CURVE_POINTS), key=lambda at: ends[at + 2] - ends[at])
+            _, merged = self.curve.pop(at)
+            self.curve[at][1] += merged
 
     def finished(self, train: Train, dataset: Manifest) -> bool:
         last_step = train.epochs * steps_per_epoch(train, dataset)

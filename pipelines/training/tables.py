@@ -142,7 +142,7 @@ class Kernel:
             if rows is not None:
                 seen = self.weight.new_zeros(len(self.weight)).index_fill_(0, rows, 1)
                 dist.all_reduce(seen)
-                rows = seen.nonzero()[:, 0]
+                rows = _marked(seen)
                 self._extend_average(rows, self.step)
             self._replicated_step()
         self.step += 1
@@ -224,6 +224,13 @@ def _distinct(rows: Tensor, count: int) -> Tensor:
     if count > 32 * len(rows):
         return rows.unique()
     return torch.zeros(count, dtype=torch.bool).index_fill_(0, rows, True).nonzero()[:, 0]
+
+
+def _marked(seen: Tensor) -> Tensor:
+    """The rows that are not zero. A GPU would wait for their count, so it repeats one instead."""
+    if seen.is_cpu:
+        return seen.nonzero()[:, 0]
+    return torch.where(seen > 0, torch.arange(len(seen), device=seen.device), seen.argmax())
 
 
 def find_kernels(sharded: nn.Module) -> list[Any]:

@@ -84,7 +84,7 @@ def test_table_updates_match_a_step_by_step_reference(clicks, one_rank, optimize
     config = load_config(
         clicks.config, overrides + [f"train.wide.{key}={value}" for key, value in wide.items()]
     )
-    engine = Engine(config, clicks.manifest, one_rank)
+    engine = Engine(config, clicks.manifest, one_rank, state.Progress())
     engine.initialise()
     torch.nn.init.zeros_(engine.network.bias)
     engine.optimizer.set_rate(1)

@@ -1,0 +1,162 @@
+"""Builds kernel.c for this processor, and gives its functions to autograd."""
+
+import ctypes
+import functools
+import logging
+import os
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from xdeepfm.model.cin.kernels import Evaluate, Kernels
+from xdeepfm.model.cin.products import outer_index, pair_count, pair_index
+
+log = logging.getLogger(__name__)
+ROWS = 6  # as in kernel.c
+_FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+_CPU = torch.device("cpu")
+_SIZES = ("n", "threads", "a_rows", "b_rows", "maps")
+_TENSORS = ("a", "b", "weight", "transposed", "grad", "out", "grad_a", "grad_b", "grad_weight")
+
+
+class _Products(ctypes.Structure):
+    _fields_ = (
+        ("count", ctypes.c_long),
+        *((name, ctypes.c_void_p) for name in ("left", "right", "start", "stop")),
+    )
+
+    @classmethod
+    def of(cls, count: int, *columns: Tensor | int) -> "_Products":
+        table = torch.stack([torch.as_tensor(column).expand(count) for column in columns]).int()
+        made = cls(count, *(column.data_ptr() for column in table))
+        made.table = table  # which must live as long as the pointers
+        return made
+
+
+class _Job(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_long) for name in _SIZES),
+        *((name, _Products) for name in ("pairs", "outer")),
+        *((name, ctypes.c_void_p) for name in _TENSORS),
+    )
+
+
+Shape = tuple[_Products, _Products]  # the weights' columns, and their rows
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
+    """Building takes under a second, and a stored build might be another processor's."""
+    with tempfile.TemporaryDirectory(prefix="xdeepfm-kernel-") as folder:
+        source, target = str(Path(__file__).with_name("kernel.c")), f"{folder}/kernel.so"
+        command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, source, "-o", target]
+        try:
+            subprocess.run(command, check=True, capture_output=True)
+            return ctypes.CDLL(target)
+        except (OSError, subprocess.CalledProcessError) as error:
+            log.debug("The CIN's kernel could not be built: %s", getattr(error, "stderr", error))
+            return None
+
+
+def _call(name: str, shape: Shape, **tensors: Tensor) -> Tensor:
+    """A backward function returns the weights' gradient, and the others return `out`."""
+    library, (pairs, maps) = _library(), shape
+    assert library is not None
+    a, b = tensors["a"], tensors.get("b", tensors["a"])
+    threads = max(1, min(torch.get_num_threads(), a.shape[1] // 256))
+    if "grad" in tensors:
+        width = library.panel_width()
+        size = (threads, pairs.count + -pairs.count % ROWS, maps.count + -maps.count % width)
+        tensors["grad_weight"] = a.new_zeros(size)
+    assert all(t.is_cpu and t.dtype == torch.float32 for t in tensors.values())
+    tensors = {key: tensor.contiguous() for key, tensor in tensors.items()}
+    pointers = {key: tensor.data_ptr() for key, tensor in tensors.items()}
+    job = _Job(a.shape[1], threads, len(a), len(b), maps.count, pairs, maps, **pointers)
+    if getattr(library, name)(ctypes.byref(job)):
+        raise MemoryError("The CIN's kernel ran out of memory.")
+    if "grad" in tensors:
+        return functools.reduce(torch.add, tensors["grad_weight"])[: pairs.count, : maps.count].T
+    return tensors["out"]
+
+
+def _padded(weight: Tensor) -> Tensor:
+    return pad(weight.detach(), (0, 0, 0, -len(weight) % ROWS)).contiguous()
+
+
+@functools.cache
+def _layer_shape(maps: int, inputs: int | None, m: int) -> Shape:
+    left, right = outer_index(inputs, m, _CPU) if inputs else pair_index(m, _CPU)
+    return _Products.of(len(left), left, right, 0, maps), _Products.of(maps, 0, 0, 0, len(left))
+
+
+@functools.cache
+def _quartic_shape(m: int) -> Shape:
+    """The staircase of quartic.py: a row's (i, j) meets a column's (k, l) where j <= k."""
+    count, (j, i), (k, last) = pair_count(m), torch.tril_indices(m, m), pair_index(m, _CPU)
+    return (
+        _Products.of(count, k, last, 0, (k + 1) * (k + 2) // 2),
+        _Products.of(count, j, i, count - (m - j) * (m - j + 1) // 2, count),
+    )
+
+
+class _Layer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shape: Shape, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        ctx.shape = shape
+        ctx.save_for_backward(weight, a, b)
+        out = a.new_empty(len(weight), a.shape[1])
+        return _call("layer", shape, a=a, b=b, weight=_padded(weight), out=out)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, a, b = ctx.saved_tensors
+        grads = {"grad_a": a.new_empty(a.shape), "grad_b": b.new_empty(b.shape)}
+        transposed = _padded(weight.T)
+        grad_weight = _call(
+            "layer_backward", ctx.shape, a=a, b=b, transposed=transposed, grad=grad, **grads
+        )
+        return None, grad_weight, *grads.values()
+
+
+class _Quartic(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, coefficients: Tensor, padded: dict[str, Tensor]) -> Tensor:
+        names = ("grad_a", "grad_b") if "transposed" in padded else ()
+        slopes = {name: x.new_empty(x.shape) for name in names}
+        shape, out = _quartic_shape(len(x)), x.new_empty(x.shape[1])
+        _call("quartic", shape, a=x, out=out, **padded, **slopes)
+        if slopes:
+            ctx.save_for_backward(x, slopes["grad_a"].add_(slopes["grad_b"]))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Off the staircase the coefficients' gradient is arbitrary. The fold does not read it."""
+        x, slope = ctx.saved_tensors
+        return slope * grad, _call("quartic_backward", _quartic_shape(len(x)), a=x, grad=grad), None
+
+
+def _quadratic(weight: Tensor, x: Tensor) -> Tensor:
+    return _Layer.apply(_layer_shape(len(weight), None, len(x)), weight, x, x)
+
+
+def _bilinear(weight: Tensor, maps: Tensor, x: Tensor) -> Tensor:
+    return _Layer.apply(_layer_shape(*weight.shape), weight.flatten(1), maps, x)
+
+
+def _quartic(coefficients: Tensor, m: int) -> Evaluate:
+    padded = {"weight": _padded(coefficients)}
+    if torch.is_grad_enabled():
+        padded["transposed"] = _padded(coefficients.T)
+    return lambda x: _Quartic.apply(x, coefficients, padded)
+
+
+def kernels() -> Kernels | None:
+    """None where there is no C compiler with OpenMP."""
+    return _library() and Kernels(_quadratic, _bilinear, _quartic, 10, dtype=torch.float32)

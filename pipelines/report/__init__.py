@@ -1,0 +1,1 @@
+"""report.html: what a run achieved, what its data was like, and what its model learned."""

@@ -1,0 +1,64 @@
+"""The report's plots, as SVG. They hold numbers and fixed words, never a user's text."""
+
+import base64
+import io
+from collections.abc import Sequence
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from xdeepfm.pipelines.storage import Json
+
+BLUE, ORANGE, GREY = "#2b6cb0", "#d9730d", "#8a94a0"
+
+
+def _axes(title: str, across: str) -> Axes:
+    axes = Figure(figsize=(3.7, 2.9), layout="constrained").subplots()
+    axes.set_title(title, loc="left", fontsize=11)
+    axes.set_xlabel(across)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    return axes
+
+
+def _image(axes: Axes) -> Json:
+    text = io.BytesIO()
+    with matplotlib.rc_context({"svg.hashsalt": "xdeepfm"}):
+        axes.figure.savefig(text, format="svg", metadata={"Date": None})  # type: ignore[union-attr]
+    source = f"data:image/svg+xml;base64,{base64.b64encode(text.getvalue()).decode()}"
+    return {"title": axes.get_title("left"), "source": source}
+
+
+def learning(training: Json, best_epoch: float) -> list[Json]:
+    history, (steps, losses) = training["history"], np.array(training["curve"]).T
+    epochs = [entry["epoch"] for entry in history]
+    loss, auc = _axes("Logloss", "epoch"), _axes("Validation AUC", "epoch")
+    mean = losses / np.diff(steps, prepend=0)
+    loss.plot(steps / training["steps_per_epoch"], mean, color=GREY, lw=1, label="training")
+    for axes, key in ((loss, "valid_logloss"), (auc, "valid_auc")):
+        values = np.array([entry[key] for entry in history], float)
+        axes.plot(epochs, values, "o-", color=BLUE, ms=4, label="validation")
+        axes.axvline(best_epoch, color=ORANGE, ls="--", lw=1, label="kept")
+    loss.legend(frameon=False, fontsize=9)
+    return [_image(loss), _image(auc)]
+
+
+def calibration(curve: Sequence[Sequence[float]]) -> Json:
+    axes = _axes("Calibration", "mean prediction")
+    axes.plot(*np.array(curve).reshape(-1, 2).T, "o-", color=BLUE, ms=4)
+    axes.axline((0, 0), slope=1, color=GREY, ls="--", lw=1)
+    axes.set_ylabel("share of positives")
+    return _image(axes)
+
+
+def versions(gates: Sequence[Json]) -> Json:
+    axes = _axes("AUC at each version's gate", "version, oldest first")
+    for key, label, colour in (("current", "its parent", GREY), ("candidate", "the version", BLUE)):
+        values = np.array([gate[key] and gate[key]["auc"] for gate in gates], float)
+        axes.plot(range(1, len(gates) + 1), values, "o-", color=colour, ms=4, label=label)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.legend(frameon=False, fontsize=9)
+    return _image(axes)

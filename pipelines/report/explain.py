@@ -1,0 +1,103 @@
+"""What a model has learned, found by shuffling fields between validation rows."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from xdeepfm.pipelines.reading.records import Array
+from xdeepfm.pipelines.scoring.model import Model
+
+PAIRED_FIELDS = 12  # the most important ones
+PAIR_ROWS = 1024
+CELLS = 2**23  # rows times fields, over all the passes that find importance
+
+
+def sample_size(fields: int) -> int:
+    return max(32, min(4096, CELLS // fields**2))
+
+
+@dataclass
+class Pairs:
+    fields: list[str]
+    strength: Array  # (fields, fields), in logits
+
+    def strongest(self) -> list[tuple[str, str, float]]:
+        pairs = itertools.combinations(range(len(self.fields)), 2)
+        found = [(self.fields[i], self.fields[j], float(self.strength[i, j])) for i, j in pairs]
+        return sorted(found, key=lambda pair: -pair[2])
+
+
+@dataclass
+class Explanation:
+    rows: int
+    shares: dict[str, float]  # of the logit's variance, by tower
+    importance: dict[str, float]  # the rise in logloss when a field is shuffled, largest first
+    pairs: dict[str, Pairs]  # "model", and "cin" if it is one of several towers
+
+
+class _Shuffler:
+    def __init__(self, model: Model, rows: pa.RecordBatch) -> None:
+        self.model, self.rows = model, rows
+        draw = np.random.default_rng(0)
+        self.orders = {name: draw.permutation(len(rows)) for name in model.config.features}
+
+    @torch.inference_mode()
+    def towers(self, *fields: str) -> dict[str, Array]:
+        """Each tower's logits, and as "model" their sum, with these fields from other rows."""
+        columns = [
+            column.take(self.orders[field])
+            if (field := name.partition(":")[2]) in fields
+            else column
+            for name, column in zip(self.rows.schema.names, self.rows.columns, strict=True)
+        ]
+        network = self.model.network
+        parts = [
+            network.towers(inputs)
+            for inputs in self.model.batches(pa.record_batch(columns, self.rows.schema))
+        ]
+        found = {name: torch.cat([p[name] for p in parts]).double().numpy() for name in parts[0]}
+        return found | {"model": sum(found.values()) + float(network.bias) + self.model.shift}
+
+
+def explain(model: Model, rows: pa.RecordBatch) -> Explanation:
+    shuffler, labels = _Shuffler(model, rows), rows["label"].to_numpy()
+    weights = rows["weight"].to_numpy() + 1e-30 if model.config.data.weight else np.ones(len(rows))
+
+    def mean(values: Array) -> float:
+        return float(np.average(values, weights=weights))
+
+    def logloss(logits: Array) -> float:
+        return mean(np.logaddexp(0, logits) - labels * logits)
+
+    towers = shuffler.towers()
+    total = towers.pop("model")
+    centred = total - mean(total)
+    shares = {name: mean(own * centred) / (mean(centred**2) or 1) for name, own in towers.items()}
+    rises = {
+        name: logloss(shuffler.towers(name)["model"]) - logloss(total)
+        for name in model.config.features
+    }
+    importance = dict(sorted(rises.items(), key=lambda item: -item[1]))
+    fields = list(importance)[:PAIRED_FIELDS]
+    maps = ["cin", "model"] if "cin" in towers and len(towers) > 1 else ["model"]
+    pairs = _pairs(_Shuffler(model, rows.slice(0, PAIR_ROWS)), fields, maps)
+    return Explanation(len(rows), shares, importance, pairs)
+
+
+def _pairs(shuffler: _Shuffler, fields: list[str], towers: list[str]) -> dict[str, Pairs]:
+    """How far shuffling two fields together differs from the sum of shuffling each.
+
+    That is zero for fields whose effects add. A planted `s * a * b`, with a and b each 1 or -1,
+    scores s, and so does each pair within a product of more fields.
+    """
+    plain, alone = shuffler.towers(), [shuffler.towers(name) for name in fields]
+    found = {name: Pairs(fields, np.zeros((len(fields), len(fields)))) for name in towers}
+    for i, j in itertools.combinations(range(len(fields)), 2):
+        both = shuffler.towers(fields[i], fields[j])
+        for name, pairs in found.items():
+            joint = plain[name] - alone[i][name] - alone[j][name] + both[name]
+            pairs.strength[i, j] = pairs.strength[j, i] = np.sqrt(np.mean(joint**2)) / 2
+    return found

@@ -1,0 +1,110 @@
+"""Result files, and the account of the rows that went into them."""
+
+import contextlib
+import csv
+import io
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from xdeepfm.configs.errors import UserError
+from xdeepfm.configs.schema import Data
+from xdeepfm.pipelines import storage
+from xdeepfm.pipelines.reading.records import Records
+
+log = logging.getLogger(__name__)
+EXAMPLES = 3
+
+
+@dataclass
+class Tally:
+    rows: int = 0
+    unread: int = 0
+    lines: Counter[str] = field(default_factory=Counter)  # by file
+    examples: list[tuple[str, int, str]] = field(default_factory=list)  # file, line and reason
+    filled: Counter[str] = field(default_factory=Counter)  # cells, by column
+    unknown: Counter[str] = field(default_factory=Counter)  # values, by feature
+
+    @classmethod
+    def of(cls, url: str, records: Records, unknown: Counter[str]) -> "Tally":
+        first = sorted(records.problems)[:EXAMPLES]
+        return cls(
+            len(records),
+            len(records.problems),
+            Counter({url: records.line_count}),
+            [(url, 1 + int(records.lines[row]), records.problems[row]) for row in first],
+            Counter({name: len(c) - c.null_count for name, c in records.columns.items()}),
+            unknown,
+        )
+
+    def extend(self, later: "Tally") -> None:
+        self.rows, self.unread = self.rows + later.rows, self.unread + later.unread
+        self.examples += [(url, self.lines[url] + at, why) for url, at, why in later.examples]
+        del self.examples[EXAMPLES:]
+        for name in ("lines", "filled", "unknown"):
+            getattr(self, name).update(getattr(later, name))
+
+    def judge(self, allowed: float) -> None:
+        """Refuses too many unreadable rows, and says what else a user should know."""
+        examples = "".join(f"\n  {url} line {line}: {why}" for url, line, why in self.examples)
+        if self.unread > allowed * self.rows:
+            raise UserError(
+                f"{self.unread:,} of the {self.rows:,} rows cannot be read, and --max-rejected "
+                f"allows a share of {allowed:g}. For example:{examples}"
+            )
+        if self.unread:
+            log.warning(
+                f"{self.unread:,} rows cannot be read, and have no probability. For "
+                f"example:{examples}"
+            )
+        if self.rows and (absent := [name for name, count in self.filled.items() if not count]):
+            log.warning("No row has a value for %s.", ", ".join(map(repr, absent)))
+        if self.unknown:
+            counts = (f"{count:,} in {name}" for name, count in self.unknown.most_common(8))
+            log.info("Unknown values: %s.", ", ".join(counts))
+
+
+def result_format(url: str) -> str:
+    if not url.lower().rstrip("/").endswith((".csv", ".parquet")):
+        raise UserError(f"The result, {url}, must end in .csv or .parquet.")
+    return url.lower().rstrip("/").rsplit(".", 1)[1]
+
+
+def result_schema(data: Data) -> pa.Schema:
+    return pa.schema([*((name, pa.string()) for name in data.ids), ("probability", pa.float64())])
+
+
+@contextlib.contextmanager
+def result_writer(url: str, data: Data) -> Iterator[Callable[[pa.Table], None]]:
+    """The file appears only if the block ends without an error."""
+    schema = result_schema(data)
+    with storage.create(url) as file:
+        if result_format(url) == "parquet":
+            with pq.ParquetWriter(file, schema) as writer:
+                yield writer.write_table
+            return
+
+        def write(table: pa.Table) -> None:
+            text = io.StringIO()
+            columns = (_as_text(column).to_pylist() for column in table.columns)
+            csv.writer(text, lineterminator="\n").writerows(zip(*columns, strict=True))
+            file.write(text.getvalue().encode())
+
+        write(pa.table([[name] for name in schema.names], schema.names))
+        yield write
+
+
+def _as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """A leading apostrophe keeps a spreadsheet from running an id as a formula."""
+    if not pa.types.is_string(column.type):
+        return column
+    formula = pc.and_not(
+        pc.match_substring_regex(column, r"^[=+\-@\t\r]"),
+        pc.match_substring_regex(column, r"^[+-][0-9.]+$"),
+    )
+    return pc.if_else(formula, pc.binary_join_element_wise("'", column, ""), column)

@@ -1,0 +1,108 @@
+"""Scoring from Python."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from xdeepfm.configs.errors import UserError, nearest
+from xdeepfm.pipelines.features.encoder import Encoder
+from xdeepfm.pipelines.metrics import sigmoid
+from xdeepfm.pipelines.reading.objects import Columns, columns_of
+from xdeepfm.pipelines.reading.records import Array, Records
+from xdeepfm.pipelines.scoring import onnx_graph
+from xdeepfm.pipelines.scoring.model import Model, read_as
+
+
+class Ranked(NamedTuple):
+    candidate: int  # its place in the candidates that were given
+    probability: float
+
+
+class Scorer:
+    """Scores raw rows with the bundle at a URL, or that of the run or current version there.
+
+    Rows are a list of dicts, an Arrow table or a DataFrame. Input that cannot be read raises
+    UserError. Threads may share a Scorer.
+    """
+
+    def __init__(self, url: object) -> None:
+        self._model = Model(str(url))
+        config = self._model.config
+        self._encoder = Encoder(read_as(config.data, "jsonl"), config.features)
+        self._nested = [name for name in self.columns if "." in name]
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that the model reads. Others are ignored."""
+        return list(self._encoder.columns())
+
+    def score(self, rows: Any) -> Array:
+        """Each row's probability."""
+        given = columns_of(rows, "rows", self._nested)
+        return sigmoid(self._model.logits(self._encode(given))) if given.count else np.zeros(0)
+
+    def rank(
+        self, context: Mapping[str, Any], candidates: Any, top_k: int | None = None
+    ) -> list[Ranked]:
+        """The likeliest candidates first. `context` holds the columns that they all share."""
+        if top_k is not None and top_k < 0:
+            raise UserError(f"top_k cannot be {top_k}.")
+        if not isinstance(context, Mapping):
+            raise UserError(f"context must be a dict, not this {type(context).__name__}.")
+        own = columns_of(candidates, "candidates", self._nested)
+        if not own.count:
+            return []
+        shared = columns_of([context], "context", self._nested)
+        varying = {name for name in self.columns if own.find(name)}
+        if twice := [name for name in varying if shared.find(name)]:
+            raise UserError(f"{min(twice)!r} is in both the context and the candidates.")
+        features = self._model.config.features
+        each = [name for name in features if varying & self._encoder.columns([name]).keys()]
+        once = [name for name in features if name not in each]
+        encoded = self._encode(own, each, shared)
+        first = np.zeros(own.count, np.int64)
+        repeated = self._encode(shared, once, own).take(first) if once else pa.record_batch({})
+        rows = pa.record_batch(
+            [*encoded.columns, *repeated.columns], [*encoded.schema.names, *repeated.schema.names]
+        )
+        probabilities = sigmoid(self._model.logits(rows))
+        best = np.argsort(-probabilities, kind="stable")[:top_k]
+        return list(map(Ranked, best.tolist(), probabilities[best].tolist()))
+
+    def onnx_inputs(self, rows: Any) -> dict[str, Array]:
+        """What the graph from `xdeepfm onnx` takes for these rows."""
+        encoded = self._encode(columns_of(rows, "rows", self._nested))
+        return onnx_graph.inputs(self._model, encoded)
+
+    def _encode(
+        self, given: Columns, features: Sequence[str] | None = None, context: Columns | None = None
+    ) -> pa.RecordBatch:
+        """A column that `given` lacks is repeated from the context, for a cross that needs it."""
+        records = Records({}, np.arange(given.count), given.count)
+        for name in self._encoder.columns(features):
+            if found := given.find(name):
+                records.columns[name] = given.convert(found, records.problems)
+            elif context and (found := context.find(name)):
+                single = context.convert(found, records.problems)
+                records.columns[name] = single.take(np.zeros(given.count, np.int64))
+            else:
+                raise _absent(name, [given, context] if context else [given])
+        model, parsed = self._model, self._encoder.parse(records, features)
+        if records.problems:
+            row = min(records.problems)
+            raise UserError(
+                f"{len(records.problems):,} of the {given.count:,} rows of {given.label} cannot be "
+                f"read. In row {row}, {records.problems[row]}."
+            )
+        return pa.record_batch(self._encoder.encode(parsed, model.fitted, model.lookup, features))
+
+
+def _absent(name: str, sources: Iterable[Columns]) -> UserError:
+    labels, names = zip(*((source.label, source.names) for source in sources), strict=True)
+    advice = nearest(name, [other for present in names for other in present])
+    return UserError(
+        f"There is no column {name!r} in {' or '.join(labels)}; give None for a missing value. "
+        f"{advice}"
+    )
