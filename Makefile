@@ -4,7 +4,7 @@ DEVICE ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(DEVICE)
 
-.PHONY: docs install demo test test-cluster test-schedulers lint bench bench-preprocess
+.PHONY: docs install demo wheel test test-cluster test-package test-schedulers lint bench bench-preprocess
 
 install: $(INSTALLED)
 
@@ -22,10 +22,16 @@ demo: install
 	$(BIN)/xdeepfm run demo overwrite=true
 
 test: install
-	$(BIN)/pytest -m 'not cluster and not schedulers'
+	$(BIN)/pytest -m 'not cluster and not package and not schedulers'
 
 test-cluster: install
 	$(BIN)/pytest -m cluster
+
+test-package: install
+	$(BIN)/pytest -m package
+
+wheel: install
+	$(BIN)/pip wheel -q --no-deps -w dist .
 
 .schedulers/installed: deploy/requirements.txt
 	$(PYTHON) -m venv .schedulers
@@ -49,7 +55,7 @@ lint: install
 	touch $@
 
 bench: install .peers/installed
-	$(BIN)/python benchmarks/cin.py --peers .peers/bin/python
+	$(BIN)/python benchmarks/speed.py --peers .peers/bin/python
 
 bench-preprocess: install .peers/installed
 	$(BIN)/python benchmarks/preprocess.py --peers .peers/bin/python

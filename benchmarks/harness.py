@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import platform
 import re
@@ -10,8 +11,20 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+FIELDS, DIM, BATCH, TABLE_ROWS = 39, 10, 4096, 2_000_000
+PAPER = [200, 200, 200]
+SHAPES = {"paper": (PAPER, [400, 400]), "narrow": ([16, 16], [400, 400, 400])}  # CIN and DNN
+# The peers get the allocator settings that xdeepfm's ranks give themselves.
+SAME_FOR_ALL = {
+    "OMP_NUM_THREADS": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**28),
+}
 
 
 def hardware() -> str:
@@ -50,7 +63,7 @@ def _resident(pid: int) -> int:
         return 0
 
 
-def measure(python: str, script: str, *arguments: object) -> dict[str, Any]:
+def measure(python: str, script: str, *arguments: object, **env: str) -> dict[str, Any]:
     """Runs `script --measure ...` in a new process, which prints a line of JSON.
 
     Adds `tree_bytes`, the peak resident memory of that process and its descendants added up.
@@ -58,7 +71,10 @@ def measure(python: str, script: str, *arguments: object) -> dict[str, Any]:
     """
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         child = subprocess.Popen(
-            [python, script, "--measure", *map(str, arguments)], stdout=out, stderr=errors
+            [python, script, "--measure", *map(str, arguments)],
+            stdout=out,
+            stderr=errors,
+            env=os.environ | env,
         )
         peak = 0
         while child.poll() is None:
@@ -74,8 +90,32 @@ def measure(python: str, script: str, *arguments: object) -> dict[str, Any]:
         }
 
 
-def verdict(name: str, value: float, least: float | None = None, most: float | None = None) -> bool:
-    met = (least is None or value >= least) and (most is None or value <= most)
+def seconds_per_row(step: Callable[[], object], rows: int) -> float:
+    """The quickest of at least three steps, or two slow ones, over at least two seconds."""
+    times: list[float] = []
+    while sum(times) < 2 or len(times) < (2 if sum(times) > 10 else 3):
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return min(times) / rows
+
+
+@dataclass
+class Verdict:
+    name: str
+    value: float
+    target: float
+    met: bool
+    speed: bool  # over a peer's
+
+    def __bool__(self) -> bool:
+        return bool(self.met)
+
+
+def verdict(
+    name: str, value: float, least: float | None = None, most: float = math.inf, speed: bool = False
+) -> Verdict:
+    met = (least is None or value >= least) and value <= most
     target = f"at least {least:g}" if least is not None else f"at most {most:g}"
     print(f"{name}: {value:.3g} (target: {target}) {'met' if met else 'MISSED'}", flush=True)
-    return met
+    return Verdict(name, value, most if least is None else least, met, speed)

@@ -16,7 +16,7 @@ from harness import descendants, hardware, verdict
 DIM = 64
 
 
-def peaks(words: list[str]) -> list[int]:
+def peaks(words: list[str], pause: float = 0.02) -> list[int]:
     """The peak resident bytes of each rank that a command starts, or else of the command."""
     child = subprocess.Popen(
         [sys.executable, "-m", "xdeepfm.jobs.cli", *words], stdout=subprocess.DEVNULL
@@ -30,7 +30,7 @@ def peaks(words: list[str]) -> list[int]:
                 )
             except (OSError, IndexError):
                 continue
-        time.sleep(0.02)
+        time.sleep(pause)
     if child.returncode:
         sys.exit(f"{words} failed")
     return list(found.values())

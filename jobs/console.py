@@ -48,11 +48,10 @@ def exit_status(job: Callable[[], object]) -> int:
         print(f"Error: {redact(str(error))}", file=sys.stderr)
         return error.status
     except ModuleNotFoundError as error:
-        print(
-            f"Error: this command needs {error.name}, which is not installed. Add xdeepfm's "
-            f"{_EXTRAS.get(str(error.name), 'cpu or cuda')} extra, or run `make install`.",
-            file=sys.stderr,
-        )
+        fix = f"Install xdeepfm's {_EXTRAS.get(str(error.name), 'cpu or cuda')} extra."
+        if error.name == "torchrec":
+            fix = "Run `pip install --no-deps torchrec==1.8.0`."
+        print(f"Error: this command needs {error.name}, which is missing. {fix}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted. Run the same command to continue.", file=sys.stderr)

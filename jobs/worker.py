@@ -36,7 +36,7 @@ def check_fbgemm() -> None:
         raise JobError(
             f"This machine needs {build} alone, and has "
             f"{' and '.join(sorted(builds)) or 'no FBGEMM'}. Run `make -B install "
-            f"DEVICE={device}`."
+            f"DEVICE={device}`, or install xdeepfm's {device} extra in a new environment."
         )
 
 

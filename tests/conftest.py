@@ -3,6 +3,7 @@ import io
 import logging
 import os
 import shutil
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +11,7 @@ import pyarrow.csv
 import pytest
 import yaml
 from hypothesis import settings
-from support import LOOPBACK, write_csv
+from support import LOOPBACK, ROOT, command, write_csv
 
 from xdeepfm.configs.loader import load_config
 from xdeepfm.configs.schema import Spark, Train
@@ -136,3 +137,36 @@ def trained(train_here, tmp_path_factory):
 @pytest.fixture
 def trained_copy(trained, tmp_path):
     return shutil.copytree(trained, tmp_path / "run")
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    source = shutil.copytree(
+        ROOT,
+        folder / "source",
+        symlinks=True,
+        ignore=shutil.ignore_patterns(
+            ".venv",
+            ".peers",
+            ".schedulers",
+            ".tools",
+            ".git",
+            "runs",
+            "build",
+            "*.egg-info",
+            ".*cache",
+        ),
+    )
+    command(
+        sys.executable,
+        "-m",
+        "pip",
+        "wheel",
+        "--no-deps",
+        "--no-build-isolation",
+        "-w",
+        folder,
+        source,
+    )
+    return next(folder.glob("*.whl"))

@@ -27,8 +27,10 @@ def _suits_onednn(a: Tensor, columns: int) -> bool:
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """(M, K) by (K, N), outside autograd. `a` is best contiguous; `b` may be transposed."""
-    if not _suits_onednn(a, b.shape[1]):
-        return a @ b
+    return onednn_matmul(a, b) if _suits_onednn(a, b.shape[1]) else a @ b
+
+
+def onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
     dense = b if b.is_contiguous() or b.T.is_contiguous() else b.contiguous()
     return torch.ops.mkldnn._linear_pointwise(a, dense.T, None, "none", [], "")
 

@@ -33,11 +33,12 @@ def _image(axes: Axes) -> Json:
 
 
 def learning(training: Json, best_epoch: float) -> list[Json]:
-    history, (steps, losses) = training["history"], np.array(training["curve"]).T
+    history, (steps, losses, rows) = training["history"], np.array(training["curve"]).T
     epochs = [entry["epoch"] for entry in history]
     loss, auc = _axes("Logloss", "epoch"), _axes("Validation AUC", "epoch")
-    mean = losses / np.diff(steps, prepend=0)
-    loss.plot(steps / training["steps_per_epoch"], mean, color=GREY, lw=1, label="training")
+    loss.plot(
+        steps / training["steps_per_epoch"], losses / rows, color=GREY, lw=1, label="training"
+    )
     for axes, key in ((loss, "valid_logloss"), (auc, "valid_auc")):
         values = np.array([entry[key] for entry in history], float)
         axes.plot(epochs, values, "o-", color=BLUE, ms=4, label="validation")

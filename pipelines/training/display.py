@@ -50,9 +50,7 @@ class Display:
             self.engine.seconds[key] - before.get(key, 0)
             for key in ("training", "waiting_for_data")
         )
-        rows = (
-            (step - first) * self.engine.dataset.splits["train"].rows / self.engine.steps_per_epoch
-        )
+        rows = self.engine.rows_between(first, step)
         return f"{rows / spent:,.0f} rows/s, {waited / spent:.0%} waiting for data"
 
     def steps(self, progress: Progress, loss: float) -> None:

@@ -68,13 +68,19 @@ class Engine:
         self.steps_per_epoch = self._loader("train").steps
         # Ranks' gradients are averaged. Dividing by the mean weight of a batch, not by each batch's
         # own, needs no collective and gives the rows of a short last batch no more say than others.
-        self.step_weight = (rows.weight or 1.0) / rows.rows * self._loader("train").batch_size
-        model.head.loss_scale = ranks.size / self.step_weight
+        self.row_weight = (rows.weight or 1.0) / rows.rows
+        model.head.loss_scale = ranks.size / (self.row_weight * self._loader("train").batch_size)
         self.precision = arithmetic.choose_precision(train, ranks)
         model.head.bfloat16 = self.precision == "bfloat16"
         self.fused = arithmetic.choose_kernels(
             network, config, self.precision, ranks, progress.fused
         )
+
+    def rows_between(self, first: int, last: int) -> int:
+        """Trained on after one step and up to another. An epoch's last batch may be short."""
+        rows, size = self.dataset.splits["train"].rows, self.config.train.batch_size
+        (a, within_a), (b, within_b) = (divmod(at, self.steps_per_epoch) for at in (first, last))
+        return (b - a) * rows + (within_b - within_a) * size
 
     def initialise(self) -> None:
         for kernel in self.optimizer.kernels:

@@ -75,7 +75,7 @@ class Loop:
                     f"The loss stopped being finite by step {progress.step:,}. Lower the learning "
                     "rates. Saved checkpoints are unharmed."
                 )
-            self._note(total / self.engine.step_weight, len(losses), time.perf_counter() - since)
+            self._note(total / self.engine.row_weight, len(losses), time.perf_counter() - since)
             if progress.step < stop and (
                 due or stopping or late
             ):  # at `stop`, validation comes first
@@ -83,12 +83,13 @@ class Loop:
             losses, since = [], time.perf_counter()
 
     def _note(self, loss: float, steps: int, seconds: float) -> None:
-        """`loss` is the sum of the steps' mean losses."""
-        progress, speed = self.progress, steps * self.train.batch_size / seconds
-        progress.note_loss(loss)
+        """`loss` is summed over the steps' rows."""
+        progress = self.progress
+        rows = self.engine.rows_between(progress.step - steps, progress.step)
+        progress.note_loss(loss, rows)
         self.engine.seconds["training"] += seconds
-        self.display.steps(progress, loss / steps)
-        point = {"logloss": loss / steps, "rows_per_second": speed, "rate": progress.rate}
+        self.display.steps(progress, loss / rows)
+        point = {"logloss": loss / rows, "rows_per_second": rows / seconds, "rate": progress.rate}
         self.curves.add(progress.step, "train", point)
 
     def _validate(self) -> None:
@@ -99,7 +100,8 @@ class Loop:
             "step": progress.step,
             "epoch": progress.step / self.engine.steps_per_epoch,
             "rate": progress.rate,
-            "train_logloss": progress.loss / (progress.step - progress.validated_step),
+            "train_logloss": progress.loss
+            / self.engine.rows_between(progress.validated_step, progress.step),
             "valid_auc": metrics["auc"],
             "valid_logloss": metrics["logloss"],
         }

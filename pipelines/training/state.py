@@ -43,23 +43,23 @@ class Progress:
     best_score: float | None = None
     misses: int = 0  # validations since the best
     validated_step: int = 0
+    loss: float = 0.0  # summed over the rows since then
     earlier_steps: int = 0  # of the models that this one was warm-started from
     earlier_rows: int = 0  # that they were trained on
-    loss: float = 0.0  # summed since then
     seconds: dict[str, float] = field(default_factory=dict)
     history: list[Json] = field(default_factory=list)
-    curve: list[list[float]] = field(default_factory=list)  # last step, and summed training loss
+    curve: list[list[float]] = field(default_factory=list)  # last step, summed loss, and rows
     fused: bool | None = None  # whether the CIN runs on its fused kernels
 
-    def note_loss(self, loss: float) -> None:
-        """Takes the loss summed since the last call. The curve's points merge as the run grows."""
+    def note_loss(self, loss: float, rows: int) -> None:
+        """Takes the loss since the last call. The curve's points merge as the run grows."""
         self.loss += loss
-        self.curve.append([self.step, loss])
+        self.curve.append([self.step, loss, rows])
         if len(self.curve) > CURVE_POINTS:
-            ends = [0, *(step for step, _ in self.curve)]
+            ends = [0, *(point[0] for point in self.curve)]
             at = min(range(CURVE_POINTS), key=lambda at: ends[at + 2] - ends[at])
-            _, merged = self.curve.pop(at)
-            self.curve[at][1] += merged
+            first, second = self.curve[at : at + 2]
+            self.curve[at : at + 2] = [[second[0], first[1] + second[1], first[2] + second[2]]]
 
     def finished(self, train: Train, dataset: Manifest) -> bool:
         last_step = train.epochs * steps_per_epoch(train, dataset)

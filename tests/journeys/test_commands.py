@@ -1,9 +1,10 @@
 """The commands, as a user types them."""
 
+import itertools
 import json
 import os
 import pty
-import shutil
+import re
 import subprocess
 import sys
 import termios
@@ -26,6 +27,7 @@ from support import (
 )
 
 from xdeepfm.jobs import cli, worker
+from xdeepfm.pipelines import generate
 from xdeepfm.pipelines.features.manifest import Manifest
 
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the real data sets are not here")
@@ -62,6 +64,18 @@ def test_the_demo_from_raw_rows_to_predictions(tmp_path):
     assert roc_auc_score(labels, probabilities(tmp_path / "p.csv")) == pytest.approx(
         auc_of(output), abs=1e-5
     )
+
+    report = (output / "report.html").read_text()
+    planted = {
+        frozenset(pair)
+        for names in generate.SECOND_ORDER | generate.THIRD_ORDER
+        for pair in itertools.combinations(names, 2)
+    }
+    for strongest in re.findall(r'class="strongest">(.*?)</p>', report, re.DOTALL):
+        assert set(map(frozenset, re.findall(r"<b>(\w+) . (\w+)</b>", strongest))) == planted
+    assert report.count('class="strongest"') == 2
+    importance = report.partition('id="importance"')[2].partition("</table>")[0]
+    assert re.findall(r'name">(\w+)', importance)[-1] == "browser"  # which has no effect
 
     before = auc_of(output)
     (output / "metrics.json").unlink()
@@ -168,6 +182,22 @@ def test_help_imports_neither_torch_nor_spark():
     assert "preprocess" in command(sys.executable, "-c", script).stdout
 
 
+def test_every_command_and_argument_has_help():
+    (commands,) = cli.build_parser()._subparsers._group_actions
+    for parser in commands.choices.values():
+        assert parser.description and all(action.help for action in parser._actions)
+
+
+def test_spark_submit_scores_as_one_machine_does(trained, clicks, tmp_path):
+    options = ["--master=local[2]", "--conf=spark.ui.enabled=false"]
+    command(
+        "spark-submit", *options, ROOT / "jobs/predict.py", trained, clicks.test, tmp_path / "a.csv"
+    )
+    assert cli.main(["predict", str(trained), clicks.test, str(tmp_path / "b.csv")]) == 0
+    found = probabilities(tmp_path / "a.csv/scores-0000000.csv")
+    assert found == pytest.approx(probabilities(tmp_path / "b.csv"), abs=1e-6)
+
+
 def test_a_sweep_shares_datasets_and_resumes(clicks, tmp_path, capfd):
     words = [
         "sweep",
@@ -204,31 +234,6 @@ def test_plan_places_the_tables_or_says_why_not(capfd):
     assert "It does not fit" in capfd.readouterr().err
     cached = ["train.host_cache=0.2", "train.average=0", "train.deep.l2=0", "train.wide.l2=0"]
     assert cli.main(["plan", "criteo_1tb", "--world-size", "8", "--gpu-memory", "16", *cached]) == 0
-
-
-@pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    source = shutil.copytree(
-        ROOT,
-        folder / "source",
-        symlinks=True,
-        ignore=shutil.ignore_patterns(
-            ".venv", ".peers", ".schedulers", ".tools", ".git", "runs", "*.egg-info", ".*cache"
-        ),
-    )
-    command(
-        sys.executable,
-        "-m",
-        "pip",
-        "wheel",
-        "--no-deps",
-        "--no-build-isolation",
-        "-w",
-        folder,
-        source,
-    )
-    return next(folder.glob("*.whl"))
 
 
 def test_the_wheel_holds_every_file(wheel):

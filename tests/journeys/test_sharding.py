@@ -77,6 +77,10 @@ def test_two_ranks_train_as_one(name, two_ranks, train_here, trained, clicks, tm
     for key in ("auc", "logloss", "gauc", "groups", "rows", "pr_auc", "calibration"):
         assert found[key] == pytest.approx(expected[key], abs=2e-4)
 
+    for ours, theirs in zip(found["slices"]["slot"], expected["slices"]["slot"], strict=True):
+        assert (ours["value"], ours["rows"]) == (theirs["value"], theirs["rows"])
+        assert ours["logloss"] == pytest.approx(theirs["logloss"], abs=2e-4)
+
     config.output = str(two_ranks / name)
     predict(export(config), clicks.test, str(tmp_path / "p.csv"))
     rows, p = read_csv(clicks.test), probabilities(tmp_path / "p.csv")

@@ -98,7 +98,11 @@ def test_table_updates_match_a_step_by_step_reference(clicks, one_rank, optimize
         if name.startswith("tables")
     }
     plain = [
-        (b.sparse.values().numpy(), b.labels.numpy(), b.weights.numpy() / engine.step_weight)
+        (
+            b.sparse.values().numpy(),
+            b.labels.numpy(),
+            b.weights.numpy() / engine.row_weight / config.train.batch_size,
+        )
         for b in batches
     ]
     weights, mean = by_hand(plain, len(found["weight"]), config.train.wide, config.train.average)
@@ -291,6 +295,29 @@ def test_leaves_are_mllibs(spark, clicks):
             np.unique(ours[f"ids:tree {tree}"], return_inverse=True)[1].tolist()
             == np.unique(theirs[:, tree], return_inverse=True)[1].tolist()
         )
+
+
+@pytest.mark.parametrize("field", ["slot", "price"])
+def test_trees_fit_on_one_kind_of_input(spark, clicks, field):
+    words = ["model.name=gbdt_lr", f"model.trees={{count: 1, depth: 1, fields: [{field}]}}"]
+    config = load_config(clicks.config, words)
+    preprocess(config)
+    assert len(forest.open_forest(config, clicks.manifest).description["trees"][0]) == 1
+
+
+def test_bfloat16_trains_nearly_the_same_model(train_here, trained, tmp_path):
+    _, metrics = train_here(tmp_path, "train.precision=bfloat16")
+    expected = json.loads((trained / "metrics.json").read_text())["test"]
+    assert 0 < abs(metrics["test"]["logloss"] - expected["logloss"]) < 1e-3
+    with pytest.raises(UserError, match="tf32 needs GPUs"):
+        train_here(tmp_path / "other", "train.precision=tf32")
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_resumed_run_keeps_its_kernels(train_here, tmp_path, fused):
+    train_here(tmp_path, "train.epochs=1", f"train.fused_cin={fused}")
+    train_here(tmp_path)
+    assert json.loads((tmp_path / "training.json").read_text())["fused"] is fused
 
 
 def test_down_sampling_is_corrected(train_here, clicks, tmp_path):

@@ -1,0 +1,95 @@
+"""FuxiCTR's and DeepCTR-Torch's xDeepFM, timed in the peers' own environment.
+
+They get rows that are already in memory, the fused Adam, and no L2, dropout or gradient clipping.
+"""
+
+import json
+import sys
+import types
+from collections.abc import Callable
+
+import torch
+from harness import DIM, FIELDS, PAPER, SHAPES, TABLE_ROWS, seconds_per_row
+from torch import Tensor, nn
+
+LIBRARIES = ("fuxictr", "deepctr")
+NAMES = [f"f{n}" for n in range(FIELDS)]
+
+
+def _offline() -> None:
+    """DeepCTR-Torch asks PyPI for its latest version when it is imported."""
+    sys.modules["deepctr_torch.utils"] = types.SimpleNamespace(check_version=lambda _: None)
+
+
+def cin(library: str, relu: bool) -> nn.Module:
+    if library == "fuxictr":
+        from fuxictr.pytorch.layers import CompressedInteractionNet
+
+        return CompressedInteractionNet(FIELDS, PAPER)
+    _offline()
+    from deepctr_torch.layers import CIN
+
+    layer = CIN(FIELDS, PAPER, "relu" if relu else "linear", split_half=relu)
+    return nn.Sequential(layer, nn.Linear(sum(PAPER) - relu * sum(PAPER[:-1]) // 2, 1))
+
+
+class FuxiXDeepFM(nn.Module):
+    """FuxiCTR's wheel has the layers but not the model, so this wires them."""
+
+    def __init__(self, maps: list[int], units: list[int]) -> None:
+        from fuxictr.features import FeatureMap
+        from fuxictr.pytorch import layers
+
+        super().__init__()
+        features = FeatureMap("bench", ".")
+        for name in NAMES:
+            features.features[name] = {"type": "categorical", "vocab_size": TABLE_ROWS // FIELDS}
+        self.embeddings = layers.FeatureEmbedding(features, DIM)
+        self.linear = layers.LogisticRegression(features)
+        self.cin = layers.CompressedInteractionNet(FIELDS, maps)
+        self.dnn = layers.MLP_Block(FIELDS * DIM, units, output_dim=1)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        columns = dict(zip(NAMES, ids.unbind(1), strict=True))
+        x = self.embeddings(columns)
+        return (self.linear(columns) + self.cin(x) + self.dnn(x.flatten(1))).sigmoid()
+
+
+def network(library: str, maps: list[int], units: list[int]) -> nn.Module:
+    if library == "fuxictr":
+        model = FuxiXDeepFM(maps, units)
+    else:
+        _offline()
+        from deepctr_torch.inputs import SparseFeat
+        from deepctr_torch.models import xDeepFM
+
+        columns = [SparseFeat(name, TABLE_ROWS // FIELDS, DIM) for name in NAMES]
+        model = xDeepFM(columns, columns, units, maps, False, "linear")
+    for module in model.modules():
+        if isinstance(module, nn.Embedding):  # their 1e-4 would give slow, subnormal gradients
+            nn.init.normal_(module.weight, std=0.01)
+    return model
+
+
+def whole(library: str, task: str, shape: str, batches: list[int]) -> dict[int, float]:
+    """Seconds a row, by batch size, to `train` or to `score`."""
+    model = network(library, *SHAPES[shape]).train(task == "train")
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+
+    def step_of(batch: int) -> Callable[[], object]:
+        ids = torch.randint(TABLE_ROWS // FIELDS, (batch, FIELDS))
+        labels = (torch.rand(batch, 1) < 0.26).float()
+
+        def train() -> None:
+            optimizer.zero_grad()
+            nn.functional.binary_cross_entropy(model(ids), labels).backward()
+            optimizer.step()
+
+        return train if task == "train" else torch.inference_mode()(lambda: model(ids))
+
+    return {batch: seconds_per_row(step_of(batch), batch) for batch in batches}
+
+
+if __name__ == "__main__":
+    torch.set_flush_denormal(True)
+    print(json.dumps({"seconds": whole(*sys.argv[2:5], list(map(int, sys.argv[5:])))}))

@@ -1,0 +1,59 @@
+"""The README's own commands, in a new environment outside the checkout."""
+
+import re
+import sys
+
+import pyarrow.csv
+import pytest
+from support import BIN, ROOT, command, environment, probabilities
+
+from xdeepfm.pipelines.generate import click_log
+
+pytestmark = pytest.mark.package
+README = (ROOT / "README.md").read_text()
+
+
+def example(language, start):
+    (block,) = re.findall(rf"```{language}\n({re.escape(start)}.*?)```", README, re.DOTALL)
+    return block
+
+
+def install(folder, source, extras):
+    """Gives a function that runs shell commands in the folder, with the package installed."""
+    env = environment(SOURCE=source)
+    env["PATH"] = env["PATH"].replace(f"{BIN}:", "")
+    command(sys.executable, "-m", "venv", folder / ".venv")
+
+    def shell(script, status=0):
+        script = f". .venv/bin/activate\n{script}"
+        return command("bash", "-ec", script, env=env, cwd=folder, status=status)
+
+    shell(re.findall(rf'`(pip install "xdeepfm\[{extras}\].*?)`', README)[0])
+    return shell
+
+
+def test_the_wheel_runs_the_demo_and_the_readmes_examples(wheel, tmp_path):
+    shell = install(tmp_path, wheel.as_uri(), "spark,cpu")
+    assert "The report is at" in shell("xdeepfm run demo").stdout
+    rows = click_log(6000).drop_columns("true_probability")
+    pyarrow.csv.write_csv(rows, tmp_path / "clicks.csv")
+    pyarrow.csv.write_csv(rows.slice(0, 50).drop_columns("clicked"), tmp_path / "new_rows.csv")
+    shell(example("sh", ". .venv/bin/activate"))
+    assert len(probabilities(tmp_path / "scores.csv")) == 50
+    (tmp_path / "example.py").write_text(example("python", "from xdeepfm import Scorer"))
+    assert shell("python example.py").stdout.count("Ranked(") == 3
+
+
+def test_git_installs_are_small_for_spark_and_for_scoring(wheel, trained, clicks, tmp_path):
+    source = wheel.parent / "source"
+    for words in (["init"], ["add", "."], ["commit", "-m", "test"]):
+        command("git", "-c", "user.name=test", "-c", "user.email=", *words, cwd=source)
+    shells = {}
+    for extra, absent in {"spark": "torch", "score": "pyspark|torchrec|fbgemm|pandas"}.items():
+        (tmp_path / extra).mkdir()
+        shells[extra] = install(tmp_path / extra, f"git+{source.as_uri()}", extra)
+        assert not re.search(absent, shells[extra]("pip freeze").stdout)
+    shells["spark"]("xdeepfm preprocess demo data.generate=1000")
+    shells["score"](f"xdeepfm predict {trained} {clicks.test} p.csv")
+    assert len(probabilities(tmp_path / "score/p.csv")) == 603
+    assert "xdeepfm's spark extra" in shells["score"]("xdeepfm run demo", 1).stderr

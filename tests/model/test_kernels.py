@@ -1,0 +1,118 @@
+import copy
+import dataclasses
+import random
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import command, environment
+
+from xdeepfm.model import CIN
+from xdeepfm.model.cin import compiled, folded, tuning
+from xdeepfm.model.cin.kernels import TORCH, TRACEABLE
+
+CHECK = Path(__file__).with_name("triton_check.py")
+
+
+@pytest.fixture
+def compiler(monkeypatch):
+    def use(words):
+        monkeypatch.setenv("CC", words)
+        compiled._library.cache_clear()
+
+    yield use
+    compiled._library.cache_clear()
+
+
+def outcome(form, cin, x):
+    value = form(x)
+    return [value, *torch.autograd.grad(value.square().sum(), [x, *cin.parameters()])]
+
+
+def assert_near_definition(cin, x, order=None, tolerance=2e-5):
+    exact = copy.deepcopy(cin).double()
+    expected = outcome(exact.definition, exact, x.detach().double().requires_grad_())
+    for a, b in zip(outcome(lambda x: cin(x, order), cin, x), expected, strict=True):
+        assert (a - b).norm() <= tolerance * b.norm()
+
+
+def check_random_shapes(kernels, seeds):
+    for seed in seeds:
+        draw = random.Random(seed)
+        torch.manual_seed(seed)
+        sizes = [2 * draw.randint(1, 20) for _ in range(seed % 5 + 1)]
+        activation = draw.choice(["identity", "identity", "tanh"])
+        options = {name: draw.random() < 0.5 for name in ("bias", "split_half")}
+        cin = CIN(draw.randint(1, 14), sizes, activation=activation, **options)
+        cin.kernels = kernels
+        x = torch.randn(draw.randint(2, 300), cin.num_fields, draw.randint(1, 5)) * 0.7
+        for order in folded.multiply_adds([cin.num_fields + 1, *sizes[:-1]], 1):
+            assert_near_definition(cin, x.requires_grad_(), order)
+
+
+@pytest.mark.parametrize("words", ["cc", "cc -U__AVX512F__ -U__AVX__", "cc -D__AVX512F__"])
+def test_the_c_kernels_equal_the_definition_at_each_vector_width(compiler, words):
+    compiler(words)
+    assert compiled.kernels()
+    check_random_shapes(compiled.kernels(), range(25))
+
+
+def test_the_traceable_kernels_equal_the_definition():
+    check_random_shapes(TRACEABLE, range(10))
+
+
+def test_threads_share_the_columns_and_repeat_bit_for_bit(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    cin, x = CIN(9, [30, 30, 5]), torch.randn(333, 9, 7, requires_grad=True)
+    for order in ("quartic", "top"):
+        assert_near_definition(cin, x, order)
+    torch.testing.assert_close(outcome(cin, cin, x), outcome(cin, cin, x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("words", ["no-such-compiler", "false"])
+def test_there_is_a_plain_path_without_a_compiler(compiler, words):
+    compiler(words)
+    cin = CIN(5, [4, 3])
+    assert tuning.proven_kernels(cin, 8, 2) is TORCH
+    assert_near_definition(cin, torch.randn(7, 5, 2, requires_grad=True))
+
+
+def test_a_kernel_must_be_right_and_faster(monkeypatch, caplog):
+    cin, right = CIN(5, [4, 3], activation="tanh"), compiled.kernels()
+    wrong = dataclasses.replace(right, bilinear=lambda *given: 1.05 * right.bilinear(*given))
+    for kernels, seconds, expected in ((right, 1, right), (right, 3, TORCH), (wrong, 1, TORCH)):
+        monkeypatch.setattr(tuning, "fused_kernels", lambda _, k=kernels: k)
+        monkeypatch.setattr(tuning, "_seconds", lambda _, k, x, s=seconds: 2 if k is TORCH else s)
+        assert tuning.proven_kernels(cin, 100, 2) is expected
+    assert caplog.text.count("differ from PyTorch's") == 1
+    assert cin.kernels is None and all(p.grad is None for p in cin.parameters())
+
+
+@pytest.mark.parametrize("activation", ["identity", "tanh"])
+def test_bfloat16_is_close(activation):
+    torch.manual_seed(0)
+    cin, x = CIN(8, [20, 20, 6], activation=activation), torch.randn(50, 8, 4, requires_grad=True)
+    expected = outcome(cin, cin, x)
+    for a, b in zip(
+        outcome(torch.autocast("cpu", torch.bfloat16)(cin), cin, x), expected, strict=True
+    ):
+        assert a.dtype == torch.float32 and 0 < (a - b).norm() < 0.05 * b.norm()
+
+
+def test_the_triton_kernels_equal_the_definition_in_the_interpreter():
+    done = command(sys.executable, CHECK, "interpret", env=environment(TRITON_INTERPRET="1"))
+    assert done.stdout == "5 agree\n"
+
+
+def test_the_triton_kernels_compile_for_sm_80_and_sm_90(tmp_path):
+    done = command(sys.executable, CHECK, "build", env=environment(TRITON_CACHE_DIR=str(tmp_path)))
+    assert done.stdout == "18 built\n"
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_the_triton_kernels_equal_the_definition_on_a_gpu():
+    cin = CIN(39, [200, 200, 200, 20]).cuda()
+    cin.kernels = tuning.proven_kernels(cin, 0, 10, timed=False)
+    assert cin.kernels is not TORCH
+    assert_near_definition(cin, torch.randn(99, 39, 10).cuda().requires_grad_(), tolerance=1e-4)
