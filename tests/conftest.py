@@ -67,6 +67,8 @@ def clicks(spark, tmp_path_factory):
                 "weight": draw.integers(1, 4),
                 "time": 1_700_000_000 + 977 * number,
             }
+            if split == "test" and number % 97 == 96:
+                row["item"] = f"unseen_{number}"
         paths[split] = write_csv(folder / f"{split}.csv", rows)
     tree = {
         "output": str(folder / "run"),
