@@ -3,7 +3,7 @@ FROM python:3.11-slim-bookworm
 ARG DEVICE=cuda
 
 RUN apt-get update \
- && apt-get install -y --no-install-recommends openjdk-17-jre-headless procps \
+ && apt-get install -y --no-install-recommends gcc libc6-dev openjdk-17-jre-headless procps \
  && rm -rf /var/lib/apt/lists/*
 
 COPY . /opt/xdeepfm
