@@ -159,4 +159,6 @@ def _quartic(coefficients: Tensor, m: int) -> Evaluate:
 
 def kernels() -> Kernels | None:
     """None where there is no C compiler with OpenMP."""
-    return _library() and Kernels(_quadratic, _bilinear, _quartic, 10, dtype=torch.float32)
+    if _library() is None:
+        return None
+    return Kernels(_quadratic, _bilinear, _quartic, 10, dtype=torch.float32)

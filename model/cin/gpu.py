@@ -110,7 +110,7 @@ class _Layer(torch.autograd.Function):
     def forward(ctx: Any, *given: Tensor) -> Tensor:
         weight, a, b, *index = tensors = [tensor.contiguous() for tensor in given]
         ctx.save_for_backward(*tensors)
-        n, sizes = a.shape[1], constants(forward_kernel, *weight.shape, len(a), len(b))
+        n, sizes = a.shape[1], constants(forward_kernel, len(weight), len(index[0]), len(a), len(b))
         out = a.new_empty(len(weight), n)
         grid = triton.cdiv(n, sizes["N"]), triton.cdiv(len(weight), sizes["H"])
         forward_kernel[grid](out, weight, a, b, *index, n, **sizes)

@@ -59,7 +59,8 @@ class _Shuffler:
             for inputs in self.model.batches(pa.record_batch(columns, self.rows.schema))
         ]
         found = {name: torch.cat([p[name] for p in parts]).double().numpy() for name in parts[0]}
-        return found | {"model": sum(found.values()) + float(network.bias) + self.model.shift}
+        total = np.sum(list(found.values()), 0)
+        return found | {"model": total + float(network.bias) + self.model.shift}
 
 
 def explain(model: Model, rows: pa.RecordBatch) -> Explanation:

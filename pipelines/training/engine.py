@@ -71,7 +71,7 @@ class Engine:
         self.row_weight = (rows.weight or 1.0) / rows.rows
         model.head.loss_scale = ranks.size / (self.row_weight * self._loader("train").batch_size)
         self.precision = arithmetic.choose_precision(train, ranks)
-        model.head.bfloat16 = self.precision == "bfloat16"
+        model.head.halved = self.precision == "bfloat16"
         self.fused = arithmetic.choose_kernels(
             network, config, self.precision, ranks, progress.fused
         )

@@ -21,7 +21,7 @@ class Head(nn.Module):
     def __init__(self, network: Network, padded: Mapping[str, int]) -> None:
         super().__init__()
         self.network, self.padded = network, dict(padded)
-        self.loss_scale, self.bfloat16 = 1.0, False
+        self.loss_scale, self.halved = 1.0, False
 
     def forward(self, pooled: dict[str, KeyedTensor], batch: Batch) -> Output:
         inputs = {DENSE: batch.dense}
@@ -31,9 +31,7 @@ class Head(nn.Module):
             places = tuple(order[member.name] for member in group.fields)
             vectors = pooled[name].values().unflatten(1, (-1, self.padded[name]))
             inputs[name] = select_fields(vectors, places)[:, :, : group.width]
-        with torch.autocast(
-            batch.dense.device.type, torch.bfloat16, self.bfloat16 and self.training
-        ):
+        with torch.autocast(batch.dense.device.type, torch.bfloat16, self.halved and self.training):
             logits = self.network(inputs).float()
         loss = binary_cross_entropy_with_logits(
             logits, batch.labels, batch.weights, reduction="sum"

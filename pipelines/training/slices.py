@@ -74,7 +74,7 @@ class Slices:
         return names
 
     def _values(self) -> dict[int, str]:
-        names = {}
+        names: dict[int, str] = {}
         for path in self.dataset.vocabulary:
             part = storage.read_parquet(storage.join(self.url, path), ["table", "value", "id"])
             part = part.filter((pc.field("table") == self.info.table) & (pc.field("id") < OTHERS))
