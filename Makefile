@@ -22,13 +22,13 @@ demo: install
 	$(BIN)/xdeepfm run demo overwrite=true
 
 test: install
-	$(BIN)/pytest -m 'not cluster and not package and not schedulers'
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not cluster and not package and not schedulers'
 
 test-cluster: install
 	$(BIN)/pytest -m cluster
 
 test-package: install
-	$(BIN)/pytest -m package
+	$(BIN)/pytest -n 2 -m package
 
 wheel: install
 	$(BIN)/pip wheel -q --no-deps -w dist .

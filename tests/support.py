@@ -29,7 +29,12 @@ from xdeepfm.pipelines.reading.records import Wanted
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 SHARED = ROOT.parent / "shared" / "data"
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "SPARK_LOCAL_IP": "127.0.0.1", "OMP_NUM_THREADS": "1"}
+LOOPBACK = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "SPARK_LOCAL_IP": "127.0.0.1",
+    "OMP_NUM_THREADS": "1",
+    "SPARK_SUBMIT_OPTS": "-XX:TieredStopAtLevel=1",  # a short job does not repay Java's optimiser
+}
 
 
 def config_of(**tree):

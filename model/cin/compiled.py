@@ -1,25 +1,19 @@
-"""Builds kernel.c for this processor, and gives its functions to autograd."""
+"""Gives the functions of kernel.c to autograd."""
 
 import ctypes
 import functools
-import logging
-import os
-import shlex
-import subprocess
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from xdeepfm.model.cin import native, rectified
 from xdeepfm.model.cin.kernels import Evaluate, Kernels
+from xdeepfm.model.cin.native import ROWS
 from xdeepfm.model.cin.products import outer_index, pair_count, pair_index
 
-log = logging.getLogger(__name__)
-ROWS = 6  # as in kernel.c
-_FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+FEWEST_RECTIFIED = 48  # maps; a narrower layer does not repay the gathering
 _CPU = torch.device("cpu")
 _SIZES = ("n", "threads", "a_rows", "b_rows", "maps")
 _TENSORS = ("a", "b", "weight", "transposed", "grad", "out", "grad_a", "grad_b", "grad_weight")
@@ -50,36 +44,18 @@ class _Job(ctypes.Structure):
 Shape = tuple[_Products, _Products]  # the weights' columns, and their rows
 
 
-@functools.cache
-def _library() -> ctypes.CDLL | None:
-    """Building takes under a second, and a stored build might be another processor's."""
-    with tempfile.TemporaryDirectory(prefix="xdeepfm-kernel-") as folder:
-        source, target = str(Path(__file__).with_name("kernel.c")), f"{folder}/kernel.so"
-        command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, source, "-o", target]
-        try:
-            subprocess.run(command, check=True, capture_output=True)
-            return ctypes.CDLL(target)
-        except (OSError, subprocess.CalledProcessError) as error:
-            log.debug("The CIN's kernel could not be built: %s", getattr(error, "stderr", error))
-            return None
-
-
 def _call(name: str, shape: Shape, **tensors: Tensor) -> Tensor:
     """A backward function returns the weights' gradient, and the others return `out`."""
-    library, (pairs, maps) = _library(), shape
+    library, (pairs, maps) = native.library("kernel"), shape
     assert library is not None
     a, b = tensors["a"], tensors.get("b", tensors["a"])
-    threads = max(1, min(torch.get_num_threads(), a.shape[1] // 256))
+    threads = native.threads(a.shape[1])
     if "grad" in tensors:
         width = library.panel_width()
         size = (threads, pairs.count + -pairs.count % ROWS, maps.count + -maps.count % width)
         tensors["grad_weight"] = a.new_zeros(size)
-    assert all(t.is_cpu and t.dtype == torch.float32 for t in tensors.values())
-    tensors = {key: tensor.contiguous() for key, tensor in tensors.items()}
-    pointers = {key: tensor.data_ptr() for key, tensor in tensors.items()}
-    job = _Job(a.shape[1], threads, len(a), len(b), maps.count, pairs, maps, **pointers)
-    if getattr(library, name)(ctypes.byref(job)):
-        raise MemoryError("The CIN's kernel ran out of memory.")
+    job = _Job(a.shape[1], threads, len(a), len(b), maps.count, pairs, maps)
+    native.call(getattr(library, name), job, tensors)
     if "grad" in tensors:
         return functools.reduce(torch.add, tensors["grad_weight"])[: pairs.count, : maps.count].T
     return tensors["out"]
@@ -150,6 +126,12 @@ def _bilinear(weight: Tensor, maps: Tensor, x: Tensor) -> Tensor:
     return _Layer.apply(_layer_shape(*weight.shape), weight.flatten(1), maps, x)
 
 
+def _rectified(weight: Tensor, maps: Tensor, x: Tensor) -> Tensor:
+    if len(weight) >= FEWEST_RECTIFIED and (library := native.library("rectified")):
+        return rectified.Layer.apply(library, weight, maps, x)
+    return _bilinear(weight, maps, x)
+
+
 def _quartic(coefficients: Tensor, m: int) -> Evaluate:
     padded = {"weight": _padded(coefficients)}
     if torch.is_grad_enabled():
@@ -159,6 +141,6 @@ def _quartic(coefficients: Tensor, m: int) -> Evaluate:
 
 def kernels() -> Kernels | None:
     """None where there is no C compiler with OpenMP."""
-    if _library() is None:
+    if native.library("kernel") is None:
         return None
-    return Kernels(_quadratic, _bilinear, _quartic, 10, dtype=torch.float32)
+    return Kernels(_quadratic, _bilinear, _quartic, 10, dtype=torch.float32, rectified=_rectified)

@@ -1,27 +1,13 @@
-/* The CIN's layers on a CPU. Products are formed for one panel of columns at a time, in cache.
+/* The CIN's layers on a CPU. Products are formed for one panel of WIDTH columns at a time, in cache.
  *
  * Matrices are row-major float32 with n columns. Weight matrices have their rows padded with zeros
  * to a multiple of ROWS. Each thread takes a fixed share of the columns and has its own sum of the
- * weights' gradient, so a result repeats bit for bit. compiled.py builds this file and calls it.
+ * weights' gradient, so a result repeats bit for bit. compiled.py calls this.
  */
-#include <stdlib.h>
-#include <string.h>
+#include "tile.h"
 
-#if defined(__AVX512F__)
-#define LANES 16
-#elif defined(__AVX__)
-#define LANES 8
-#else
-#define LANES 4
-#endif
-#define WIDTH (2 * LANES) /* columns in a panel */
-#define ROWS 6            /* with WIDTH, twelve sums that stay in registers */
-#define CHUNK 128         /* columns that are added to the weights' gradient at once */
+#define CHUNK 128 /* columns that are added to the weights' gradient at once */
 #define PANELS (CHUNK / WIDTH)
-#define UNROLLED _Pragma("GCC unroll 6")
-
-typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef struct __attribute__((may_alias)) { vec lo, hi; } row; /* of a panel */
 
 /* Product p is a[left[p]] * b[right[p]]. Its weights in rows below from[p], or from to[p] on, are
  * zero. Neither bound falls as p grows. */
@@ -34,8 +20,6 @@ typedef struct {
     float *out, *grad_a, *grad_b, *grad_weight;
 } job;
 
-static long least(long x, long y) { return x < y ? x : y; }
-static long padded(long x, long unit) { return (x + unit - 1) / unit * unit; }
 static row times(row x, row y) { return (row){x.lo * y.lo, x.hi * y.hi}; }
 static row add_times(row s, row x, row y) { return (row){s.lo + x.lo * y.lo, s.hi + x.hi * y.hi}; }
 
@@ -75,30 +59,11 @@ static void spread(const row *grad, const row *a, const row *b, row *grad_a, row
     }
 }
 
-/* ROWS rows of `out`, each `step` apart, get or gain w[ROWS][count] times in[count]. */
-static inline __attribute__((always_inline)) void tile(row *out, long step, int gain,
-                                                       const float *w, long stride,
-                                                       const row *in, long count) {
-    vec lo[ROWS] = {0}, hi[ROWS] = {0};
-    if (gain) UNROLLED for (int i = 0; i < ROWS; i++) __builtin_prefetch(out + i * step, 1);
-    _Pragma("GCC unroll 2") for (long k = 0; k < count; k++) {
-        vec x = in[k].lo, y = in[k].hi;
-        UNROLLED for (int i = 0; i < ROWS; i++) {
-            lo[i] += w[i * stride + k] * x;
-            hi[i] += w[i * stride + k] * y;
-        }
-    }
-    UNROLLED for (int i = 0; i < ROWS; i++) {
-        if (gain) lo[i] += out[i * step].lo, hi[i] += out[i * step].hi;
-        out[i * step].lo = lo[i], out[i * step].hi = hi[i];
-    }
-}
-
 /* out = w[rows.count][stride] times in, over the columns of w that `rows` says are not zero. */
 static void multiply(row *out, const float *w, long stride, const row *in, products rows) {
     for (long h = 0; h < rows.count; h += ROWS) {
         long from = rows.from[h], to = rows.to[least(h + ROWS, rows.count) - 1];
-        tile(out + h, 1, 0, w + h * stride + from, stride, in + from, to - from);
+        tile(out + h, 1, 0, w + h * stride + from, stride, 1, in + from, to - from);
     }
 }
 
@@ -123,7 +88,8 @@ static void add_weight_gradient(const job *j, row *sums, const row *a, const row
                 formed[i][s] = times(a[s * j->a_rows + left], b[s * j->b_rows + right]);
         }
         for (long h = 0; h * WIDTH < j->pairs.to[last]; h++)
-            tile(sums + p * blocks + h, blocks, 1, (float *)formed, CHUNK, chunk + h * CHUNK, CHUNK);
+            tile(sums + p * blocks + h, blocks, GAIN, (float *)formed, CHUNK, 1, chunk + h * CHUNK,
+                 CHUNK);
     }
 }
 
@@ -217,7 +183,6 @@ static void quartic_backward_chunk(const job *j, space s, long first) {
     add_weight_gradient(j, s.sums, s.a, s.a, s.chunk);
 }
 
-int panel_width(void) { return WIDTH; }
 int layer(const job *j) { return run(j, layer_chunk); }
 int layer_backward(const job *j) { return run(j, layer_backward_chunk); }
 int quartic(const job *j) { return run(j, quartic_chunk); }

@@ -19,6 +19,7 @@ class Kernels:
     quartic_overhead: int = 0  # its extra passes over the pairs are worth this many maps
     holds_products: bool = False  # in memory, for all the columns that it is given
     dtype: torch.dtype | None = None  # if it has only one
+    rectified: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # bilinear, after a ReLU
 
 
 TORCH = Kernels(products.quadratic, products.bilinear, quartic.quartic, 60, holds_products=True)

@@ -21,10 +21,12 @@ def layer_by_layer(
         *(layer.weight.to(dtype) for layer in layers[1:]),
     ]
 
+    bilinear = (isinstance(activation, torch.nn.ReLU) and kernels.rectified) or kernels.bilinear
+
     def evaluate(x: Tensor) -> Tensor:
         logits, maps = [], x
         for layer, weight in zip(layers, weights, strict=True):
-            maps = kernels.quadratic(weight, x) if maps is x else kernels.bilinear(weight, maps, x)
+            maps = kernels.quadratic(weight, x) if maps is x else bilinear(weight, maps, x)
             maps = activation(maps if layer.bias is None else maps + layer.bias.to(dtype)[:, None])
             logits.append(layer.head.to(dtype) @ maps[-len(layer.head) :])
             maps = maps[: layer.passed]

@@ -1,17 +1,17 @@
 """Matrix products through the processor's fastest library.
 
-`torch.matmul` takes fp32 on x86 to MKL, which runs at as little as a third of oneDNN's rate on AMD
-processors. On Intel's the two are level. The choice is by rule and not by timing, so that a run
-repeats bit for bit.
+`torch.matmul` takes fp32 on x86 to MKL. On AMD processors with AVX-512 that runs at as little as a
+third of oneDNN's rate, and on Intel's the two are level. With AVX2 alone, MKL is the faster. The
+choice is by rule and not by timing, so that a run repeats bit for bit.
 """
 
-import platform
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
+_WIDE = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_ONEDNN = _WIDE and torch.backends.mkldnn.is_available()
 _SMALLEST = 2**21  # multiply-adds; below this oneDNN's set-up costs more than it saves
 
 

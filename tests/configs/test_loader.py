@@ -90,7 +90,7 @@ def test_text_stays_text(tmp_path):
 def test_another_model_sheds_the_files_options_but_not_the_commands(tmp_path):
     path = written(tmp_path, "base: demo\nmodel: {name: xdeepfm, cin: {layers: [4]}}\n")
     assert load_config(path).model.cin.layers == [4]
-    assert "cin" not in dump_config(load_config(path, ["model.name=fm"]))
+    assert " cin:" not in dump_config(load_config(path, ["model.name=fm"]))
     with pytest.raises(UserError, match=r"model\.cin\.layers does not apply to fm"):
         load_config(path, ["model.cin.layers=[4]", "model.name=fm"])
 

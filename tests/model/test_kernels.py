@@ -9,7 +9,7 @@ import torch
 from support import command, environment
 
 from xdeepfm.model import CIN
-from xdeepfm.model.cin import compiled, folded, tuning
+from xdeepfm.model.cin import compiled, folded, native, rectified, tuning
 from xdeepfm.model.cin.kernels import TORCH, TRACEABLE
 
 CHECK = Path(__file__).with_name("triton_check.py")
@@ -19,10 +19,10 @@ CHECK = Path(__file__).with_name("triton_check.py")
 def compiler(monkeypatch):
     def use(words):
         monkeypatch.setenv("CC", words)
-        compiled._library.cache_clear()
+        native.library.cache_clear()
 
     yield use
-    compiled._library.cache_clear()
+    native.library.cache_clear()
 
 
 def outcome(form, cin, x):
@@ -51,11 +51,31 @@ def check_random_shapes(kernels, seeds):
             assert_near_definition(cin, x.requires_grad_(), order)
 
 
+def check_skipping_zeros(seed):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    maps, inputs, m, n = (draw.randint(1, most) for most in (70, 9, 50, 900))
+    given = [
+        torch.randn(size, requires_grad=True) for size in ((maps, inputs, m), (inputs, n), (m, n))
+    ]
+    weight, z, x = given
+    a, grad = (z + draw.choice([-9, -1, 0, 1, 9])).relu(), torch.randn(maps, n)
+    values = (
+        rectified.Layer.apply(native.library("rectified"), weight, a, x),
+        torch.einsum("hij,in,jn->hn", weight.double(), a.double(), x.double()).float(),
+    )
+    found, expected = ([y, *torch.autograd.grad(y, given, grad, retain_graph=True)] for y in values)
+    for ours, exact in zip(found, expected, strict=True):
+        assert (ours - exact).norm() <= 1e-5 * exact.norm()
+
+
 @pytest.mark.parametrize("words", ["cc", "cc -U__AVX512F__ -U__AVX__", "cc -D__AVX512F__"])
 def test_the_c_kernels_equal_the_definition_at_each_vector_width(compiler, words):
     compiler(words)
     assert compiled.kernels()
     check_random_shapes(compiled.kernels(), range(25))
+    for seed in range(25):
+        check_skipping_zeros(seed)
 
 
 def test_the_traceable_kernels_equal_the_definition():
@@ -68,6 +88,14 @@ def test_threads_share_the_columns_and_repeat_bit_for_bit(monkeypatch):
     for order in ("quartic", "top"):
         assert_near_definition(cin, x, order)
     torch.testing.assert_close(outcome(cin, cin, x), outcome(cin, cin, x), rtol=0, atol=0)
+    for seed in range(5):
+        check_skipping_zeros(seed)
+
+
+def test_a_wide_relu_cin_equals_the_definition():
+    torch.manual_seed(0)
+    cin = CIN(7, [10, 100, 60], activation="relu", bias=True, split_half=True)
+    assert_near_definition(cin, torch.randn(11, 7, 3, requires_grad=True))
 
 
 @pytest.mark.parametrize("words", ["no-such-compiler", "false"])

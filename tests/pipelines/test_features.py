@@ -20,6 +20,8 @@ from xdeepfm.pipelines.features.sketch import Sketch
 from xdeepfm.pipelines.features.times import time_part, to_times
 from xdeepfm.pipelines.reading.records import Problems, Records
 
+NORMAL = {"allow_subnormal": False}  # training, in an earlier test, has them flushed to zero
+
 
 def read(function, cells, *arguments, **options):
     source = Source("c", Data(**options), Problems())
@@ -77,7 +79,7 @@ def test_an_id_is_the_same_text_in_any_type():
     ]
 
 
-@given(st.floats(-1e90, 1e90), st.sampled_from(["{!r}", "{:.17e}", " {:+.17E} "]))
+@given(st.floats(-1e90, 1e90, **NORMAL), st.sampled_from(["{!r}", "{:.17e}", " {:+.17E} "]))
 def test_a_printed_number_is_read_back(number, layout):
     assert read(to_numbers, [layout.format(number)])[0].tolist() == [number]
     assert read(to_numbers, [layout.format(number).replace(".", ",")], decimal=",")[0].tolist() == [
@@ -248,7 +250,7 @@ def test_criteos_buckets():
     ]
 
 
-@given(st.lists(st.floats(-1e6, 1e6, width=32), min_size=1, max_size=40))
+@given(st.lists(st.floats(-1e6, 1e6, width=32, **NORMAL), min_size=1, max_size=40))
 def test_interpolation_blends_the_knots_back_into_the_number(numbers):
     feature = config_of(features={"x": {"kind": "numeric", "buckets": 4}}).features["x"]
     fitted = kinds.fit_numeric(feature, Sketch.of(np.array(numbers)))
