@@ -34,7 +34,7 @@ def test_the_kubernetes_manifests_fit_the_schemas():
     done = command(
         TOOLS / "kubernetes-validate", "--strict", ROOT / "deploy/kubernetes/retrain.yaml"
     )
-    assert done.stdout.count("Validated") == 4
+    assert done.stdout.count("passed for resource") == 4
 
 
 def test_airflow_promotes_a_day_and_skips_a_refused_one(config, tmp_path):
@@ -84,6 +84,7 @@ def test_slurm_promotes_a_day(config, tmp_path_factory, tmp_path):
         "PartitionName": "all Nodes=ALL Default=YES State=UP",
     }
     (home / "slurm.conf").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
+    (home / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # or it looks for a mounted one
     env = environment(SLURM_CONF=str(home / "slurm.conf"), RANKS_PER_NODE="2")
     with contextlib.ExitStack() as stack:
         command(ip, "netns", "add", name)
@@ -107,6 +108,7 @@ def test_slurm_promotes_a_day(config, tmp_path_factory, tmp_path):
             stack.enter_context(
                 running([*inside, program(daemon), "-D"], home / f"{daemon}.log", env)
             )
+        wait_until(lambda: command(*inside, "sinfo", "-ho%t", env=env).stdout == "idle\n", 30)
         command(
             *inside,
             "sbatch",
