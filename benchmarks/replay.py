@@ -37,6 +37,7 @@ from xdeepfm.pipelines.training.ranks import Ranks, join_ranks
 from xdeepfm.pipelines.training.warm_start import WarmStart
 
 DATES = [shifted("2026-03-01", day) for day in range(8)]
+WINDOWS = (1, 3)  # the default, and that of the manual's example
 GENERATED = ["data.generate=null", "data.valid=null", "data.test=null"]
 UNCHECKED = ["retrain.checks={least_size: 0, label_change: 99, unknown_rise: 1, least_skill: 0}"]
 UNGATED = ["retrain.gate={auc: 1, logloss: 9, calibration: 9}"]
@@ -91,35 +92,33 @@ def aucs(
 def generated(folder: Path, ranks: Ranks) -> bool:
     for day in range(8):
         write_day(folder, day, 40_000, shuffled=day == 3)
+    common = [*GENERATED, f"data.train={folder}/{{date}}.csv", "train.epochs=20"]
+    sound, latest = True, []
+    for window in WINDOWS:
+        output = f"{folder}/window-{window}"
+        config = load_config("demo", [*common, f"output={output}", f"retrain.window={window}"])
+        for date in DATES[:7]:
+            if date == DATES[6]:  # the copy knows which day was refused
+                shutil.copytree(output, f"{output}-scratch")
+            retrain(config, date, ranks)
+        registry = Registry(output)
+        first, *_, last = map(registry.folder, registry.versions())
+        promoted = [name[:10] for name in registry.versions()]
+        kept = ids_of(first).items() < ids_of(last).items()
+        print(f"window {window}: promoted {promoted}; day 1's ids kept their rows: {kept}")
+        sound &= kept and promoted == DATES[:3] + DATES[4:7]
+        latest.append(last)
     config = load_config(
-        "demo",
-        [
-            *GENERATED,
-            f"data.train={folder}/{{date}}.csv",
-            f"output={folder}/warm",
-            "train.epochs=20",
-        ],
-    )
-    for date in DATES[:7]:
-        if date == DATES[6]:
-            shutil.copytree(folder / "warm", folder / "scratch")
-        retrain(config, date, ranks)
-    registry = Registry(config.output)
-    versions = [registry.folder(name) for name in registry.versions()]
-    config.output, config.retrain.window, config.retrain.gate.auc, config.retrain.gate.logloss = (
-        f"{folder}/scratch",
-        7,
-        1,
-        9,
+        "demo", [*common, f"output={output}-scratch", "retrain.window=7", *UNGATED]
     )
     retrain(config, DATES[6], ranks, rebuild=True)
-    warm, scratch, never = aucs(config, DATES[7], [versions[-1], config.output, versions[0]])
-    promoted = [name[:10] for name in registry.versions()]
-    kept = ids_of(versions[0]).items() < ids_of(versions[-1]).items()
-    print(f"promoted: {', '.join(promoted)}; day 1's ids kept their rows: {kept}")
-    print(f"AUC on day 8: warm {warm:.4f}, from scratch {scratch:.4f}, never retrained {never:.4f}")
-    close = verdict("from scratch less warm", scratch - warm, most=0.003)
-    return close and kept and warm > never and promoted == DATES[:3] + DATES[4:7]
+    scratch, never, *warm = aucs(config, DATES[7], [config.output, first, *latest])
+    print(f"AUC on day 8: from scratch {scratch:.4f}, never retrained {never:.4f}")
+    close = [
+        verdict(f"from scratch less warm ({auc:.4f}), window {window}", scratch - auc, most=0.003)
+        for window, auc in zip(WINDOWS, warm, strict=True)
+    ]
+    return sound and all(close) and min(warm) > never
 
 
 def movielens(folder: Path, ranks: Ranks, source: Path, plot: Path) -> bool:
