@@ -28,7 +28,7 @@ test-cluster: install
 	$(BIN)/pytest -m cluster
 
 test-package: install
-	$(BIN)/pytest -n 2 -m package
+	$(BIN)/pytest -m package
 
 wheel: install
 	$(BIN)/pip wheel -q --no-deps -w dist .
