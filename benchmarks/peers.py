@@ -78,6 +78,7 @@ def whole(library: str, task: str, shape: str, batches: list[int]) -> dict[int, 
 
     def step_of(batch: int) -> Callable[[], object]:
         ids = torch.randint(TABLE_ROWS // FIELDS, (batch, FIELDS))
+        ids = ids.float() if library == "deepctr" else ids
         labels = (torch.rand(batch, 1) < 0.26).float()
 
         def train() -> None:

@@ -21,7 +21,7 @@ def plot(found: list[Verdict], path: Path) -> None:
     bars = axes.barh(names, [each.value for each in found], 0.6, color="#2b6cb0")
     for name, each in zip(names, found, strict=True):
         axes.text(max(each.value, each.target), name, f"  {each.value:.3g}x", va="center")
-    targets = axes.scatter([each.target for each in found], names, 300, "#d9730d", "|")
+    targets = axes.scatter([each.target for each in found], names, s=300, c="#d9730d", marker="|")
     axes.legend([bars, targets], ["measured", "target"], frameon=False, markerscale=0.6)
     axes.set(xlabel="speed over the faster peer at its best batch size, one CPU thread")
     axes.margins(x=0.12)

@@ -17,7 +17,7 @@ from memory import peaks
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 ROWS = 50 * BATCH
-PEER_BATCHES = {"paper": (128, 256, 512, 1024), "narrow": (512, 1024, 2048, 4096, 8192)}
+PEER_BATCHES = {"paper": (32, 64, 128, 256, 512), "narrow": (256, 512, 1024, 2048, 4096, 8192)}
 
 
 def raw_rows(count: int, seed: int = 0) -> pa.Table:
