@@ -61,8 +61,9 @@ def _call(name: str, shape: Shape, **tensors: Tensor) -> Tensor:
     return tensors["out"]
 
 
-def _padded(weight: Tensor) -> Tensor:
-    return pad(weight.detach(), (0, 0, 0, -len(weight) % ROWS)).contiguous()
+def _packed(weight: Tensor) -> Tensor:
+    whole = pad(weight.detach(), (0, 0, 0, -len(weight) % ROWS))
+    return whole.unflatten(0, (-1, ROWS)).mT.contiguous()
 
 
 @functools.cache
@@ -87,13 +88,13 @@ class _Layer(torch.autograd.Function):
         ctx.shape = shape
         ctx.save_for_backward(weight, a, b)
         out = a.new_empty(len(weight), a.shape[1])
-        return _call("layer", shape, a=a, b=b, weight=_padded(weight), out=out)
+        return _call("layer", shape, a=a, b=b, weight=_packed(weight), out=out)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, a, b = ctx.saved_tensors
         grads = {"grad_a": a.new_empty(a.shape), "grad_b": b.new_empty(b.shape)}
-        transposed = _padded(weight.T)
+        transposed = _packed(weight.T)
         grad_weight = _call(
             "layer_backward", ctx.shape, a=a, b=b, transposed=transposed, grad=grad, **grads
         )
@@ -102,11 +103,11 @@ class _Layer(torch.autograd.Function):
 
 class _Quartic(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, coefficients: Tensor, padded: dict[str, Tensor]) -> Tensor:
-        names = ("grad_a", "grad_b") if "transposed" in padded else ()
+    def forward(ctx: Any, x: Tensor, coefficients: Tensor, packed: dict[str, Tensor]) -> Tensor:
+        names = ("grad_a", "grad_b") if "transposed" in packed else ()
         slopes = {name: x.new_empty(x.shape) for name in names}
         shape, out = _quartic_shape(len(x)), x.new_empty(x.shape[1])
-        _call("quartic", shape, a=x, out=out, **padded, **slopes)
+        _call("quartic", shape, a=x, out=out, **packed, **slopes)
         if slopes:
             ctx.save_for_backward(x, slopes["grad_a"].add_(slopes["grad_b"]))
         return out
@@ -133,10 +134,10 @@ def _rectified(weight: Tensor, maps: Tensor, x: Tensor) -> Tensor:
 
 
 def _quartic(coefficients: Tensor, m: int) -> Evaluate:
-    padded = {"weight": _padded(coefficients)}
+    packed = {"weight": _packed(coefficients)}
     if torch.is_grad_enabled():
-        padded["transposed"] = _padded(coefficients.T)
-    return lambda x: _Quartic.apply(x, coefficients, padded)
+        packed["transposed"] = _packed(coefficients.T)
+    return lambda x: _Quartic.apply(x, coefficients, packed)
 
 
 def kernels() -> Kernels | None:

@@ -1,8 +1,8 @@
 /* The CIN's layers on a CPU. Products are formed for one panel of WIDTH columns at a time, in cache.
  *
- * Matrices are row-major float32 with n columns. Weight matrices have their rows padded with zeros
- * to a multiple of ROWS. Each thread takes a fixed share of the columns and has its own sum of the
- * weights' gradient, so a result repeats bit for bit. compiled.py calls this.
+ * Matrices are row-major float32 with n columns. Weights come in blocks of ROWS rows, each stored
+ * column by column and the last filled with zeros. Each thread takes a fixed share of the columns and
+ * has its own sum of the weights' gradient, so a result repeats bit for bit. compiled.py calls this.
  */
 #include "tile.h"
 
@@ -63,7 +63,7 @@ static void spread(const row *grad, const row *a, const row *b, row *grad_a, row
 static void multiply(row *out, const float *w, long stride, const row *in, products rows) {
     for (long h = 0; h < rows.count; h += ROWS) {
         long from = rows.from[h], to = rows.to[least(h + ROWS, rows.count) - 1];
-        tile(out + h, 1, 0, w + h * stride + from, stride, 1, in + from, to - from);
+        tile(out + h, 1, 0, w + h * stride + from * ROWS, 1, ROWS, in + from, to - from);
     }
 }
 

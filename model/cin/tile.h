@@ -27,7 +27,7 @@ static inline __attribute__((always_inline)) void tile(row *out, long step, int 
                                                        long count) {
     vec lo[ROWS] = {0}, hi[ROWS] = {0};
     if (mode & GAIN) UNROLLED for (int i = 0; i < ROWS; i++) __builtin_prefetch(out + i * step, 1);
-    _Pragma("GCC unroll 2") for (long k = 0; k < count; k++) {
+    for (long k = 0; k < count; k++) { /* if this is unrolled, GCC moves sums to the stack */
         vec x = in[k].lo, y = in[k].hi;
         UNROLLED for (int i = 0; i < ROWS; i++) {
             lo[i] += w[i * across + k * along] * x;
