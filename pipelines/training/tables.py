@@ -92,6 +92,11 @@ class Kernel:
         self.lr = settings.lr
         if self.state.keys() - {"weight", "squares"}:
             module.register_forward_pre_hook(self._note_rows)
+        # Otherwise FBGEMM finds the gradient of the ids' weights, which are data.
+        unneeded = {"feature_requires_grad": self.weight.new_zeros(len(starts), dtype=torch.int32)}
+        self.module.register_forward_pre_hook(
+            lambda _, arguments, keywords: (arguments, keywords | unneeded), with_kwargs=True
+        )
 
     def set_rate(self, scale: float) -> None:
         self.lr = self.settings.lr * scale * self._dilution
