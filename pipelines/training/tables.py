@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -168,20 +169,18 @@ class Kernel:
     def _regularise(self, rows: Tensor) -> None:
         settings, state = self.settings, self.state
         if self.l2 or "residual" in state:
-            weight = self.weight.index_select(0, rows).float()
+            weight = _take(self.weight, rows).float()
             stiffness: Tensor | float = 1 / self.lr  # one over each weight's step size
             if "squares" in state:
-                stiffness = (
-                    state["squares"].index_select(0, rows).sqrt_().add_(self.eps).div_(self.lr)
-                )
+                stiffness = _take(state["squares"], rows).sqrt_().add_(self.eps).div_(self.lr)
             if "residual" in state:
-                z = state["residual"].index_select(0, rows) - stiffness * weight
+                z = _take(state["residual"], rows) - stiffness * weight
                 weight = nn.functional.softshrink(-z, settings.l1) / (
                     stiffness + self.l2 * (self.earlier_steps + self.step)
                 )
                 state["residual"].index_copy_(0, rows, z + stiffness * weight)
             else:
-                missed = self.step - state["last_step"].index_select(0, rows)
+                missed = self.step - _take(state["last_step"], rows)
                 weight /= 1 + self.l2 * missed / stiffness
             self.weight.index_copy_(0, rows, weight.to(self.weight.dtype))
         if "last_step" in state:
@@ -190,14 +189,10 @@ class Kernel:
     def _extend_average(self, rows: Tensor, step: int) -> None:
         """Brings rows' averages up to a step. Their weights have not changed since `last_step`."""
         if "average" in self.state and step:
-            covered = (self.state["last_step"].index_select(0, rows) - 1).clamp_(
-                min=self.averaged_to
-            )
+            covered = (_take(self.state["last_step"], rows) - 1).clamp_(min=self.averaged_to)
             kept = (covered / step) ** self._power
             average = (
-                self.weight.index_select(0, rows)
-                .float()
-                .lerp_(self.state["average"].index_select(0, rows), kept)
+                _take(self.weight, rows).float().lerp_(_take(self.state["average"], rows), kept)
             )
             self.state["average"].index_copy_(0, rows, average)
 
@@ -222,12 +217,19 @@ class Kernel:
         self.averaged_to = self.step
 
 
+def _take(table: Tensor, rows: Tensor) -> Tensor:
+    """On a CPU, NumPy gathers from a table that is larger than the cache up to thrice as fast."""
+    if not table.is_cpu:
+        return table.index_select(0, rows)
+    return torch.from_numpy(table.numpy().take(rows.numpy(), 0))
+
+
 def _distinct(rows: Tensor, count: int) -> Tensor:
     """Every update here gives a row's duplicates one value, so a GPU need not stop to drop them."""
     if not rows.is_cpu:
         return rows
     if count > 32 * len(rows):
-        return rows.unique()
+        return torch.from_numpy(np.sort(rows.numpy())).unique_consecutive()
     return torch.zeros(count, dtype=torch.bool).index_fill_(0, rows, True).nonzero()[:, 0]
 
 
