@@ -37,7 +37,7 @@ from xdeepfm.pipelines.training.ranks import Ranks, join_ranks
 from xdeepfm.pipelines.training.warm_start import WarmStart
 
 DATES = [shifted("2026-03-01", day) for day in range(8)]
-WINDOWS = (1, 3)  # the default, and that of the manual's example
+WINDOWS = (1, 3)  # the default, and one that trains on a day more than once
 GENERATED = ["data.generate=null", "data.valid=null", "data.test=null"]
 UNCHECKED = ["retrain.checks={least_size: 0, label_change: 99, unknown_rise: 1, least_skill: 0}"]
 UNGATED = ["retrain.gate={auc: 1, logloss: 9, calibration: 9}"]
