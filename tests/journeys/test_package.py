@@ -51,7 +51,7 @@ def test_git_installs_are_small_for_spark_and_for_scoring(wheel, trained, clicks
     shells = {}
     for extra, absent in {"spark": "torch", "score": "pyspark|torchrec|fbgemm|pandas"}.items():
         (tmp_path / extra).mkdir()
-        shells[extra] = install(tmp_path / extra, f"git+{source.as_uri()}", extra)
+        shells[extra] = install(tmp_path / extra, f"git+file://localhost{source}", extra)
         assert not re.search(absent, shells[extra]("pip freeze").stdout)
     shells["spark"]("xdeepfm preprocess demo data.generate=1000")
     shells["score"](f"xdeepfm predict {trained} {clicks.test} p.csv")
