@@ -12,7 +12,7 @@ def test_each_order_of_model_finds_its_effects_in_the_demo(spark, one_rank, tmp_
     preprocess(config)
     auc = {}
     for name in ("lr", "fm", "cin", "xdeepfm"):
-        settings = [f"output={tmp_path}", f"model.name={name}", "train.epochs=4", "overwrite=true"]
+        settings = [f"output={tmp_path}", f"model.name={name}", "overwrite=true"]
         auc[name] = stages.train(load_config("demo", settings), one_rank)["test"]["auc"]
     rows = generate.split_log(config.data.generate, "test")
     truth = roc_auc_score(rows["clicked"].to_numpy(), rows["true_probability"].to_numpy())
