@@ -25,18 +25,20 @@ def chain(layers: Sequence[Layer]) -> list[Tensor]:
     """
     weights = []
     for k, layer in enumerate(layers):
-        extra = 2 if k else 1
-        read_out = layer.head @ layer.weight[-len(layer.head) :].flatten(1)
-        passed = layer.weight[: layer.passed]
-        weight = torch.cat([passed, read_out.view(1, *layer.weight.shape[1:])])
-        weight = pad(weight, (0, 1, 0, extra, 0, 1 if layer.passed else 0))
-        if layer.bias is not None:
-            weight[: layer.passed, -1, -1] = layer.bias[: layer.passed]
-            weight[layer.passed, -1, -1] = layer.head @ layer.bias[-len(layer.head) :]
-        if k:
-            weight[layer.passed, -2, -1] = 1
+        # Autograd copies a whole tensor for each partial slice or assignment, so there are few.
+        pooled = slice(len(layer.weight) - len(layer.head), None)
+        maps = (layer.head @ layer.weight[pooled].flatten(1)).view(1, *layer.weight.shape[1:])
         if layer.passed:
-            weight[-1, -1, -1] = 1
+            maps = torch.cat([layer.weight[: layer.passed], maps])
+        weight = pad(maps, (0, 1, 0, 2 if k else 1, 0, 1 if layer.passed else 0))
+        if layer.bias is not None:
+            read_out = layer.head[None] @ layer.bias[pooled]
+            weight[: len(maps), -1, -1] = torch.cat([layer.bias[: layer.passed], read_out])
+        with torch.no_grad():  # constants, in the padding
+            if k:
+                weight[layer.passed, -2, -1] = 1
+            if layer.passed:
+                weight[-1, -1, -1] = 1
         weights.append(weight)
     return weights
 
