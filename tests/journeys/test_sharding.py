@@ -44,6 +44,9 @@ CASES = {
         for name in NETWORKS
     },
 }
+# With small vectors an attention unit is on for every pair. The softmax then cancels its bias,
+# whose gradient is rounding alone, and Adam magnifies that.
+CASES["afm"][0].append("train.deep.init=0.5")
 
 
 def launch(ranks, clicks, runs):
