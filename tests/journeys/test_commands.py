@@ -41,7 +41,9 @@ def test_the_demo_from_raw_rows_to_predictions(tmp_path):
     done = command("xdeepfm", "run", "demo", cwd=tmp_path)
     output = tmp_path / "runs/demo"
     assert done.stderr == "" and "2 CPU ranks" in done.stdout
-    assert sum(not line.startswith("epoch") for line in done.stdout.splitlines()) < 13
+    lines = done.stdout.splitlines()
+    epochs = sum(line.startswith("epoch") for line in lines)
+    assert epochs <= 8 and len(lines) - epochs < 13
     rows = read_csv(output / "generated/test.csv")
     labels = [int(row["clicked"]) for row in rows]
     assert (
