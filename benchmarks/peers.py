@@ -36,21 +36,30 @@ def cin(library: str, relu: bool) -> nn.Module:
 class FuxiXDeepFM(nn.Module):
     """FuxiCTR's wheel has the layers but not the model, so this wires them."""
 
-    def __init__(self, maps: list[int], units: list[int]) -> None:
+    def __init__(
+        self,
+        maps: list[int],
+        units: list[int],
+        fields: dict[str, dict] | None = None,
+        **mlp: object,
+    ) -> None:
         from fuxictr.features import FeatureMap
         from fuxictr.pytorch import layers
 
         super().__init__()
         features = FeatureMap("bench", ".")
-        for name in NAMES:
-            features.features[name] = {"type": "categorical", "vocab_size": TABLE_ROWS // FIELDS}
+        usual = {"type": "categorical", "vocab_size": TABLE_ROWS // FIELDS}
+        features.features.update(fields or dict.fromkeys(NAMES, usual))
+        count = len(features.features)
         self.embeddings = layers.FeatureEmbedding(features, DIM)
         self.linear = layers.LogisticRegression(features)
-        self.cin = layers.CompressedInteractionNet(FIELDS, maps)
-        self.dnn = layers.MLP_Block(FIELDS * DIM, units, output_dim=1)
+        self.cin = layers.CompressedInteractionNet(count, maps)
+        self.dnn = layers.MLP_Block(count * DIM, units, output_dim=1, **mlp)
 
     def forward(self, ids: Tensor) -> Tensor:
-        columns = dict(zip(NAMES, ids.unbind(1), strict=True))
+        return self.of_columns(dict(zip(NAMES, ids.unbind(1), strict=True)))
+
+    def of_columns(self, columns: dict[str, Tensor]) -> Tensor:
         x = self.embeddings(columns)
         return (self.linear(columns) + self.cin(x) + self.dnn(x.flatten(1))).sigmoid()
 

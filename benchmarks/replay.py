@@ -26,6 +26,7 @@ from xdeepfm.configs.schema import Config, Spark, Train
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.config import load_config
+from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.generate import click_log
 from xdeepfm.pipelines.preprocess.session import spark_session
 from xdeepfm.pipelines.retraining import cycle, days
@@ -87,7 +88,9 @@ def aucs(
     files = days.fetch(config, date, None)
     files.cuts = cuts or []
     models, rows = [Predictor(url) for url in urls], config.retrain.gate.rows
-    scored = score_rows(config.data, config.features, files, models, rows, only_test=bool(cuts))
+    scored = score_rows(
+        config.data, Encoder(config.features), files, models, rows, only_test=bool(cuts)
+    )
     return [metrics["auc"] for metrics in scored.result()["metrics"]]
 
 

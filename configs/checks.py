@@ -16,7 +16,6 @@ from xdeepfm.configs.schema import (
     MAX_FIELDS,
     RANKING_METRICS,
     Data,
-    Feature,
     Gate,
     Model,
     Tower,
@@ -115,9 +114,38 @@ def check_model(model: Model, features: Collection[str]) -> None:
             require(bool(tower.fields), f"model.{name}.fields is empty.")
             require_features(tower.fields, f"model.{name}.fields", features)
     require(0 < len(model.cin.layers) <= 32, "model.cin.layers needs 1 to 32 layers.")
-    require(0 < len(model.dnn.layers) <= 64, "model.dnn.layers needs 1 to 64 layers.")
+    depths = {"dnn.layers": model.dnn.layers, "second_dnn.layers": model.second_dnn.layers}
+    depths |= {"experts.layers": model.experts.layers, "experts.tower": model.experts.tower}
+    for key, layers in (
+        depths | {"bottom": model.bottom, "fusion.gate": model.fusion.gate}
+    ).items():
+        require(0 < len(layers) <= 64, f"model.{key} needs 1 to 64 layers.")
+    for key in ("context", "second_context"):
+        require_features(getattr(model.fusion, key), f"model.fusion.{key}", features)
+    outputs = model.dnn.layers[-1], model.second_dnn.layers[-1]
+    require(
+        not any(units % model.fusion.heads for units in outputs),
+        f"model.fusion.heads must divide both streams' last layers, of {outputs[0]} and "
+        f"{outputs[1]} units.",
+    )
+    if not model.trees.keep_features:
+        require_defaults(model.linear, ["fields"], "model.linear", "needs trees.keep_features")
     odd = model.cin.split_half and any(size % 2 for size in model.cin.layers[:-1])
     require(not odd, "model.cin.split_half needs an even size for every layer but the last.")
+
+
+def check_sharing(model: Model, has_tasks: bool) -> None:
+    if model.sharing == "shared":
+        require_defaults(model.experts, vars(model.experts), "model.experts", "needs mmoe or ple")
+        return
+    require(
+        model_spec(model.name).hidden,
+        f"model.sharing={model.sharing} needs a hidden vector, and {model.name} has none. Use "
+        "model.sharing=shared, or a model with a deep tower.",
+    )
+    require(has_tasks, f"model.sharing={model.sharing} needs `tasks` to share between.")
+    if model.sharing == "mmoe":
+        require_defaults(model.experts, ["own", "levels"], "model.experts", "applies only to ple")
 
 
 def check_ranking(data: Data, monitor: str, gate: Gate) -> None:
@@ -126,22 +154,31 @@ def check_ranking(data: Data, monitor: str, gate: Gate) -> None:
         require_defaults(gate, RANKING_METRICS, "retrain.gate", "needs data.group")
 
 
-def check_training(train: Train, features: Mapping[str, Feature]) -> None:
-    require_features(list(train.table_sharding), "train.table_sharding", features)
-    for name in train.table_sharding:
-        if owner := features[name].share:
-            raise UserError(
-                f"train.table_sharding.{name} belongs on {owner!r}, which owns the table."
+def check_training(train: Train, owners: Mapping[str, str]) -> None:
+    """`owners` has, for each feature, the one whose embedding table it uses."""
+    require_features(list(train.wide.features), "train.wide.features", owners)
+    by_table = {"table_sharding": [*train.table_sharding], "deep.features": [*train.deep.features]}
+    for key, named in by_table.items():
+        require_features(named, f"train.{key}", owners)
+        for name in named:
+            require(
+                owners[name] == name,
+                f"train.{key}.{name} belongs on {owners[name]!r}, which owns the table.",
             )
+    _check_own_rates(train)
     for part, tables in (("deep", train.deep), ("wide", train.wide)):
         if tables.optimizer != "ftrl":
             require_defaults(tables, ["l1"], f"train.{part}", "applies only to ftrl")
+        if tables.optimizer == "adam":
+            require_defaults(train, ["table_dtype"], "train", "cannot be used with adam tables")
         if tables.optimizer == "sgd":
             require_defaults(tables, ["eps"], f"train.{part}", "does not apply to sgd")
-        if train.host_cache and (tables.l2 != 0 or tables.optimizer == "ftrl" or train.average):
+        if train.host_cache and (
+            tables.l2 != 0 or tables.optimizer in ("ftrl", "adam") or train.average
+        ):
             raise UserError(
                 "train.host_cache allows only FBGEMM's own updates: set train.deep.l2=0, "
-                "train.wide.l2=0 and train.average=0, and do not use ftrl."
+                "train.wide.l2=0 and train.average=0, and do not use ftrl or adam."
             )
     pinned = {train.sharding, *train.table_sharding.values()}
     if "data_parallel" in pinned:
@@ -151,3 +188,18 @@ def check_training(train: Train, features: Mapping[str, Feature]) -> None:
         raise UserError(
             "column_wise sharding would change what rowwise_adagrad computes. Use adagrad."
         )
+
+
+def _check_own_rates(train: Train) -> None:
+    if train.vectors.frozen:
+        reason = "does not apply to frozen vectors"
+        require_defaults(train.vectors, ["lr_factor", "l2"], "train.vectors", reason)
+    if train.host_cache:
+        reason = "cannot be used with train.host_cache"
+        require_defaults(train.vectors, vars(train.vectors), "train.vectors", reason)
+    for part, tables in (("deep", train.deep), ("wide", train.wide)):
+        for name, own in tables.features.items():
+            key = f"train.{part}.features.{name}"
+            require(not train.host_cache, f"{key} cannot be used with train.host_cache.")
+            if own.frozen:
+                require_defaults(own, ["lr", "l2"], key, "does not apply to a frozen table")

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import json
 import os
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -16,14 +15,24 @@ from omegaconf.errors import OmegaConfBaseException
 
 from xdeepfm.configs.errors import UserError, nearest
 from xdeepfm.configs.models import model_spec
+from xdeepfm.configs.own_models import can_be_checked, declared_spec, import_class, read_options
 from xdeepfm.configs.schema import Config, Model
 from xdeepfm.configs.secrets import redact, without_secrets
-from xdeepfm.configs.syntax import Tree, conform, key_paths, leaves, parse_override, parse_yaml
+from xdeepfm.configs.syntax import (
+    Tree,
+    conform,
+    key_paths,
+    leaves,
+    literal,
+    parse_override,
+    parse_yaml,
+)
 
 PRESETS = Path(__file__).parent / "presets"
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 _DROPPABLE = {
     "features": "a kind: {kind: categorical}",
+    "tasks": "a label: {label: liked}",
     "data.joins": "a table and a key: {url: items.csv, key: item}",
     "data.aggregates": "a kind and a key: {kind: count, by: item, window: 24h}",
 }
@@ -59,6 +68,9 @@ def read_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
 
     _drop_replaced_split(given)
     config = build_config(*model_defaults, *given)
+    if can_be_checked(name):  # stored in full, so that a run outlives a change of their defaults
+        options = read_options(import_class(name), config.model.options)
+        config.model.options = dataclasses.asdict(options)
     set_keys = {path for layer in given for path, _ in key_paths(layer)}
     config.unset = {
         path: value for path, value in key_paths(dataclasses.asdict(config)) if path not in set_keys
@@ -67,7 +79,7 @@ def read_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
 
 
 def build_config(*layers: Tree) -> Config:
-    """Merges trees over the defaults. A feature, a join or an aggregate set to null is dropped."""
+    """Merges trees over the defaults. A feature, task, join or aggregate set to null is dropped."""
     merged = OmegaConf.structured(Config)
     try:
         for layer in map(copy.deepcopy, layers):
@@ -99,6 +111,7 @@ def dump_config(config: Config) -> str:
         name: {"kind": feature.kind, **changed(feature)}
         for name, feature in config.features.items()
     }
+    tree["tasks"] = {name: changed(task) for name, task in config.tasks.items()}
     for key in ("joins", "aggregates"):
         tree["data"][key] = {
             name: changed(each) for name, each in getattr(config.data, key).items()
@@ -126,15 +139,6 @@ def off_defaults(tree: Tree, defaults: Tree) -> Tree:
         for key, value in tree.items()
         if value != defaults[key]
     }
-
-
-def literal(value: Any) -> Any:
-    """Escapes `${`, so that OmegaConf leaves the text in a tree as it is."""
-    if isinstance(value, dict):
-        return {key: literal(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [literal(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _with_bases(source: ConfigSource, other_base: str | None) -> list[Tree]:
@@ -189,7 +193,7 @@ def _section_for(name: str, by_model: Any) -> Tree:
 
 
 def _refuse_other_options(name: str, layer: Tree) -> None:
-    options = model_spec(name).options
+    options = declared_spec(name).options
     for key, value in (layer.get("model") or {}).items():
         if key != "name" and key not in options:
             named, _ = next(leaves(value, f"model.{key}"), (f"model.{key}", None))
@@ -215,5 +219,5 @@ def _drop_replaced_split(layers: list[Tree]) -> None:
 def _only_options_of(name: str, layer: Tree) -> Tree:
     if not layer.get("model"):
         return layer
-    taken = ["name", *model_spec(name).options]
+    taken = ["name", *declared_spec(name).options]
     return {**layer, "model": {key: item for key, item in layer["model"].items() if key in taken}}

@@ -11,18 +11,22 @@ class ModelSpec:
     towers: str  # the keys under `model` that it takes, with spaces between them
     defaults: tuple[str, ...] = ()  # overrides of the schema's defaults
     embeddings: bool = True  # whether it takes `dim` and `embedding_dropout` too
+    hidden: bool = True  # whether a tower has a hidden vector, for experts to read
     needs_trees: bool = False  # whether Spark fits boosted trees for it
     pretrained_by: str | None = None  # a model that is trained first, and whose tables start these
 
     @property
     def options(self) -> list[str]:
         shared = ["dim", "embedding_dropout"] if self.embeddings else []
-        return shared + self.towers.split()
+        return [*shared, *self.towers.split(), "sharing", "experts"]
 
 
 _NARROW = ("model.dim=4",)  # a field-aware table holds a vector for every other field
 # Products of smaller vectors are too faint, and the L2 takes them to zero.
 _NARROW_AND_LARGE = (*_NARROW, "train.deep.init=0.1")
+# With no other tower to carry them, first-order weights must go far, and under little L2. The
+# damping then holds back the rare ids, and validation decides when to stop.
+_LINEAR = ("train.wide={lr: 0.7, prior: 0.3, damping: 10}", "train.epochs=40")
 _FTRL_AND_ADAGRAD = (
     "train.wide.optimizer=ftrl",
     "train.deep.optimizer=adagrad",
@@ -31,10 +35,12 @@ _FTRL_AND_ADAGRAD = (
 )
 
 MODELS = {
-    "lr": ModelSpec("lr.LR", "linear", embeddings=False),
-    "gbdt_lr": ModelSpec("gbdt_lr.GBDTLR", "trees", embeddings=False, needs_trees=True),
-    "fm": ModelSpec("fm.FM", "linear fm"),
-    "ffm": ModelSpec("ffm.FFM", "linear fm", _NARROW),
+    "lr": ModelSpec("lr.LR", "linear", _LINEAR, embeddings=False, hidden=False),
+    "gbdt_lr": ModelSpec(
+        "gbdt_lr.GBDTLR", "linear trees", _LINEAR, embeddings=False, hidden=False, needs_trees=True
+    ),
+    "fm": ModelSpec("fm.FM", "linear fm", hidden=False),
+    "ffm": ModelSpec("ffm.FFM", "linear fm", _NARROW, hidden=False),
     "dnn": ModelSpec("dnn.DNN", "dnn"),
     "fnn": ModelSpec("fnn.FNN", "dnn", pretrained_by="fm"),
     "pnn": ModelSpec("pnn.PNN", "product dnn"),
@@ -43,14 +49,30 @@ MODELS = {
     "nfm": ModelSpec("nfm.NFM", "linear dnn"),
     "afm": ModelSpec("afm.AFM", "linear attention"),
     "dcn": ModelSpec("dcn.DCN", "cross dnn"),
+    "cross": ModelSpec("cross.CrossAlone", "cross"),
     "neural_ffm": ModelSpec("neural_ffm.NeuralFFM", "linear dnn", _NARROW_AND_LARGE),
     "deep_ffm": ModelSpec("deep_ffm.DeepFFM", "linear fm dnn", _NARROW),
     "cin": ModelSpec("cin.CINAlone", "cin"),
     "xdeepfm": ModelSpec("xdeepfm.XDeepFM", "linear cin dnn"),
+    "dlrm": ModelSpec("dlrm.DLRM", "bottom dnn"),
+    "autoint": ModelSpec("autoint.AutoInt", "self_attention dnn"),
+    "final_mlp": ModelSpec("final_mlp.FinalMLP", "dnn second_dnn fusion"),
 }
+_SECTIONS = " ".join(dict.fromkeys(key for spec in MODELS.values() for key in spec.towers.split()))
+
+
+def is_own_model(name: str) -> bool:
+    """Whether it names a user's class, as `package.module:Class`."""
+    return ":" in name
 
 
 def model_spec(name: str) -> ModelSpec:
+    """It imports nothing, so a user's model is taken to have every option."""
+    if is_own_model(name):
+        return ModelSpec(name, f"{_SECTIONS} options")
     if name not in MODELS:
-        raise UserError(f"model.name: there is no model {name!r}. {nearest(name, MODELS)}")
+        raise UserError(
+            f"model.name: there is no model {name!r}. {nearest(name, MODELS)} Name your own as "
+            "package.module:Class."
+        )
     return MODELS[name]

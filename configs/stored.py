@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from xdeepfm.configs.loader import off_defaults
-from xdeepfm.configs.schema import Aggregate, Config, Data, Feature, Join, Split
+from xdeepfm.configs.schema import Aggregate, Config, Data, Feature, Join, Split, Task
 from xdeepfm.configs.syntax import KeyPath, Tree, key_paths, leaves
 
 STORED_DEFAULTS = Path(__file__).with_name("stored_defaults.yaml")
@@ -21,8 +21,8 @@ _ENTRIES = {"joins": "join", "aggregates": "aggregate"}  # keys of `data` that h
 def stored_defaults() -> Tree:
     """What a key means where stored settings lack it, by section."""
     today = dataclasses.asdict(Config())
-    for name, entry in (("feature", Feature()), ("join", Join()), ("aggregate", Aggregate())):
-        today[name] = dataclasses.asdict(entry)
+    for entry in (Feature(), Task(), Join(), Aggregate()):
+        today[type(entry).__name__.lower()] = dataclasses.asdict(entry)
     return _merged(today, yaml.safe_load(STORED_DEFAULTS.read_text()))
 
 
@@ -40,8 +40,9 @@ def complete(stored: Tree) -> Tree:
     defaults = stored_defaults()
     whole = dict(stored)
     for name, section in stored.items():
-        if name == "features":
-            whole[name] = {key: _merged(defaults["feature"], item) for key, item in section.items()}
+        if name in ("features", "tasks"):
+            entry = defaults[name.removesuffix("s")]
+            whole[name] = {key: _merged(entry, item) for key, item in section.items()}
         elif name in defaults and isinstance(section, dict):
             whole[name] = _merged(defaults[name], section)
     for key, entry in _ENTRIES.items() if "data" in whole else ():

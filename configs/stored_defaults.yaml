@@ -1,7 +1,7 @@
 # What each key means to a dataset, checkpoint or bundle that does not hold it.
 # Never change a line here. When the schema gains a key, add the value that gives the behaviour
 # from before the key existed, whatever its default is. `feature` stands for each of `features`,
-# and `join` and `aggregate` for each of `data.joins` and `data.aggregates`.
+# and `task`, `join` and `aggregate` for each of `tasks`, `data.joins` and `data.aggregates`.
 seed: 0
 data:
   format: csv
@@ -39,7 +39,9 @@ aggregate: {kind: count, by: null, of: null, where: null, window: null, horizon:
 feature: {kind: categorical, column: null, min_count: null, max_size: null, hash_buckets: null,
   share: null, vectors: null, separator: '|', weight_separator: null, pooling: sum, max_length: null,
   keep: first, encoding: interpolated, buckets: 16, edges: null, part: hour, format: null, of: null,
-  missing: [], exact: null, length: null}
+  missing: [], exact: null, length: null, target: null}
+task: {label: null, kind: binary, weight: 1.0, given: null, positive: null, negative: null,
+  threshold: null}
 dataset: {min_count: 2, max_size: 2147483645, shard_rows: 1000000}
 model:
   name: xdeepfm
@@ -63,8 +65,14 @@ model:
   fm: {fields: null}
   attention: {fields: null, units: 16, dropout: 0.0}
   cross: {fields: null, layers: 3, matrix: false}
-  trees: {fields: null, count: 30, depth: 5, lr: 0.2}
+  trees: {fields: null, count: 30, depth: 5, lr: 0.2, keep_features: false}
   product: inner
+  bottom: [64]
+  self_attention: {fields: null, layers: 2, heads: 2, units: 16}
+  second_dnn: {fields: null, layers: [100], activation: relu, dropout: 0.2, batch_norm: false}
+  fusion: {gate: [64], context: [], second_context: [], heads: 1}
+  sharing: shared
+  experts: {count: 4, own: 1, levels: 2, layers: [64], tower: [32], activation: relu}
 train:
   batch_size: 1024
   eval_steps: null
@@ -78,8 +86,12 @@ train:
   clip_norm: 10.0
   average: 0.3
   dense: {optimizer: adam, lr: 0.003, l2: 0.0}
-  deep: {optimizer: adagrad, lr: 0.1, l2: null, l1: 0.0, eps: 1.0e-08, init: 0.01}
-  wide: {optimizer: adagrad, lr: 0.05, l2: null, l1: 0.0, eps: 1.0e-08, init: 0.0}
+  deep: {optimizer: adagrad, lr: 0.1, l2: null, l1: 0.0, eps: 1.0e-08, init: 0.01, prior: 50.0,
+    damping: 0.0}
+  wide: {optimizer: adagrad, lr: 0.05, l2: null, l1: 0.0, eps: 1.0e-08, init: 0.0, prior: 10.0,
+    damping: 0.0}
+  vectors: {frozen: false, lr_factor: 1.0, l2: null}
+  start_from: null
   table_dtype: float32
   communication: float32
   precision: float32

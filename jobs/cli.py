@@ -89,6 +89,19 @@ def build_parser() -> argparse.ArgumentParser:
     onnx = command("onnx", "Write a model's tables and towers as an ONNX graph.")
     onnx.add_argument("output", metavar="OUTPUT_DIR", help="a run's output folder, or a bundle")
     onnx.add_argument("file", metavar="FILE", help="the .onnx file to write")
+    for each in (predict, compare, onnx):
+        each.add_argument(
+            "--allow",
+            action="append",
+            default=[],
+            metavar="MODULE:CLASS",
+            help="your own model's class, which may then be imported",
+        )
+
+    embeddings = command("embeddings", "Write a feature's trained embeddings, with their ids.")
+    embeddings.add_argument("output", metavar="OUTPUT_DIR", help="a run's or retraining's output")
+    embeddings.add_argument("feature", metavar="FEATURE", help="one that has a vocabulary")
+    embeddings.add_argument("file", metavar="FILE", help="the .parquet file to write")
 
     init = command("init", "Print a ready config, inferred from a sample of a file.")
     init.add_argument("file", metavar="FILE", help="a file, folder, glob or table of raw rows")

@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
     if path:
         _refuse_other_file(path)
     require(arguments.top_k > 0, "--top-k must be at least 1.")
-    models = compare.open_models(arguments.outputs, arguments.versions)
+    models = compare.open_models(arguments.outputs, arguments.versions, arguments.allow)
     first = models[0][1]
     require(not arguments.sql or bool(first.config.data.sql), "--sql: the model has no data.sql.")
     format = arguments.format or files.input_format(first.bundle.url, source)

@@ -17,15 +17,15 @@ def run(arguments: argparse.Namespace) -> None:
         require_choice(arguments.format, "--format", format_names())
     format = arguments.format or files.input_format(arguments.output, arguments.input)
     if not arguments.spark and format != CATALOG_FORMAT:
-        files.predict(*words, format)
+        files.predict(*words, format, arguments.allow)
         return
     from xdeepfm.pipelines.scoring import spark as spark_scoring
 
     with temporary_log("predict"):
         if arguments.spark:
-            spark_scoring.predict(*words, format)
+            spark_scoring.predict(*words, format, arguments.allow)
         else:
-            spark_scoring.predict_here(*words)
+            spark_scoring.predict_here(*words, arguments.allow)
 
 
 if __name__ == "__main__":

@@ -11,4 +11,4 @@ def run(arguments: argparse.Namespace) -> None:
     if not arguments.file.lower().endswith(".onnx"):
         raise UserError(f"The graph's file, {arguments.file}, must end in .onnx.")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    write_onnx(arguments.output, arguments.file)
+    write_onnx(arguments.output, arguments.file, arguments.allow)

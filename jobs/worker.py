@@ -59,6 +59,8 @@ def _work(task: RankTask) -> None:
     from xdeepfm.pipelines.training.distributed.ranks import is_lost_contact
 
     storage.configure(task.config.storage)
+    if task.import_root:
+        sys.path.append(task.import_root)
     _keep_freed_memory()
     output, name = task.config.output, f"{task.stage}-rank{os.environ.get('RANK', 0)}"
     with logged_in(output, layouts.RUN, name):

@@ -1,124 +1,142 @@
 """What all networks share: they declare groups of tables, and add up their towers' logits."""
 
-import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import cast
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from xdeepfm.configs.errors import UserError
+from xdeepfm.configs.own_models import read_options
 from xdeepfm.configs.schema import Model, Tower
+from xdeepfm.model.fields import DENSE, Field, InputLayout, Inputs, TableGroup, View
+from xdeepfm.model.heads import Heads, Towers, main_logits
+from xdeepfm.model.layers.attention import TargetAttention
 from xdeepfm.model.layers.projection import Projection
+from xdeepfm.model.tasks import TaskSpec
 
-Inputs = Mapping[str, Tensor]  # each group's pooled vectors, (B, fields, width), and DENSE
-DENSE = "dense"  # standardised: the numeric fields' values, and then each vector's, (B, values)
 PROJECTED_DEVIATION = {"wide": 0.0, "deep": 0.01}  # at the start, as a table's rows have
 
 
-@dataclass(frozen=True)
-class Field:
-    name: str
-    table: str  # fields with the same table share a vocabulary
-    rows: int  # 0 if it has no ids, and so no table
-    numeric: bool = False  # it has a dense value
-    continuous: bool = False  # and its vector is only that value times one embedding
-    cross: bool = False
-    projected: int = 0  # the length of a vector of numbers, whose projection is added to its row
-
-
-@dataclass
-class TableGroup:
-    """Tables of one width and one optimiser. The network is given only their output."""
-
-    width: int
-    optimizer: str  # "wide" or "deep": a section of `train`
-    shared: bool = False  # whether fields that share a vocabulary share their vectors too
-    fields: list[Field] = field(default_factory=list)
-
-    def tables(self) -> dict[str, list[Field]]:
-        tables: dict[str, list[Field]] = {}
-        for member in self.fields:
-            tables.setdefault(member.table if self.shared else member.name, []).append(member)
-        return tables
-
-
-@functools.cache
-def _index(places: tuple[int, ...], device: torch.device) -> Tensor:
-    """Kept on the device, since a copy from the host would make a GPU wait."""
-    with torch.inference_mode(False):
-        return torch.tensor(places, dtype=torch.long, device=device)
-
-
-def select_fields(x: Tensor, places: Sequence[int]) -> Tensor:
-    if list(places) == list(range(x.shape[1])):
-        return x
-    if torch.compiler.is_compiling():
-        return x[:, list(places)]
-    return x.index_select(1, _index(tuple(places), x.device))
-
-
-@dataclass(frozen=True)
-class View:
-    """A tower's fields among those of a group."""
-
-    group: str
-    places: list[int]
-
-    def __len__(self) -> int:
-        return len(self.places)
-
-    def __call__(self, inputs: Inputs) -> Tensor:
-        return select_fields(inputs[self.group], self.places)
-
-
 class Network(nn.Module):
-    """A subclass asks for its inputs in `build`, and returns each tower's logit from `towers`."""
+    """A subclass asks for its inputs in `build`, and returns its towers' outputs from `towers`."""
 
+    @dataclass
+    class Options:
+        """A user's subclass declares its own, and finds `model.options` in `self.options`."""
+
+    sections: ClassVar[Sequence[str]] = ("linear", "dnn")  # under `model`, that a user's reads
     reads_dense = False
 
-    def __init__(self, config: Model, fields: Sequence[Field]) -> None:
+    def __init__(
+        self, config: Model, fields: Sequence[Field], tasks: Sequence[TaskSpec] = ()
+    ) -> None:
+        """`tasks` are those besides the main one."""
         super().__init__()
-        self.fields = list(fields)
+        self.fields, self.tasks, self.dim = list(fields), list(tasks), config.dim
         self.dense_fields = [member.name for member in fields if member.numeric]
         self.groups: dict[str, TableGroup] = {}
-        self.dim = config.dim
-        self.bias = nn.Parameter(torch.zeros(1))
+        self.options: Any = read_options(type(self), config.options)
+        self.bias = nn.Parameter(torch.zeros(1 + len(tasks)))
         self.embedding_dropout = nn.Dropout(config.embedding_dropout)
         self.build(config)
         self.dense_widths = dict.fromkeys(self.dense_fields, 1)
-        self.projections = nn.ModuleDict()
+        self.projections, self.sequence_attention = nn.ModuleDict(), nn.ModuleDict()
         self._project_vectors()
+        self._attend_to_sequences()
+        self.task_heads = Heads(self._example(), len(self.bias), config) if tasks else None
+
+    # What a subclass writes, and what it calls
 
     def build(self, config: Model) -> None:
-        raise NotImplementedError
+        raise UserError(f"{type(self).__name__} must define build(self, config).")
 
-    def towers(self, inputs: Inputs) -> dict[str, Tensor]:
-        raise NotImplementedError
+    def towers(self, inputs: Inputs) -> Towers:
+        raise UserError(f"{type(self).__name__} must define towers(self, inputs).")
+
+    def choose(
+        self,
+        tower: Tower | None = None,
+        crosses: bool = False,
+        least: int = 1,
+        without_ids: bool = False,
+    ) -> list[Field]:
+        """A tower's fields. Only a tower that reads dense values can use those without ids."""
+        by_name = {member.name: member for member in self.fields}
+        chosen = [by_name[name] for name in (tower and tower.fields) or []]
+        chosen = chosen or [member for member in self.fields if crosses or not member.cross]
+        chosen = [member for member in chosen if member.rows or without_ids]
+        if len(chosen) < least:
+            raise UserError(
+                f"This model pairs fields, so it needs at least {least}, not {len(chosen)}."
+            )
+        return chosen
+
+    def first_order(self, tower: Tower | None = None, crosses: bool = True) -> View:
+        """(B, m, T) weights: one for each task"""
+        return self.view("wide", TableGroup(len(self.bias), "wide"), self.choose(tower, crosses))
+
+    def embeddings(self, fields: Sequence[Field]) -> View:
+        """(B, m, D) vectors, the same for every tower"""
+        return self.view("deep", TableGroup(self.dim, "deep", shared=True), fields)
+
+    def numbers(self, fields: Sequence[Field]) -> View:
+        """(B, n) standardised values, of those that are numeric"""
+        places = [self.dense_fields.index(member.name) for member in fields if member.numeric]
+        self.reads_dense |= bool(places)
+        return View(DENSE, places)
+
+    def view(self, name: str, empty: TableGroup, fields: Sequence[Field]) -> View:
+        if not fields:
+            return View(name, [], empty.width)
+        group = self.groups.setdefault(name, empty)
+        group.fields += [member for member in fields if member not in group.fields]
+        return View(name, [group.fields.index(member) for member in fields], group.width)
+
+    # What training and scoring call
 
     def forward(self, inputs: Inputs) -> Tensor:
-        """(B,) logits"""
-        inputs = self.with_vectors(inputs)
-        deep = [name for name, group in self.groups.items() if group.optimizer == "deep"]
-        dropped = {**inputs, **{name: self.embedding_dropout(inputs[name]) for name in deep}}
-        return sum(self.towers(dropped).values(), self.bias)
+        """(B,) logits of the main task"""
+        return self.outputs(inputs)[:, 0]
 
-    def with_vectors(self, inputs: Inputs) -> Inputs:
-        """What the towers take: the pooled rows, plus the vectors' projections."""
-        result = dict(inputs)
-        for group, projections in self.projections.items():
-            for projection in projections.children():
-                result[group] = projection(result[group], inputs[DENSE])
-        return result
+    def outputs(self, inputs: Inputs) -> Tensor:
+        """(B, T), which tasks.py gives a meaning"""
+        return sum(self.tower_logits(inputs).values(), self.bias)
+
+    def tower_logits(self, inputs: Inputs) -> dict[str, Tensor]:
+        """Each tower's (B, T)"""
+        fields = dict(inputs)
+        for name, group in self.groups.items():
+            if name in self.sequence_attention:
+                fields[name] = self._pool_sequences(name, inputs)
+            if name in self.projections:
+                for projection in self.projections[name].children():
+                    fields[name] = projection(fields[name], inputs[DENSE])
+            if group.optimizer == "deep":
+                fields[name] = self.embedding_dropout(fields[name])
+        towers = self.towers(fields)
+        return self.task_heads(towers) if self.task_heads else main_logits(towers)
+
+    def input_layout(self) -> InputLayout:
+        bags, attended = set(), set()
+        for group in self.groups.values():
+            bags |= {member for member in group.fields if not group.attends(member)}
+            attended |= {member for member in group.fields if group.attends(member)}
+        return InputLayout(
+            [member.name for member in self.fields if member in bags],
+            {member.name: member.sequence for member in self.fields if member in attended},
+            self.dense_widths if self.reads_dense else {},
+        )
+
+    # Fields that are more than a sum of rows
 
     def _project_vectors(self) -> None:
         for member in self.fields:
             groups = {name: group for name, group in self.groups.items() if member in group.fields}
             if not (member.projected and groups):
                 continue
-            start = sum(self.dense_widths.values())
-            self.dense_widths[member.name], self.reads_dense = member.projected, True
+            start = self._read_dense(member.name, member.projected)
             for name, group in groups.items():
                 if name not in self.projections:
                     self.projections[name] = nn.ModuleList()
@@ -128,36 +146,44 @@ class Network(nn.Module):
                 )
                 cast(nn.ModuleList, self.projections[name]).append(projection)
 
-    def choose(
-        self, tower: Tower, crosses: bool = False, least: int = 1, without_ids: bool = False
-    ) -> list[Field]:
-        """A tower's fields. Only a tower that reads dense values can use those without ids."""
+    def _attend_to_sequences(self) -> None:
         by_name = {member.name: member for member in self.fields}
-        chosen = [by_name[name] for name in tower.fields or []]
-        chosen = chosen or [member for member in self.fields if crosses or not member.cross]
-        chosen = [member for member in chosen if member.rows or without_ids]
-        if len(chosen) < least:
-            raise UserError(
-                f"This model pairs fields, so it needs at least {least}, not {len(chosen)}."
-            )
-        return chosen
+        self._length_places: dict[str, int] = {}
+        for name, group in self.groups.items():
+            if sequences := list(filter(group.attends, group.fields)):
+                self.view(name, group, list({by_name[str(s.target)]: s for s in sequences}))
+                self.sequence_attention[name] = nn.ModuleList(
+                    TargetAttention(member.sequence, group.width) for member in sequences
+                )
+            for member in sequences:
+                if member.name not in self._length_places:
+                    self._length_places[member.name] = self._read_dense(member.name, 1)
 
-    def first_order(self, tower: Tower, crosses: bool = True) -> View:
-        """(B, m, 1) weights"""
-        return self.view("wide", TableGroup(1, "wide"), self.choose(tower, crosses))
+    def _pool_sequences(self, name: str, inputs: Inputs) -> Tensor:
+        """(B, lookups, width) to (B, fields, width)"""
+        fields = self.groups[name].fields
+        parts = inputs[name].split([member.sequence or 1 for member in fields], 1)
+        by_name = {member.name: part for member, part in zip(fields, parts, strict=True)}
+        sequences = (member for member in fields if member.sequence)
+        attentions = self.sequence_attention[name].children()
+        for member, attention in zip(sequences, attentions, strict=True):
+            target = by_name[str(member.target)][:, 0]
+            lengths = inputs[DENSE][:, self._length_places[member.name]]
+            by_name[member.name] = attention(by_name[member.name], target, lengths)[:, None]
+        return torch.cat(list(by_name.values()), 1)
 
-    def embeddings(self, fields: Sequence[Field]) -> View:
-        """(B, m, D) vectors, the same for every tower"""
-        return self.view("deep", TableGroup(self.dim, "deep", shared=True), fields)
+    def _read_dense(self, name: str, width: int) -> int:
+        """Returns where its values start."""
+        start = sum(self.dense_widths.values())
+        self.dense_widths[name], self.reads_dense = width, True
+        return start
 
-    def view(self, name: str, empty: TableGroup, fields: Sequence[Field]) -> View:
-        if not fields:
-            return View(name, [])
-        group = self.groups.setdefault(name, empty)
-        group.fields += [member for member in fields if member not in group.fields]
-        return View(name, [group.fields.index(member) for member in fields])
-
-    def sparse_fields(self) -> list[str]:
-        """The fields that some table looks up."""
-        used = {member.name for group in self.groups.values() for member in group.fields}
-        return [member.name for member in self.fields if member.name in used]
+    @torch.no_grad()
+    def _example(self) -> Towers:
+        """For the widths of the towers' hidden vectors."""
+        inputs = {name: torch.zeros(2, len(g.fields), g.width) for name, g in self.groups.items()}
+        towers = self.eval().towers(
+            inputs | {DENSE: torch.zeros(2, sum(self.dense_widths.values()))}
+        )
+        self.train()
+        return towers

@@ -2,10 +2,14 @@
 
 import importlib
 
-from xdeepfm.configs.models import model_spec
+from xdeepfm.configs.models import is_own_model, model_spec
+from xdeepfm.configs.own_models import import_class
 from xdeepfm.model.network import Network
 
 
 def network_class(name: str) -> type[Network]:
+    """A user's class is imported, so the caller must have checked a stored name."""
+    if is_own_model(name):
+        return import_class(name)
     file, class_name = model_spec(name).network.split(".")
     return getattr(importlib.import_module(f"xdeepfm.model.networks.{file}"), class_name)

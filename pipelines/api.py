@@ -126,7 +126,9 @@ def export(config: Config | ConfigSource) -> ExportResult:
 
         model = write_bundle(config)
         with locked_dataset(config) as dataset:
-            report = write_report(config.output, dataset, Predictor(model))
+            report = write_report(
+                config.output, dataset, Predictor(model, allow=[config.model.name])
+            )
         if report:
             log.info("The report is at %s", report)
         else:

@@ -1,18 +1,47 @@
-"""Builds a model's network for a dataset's fields."""
+"""Builds a model's network for a dataset's fields, and says which of their ids it looks up."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
+import pyarrow as pa
 import torch
 
-from xdeepfm.configs.schema import Feature, Model
-from xdeepfm.model.network import Field, Network
+from xdeepfm.configs.errors import UserError
+from xdeepfm.configs.schema import Config, Feature, Model
+from xdeepfm.configs.tasks import conditions
+from xdeepfm.model.fields import Field, InputLayout, TableGroup, place_names
+from xdeepfm.model.network import Network
 from xdeepfm.model.registry import network_class
-from xdeepfm.pipelines.artifacts.dataset import FieldInfo
+from xdeepfm.model.tasks import TaskSpec
+from xdeepfm.pipelines.artifacts.dataset import FieldInfo, StoredDataset, TaskInfo
+from xdeepfm.pipelines.features.bags import Bags, bags_of, joined, places_of
 from xdeepfm.pipelines.features.encoder import Encoder
+
+if TYPE_CHECKING:  # scoring imports this file, and reads no checkpoints
+    from xdeepfm.pipelines.artifacts.tensors import TensorReader
+
+
+def network_for(config: Config, dataset: StoredDataset) -> Network:
+    tasks = task_specs(config, dataset.task_infos)
+    return build_network(config.model, dataset.features, dataset.fields, config.seed, tasks)
+
+
+def task_specs(config: Config, infos: Mapping[str, TaskInfo]) -> list[TaskSpec]:
+    given = conditions(config.tasks, config.data.label)
+    return [
+        TaskSpec(name, task.is_binary, task.weight, given[name], info.mean, info.deviation)
+        for name, task in config.tasks.items()
+        for info in [infos.get(name, TaskInfo(1, 0, 1))]  # `xdeepfm plan` may have no dataset
+    ]
 
 
 def build_network(
-    model: Model, features: Mapping[str, Feature], infos: Mapping[str, FieldInfo], seed: int = 0
+    model: Model,
+    features: Mapping[str, Feature],
+    infos: Mapping[str, FieldInfo],
+    seed: int = 0,
+    tasks: Sequence[TaskSpec] = (),
 ) -> Network:
     """The caller's random state is left as it was."""
     fields = []
@@ -27,8 +56,49 @@ def build_network(
                 continuous=inputs.continuous,
                 cross=inputs.linear_only,
                 projected=inputs.projected,
+                sequence=inputs.sequence,
+                target=inputs.target,
             )
         )
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
-        return network_class(model.name)(model, fields)
+        return network_class(model.name)(model, fields, tasks)
+
+
+def require_same_towers(network: Network, reader: "TensorReader") -> None:
+    """The config is known to match. But a user's own class may have been edited since."""
+    wanted = {f"network/{name}/weight": tuple(v.shape) for name, v in network.state_dict().items()}
+    stored = {
+        name: reader.shape(name)
+        for name in reader.names()
+        if name.startswith("network/") and name.endswith("/weight")
+    }
+    for name in sorted(wanted.keys() | stored.keys()):
+        if wanted.get(name) != stored.get(name):
+            raise UserError(
+                f"{type(network).__name__} has changed since {reader.url} was saved: its "
+                f"{name.split('/')[1]} has the shape {stored.get(name)} there and "
+                f"{wanted.get(name)} now. Choose another output, or start anew."
+            )
+
+
+def lookup_names(layout: InputLayout) -> list[str]:
+    places = (place_names(name, length) for name, length in layout.sequences.items())
+    return [*layout.bags, *itertools.chain(*places)]
+
+
+def all_lookups(rows: pa.RecordBatch, layout: InputLayout) -> Bags:
+    """In the order of `lookup_names`."""
+    places = [places_of(rows, name, length) for name, length in layout.sequences.items()]
+    return joined([bags_of(rows, layout.bags), *places])
+
+
+def group_lookups(rows: pa.RecordBatch, group: TableGroup) -> Bags:
+    """In the order of `group.lookups()`."""
+    parts = []
+    for is_attended, members in itertools.groupby(group.fields, group.attends):
+        if is_attended:
+            parts += [places_of(rows, member.name, member.sequence) for member in members]
+        else:
+            parts.append(bags_of(rows, [member.name for member in members]))
+    return joined(parts)

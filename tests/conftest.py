@@ -11,6 +11,7 @@ import pyarrow.csv
 import pytest
 import yaml
 from hypothesis import Phase, settings
+from outcomes import CONFIG, outcome_rows
 from support import LOOPBACK, ROOT, command, write_csv
 
 from xdeepfm.configs.schema import Spark, Train
@@ -126,6 +127,20 @@ def clicks(spark, tmp_path_factory):
     )
     dataset = preprocess(load_config(str(path)))
     return SimpleNamespace(config=str(path), url=tree["dataset"]["url"], dataset=dataset, **paths)
+
+
+@pytest.fixture(scope="session")
+def outcomes(spark, tmp_path_factory):
+    """A dataset with several tasks and a history, and a config for it."""
+    folder = tmp_path_factory.mktemp("outcomes")
+    paths = {
+        split: write_csv(folder / f"{split}.csv", outcome_rows(count, seed))
+        for seed, (split, count) in enumerate({"train": 9000, "valid": 1500, "test": 4000}.items())
+    }
+    tree = CONFIG | {"data": CONFIG["data"] | paths, "dataset": {"url": str(folder / "dataset")}}
+    path = folder / "config.yaml"
+    path.write_text(yaml.safe_dump(tree, sort_keys=False))
+    return SimpleNamespace(config=str(path), url=preprocess(load_config(path)).url, **paths)
 
 
 @pytest.fixture(scope="session")

@@ -16,9 +16,6 @@ features:
 dataset:
   min_count: 1
 by_model:
-  lr:
-    train:
-      wide: {lr: 0.5}
   xdeepfm:
     model:
       dnn: {batch_norm: true}  # which is what lets the tables take so strong an L2

@@ -10,9 +10,6 @@ features:
   release_date: {kind: categorical}
   genres: {kind: multi}
 by_model:
-  lr:
-    train:
-      wide: {lr: 0.5}
   xdeepfm:
     train:
       epochs: 30

@@ -1,6 +1,17 @@
-# Lian et al. (2018), third study: the CIN's depth, width and activation, one at a time.
+# Lian et al. (2018), third study, with its settings: the CIN's depth, width and activation,
+# one at a time.
 base: criteo
 output: runs/study_cin
+model:
+  dim: 10
+  cin: {layers: [200, 200, 200]}
+  dnn: {layers: [400, 400], dropout: 0, batch_norm: false}
+train:
+  epochs: 100
+  batch_size: 4096
+  dense: {optimizer: adam, lr: 0.001, l2: 0.0001}
+  deep: {optimizer: adam, lr: 0.001, l2: 0.0001}
+  wide: {optimizer: adam, lr: 0.001, l2: 0.0001}
 sweep:
   - model.cin.layers: [[100], [100, 100], [100, 100, 100], [100, 100, 100, 100]]
     seed: [0, 1, 2]

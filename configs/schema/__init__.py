@@ -8,6 +8,7 @@ from xdeepfm.configs.schema.data import (
     ENCODINGS,
     MAX_FIELDS,
     MAX_ROWS,
+    MAX_SEQUENCE,
     MAX_VECTOR,
     TIME_PARTS,
     Data,
@@ -22,18 +23,23 @@ from xdeepfm.configs.schema.model import (
     Cin,
     Cross,
     Dnn,
+    Experts,
+    Fusion,
     Model,
+    SelfAttention,
     Tower,
     Trees,
 )
 from xdeepfm.configs.schema.option import option
 from xdeepfm.configs.schema.retrain import Checks, Gate, Retrain
+from xdeepfm.configs.schema.tasks import MAX_TASKS, Task
 from xdeepfm.configs.schema.train import (
     RANKING_METRICS,
     SHARDINGS,
     Checkpoints,
     DenseOptimizer,
     TableOptimizer,
+    TableRates,
     Train,
 )
 
@@ -44,6 +50,8 @@ __all__ = [
     "MAX_FIELDS",
     "MAX_LOOKUPS",
     "MAX_ROWS",
+    "MAX_SEQUENCE",
+    "MAX_TASKS",
     "MAX_VECTOR",
     "RANKING_METRICS",
     "SHARDINGS",
@@ -59,18 +67,24 @@ __all__ = [
     "Dataset",
     "DenseOptimizer",
     "Dnn",
+    "Experts",
     "Feature",
+    "Fusion",
     "Gate",
     "Join",
     "Model",
     "Report",
     "Retrain",
+    "SelfAttention",
     "Spark",
     "Split",
     "TableOptimizer",
+    "TableRates",
+    "Task",
     "Tower",
     "Train",
     "Trees",
+    "option",
 ]
 
 
@@ -95,6 +109,7 @@ class Config:
     overwrite: bool = option(False, "Replace results that were made with other settings or files.")
     data: Data = option(Data(), "")
     features: dict[str, Feature] = option({}, "")
+    tasks: dict[str, Task] = option({}, "")
     dataset: Dataset = option(Dataset(), "")
     model: Model = option(Model(), "")
     train: Train = option(Train(), "")

@@ -10,6 +10,7 @@ TIME_PARTS = ("hour", "weekday", "weekend", "day", "month", "year", "minute", "h
 CATALOG_FORMAT = "table"  # its rows are read by Spark, and not from files that we list
 MAX_FIELDS = 2_000
 MAX_VECTOR = 8_192
+MAX_SEQUENCE = 1_000
 MAX_ROWS = 2**31 - 3  # ids are int32, and two are reserved
 
 
@@ -140,12 +141,17 @@ class Feature:
         most=MAX_ROWS,
     )
     share: str | None = option(None, "Use this other feature's vocabulary and embedding table.")
-    vectors: str | None = option(None, "A file of initial embeddings.")
+    vectors: str | None = option(None, "A file of pretrained embeddings.")
     separator: str = option("|", "Between the values in a text cell.")
     weight_separator: str | None = option(None, "Between a value and its weight, as in `a:0.5`.")
     pooling: str = option("sum", "How the values' vectors combine.", choices=("sum", "mean"))
-    max_length: int | None = option(None, "Keep at most this many values.", least=1)
+    max_length: int | None = option(
+        None,
+        "The most values kept. For a sequence, null is its aggregate's `length`, or 50.",
+        least=1,
+    )
     keep: str = option("first", "Which values `max_length` keeps.", choices=("first", "last"))
+    target: str | None = option(None, "The feature that a sequence's values are compared with.")
     encoding: str = option("interpolated", "How a number becomes a vector.", choices=ENCODINGS)
     buckets: int = option(16, "Quantiles, for `quantile` and `interpolated`.", least=2, most=1024)
     edges: list[float] | None = option(None, "Increasing bucket edges, for `encoding: edges`.")

@@ -1,6 +1,7 @@
 """The keys under `model`."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from xdeepfm.configs.schema.option import option
 
@@ -49,11 +50,37 @@ class Trees(Tower):
     count: int = option(30, "Boosted trees, each a field of the LR.", least=1, most=1000)
     depth: int = option(5, "Of each tree.", least=1, most=12)
     lr: float = option(0.2, "Boosting's step size.", above=0, most=1)
+    keep_features: bool = option(True, "Give the LR the features too, beside the leaves.")
+
+
+@dataclass
+class SelfAttention(Tower):
+    layers: int = option(2, "AutoInt's interacting layers.", least=1, most=32)
+    heads: int = option(2, "In each layer.", least=1, most=64)
+    units: int = option(16, "Of each head.", least=1, most=1024)
+
+
+@dataclass
+class Fusion:
+    gate: list[int] = option([64], "Hidden units of each stream's gate.", least=1, most=65536)
+    context: list[str] = option([], "The features that the first stream's gate sees.")
+    second_context: list[str] = option([], "The same for the second. With none, a gate is learned.")
+    heads: int = option(1, "Parts of the two streams' outputs, fused pair by pair.", least=1)
+
+
+@dataclass
+class Experts:
+    count: int = option(4, "Experts that all tasks share.", least=1, most=64)
+    own: int = option(1, "`ple` only: each task's own experts.", least=1, most=64)
+    levels: int = option(2, "`ple` only: levels of experts and gates.", least=1, most=8)
+    layers: list[int] = option([64], "Units per layer of an expert.", least=1, most=65536)
+    tower: list[int] = option([32], "Units per layer of each task's tower.", least=1, most=65536)
+    activation: str = option("relu", "After each of these layers.", choices=ACTIVATIONS)
 
 
 @dataclass
 class Model:
-    name: str = option("xdeepfm", "The network.")
+    name: str = option("xdeepfm", "A name in models.md, or your own `package.module:Class`.")
     dim: int = option(10, "The embedding width, D.", least=1, most=1024)
     embedding_dropout: float = option(0.0, "Dropout on the field embeddings.", least=0, below=1)
     linear: Tower = option(Tower(), "")
@@ -64,3 +91,12 @@ class Model:
     cross: Cross = option(Cross(), "")
     trees: Trees = option(Trees(), "")
     product: str = option("inner", "PNN's product layer.", choices=("inner", "outer", "both"))
+    bottom: list[int] = option(
+        [64], "Hidden units of DLRM's MLP over the numeric features.", least=1, most=65536
+    )
+    self_attention: SelfAttention = option(SelfAttention(), "")
+    second_dnn: Dnn = option(Dnn(layers=[100]), "")
+    fusion: Fusion = option(Fusion(), "")
+    sharing: str = option("shared", "Between tasks.", choices=("shared", "mmoe", "ple"))
+    experts: Experts = option(Experts(), "")
+    options: dict[str, Any] = option({}, "Those that your own model declares.")

@@ -39,6 +39,7 @@ class Gate:
     ndcg: float | None = option(None, "The same for NDCG.")
     mrr: float | None = option(None, "The same for MRR.")
     hit_rate: float | None = option(None, "The same for the hit rate.")
+    rmse: float = option(0.01, "The share by which a regression task's RMSE may be above.")
     calibration: float = option(
         0.1, "How far its predicted over observed positives may be from 1, beyond chance.", least=0
     )
@@ -67,5 +68,6 @@ class Retrain:
     )
     least_growth: int = option(10_000, "Lets a small vocabulary grow.", least=0)
     keep: int = option(7, "Versions kept, besides the current one and its parent.", least=1)
+    allow: list[str] = option([], "Classes of earlier versions that may run, besides `model.name`.")
     checks: Checks = option(Checks(), "")
     gate: Gate = option(Gate(), "")

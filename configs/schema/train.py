@@ -18,26 +18,53 @@ class DenseOptimizer:
 
 
 @dataclass
+class TableRates:
+    frozen: bool | None = option(None, "Keep the table as it starts.")
+    lr: float | None = option(None, "In place of the tables' `lr`.", above=0)
+    l2: float | None = option(None, "In place of the tables' `l2`.", least=0)
+
+
+@dataclass
+class Vectors:
+    frozen: bool = option(False, "Keep the tables that start from pretrained vectors as they are.")
+    lr_factor: float | None = option(
+        None,
+        "Multiplies their `lr`. Null is the share of training values that have no vector, and at "
+        "least 0.1.",
+        above=0,
+    )
+    l2: float | None = option(0.0, "Their `l2`. Null is that of the other tables.", least=0)
+
+
+@dataclass
 class TableOptimizer:
     optimizer: str = option(
         "adagrad",
         "For these tables, under any sharding.",
-        choices=("adagrad", "rowwise_adagrad", "sgd", "ftrl"),
+        choices=("adagrad", "rowwise_adagrad", "sgd", "ftrl", "adam"),
     )
     lr: float = option(0.05, "Learning rate.", above=0)
     l2: float | None = option(
         None,
-        "Adds l2/2 times the squared table to the mean loss. Null is 50 (wide: 10) divided by "
-        "the training rows, and at most 0.001.",
+        "Adds l2/2 times the squared table to the mean loss. Null is `prior` divided by the "
+        "training rows, and at most 0.001.",
         least=0,
     )
+    prior: float = option(50.0, "The L2 of the summed loss, where `l2` is null.", least=0)
     l1: float = option(
         0.0, "FTRL only. A weight is exactly zero until its summed gradient passes this.", least=0
     )
     eps: float = option(
         1e-8, "Added to the root of the summed squared gradients; FTRL's beta.", above=0
     )
+    damping: float = option(
+        0.0,
+        "`adagrad` adds this over the batch size to `eps`, so that an id's first few rows move "
+        "its weights less.",
+        least=0,
+    )
     init: float = option(0.01, "Standard deviation of the initial values.", least=0)
+    features: dict[str, TableRates] = option({}, "")
 
 
 @dataclass
@@ -95,7 +122,11 @@ class Train:
     )
     dense: DenseOptimizer = option(DenseOptimizer(), "")
     deep: TableOptimizer = option(TableOptimizer(lr=0.1), "")
-    wide: TableOptimizer = option(TableOptimizer(init=0.0), "")
+    wide: TableOptimizer = option(TableOptimizer(prior=10.0, init=0.0), "")
+    vectors: Vectors = option(Vectors(), "")
+    start_from: str | None = option(
+        None, "The output of a run or of retraining, whose weights and ids this model starts from."
+    )
     sharding: str = option(
         "auto", "For all tables. `auto` asks TorchRec's planner.", choices=SHARDINGS
     )

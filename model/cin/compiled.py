@@ -91,6 +91,7 @@ class _Layer(torch.autograd.Function):
         return _call("layer", shape, a=a, b=b, weight=_packed(weight), out=out)
 
     @staticmethod
+    @torch.no_grad()
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, a, b = ctx.saved_tensors
         grads = {"grad_a": a.new_empty(a.shape), "grad_b": b.new_empty(b.shape)}
@@ -113,6 +114,7 @@ class _Quartic(torch.autograd.Function):
         return out
 
     @staticmethod
+    @torch.no_grad()
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         """Off the staircase the coefficients' gradient is arbitrary. The fold does not read it."""
         x, slope = ctx.saved_tensors

@@ -15,15 +15,22 @@ class Layer:
     passed: int  # the first this many maps feed the next layer
 
 
-def outer_product_form(
+def pooled_maps(
     x0: Tensor, layers: Sequence[Layer], activation: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """(B, m, D) to (B,)"""
-    logit, x = x0.new_zeros(len(x0)), x0
+    """(B, m, D) to (B, the maps of all layers that the head reads)"""
+    pooled, x = [], x0
     for layer in layers:
         z = x[:, :, None, :] * x0[:, None, :, :]  # (B, H', m, D)
         maps = torch.einsum("hij,bijd->bhd", layer.weight, z)
         maps = activation(maps if layer.bias is None else maps + layer.bias[:, None])
-        logit = logit + maps[:, -len(layer.head) :].sum(2) @ layer.head
+        pooled.append(maps[:, -layer.head.shape[0] :].sum(2))
         x = maps[:, : layer.passed]
-    return logit
+    return torch.cat(pooled, 1)
+
+
+def outer_product_form(
+    x0: Tensor, layers: Sequence[Layer], activation: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """(B, m, D) to (B,)"""
+    return pooled_maps(x0, layers, activation) @ torch.cat([layer.head for layer in layers])

@@ -117,6 +117,7 @@ class _Layer(torch.autograd.Function):
         return out
 
     @staticmethod
+    @torch.no_grad()
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, a, b, *index = ctx.saved_tensors
         grad, n, (maps, count) = grad.contiguous(), a.shape[1], weight.shape

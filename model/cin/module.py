@@ -1,17 +1,17 @@
 """The CIN's parameters, and the choice of how to evaluate them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from xdeepfm.configs.schema import Cin
-from xdeepfm.model.cin import compiled, folded
-from xdeepfm.model.cin.definition import Layer, outer_product_form
-from xdeepfm.model.cin.kernels import TORCH, Evaluate, Kernels
+from xdeepfm.model.cin import compiled, fallback, folded, tiled
+from xdeepfm.model.cin.definition import Layer, outer_product_form, pooled_maps
+from xdeepfm.model.cin.kernels import TORCH, TRACEABLE, Evaluate, Kernels
 from xdeepfm.model.cin.products import pair_count
-from xdeepfm.model.cin.tiled import layer_by_layer
+from xdeepfm.model.layers.hidden import Hidden
 from xdeepfm.model.layers.mlp import ACTIVATIONS
 
 # Values held at once: about the size of a CPU's cache, and enough to fill a GPU.
@@ -78,61 +78,142 @@ class CIN(nn.Module):
         }
         return cls(num_fields, config.layers, **options)
 
-    def layers(self) -> list[Layer]:
+    def layers(self, head: Tensor | None = None) -> list[Layer]:
         weights = list(self.weights) or [
             u @ v.mT for u, v in zip(self.left, self.right, strict=True)
         ]
         biases = list(self.biases) or [None] * len(weights)
-        heads = self.head.split(self._pooled)[1:]
+        heads = (self.head if head is None else head).split(self._pooled)[1:]
         return [Layer(*parts) for parts in zip(weights, biases, heads, self._passed, strict=True)]
 
     def definition(self, x: Tensor) -> Tensor:
         """The same value as `forward`, by the paper's outer products."""
-        return outer_product_form(x, self.layers(), self.activation) + self._pooled_input(x)
+        logits = outer_product_form(x, self.layers(), self.activation)
+        return logits + self._pooled_input(x, self.head)
 
     def freeze(self) -> None:
         """Folds once, for scoring. Later changes to the parameters have no effect."""
         with torch.no_grad():
-            self._frozen = self._prepare(2**16, self.head.dtype, None)
+            self._frozen = self._prepare(self.layers(), 2**16, self.head.dtype, None)
 
     def forward(self, x: Tensor, order: str | None = None) -> Tensor:
         """`order` names one of `folded.multiply_adds`; the default is the cheapest."""
-        if x.dim() != 3 or x.shape[1] != self.num_fields:
+        return self._logit(self._checked(x), self.head, order)
+
+    def hidden(self, x: Tensor) -> Hidden:
+        """As a tower. The pooled maps are computed only if something needs them."""
+        return _LazyMaps(self, x)
+
+    def pooled(self, x: Tensor) -> Tensor:
+        """(B, len(head)): the vector that the head reads."""
+        x, layers = self._checked(x), self.layers()
+
+        def fast(dtype: torch.dtype) -> Tensor:
+            kernels, dtype = self._kernels(dtype)
+            evaluate = tiled.pooled_maps(layers, self.activation, dtype, kernels)
+            height = self._height(kernels, self._passed[: -2 if self._folds else None])
+            return torch.cat([evaluate(tile) for tile in _tiles(x.to(dtype), height)]).to(x.dtype)
+
+        maps = self._evaluate(fast, pooled_maps, x, layers)
+        return torch.cat([x.sum(2), maps], 1) if self._pooled[0] else maps
+
+    def logits(self, x: Tensor, heads: Tensor) -> Tensor:
+        """(T, len(head)) to (B, T). Deep layers cost more than a fold for each of a few heads."""
+        rows, sizes = 4096, [self.num_fields, *self._passed[:-1]]
+        costs = folded.multiply_adds(sizes, rows * x.shape[2])
+        if self._folds and len(heads) * min(costs.values()) < costs["top"]:
+            return torch.stack([self._logit(self._checked(x), head, None) for head in heads], 1)
+        return self.pooled(x) @ heads.T
+
+    def _checked(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_tracing() and (x.dim() != 3 or x.shape[1] != self.num_fields):
             raise ValueError(f"Expected (batch, {self.num_fields}, dim), not {tuple(x.shape)}.")
-        rows, _, dim = x.shape
+        return x.to(self.head.dtype)
+
+    def _logit(self, x: Tensor, head: Tensor, order: str | None) -> Tensor:
+        layers, (rows, _, dim) = self.layers(head), x.shape
+
+        def fast(dtype: torch.dtype) -> Tensor:
+            frozen = self._frozen if head is self.head else None
+            evaluate, height, dtype = frozen or self._prepare(layers, rows * dim, dtype, order)
+            fields = (pad(x, (0, 0, 0, 1), value=1) if self._folds else x).to(dtype)
+            logits = [evaluate(tiled.as_columns(tile)) for tile in _tiles(fields, height)]
+            return torch.cat(logits).view(rows, dim).sum(1, dtype=x.dtype)
+
+        return self._evaluate(fast, outer_product_form, x, layers) + self._pooled_input(x, head)
+
+    def _evaluate(
+        self,
+        fast: Callable[[torch.dtype], Tensor],
+        slow: Callable[[Tensor, Sequence[Layer], nn.Module], Tensor],
+        x: Tensor,
+        layers: Sequence[Layer],
+    ) -> Tensor:
+        """The two give the same value. `fast` takes the precision to multiply in."""
+        if self.kernels is not TRACEABLE and fallback.needs_plain_operators(
+            [x, *self.parameters()]
+        ):
+            return slow(x, layers, self.activation)
         device = x.device.type
-        x = x.to(self.head.dtype)
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
         with torch.autocast(device, enabled=False):
-            evaluate, height, dtype = self._frozen or self._prepare(rows * dim, dtype, order)
-            fields = (pad(x, (0, 0, 0, 1), value=1) if self._folds else x).to(dtype)
-            tile = max(1, max(512, TILE_VALUES.get(device, 2**21) // height) // dim)
-            whole = torch.compiler.is_exporting() or rows <= tile
-            tiles = [fields] if whole else fields.tensor_split(-(-rows // tile))
-            logits = [evaluate(part.transpose(0, 1).flatten(1).contiguous()) for part in tiles]
-            return torch.cat(logits).view(rows, dim).sum(1, dtype=x.dtype) + self._pooled_input(x)
+            value = fast(dtype)
+        return fallback.with_any_derivative(
+            value, lambda x, layers: slow(x, layers, self.activation), x, layers
+        )
 
     @property
     def _folds(self) -> bool:
         return isinstance(self.activation, nn.Identity)
 
-    def _prepare(self, columns: int, dtype: torch.dtype, order: str | None) -> Prepared:
-        m, layers, kernels = self.num_fields, self.layers(), self.kernels
+    def _kernels(self, dtype: torch.dtype) -> tuple[Kernels, torch.dtype]:
+        kernels = self.kernels
         if kernels is None:
             compilable = self.head.is_cpu and dtype == torch.float32
             kernels = (compiled.kernels() if compilable else None) or TORCH
-        dtype = kernels.dtype or dtype
-        if self._folds:
-            weights = folded.chain(layers)
-            order = order or folded.cheapest(weights, columns, kernels)
-            evaluate = folded.fold(weights, order, dtype, kernels)
-            multiplied = self._passed[: -2 if order == "top" else -3]
-        else:
-            evaluate = layer_by_layer(layers, self.activation, dtype, kernels)
-            multiplied = self._passed
-        if kernels.holds_products:
-            return evaluate, max([pair_count(m), *(m * size for size in multiplied)]), dtype
-        return evaluate, m if order == "quartic" else max(m, *self.layer_sizes), dtype
+        return kernels, kernels.dtype or dtype
 
-    def _pooled_input(self, x: Tensor) -> Tensor | int:
-        return x.sum(2) @ self.head[: self.num_fields] if self._pooled[0] else 0
+    def _prepare(
+        self, layers: Sequence[Layer], columns: int, dtype: torch.dtype, order: str | None
+    ) -> Prepared:
+        kernels, dtype = self._kernels(dtype)
+        if not self._folds:
+            evaluate = tiled.layer_by_layer(layers, self.activation, dtype, kernels)
+            return evaluate, self._height(kernels, self._passed), dtype
+        weights = folded.chain(layers)
+        order = order or folded.cheapest(weights, columns, kernels)
+        height = self._height(kernels, self._passed[: -2 if order == "top" else -3])
+        if order == "quartic" and not kernels.holds_products:
+            height = self.num_fields
+        return folded.fold(weights, order, dtype, kernels), height, dtype
+
+    def _height(self, kernels: Kernels, multiplied: Sequence[int]) -> int:
+        """The most values held for a column. `multiplied` has the maps that meet the fields."""
+        m = self.num_fields
+        if kernels.holds_products:
+            return max([pair_count(m), *(m * size for size in multiplied)])
+        return max(m, *self.layer_sizes)
+
+    def _pooled_input(self, x: Tensor, head: Tensor) -> Tensor | int:
+        return x.sum(2) @ head[: self.num_fields] if self._pooled[0] else 0
+
+
+def _tiles(x: Tensor, height: int) -> Sequence[Tensor]:
+    rows, _, dim = x.shape
+    tile = max(1, max(512, TILE_VALUES.get(x.device.type, 2**21) // height) // dim)
+    whole = torch.compiler.is_exporting() or rows <= tile
+    return [x] if whole else x.tensor_split(-(-rows // tile))
+
+
+class _LazyMaps(Hidden):
+    def __init__(self, cin: CIN, x: Tensor) -> None:
+        self.cin, self.x, self.head = cin, x, cin.head
+
+    def vector(self) -> Tensor:
+        return self.cin.pooled(self.x)
+
+    def logit(self) -> Tensor:
+        return self.cin(self.x)
+
+    def logits(self, heads: Tensor) -> Tensor:
+        return self.cin.logits(self.x, heads)

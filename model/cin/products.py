@@ -75,6 +75,7 @@ class _Quadratic(torch.autograd.Function):
         return matmul(weight, pairs(x))
 
     @staticmethod
+    @torch.no_grad()
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         weight, x = ctx.saved_tensors
         return matmul(grad, pairs(x).T), pairs_backward(x, matmul(weight.T, grad))
@@ -87,6 +88,7 @@ class _Bilinear(torch.autograd.Function):
         return matmul(weight.flatten(1), (maps[:, None] * x).flatten(0, 1))
 
     @staticmethod
+    @torch.no_grad()
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         weight, maps, x = ctx.saved_tensors
         outer = maps[:, None] * x  # (H', m, n)

@@ -92,6 +92,7 @@ class _Quartic(torch.autograd.Function):
         return (last * x).sum(0)
 
     @staticmethod
+    @torch.no_grad()
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, slope = ctx.saved_tensors
         left, right = _left_pairs(x, x * grad), pairs(x)

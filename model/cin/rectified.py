@@ -43,6 +43,7 @@ class Layer(torch.autograd.Function):
         return out.T[:maps]
 
     @staticmethod
+    @torch.no_grad()
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (weight, a, columns), width = ctx.saved_tensors, ctx.library.panel_width()
         _, threads, inputs, m, maps = ctx.sizes

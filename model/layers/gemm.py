@@ -65,9 +65,11 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         x, weight = ctx.saved_tensors
+        # For a second derivative, these products must be recorded too.
+        multiply = torch.matmul if torch.is_grad_enabled() else matmul
         return (
-            matmul(grad, weight),
-            matmul(grad.T, x),
+            multiply(grad, weight),
+            multiply(grad.T, x),
             grad.sum(0) if ctx.needs_input_grad[2] else None,
         )
 

@@ -1,11 +1,13 @@
 """The plain deep tower."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from xdeepfm.configs.schema import Dnn
 from xdeepfm.model.layers.gemm import Linear
+from xdeepfm.model.layers.hidden import Hidden
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "identity": nn.Identity,
@@ -16,21 +18,41 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 }
 
 
-class MLP(nn.Sequential):
-    """(B, inputs) to (B,) logits. The network holds the one output bias."""
+class Layers(nn.Sequential):
+    """(B, inputs) to (B, the last layer's units)"""
 
     def __init__(self, inputs: int, config: Dnn) -> None:
-        super().__init__()
-        for units in config.layers:
-            self.append(Linear(inputs, units, bias=not config.batch_norm))
-            self.append(nn.BatchNorm1d(units) if config.batch_norm else nn.Identity())
-            self.append(ACTIVATIONS[config.activation]())
-            self.append(nn.Dropout(config.dropout))
-            inputs = units
-        self.append(nn.Linear(inputs, 1, bias=False))
-        self.append(nn.Flatten(0))
-        for layer in self:
-            if isinstance(layer, nn.Linear):
-                nn.init.xavier_normal_(layer.weight)
-                if layer.bias is not None:
-                    nn.init.zeros_(layer.bias)
+        super().__init__(*_hidden_layers(inputs, config))
+        _initialise(self)
+
+
+class MLP(nn.Sequential):
+    """(B, inputs) to its last hidden vector and its head. The network holds the output's bias."""
+
+    def __init__(self, inputs: int, config: Dnn) -> None:
+        super().__init__(*_hidden_layers(inputs, config))
+        self.append(nn.Linear([inputs, *config.layers][-1], 1, bias=False))
+        _initialise(self)
+
+    def forward(self, input: Tensor) -> Hidden:
+        *layers, head = self
+        for layer in layers:
+            input = layer(input)
+        return Hidden(input, cast(nn.Linear, head).weight[0])
+
+
+def _hidden_layers(inputs: int, config: Dnn) -> Iterator[nn.Module]:
+    for units in config.layers:
+        yield Linear(inputs, units, bias=not config.batch_norm)
+        yield nn.BatchNorm1d(units) if config.batch_norm else nn.Identity()
+        yield ACTIVATIONS[config.activation]()
+        yield nn.Dropout(config.dropout)
+        inputs = units
+
+
+def _initialise(layers: nn.Sequential) -> None:
+    for layer in layers:
+        if isinstance(layer, nn.Linear):
+            nn.init.xavier_normal_(layer.weight)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)

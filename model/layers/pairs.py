@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from xdeepfm.model.network import Field, Inputs, Network, TableGroup
+from xdeepfm.model.fields import Field, Inputs, TableGroup
+from xdeepfm.model.network import Network
 
 
 def bi_interaction(x: Tensor) -> Tensor:
@@ -23,8 +24,8 @@ class Pairs(nn.Module):
     def __init__(self, pairs: Sequence[tuple[int, int]]) -> None:
         super().__init__()
         self.count = len(pairs)
-        self.register_buffer("left", torch.tensor([i for i, _ in pairs]), persistent=False)
-        self.register_buffer("right", torch.tensor([j for _, j in pairs]), persistent=False)
+        self.register_buffer("left", torch.tensor([i for i, _ in pairs]).long(), persistent=False)
+        self.register_buffer("right", torch.tensor([j for _, j in pairs]).long(), persistent=False)
 
     @classmethod
     def all_of(cls, m: int) -> "Pairs":
@@ -32,6 +33,10 @@ class Pairs(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x.index_select(1, self.left) * x.index_select(1, self.right)
+
+    def dots(self, x: Tensor) -> Tensor:
+        """Their inner products, (B, pairs)."""
+        return (x @ x.mT).flatten(1).index_select(1, self.left * x.shape[1] + self.right)
 
 
 class FieldAwarePairs(nn.Module):

@@ -1,10 +1,10 @@
 """The Compressed Interaction Network alone (Lian et al., KDD 2018)."""
 
-from torch import Tensor
-
 from xdeepfm.configs.schema import Model
 from xdeepfm.model.cin.module import CIN
-from xdeepfm.model.network import Inputs, Network
+from xdeepfm.model.fields import Inputs
+from xdeepfm.model.heads import Towers
+from xdeepfm.model.network import Network
 
 
 class CINAlone(Network):
@@ -12,5 +12,5 @@ class CINAlone(Network):
         self.cin_input = self.embeddings(self.choose(config.cin))
         self.cin = CIN.from_config(len(self.cin_input), config.cin)
 
-    def towers(self, inputs: Inputs) -> dict[str, Tensor]:
-        return {"cin": self.cin(self.cin_input(inputs))}
+    def towers(self, inputs: Inputs) -> Towers:
+        return {"cin": self.cin.hidden(self.cin_input(inputs))}

@@ -1,11 +1,12 @@
 """Linear + the FFM term + an MLP over the same field-aware pair products."""
 
-from torch import Tensor
-
 from xdeepfm.configs.schema import Model
+from xdeepfm.model.fields import Inputs
+from xdeepfm.model.heads import Towers
+from xdeepfm.model.layers.hidden import Hidden
 from xdeepfm.model.layers.mlp import MLP
 from xdeepfm.model.layers.pairs import FieldAwarePairs
-from xdeepfm.model.network import Inputs, Network
+from xdeepfm.model.network import Network
 
 
 class DeepFFM(Network):
@@ -19,11 +20,11 @@ class DeepFFM(Network):
         )
         self.dnn = MLP(self.dnn_pairs.outputs, config.dnn)
 
-    def towers(self, inputs: Inputs) -> dict[str, Tensor]:
+    def towers(self, inputs: Inputs) -> Towers:
         products = self.ffm_pairs(inputs)  # (B, pairs, D)
         dnn_input = products if self.dnn_pairs is self.ffm_pairs else self.dnn_pairs(inputs)
         return {
-            "linear": self.weights(inputs).sum((1, 2)),
-            "ffm": products.sum((1, 2)),
+            "linear": self.weights(inputs).sum(1),
+            "ffm": Hidden(products.flatten(1)),
             "dnn": self.dnn(dnn_input.flatten(1)),
         }

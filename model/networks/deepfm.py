@@ -1,11 +1,12 @@
 """DeepFM (Guo et al., IJCAI 2017): an FM and an MLP on the same embeddings."""
 
-from torch import Tensor
-
 from xdeepfm.configs.schema import Model
+from xdeepfm.model.fields import Inputs
+from xdeepfm.model.heads import Towers
+from xdeepfm.model.layers.hidden import Hidden
 from xdeepfm.model.layers.mlp import MLP
 from xdeepfm.model.layers.pairs import bi_interaction
-from xdeepfm.model.network import Inputs, Network
+from xdeepfm.model.network import Network
 
 
 class DeepFM(Network):
@@ -15,9 +16,9 @@ class DeepFM(Network):
         self.dnn_input = self.embeddings(self.choose(config.dnn))
         self.dnn = MLP(len(self.dnn_input) * config.dim, config.dnn)
 
-    def towers(self, inputs: Inputs) -> dict[str, Tensor]:
+    def towers(self, inputs: Inputs) -> Towers:
         return {
-            "linear": self.weights(inputs).sum((1, 2)),
-            "fm": bi_interaction(self.fm_input(inputs)).sum(1),
+            "linear": self.weights(inputs).sum(1),
+            "fm": Hidden(bi_interaction(self.fm_input(inputs))),
             "dnn": self.dnn(self.dnn_input(inputs).flatten(1)),
         }

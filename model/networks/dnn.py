@@ -1,10 +1,10 @@
 """An MLP over the field embeddings."""
 
-from torch import Tensor
-
 from xdeepfm.configs.schema import Model
+from xdeepfm.model.fields import Inputs
+from xdeepfm.model.heads import Towers
 from xdeepfm.model.layers.mlp import MLP
-from xdeepfm.model.network import Inputs, Network
+from xdeepfm.model.network import Network
 
 
 class DNN(Network):
@@ -12,5 +12,5 @@ class DNN(Network):
         self.dnn_input = self.embeddings(self.choose(config.dnn))
         self.dnn = MLP(len(self.dnn_input) * config.dim, config.dnn)
 
-    def towers(self, inputs: Inputs) -> dict[str, Tensor]:
+    def towers(self, inputs: Inputs) -> Towers:
         return {"dnn": self.dnn(self.dnn_input(inputs).flatten(1))}

@@ -4,19 +4,20 @@ The trainer fits an FM first, and its tables start these.
 """
 
 import torch
-from torch import Tensor
 
 from xdeepfm.configs.schema import Model
+from xdeepfm.model.fields import Inputs
+from xdeepfm.model.heads import Towers
 from xdeepfm.model.layers.mlp import MLP
-from xdeepfm.model.network import Inputs, Network
+from xdeepfm.model.network import Network
 
 
 class FNN(Network):
     def build(self, config: Model) -> None:
         self.weights = self.first_order(config.dnn, crosses=False)
         self.vectors = self.embeddings(self.choose(config.dnn, least=2))
-        self.dnn = MLP(len(self.vectors) * (1 + config.dim), config.dnn)
+        self.dnn = MLP(len(self.vectors) * (self.weights.width + config.dim), config.dnn)
 
-    def towers(self, inputs: Inputs) -> dict[str, Tensor]:
-        z = torch.cat([self.weights(inputs), self.vectors(inputs)], 2)  # (B, m, 1 + D)
+    def towers(self, inputs: Inputs) -> Towers:
+        z = torch.cat([self.weights(inputs), self.vectors(inputs)], 2)  # (B, m, T + D)
         return {"dnn": self.dnn(z.flatten(1))}

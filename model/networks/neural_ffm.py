@@ -1,11 +1,11 @@
 """Linear + an MLP over the field-aware pair products."""
 
-from torch import Tensor
-
 from xdeepfm.configs.schema import Model
+from xdeepfm.model.fields import Inputs
+from xdeepfm.model.heads import Towers
 from xdeepfm.model.layers.mlp import MLP
 from xdeepfm.model.layers.pairs import FieldAwarePairs
-from xdeepfm.model.network import Inputs, Network
+from xdeepfm.model.network import Network
 
 
 class NeuralFFM(Network):
@@ -14,8 +14,8 @@ class NeuralFFM(Network):
         self.pairs = FieldAwarePairs(self, self.choose(config.dnn, least=2))
         self.dnn = MLP(self.pairs.outputs, config.dnn)
 
-    def towers(self, inputs: Inputs) -> dict[str, Tensor]:
+    def towers(self, inputs: Inputs) -> Towers:
         return {
-            "linear": self.weights(inputs).sum((1, 2)),
+            "linear": self.weights(inputs).sum(1),
             "dnn": self.dnn(self.pairs(inputs).flatten(1)),
         }

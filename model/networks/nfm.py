@@ -1,11 +1,13 @@
 """Neural FM (He and Chua, SIGIR 2017): linear + an MLP over the summed pair products."""
 
-from torch import Tensor, nn
+from torch import nn
 
 from xdeepfm.configs.schema import Model
+from xdeepfm.model.fields import Inputs
+from xdeepfm.model.heads import Towers
 from xdeepfm.model.layers.mlp import MLP
 from xdeepfm.model.layers.pairs import bi_interaction
-from xdeepfm.model.network import Inputs, Network
+from xdeepfm.model.network import Network
 
 
 class NFM(Network):
@@ -15,6 +17,6 @@ class NFM(Network):
         self.norm = nn.BatchNorm1d(config.dim) if config.dnn.batch_norm else nn.Identity()
         self.dnn = MLP(config.dim, config.dnn)
 
-    def towers(self, inputs: Inputs) -> dict[str, Tensor]:
+    def towers(self, inputs: Inputs) -> Towers:
         pooled = self.norm(bi_interaction(self.vectors(inputs)))  # (B, D)
-        return {"linear": self.weights(inputs).sum((1, 2)), "dnn": self.dnn(pooled)}
+        return {"linear": self.weights(inputs).sum(1), "dnn": self.dnn(pooled)}

@@ -1,12 +1,13 @@
 """Product-based network (Qu et al., ICDM 2016): an MLP over the embeddings and their products."""
 
 import torch
-from torch import Tensor
 
 from xdeepfm.configs.schema import Model
+from xdeepfm.model.fields import Inputs
+from xdeepfm.model.heads import Towers
 from xdeepfm.model.layers.mlp import MLP
 from xdeepfm.model.layers.pairs import Pairs
-from xdeepfm.model.network import Inputs, Network
+from xdeepfm.model.network import Network
 
 
 class PNN(Network):
@@ -17,11 +18,11 @@ class PNN(Network):
         products = self.inner * self.pairs.count + self.outer * config.dim**2
         self.dnn = MLP(len(self.vectors) * config.dim + products, config.dnn)
 
-    def towers(self, inputs: Inputs) -> dict[str, Tensor]:
+    def towers(self, inputs: Inputs) -> Towers:
         f = self.vectors(inputs)  # (B, m, D)
         signals = [f.flatten(1)]
         if self.inner:
-            signals.append((f @ f.mT)[:, self.pairs.left, self.pairs.right])
+            signals.append(self.pairs.dots(f))
         if self.outer:  # the paper's superposition: all outer products, summed
             total = f.sum(1)
             signals.append((total[:, :, None] * total[:, None, :]).flatten(1))

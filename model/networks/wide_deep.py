@@ -1,10 +1,10 @@
 """Wide & Deep (Cheng et al., 2016). Its preset pairs FTRL (wide) with AdaGrad (deep)."""
 
-from torch import Tensor
-
 from xdeepfm.configs.schema import Model
+from xdeepfm.model.fields import Inputs
+from xdeepfm.model.heads import Towers
 from xdeepfm.model.layers.mlp import MLP
-from xdeepfm.model.network import Inputs, Network
+from xdeepfm.model.network import Network
 
 
 class WideDeep(Network):
@@ -13,8 +13,8 @@ class WideDeep(Network):
         self.dnn_input = self.embeddings(self.choose(config.dnn))
         self.dnn = MLP(len(self.dnn_input) * config.dim, config.dnn)
 
-    def towers(self, inputs: Inputs) -> dict[str, Tensor]:
+    def towers(self, inputs: Inputs) -> Towers:
         return {
-            "linear": self.weights(inputs).sum((1, 2)),
+            "linear": self.weights(inputs).sum(1),
             "dnn": self.dnn(self.dnn_input(inputs).flatten(1)),
         }

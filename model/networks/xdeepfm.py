@@ -1,11 +1,11 @@
 """xDeepFM (Lian et al., KDD 2018): linear + CIN + MLP."""
 
-from torch import Tensor
-
 from xdeepfm.configs.schema import Model
 from xdeepfm.model.cin.module import CIN
+from xdeepfm.model.fields import Inputs
+from xdeepfm.model.heads import Towers
 from xdeepfm.model.layers.mlp import MLP
-from xdeepfm.model.network import Inputs, Network
+from xdeepfm.model.network import Network
 
 
 class XDeepFM(Network):
@@ -16,9 +16,9 @@ class XDeepFM(Network):
         self.dnn_input = self.embeddings(self.choose(config.dnn))
         self.dnn = MLP(len(self.dnn_input) * config.dim, config.dnn)
 
-    def towers(self, inputs: Inputs) -> dict[str, Tensor]:
+    def towers(self, inputs: Inputs) -> Towers:
         return {
-            "linear": self.weights(inputs).sum((1, 2)),
-            "cin": self.cin(self.cin_input(inputs)),
+            "linear": self.weights(inputs).sum(1),
+            "cin": self.cin.hidden(self.cin_input(inputs)),
             "dnn": self.dnn(self.dnn_input(inputs).flatten(1)),
         }

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from xdeepfm.configs.errors import JobError, UserError
-from xdeepfm.configs.loader import build_config, literal
+from xdeepfm.configs.loader import build_config
 from xdeepfm.configs.schema import Config
 from xdeepfm.configs.stored import complete
+from xdeepfm.configs.syntax import literal
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.arrays import BlockedArray, map_arrays, write_arrays
-from xdeepfm.pipelines.artifacts.dataset import FieldInfo, LookupInfo
+from xdeepfm.pipelines.artifacts.dataset import FieldInfo, LookupInfo, TaskInfo, read_task_infos
 from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.artifacts.versions import Registry
@@ -35,12 +36,13 @@ NETWORK, TABLES, VOCABULARY = "network.safetensors", "tables.safetensors", "voca
 class Bundle:
     url: str  # of the folder with the manifest
     source: Json  # the dataset, run and step that it was made from
-    config: Json  # `data`, `features` and `model`
+    config: Json  # `data`, `features`, `model` and any `tasks`
     fields: dict[str, FieldInfo]
     forest: Json | None  # boosted trees, if the model needs them
     lookups: LookupInfo = field(default_factory=LookupInfo)
     files: dict[str, int] = field(default_factory=dict)  # sizes by name
     generation: int = 1
+    task_infos: dict[str, TaskInfo] = field(default_factory=dict)
 
     @classmethod
     def read(cls, url: str) -> "Bundle | None":
@@ -49,6 +51,7 @@ class Bundle:
             return None
         content["fields"] = {name: FieldInfo(**info) for name, info in content["fields"].items()}
         content["lookups"] = LookupInfo(**content.get("lookups", {}))
+        content["task_infos"] = read_task_infos(content)
         return cls(url, **content)
 
     def write(self, arrays: Mapping[str, Mapping[str, BlockedArray]]) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from xdeepfm.configs.schema import Data, Feature
+from xdeepfm.configs.schema import Data, Feature, Task
 from xdeepfm.configs.stored import complete, stored_data
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
@@ -53,6 +53,18 @@ class FieldInfo:
     missing_rate: dict[str, float]  # of rows, by split
     unknown_rate: dict[str, float]  # of values, by split
     fitted: Json | None  # what it learned from the training rows, such as a scaler and edges
+    # If it has pretrained vectors: `seen` and `unseen`, the ids with one that training has and has
+    # not, and `share`, of the training rows' values that have one.
+    pretrained: Json | None = None
+
+
+@dataclass
+class TaskInfo:
+    """Of the training rows in which the task's condition happened, or of all if it has none."""
+
+    labelled_share: float
+    mean: float
+    deviation: float
 
 
 @dataclass
@@ -80,6 +92,8 @@ class StoredDataset:
     cuts: dict[str, list[float]]  # for a split by time: when valid and test start, by set of files
     settled: dict[str, Json]  # by feature: the options that its config left to the data
     lookups: LookupInfo = field(default_factory=LookupInfo)
+    task_infos: dict[str, TaskInfo] = field(default_factory=dict)
+    parent: str | None = None  # the fingerprint of the dataset whose ids it keeps
 
     @classmethod
     def read(cls, url: str) -> "StoredDataset | None":
@@ -91,6 +105,7 @@ class StoredDataset:
             content["splits"][name] = SplitInfo(**{**split, "shards": shards})
         content["fields"] = {name: FieldInfo(**info) for name, info in content["fields"].items()}
         content["lookups"] = LookupInfo(**content.get("lookups", {}))
+        content["task_infos"] = read_task_infos(content)
         return cls(storage.absolute(url), **content)
 
     def publish(self) -> None:
@@ -124,6 +139,16 @@ class StoredDataset:
         features = complete(self.settings)["features"]
         configured = {name: Feature(**features[name]) for name in self.settings["feature_order"]}
         return settled_features(configured, self.settled)
+
+    @functools.cached_property
+    def tasks(self) -> dict[str, Task]:
+        """Without their weights, which do not change a dataset."""
+        tasks = complete(self.settings).get("tasks", {})
+        return {name: Task(**tasks[name]) for name in self.settings.get("task_order", [])}
+
+
+def read_task_infos(manifest: Json) -> dict[str, TaskInfo]:
+    return {name: TaskInfo(**info) for name, info in manifest.get("task_infos", {}).items()}
 
 
 def settled_features(

@@ -141,7 +141,7 @@ SWEEP = Claim(
         files={
             r"results\.csv": r"runs,valid_auc,valid_auc_sd",
             r"results\.md": r"\| runs +\| valid auc",
-            r"results\.png": r"Matplotlib",
+            r"(results|factors)\.png": r"Matplotlib",
         },
         folders={"runs": Layout(folders={TRIAL_NAME: _WHOLE_RUN})},
     ),

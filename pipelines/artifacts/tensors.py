@@ -147,8 +147,15 @@ class TensorReader(FsspecReader):
     def __contains__(self, name: str) -> bool:
         return name in self._index.state_dict_metadata
 
+    def names(self) -> list[str]:
+        return list(self._index.state_dict_metadata)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        stored = cast(metadata.TensorStorageMetadata, self._index.state_dict_metadata[name])
+        return tuple(stored.size)
+
     def rows(self, name: str) -> int:
-        return cast(metadata.TensorStorageMetadata, self._index.state_dict_metadata[name]).size[0]
+        return self.shape(name)[0]
 
     def load(self, parts: Parts) -> None:
         """Fills the parts. Rows beyond the stored ones are left as they are."""

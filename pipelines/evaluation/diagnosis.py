@@ -46,6 +46,7 @@ def diagnose(evidence: Evidence) -> list[str]:
         _no_better_than_chance(evidence),
         _first_of(_miscalibrated, evidence),
         _one_feature(evidence),
+        *(_weak_task(evidence, name) for name in evidence.dataset.tasks),
         *_gaps(evidence),
         _overfitted(evidence),
         _still_improving(evidence),
@@ -192,6 +193,30 @@ def _miscalibrated(evidence: Evidence, split: str) -> str | None:
         return None
     cause = _heavy_bag(evidence) or _calibration_cause(evidence, split)
     return f"The model is far off in calibration on the {SPLIT_NAMES[split]} rows: {fault}. {cause}"
+
+
+def _weak_task(evidence: Evidence, name: str) -> str | None:
+    """A conditional task is judged where its condition happened, or it would borrow that skill."""
+    for split, metrics in evidence.splits().items():
+        whole = metrics["tasks"][name]
+        own, fault = whole.get("given", whole), None
+        if own.get("auc") is None and own.get("r2") is None:
+            return (
+                f"The {SPLIT_NAMES[split]} rows cannot measure the task {name}: its label is "
+                "missing or the same in all of them. Check that its labels have arrived."
+            )
+        if "r2" in own and own["r2"] < 1 - NO_GAIN:
+            fault = f"it is no better than a constant prediction (R² {own['r2']:.3f})"
+        elif "auc" in own and (ranking := _ranking_fault(own, evidence.dataset.data.group)):
+            fault = f"it {ranking}"
+        elif "auc" in own:
+            fault = _calibration_fault(whole)
+        if fault:
+            return (
+                f"The model is poor at the task {name} on the {SPLIT_NAMES[split]} rows: {fault}. "
+                f"Check its label, raise tasks.{name}.weight, or add features that bear on it."
+            )
+    return None
 
 
 def _one_feature(evidence: Evidence) -> str | None:

@@ -70,6 +70,10 @@ def _items_of(offsets: Array, places: Array) -> tuple[pa.Array, pa.Array]:
 
 def bags_of(rows: pa.RecordBatch, fields: Sequence[str]) -> Bags:
     """With no Python work per row."""
+    if not fields:
+        return Bags(
+            np.zeros(0, np.int64), np.zeros(0, np.float32), np.zeros((0, len(rows)), np.int32)
+        )
     columns = dict(zip(rows.schema.names, rows.columns, strict=True))
     ids = [flat(columns[f"{IDS}:{name}"]) for name in fields]
     weights = np.ones(sum(map(len, ids)), np.float32)
@@ -82,6 +86,26 @@ def bags_of(rows: pa.RecordBatch, fields: Sequence[str]) -> Bags:
             weights[start : start + len(ids[at])] = flat(columns[f"{WEIGHTS}:{name}"])
         start += len(ids[at])
     return Bags(np.concatenate(ids, dtype=np.int64), weights, lengths)
+
+
+def places_of(rows: pa.RecordBatch, sequence: str, length: int) -> Bags:
+    """A bag for each of a history's places, with one id or none. The newest has the last place."""
+    column = rows[f"{IDS}:{sequence}"]
+    ages = np.arange(length, 0, -1)[:, None]
+    offsets = column.offsets.to_numpy()
+    filled = ages <= np.diff(offsets)  # (length, rows)
+    ids = column.values.to_numpy()[(offsets[1:] - ages)[filled]]
+    return Bags(ids.astype(np.int64), np.ones(len(ids), np.float32), filled.astype(np.int32))
+
+
+def joined(parts: Sequence[Bags]) -> Bags:
+    if len(parts) == 1:
+        return parts[0]
+    return Bags(
+        np.concatenate([part.ids for part in parts]),
+        np.concatenate([part.weights for part in parts]),
+        np.concatenate([part.lengths for part in parts]),
+    )
 
 
 def dense_values(rows: pa.RecordBatch, widths: Mapping[str, int]) -> Array:

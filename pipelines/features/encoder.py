@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from xdeepfm.configs.checks import require, require_choice, require_defaults
-from xdeepfm.configs.schema import Data, Feature
+from xdeepfm.configs.schema import Data, Feature, Task
+from xdeepfm.configs.tasks import label_columns
 from xdeepfm.pipelines.artifacts.dataset import settled_features
 from xdeepfm.pipelines.features.bags import UNKNOWN
 from xdeepfm.pipelines.features.cells import Source
@@ -25,8 +26,11 @@ Names = Sequence[str] | None  # of some features, or all
 class Encoder:
     """`parse` needs only the config. `encode` needs what the training rows taught, too."""
 
-    def __init__(self, features: Mapping[str, Feature]) -> None:
-        self.features = features
+    def __init__(
+        self, features: Mapping[str, Feature], tasks: Mapping[str, Task] | None = None
+    ) -> None:
+        """`tasks` is for one who reads labelled rows: see tasks.py."""
+        self.features, self.tasks = features, tasks or {}
         self.kinds: dict[str, Kind] = {}  # by feature
         instances = {name: kind(features, self.kinds) for name, kind in KINDS.items()}
         for name, feature in features.items():
@@ -35,15 +39,18 @@ class Encoder:
 
     def with_options(self, options: Mapping[str, Mapping[str, Any]]) -> "Encoder":
         """With values, by feature, for the options that the config leaves to the data."""
-        return Encoder(settled_features(self.features, options))
+        return Encoder(settled_features(self.features, options), self.tasks)
 
     def check(self, label: str) -> None:
         keys = {field.name for field in dataclasses.fields(Feature)} - {"kind"}
+        labels = label_columns(self.tasks)
         for name, kind in self.kinds.items():
             feature, key = self.features[name], f"features.{name}"
             reason = f"does not apply to a {feature.kind} feature"
             require_defaults(feature, keys - kind.options, key, reason)
-            require((feature.column or name) != label, f"{key} reads the label column.")
+            column = feature.column or name
+            require(column != label, f"{key} reads the label column.")
+            require(column not in labels, f"{key} reads the label of {labels.get(column)}.")
             kind.check(name)
 
     def columns(self, names: Names = None) -> dict[str, str]:

@@ -93,7 +93,9 @@ class Forest:
 def tree_settings(trees: Trees) -> Json:
     """What a dataset stores trees under. A key that is added later counts only where it is used."""
     first = {"fields": trees.fields, "count": trees.count, "depth": trees.depth, "lr": trees.lr}
-    return first | compact(Model(trees=trees), "model").get("trees", {})
+    later = compact(Model(trees=trees), "model").get("trees", {})
+    later.pop("keep_features", None)  # which is the LR's affair
+    return first | later
 
 
 def open_forest(model: Model, dataset: StoredDataset) -> Forest | None:

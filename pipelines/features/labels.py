@@ -28,13 +28,24 @@ def canonical(label: str) -> str:
 
 def to_labels(column: pa.Array, source: Source) -> tuple[Array, Counter[str]]:
     """Whether each row is positive, and how often each value was taken as negative."""
+    labels, negatives = _binary(column, source, "data", also_missing=())
+    source.reject(np.isnan(labels), "the label is missing")
+    return labels == 1, negatives
+
+
+def to_optional_labels(column: pa.Array, source: Source, key: str) -> tuple[Array, Counter[str]]:
+    """As `to_labels`, with NaN for a missing one. `key` is the section that says how to read it."""
+    return _binary(column, source, key, also_missing=(*NOT_AVAILABLE, *source.data.missing))
+
+
+def _binary(
+    column: pa.Array, source: Source, key: str, also_missing: tuple[str, ...]
+) -> tuple[Array, Counter[str]]:
     data = source.data
     if data.threshold is not None:
         numbers = to_numbers(column, source)
-        source.reject(np.isnan(numbers), "the label is missing")
-        return numbers >= data.threshold, Counter()
+        return np.where(np.isnan(numbers), np.nan, numbers >= data.threshold), Counter()
     text = to_text(single(column, source)[0], source.name)
-    source.reject(text.index < 0, "the label is missing")
     values = np.array([canonical(value) for value in text.values.to_pylist()], object)
 
     def among(spellings: list[str] | tuple[str, ...]) -> Array:
@@ -51,11 +62,12 @@ def to_labels(column: pa.Array, source: Source) -> tuple[Array, Counter[str]]:
             if data.positive
             else among(_NEGATIVE)
         )
-    advice = "is not a binary label. Set data.positive and data.negative, or data.threshold"
+    known = positive | negative
+    advice = f"is not a binary label. Set {key}.positive and {key}.negative, or {key}.threshold"
     source.reject(
-        text.spread(~positive & ~negative, False), lambda row: f"{text.at(row)!r} {advice}"
+        text.spread(~known & ~among(also_missing), False), lambda row: f"{text.at(row)!r} {advice}"
     )
-    return text.spread(positive, False), _count(text, values, negative)
+    return text.spread(np.where(known, positive, np.nan), np.nan), _count(text, values, negative)
 
 
 def _count(text: Text, values: Array, chosen: Array) -> Counter[str]:
@@ -66,7 +78,7 @@ def _count(text: Text, values: Array, chosen: Array) -> Counter[str]:
     return Counter(dict(found.most_common(_MOST_LISTED)))
 
 
-def check_binary(negatives: Counter[str], data: Data) -> None:
+def check_binary(negatives: Counter[str], data: Data, key: str = "data") -> None:
     """Refuses a label with several other classes, unless the config says that all are negative."""
     spellings_of_no = {"0", "-1"} if not data.positive else set(negatives)
     if data.negative or len(spellings_of_no & set(negatives)) < 2:
@@ -76,7 +88,7 @@ def check_binary(negatives: Counter[str], data: Data) -> None:
     )
     raise UserError(
         f"The label {data.label!r} is not binary: besides the positive value it holds {listed}. "
-        "List the values in data.positive and data.negative, or set data.threshold."
+        f"List the values in {key}.positive and {key}.negative, or set {key}.threshold."
     )
 
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data
+from xdeepfm.configs.tasks import label_columns
 from xdeepfm.pipelines.artifacts.dataset import SPLITS
 from xdeepfm.pipelines.artifacts.staged import ROW_HASH, StagedRows
 from xdeepfm.pipelines.features import hashing
@@ -20,6 +21,7 @@ from xdeepfm.pipelines.features.labels import to_labels, to_weights
 from xdeepfm.pipelines.features.portions import Portion, Portions
 from xdeepfm.pipelines.features.runs import Run, resized
 from xdeepfm.pipelines.features.spellings import in_plain_spelling
+from xdeepfm.pipelines.features.tasks import TaskLabels, TaskNotes
 from xdeepfm.pipelines.features.times import to_times
 from xdeepfm.pipelines.io import readers
 from xdeepfm.pipelines.io.readers.files import File, stamp
@@ -66,8 +68,9 @@ class LabelledRows:
     sizes: Array  # each row's values
     split: Array
     counted: Array  # training rows that are new to the vocabularies
-    columns: dict[str, Array]  # label, shuffle, and weight and group if configured
+    columns: dict[str, Array]  # label, shuffle, and any weight, group and tasks
     negatives: Counter[str]
+    task_notes: dict[str, TaskNotes]
 
 
 def run_bytes(features: int) -> int:
@@ -89,7 +92,8 @@ def needed_columns(data: Data, encoder: Encoder, given: str) -> dict[str, str]:
     by_key = {"label": data.label, "weight": data.weight, "group": data.group}
     if given == "train":
         by_key["split.column" if data.split.column else "time"] = data.split_column
-    return {column: f"data.{key}" for key, column in by_key.items() if column} | encoder.columns()
+    roles = {column: f"data.{key}" for key, column in by_key.items() if column}
+    return label_columns(encoder.tasks) | roles | encoder.columns()
 
 
 def hash_column(name: str, records: Records, data: Data) -> Array:
@@ -107,6 +111,7 @@ class RawRows:
     ) -> None:
         """`also` names more columns to read, where they exist."""
         self.data, self.encoder, self.also = data, encoder, frozenset(also)
+        self.tasks = TaskLabels(encoder.tasks, data)
         self.sets = [replace(each, files=[]) for each in sets]  # the portions list the files
         self.portions, self.added = Portions(), AddedColumns(frozenset(data.aggregates))
         for each in sets:
@@ -229,6 +234,8 @@ class RawRows:
             columns["weight"] = to_weights(records.columns[data.weight], source)
         if data.group:
             columns["group"] = hash_column(data.group, records, data).view(np.int64)
+        task_columns, notes = self.tasks.read(records, data, labels)
+        columns |= task_columns
         parsed = self.encoder.parse(records, data)
 
         falls_in = self._falls_in(run, files)
@@ -239,7 +246,9 @@ class RawRows:
         split[~records.readable()] = REJECTED
         counted = (split == TRAIN) & np.array(files.counted)[falls_in]
         sizes = self.encoder.row_sizes(parsed, len(records))
-        return LabelledRows(records, run.urls, parsed, sizes, split, counted, columns, negatives)
+        return LabelledRows(
+            records, run.urls, parsed, sizes, split, counted, columns, negatives, notes
+        )
 
     def _falls_in(self, run: Run, files: FileSet) -> Array:
         """Whether each row falls in train, valid or test."""

@@ -4,8 +4,9 @@ import json
 import re
 from typing import Any
 
-from xdeepfm.configs.loader import changed, literal
+from xdeepfm.configs.loader import changed
 from xdeepfm.configs.schema import Data
+from xdeepfm.configs.syntax import literal
 from xdeepfm.pipelines.infer.guess import Guess
 
 

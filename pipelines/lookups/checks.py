@@ -7,6 +7,7 @@ from xdeepfm.configs.checks import require, require_choice, require_defaults
 from xdeepfm.configs.durations import duration
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import MAX_LOOKUPS, Aggregate, Data, Join
+from xdeepfm.configs.tasks import label_columns
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.io.readers import FORMATS, format_names
 from xdeepfm.pipelines.lookups.joins import reading_of
@@ -34,11 +35,13 @@ def check_lookups(data: Data, encoder: Encoder) -> None:
         require_defaults(data, ["time_format"], "data", "needs data.time")
     for name, join in data.joins.items():
         _check_join(join, f"data.joins.{name}", data)
-    taken = data.lookup_columns() | role_columns(data)
+    labels = label_columns(encoder.tasks)
+    taken = data.lookup_columns() | role_columns(data) | labels
     for name, aggregate in data.aggregates.items():
         key = f"data.aggregates.{name}"
         require(name not in taken, f"{taken.get(name)} reads {name!r}, which {key} makes.")
         _check_aggregate(aggregate, key, data)
+    _check_task_labels(data, labels)
     for name, kind in encoder.kinds.items():
         if source := data.aggregates.get(kind.raw_column(name) or ""):
             gives_lists = source.kind == "last"
@@ -46,7 +49,24 @@ def check_lookups(data: Data, encoder: Encoder) -> None:
             require(
                 kind.is_multi_valued(name) == gives_lists or is_single,
                 f"features.{name} reads a `{source.kind}`, so give it "
-                f"`kind: {'multi' if gives_lists else 'numeric'}`.",
+                f"`kind: {'multi` or `kind: sequence' if gives_lists else 'numeric'}`.",
+            )
+
+
+def _check_task_labels(data: Data, labels: dict[str, str]) -> None:
+    """Serving does not know them, so no lookup may go by one, or count one before it is known."""
+    keys = {f"data.joins.{name}.key": join.key for name, join in data.joins.items()}
+    keys |= {f"data.aggregates.{name}.by": each.by for name, each in data.aggregates.items()}
+    for key, columns in keys.items():
+        for column in columns or []:
+            require(column not in labels, f"{key} cannot be the label of {labels.get(column)}.")
+    for name, each in data.aggregates.items():
+        read = {each.of, each.where}
+        if read & labels.keys() and data.label not in read and duration(data.label_delay):
+            require(
+                each.delay is not None,
+                f"data.aggregates.{name} reads a task's label, and data.label_delay is only for "
+                "data.label. Give it a `delay`.",
             )
 
 

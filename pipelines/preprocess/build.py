@@ -83,7 +83,7 @@ def _fingerprint(config: Config, inputs: Inputs, encoding_version: int) -> str:
     if config.data.generate and files and all("/generated/" in file.url for file in files):
         sets = []  # they are written anew each time, with the same rows
     content = [
-        datasets.dataset_settings(config.data, config.features, config.dataset),
+        datasets.dataset_settings(config),
         sets,
         [*map(stamp, inputs.vector_files.values()), *inputs.side_stamps],
         inputs.parent.fingerprint if inputs.parent else None,
@@ -102,18 +102,20 @@ def _reusable(config: Config, inputs: Inputs) -> StoredDataset | None:
     if old.fingerprint == _fingerprint(config, inputs, old.encoding_version):
         datasets.warn_of_encoding(old)
         return old
-    settings = datasets.dataset_settings(config.data, config.features, config.dataset)
+    settings = datasets.dataset_settings(config)
     reasons = (
         differences(old.settings, settings)
         or differences({"data": old.sources}, {"data": inputs.sources})
         or [f"the input {'rows' if inputs.unstaged else 'files'} have changed"]
     )
+    if config.train.start_from and inputs.parent and old.parent != inputs.parent.fingerprint:
+        reasons = ["its ids are not those of train.start_from"]
     raise datasets.mismatch(config.dataset_url, reasons)
 
 
 def _build(config: Config, inputs: Inputs, get_spark: GetSpark) -> StoredDataset:
     """Each build has a folder of its own, so a failed one leaves the dataset that was there."""
-    url, features = config.dataset_url, encoder.Encoder(config.features)
+    url, features = config.dataset_url, encoder.Encoder(config.features, config.tasks)
     before = revisions(inputs.files())
     raw = RawRows(config.data, features, inputs.sets)
     if not config.data.joins:  # or else it is not yet known which columns the log must have

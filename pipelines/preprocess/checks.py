@@ -10,7 +10,6 @@ from xdeepfm.pipelines.artifacts.dataset import SPLITS
 from xdeepfm.pipelines.features.labels import check_binary
 from xdeepfm.pipelines.features.splits import REJECTED, TEST, TRAIN, VALID, RawRows
 from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.readers.files import File
 from xdeepfm.pipelines.preprocess.summary import Summary
 from xdeepfm.pipelines.preprocess.tasks import not_shared
 
@@ -43,13 +42,6 @@ def check_survey(raw: RawRows, total: Summary) -> None:
         if (column := kind.raw_column(name)) and not total.present[name]:
             raise UserError(f"features.{name}: no row has a value in the column {column!r}.")
     _check_splits(raw.data, total)
-
-
-def check_vectors(name: str, files: list[File], written: list[str]) -> None:
-    if not written:
-        raise UserError(
-            f"features.{name}.vectors: no value in {files[0].url} is in the feature's vocabulary."
-        )
 
 
 def check_written(rows: int, total: Summary) -> None:

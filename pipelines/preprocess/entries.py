@@ -6,6 +6,7 @@ import pyarrow as pa
 from xdeepfm.pipelines.io.readers.records import Array
 
 NO_ID = 0
+OWED_ID = 1  # it has a pretrained vector, so it gets an id whatever its count. Real ids are larger
 NO_PORTION = -1  # for an entry of the parent's vocabulary
 # A span is some runs of a portion's rows, and goes by the number of its first.
 ENTRY = pa.schema({

@@ -21,6 +21,7 @@ from xdeepfm.pipelines.preprocess import sources, staging
 from xdeepfm.pipelines.preprocess.lookups import side_tables
 from xdeepfm.pipelines.preprocess.tasks import Tasks
 from xdeepfm.pipelines.resume import datasets
+from xdeepfm.pipelines.resume.warm_start import named_start
 
 GetSpark = Callable[[], SparkSession]
 
@@ -52,7 +53,9 @@ class Inputs:
 def of_days(
     config: Config, sets: list[FileSet], parent: StoredDataset | None, lookups: StoredLookups | None
 ) -> Inputs:
-    vector_files = {} if parent else _vector_files(config)
+    if parent is None and config.train.start_from:
+        parent = named_start(config).dataset
+    vector_files = _vector_files(config)
     return Inputs(sets, datasets.sources(config.data), vector_files, parent, lookups=lookups)
 
 
@@ -96,7 +99,7 @@ def hashed_rows(
     only_lookups: bool = False,
 ) -> Iterator[staging.HashedRows]:
     """`data` is the config's, with any date filled in. `also` names more columns to keep."""
-    tasks, encoder = Tasks(get_spark(), config.storage), Encoder(config.features)
+    tasks, encoder = Tasks(get_spark(), config.storage), Encoder(config.features, config.tasks)
     needed = needed_columns(data, encoder, given) | data.lookup_columns()
     required = needed.keys() - data.aggregates.keys()
     if data.joins or only_lookups:  # any other may be a side table's, or not be needed

@@ -12,7 +12,6 @@ from xdeepfm.pipelines.artifacts.dataset import SPLITS, FieldInfo, SplitInfo, St
 from xdeepfm.pipelines.features import encoder
 from xdeepfm.pipelines.features.kinds.base import Fitted, Kind
 from xdeepfm.pipelines.features.splits import REJECTED, SAMPLED_OUT, FileSet, RawRows
-from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.preprocess import (
     blobs,
@@ -22,6 +21,7 @@ from xdeepfm.pipelines.preprocess import (
     shards,
     summary,
     survey,
+    task_labels,
     vectors,
     vocabulary,
 )
@@ -51,22 +51,23 @@ def build(tasks: Tasks, raw: RawRows, inputs: Inputs, config: Config, url: str) 
         rejects.write(tasks, seen, total.rejects, raw.portions, url)
         rejects.judge(total.rejects, raw.portions, raw.data.max_rejected, raw.unit(), url)
         checks.check_survey(raw, total)
+        earlier = parent.task_infos if parent else {}
+        task_infos = task_labels.fit(raw.tasks, total.task_labels, earlier)
 
         # Turn the counts into ids.
         limits = vocabulary.IdLimits.of(raw.encoder, config.dataset, config.retrain, parent)
-        assigned = vocabulary.assign_ids(tasks, seen, total.entry_bytes, limits, parent, url)
+        values, size = seen.select("rows", "blob"), total.entry_bytes
+        for name, vector_files in inputs.vector_files.items():
+            values = values.unionByName(vectors.as_entries(tasks, raw.encoder, name, vector_files))
+            size += sum(file.size for file in vector_files)
+        assigned = vocabulary.assign_ids(tasks, values, size, limits, parent, url)
         stack.enter_context(cached(assigned))
         stored = vocabulary.stored_vocabulary(assigned, limits.tables)
-        initial = {}
+        initial, pretrained = {}, {}
         for name, vector_files in inputs.vector_files.items():
-            urls = [storage.join(folder, path) for path in stored.files]
-            matched = vectors.match(
-                tasks, urls, name, raw.encoder.kinds[name].is_exact(name), vector_files
+            initial[name], pretrained[name] = vectors.add_to_dataset(
+                tasks, raw.encoder, name, vector_files, stored, url
             )
-            number = list(config.features).index(name)
-            with sql_options(tasks.spark, {session.BATCH_ROWS: str(vectors.BATCH_ROWS)}, {}):
-                initial[name] = vectors.store(tasks, matched, number, stored.sizes[name], url)
-            checks.check_vectors(name, vector_files, initial[name])
         fitted = {}
         for name, sketch in total.sketches.items():
             frozen = parent.fields[name].fitted if parent else None
@@ -87,7 +88,7 @@ def build(tasks: Tasks, raw: RawRows, inputs: Inputs, config: Config, url: str) 
         url=folder,
         fingerprint=posixpath.basename(url),
         encoding_version=encoder.ENCODING_VERSION,
-        settings=datasets.dataset_settings(config.data, config.features, config.dataset),
+        settings=datasets.dataset_settings(config),
         sources=inputs.sources,
         rows={
             "read": int(total.rows.sum()),
@@ -108,7 +109,7 @@ def build(tasks: Tasks, raw: RawRows, inputs: Inputs, config: Config, url: str) 
             if split in by_split
         },
         fields={
-            name: _field_info(name, kind, by_split, fitted.get(name), stored)
+            name: _field_info(name, kind, by_split, fitted.get(name), pretrained.get(name), stored)
             for name, kind in raw.encoder.kinds.items()
         },
         vocabulary=stored.files,
@@ -117,6 +118,8 @@ def build(tasks: Tasks, raw: RawRows, inputs: Inputs, config: Config, url: str) 
         cuts={files.name: files.cuts for files in raw.sets if files.cuts},
         settled=settled,
         lookups=lookup_info,
+        task_infos=task_infos,
+        parent=parent.fingerprint if parent else None,
     )
 
 
@@ -161,6 +164,7 @@ def _field_info(
     kind: Kind,
     by_split: dict[str, list[shards.WrittenShard]],
     fitted: Fitted | None,
+    pretrained: Json | None,
     stored: vocabulary.StoredVocabulary,
 ) -> FieldInfo:
     values_per_row, missing_rate, unknown_rate = {}, {}, {}
@@ -180,4 +184,5 @@ def _field_info(
         missing_rate=missing_rate,
         unknown_rate=unknown_rate,
         fitted=fitted,
+        pretrained=pretrained,
     )

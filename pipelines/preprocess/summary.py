@@ -17,6 +17,7 @@ from xdeepfm.pipelines.features.sketch import POINTS, Sketch
 from xdeepfm.pipelines.features.splits import UNUSED
 from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.preprocess.rejects import Rejects
+from xdeepfm.pipelines.preprocess.task_labels import LabelSums
 from xdeepfm.pipelines.preprocess.tasks import Batches, Tasks, in_sql
 
 # A summary travels as one part for each sketch, and one for the rest.
@@ -34,6 +35,7 @@ class Summary:
     sketches: dict[str, Sketch] = field(default_factory=dict)
     present: Counter[str] = field(default_factory=Counter)  # cells that are not missing, by feature
     findings: dict[str, Findings] = field(default_factory=dict)  # by feature
+    task_labels: dict[str, LabelSums] = field(default_factory=dict)
     values: int = 0  # that the rows will have once encoded
     entry_bytes: int = 0  # given to the vocabularies' shuffle
     rejects: Rejects = field(default_factory=Rejects)
@@ -47,6 +49,8 @@ class Summary:
         for name, found in other.findings.items():
             together = self.findings.get(name, Counter()) + found
             self.findings[name] = Counter(dict(together.most_common(100)))
+        for name, sums in other.task_labels.items():
+            self.task_labels.setdefault(name, LabelSums()).add(sums)
         self.present.update(other.present)
         self.values += other.values
         self.entry_bytes += other.entry_bytes

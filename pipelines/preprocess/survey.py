@@ -11,7 +11,7 @@ from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.sketch import Sketch
 from xdeepfm.pipelines.features.splits import TRAIN, UNUSED, FileSet, LabelledRows, RawRows
-from xdeepfm.pipelines.preprocess import blobs, entries, rejects, summary
+from xdeepfm.pipelines.preprocess import blobs, entries, rejects, summary, task_labels
 from xdeepfm.pipelines.preprocess.summary import SUMMARY, Summary
 from xdeepfm.pipelines.preprocess.tasks import Batches, Tasks, in_sql, padded
 
@@ -65,7 +65,7 @@ def _survey(raw: RawRows, portion: int) -> Batches:
         for part in rejects.to_rows(portion, found, reject_parts):
             reject_parts += 1
             yield part
-        total.add(_summarise(rows, raw.encoder))
+        total.add(_summarise(rows, raw))
         lines = rows.records.line_count
         total.rejects.add(rejects.Rejects.of(files.given, portion, len(rows.split), lines, found))
         span += _entries(raw.encoder, rows, portion, first_run)
@@ -98,8 +98,9 @@ def _entries(
         yield entries.of(table, key, value, np.concatenate(counts), portion=portion, span=span)
 
 
-def _summarise(rows: LabelledRows, encoder: Encoder) -> Summary:
+def _summarise(rows: LabelledRows, raw: RawRows) -> Summary:
     found = Summary(negatives=rows.negatives, values=int(rows.sizes.sum()))
+    found.task_labels = task_labels.summarise(raw.tasks, rows)
     positive, trained_on = rows.columns["label"] == 1, rows.split == TRAIN
     found.rows += np.bincount(rows.split, minlength=UNUSED)[:UNUSED]
     found.positives += np.bincount(rows.split[positive], minlength=UNUSED)[:UNUSED]
@@ -107,7 +108,7 @@ def _summarise(rows: LabelledRows, encoder: Encoder) -> Summary:
     found.weights += weights[: 2 * UNUSED].reshape(-1, 2)
     files = np.where(trained_on, np.cumsum(rows.urls != np.roll(rows.urls, 1)), -1)
     for name, cells in rows.parsed.items():
-        kind = encoder.kinds[name]
+        kind = raw.encoder.kinds[name]
         found.present[name] = cells.present()
         if (sketch := kind.sketch(name, cells, trained_on)) is not None:
             found.sketches[name] = sketch

@@ -1,5 +1,7 @@
-"""Initial embeddings from a file, matched to a table's ids."""
+"""Pretrained embeddings from a file, matched to a table's ids."""
 
+import logging
+import posixpath
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,15 +13,23 @@ from pyspark.sql import functions as F
 from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines.artifacts import dataset_files
 from xdeepfm.pipelines.features import hashing, spellings
+from xdeepfm.pipelines.features.bags import FIRST_ID
 from xdeepfm.pipelines.features.cells import as_strings, is_list
-from xdeepfm.pipelines.io import readers
+from xdeepfm.pipelines.features.encoder import Encoder
+from xdeepfm.pipelines.io import readers, storage
 from xdeepfm.pipelines.io.readers import lines, parquet
 from xdeepfm.pipelines.io.readers.files import File
 from xdeepfm.pipelines.io.readers.records import Piece
+from xdeepfm.pipelines.io.storage import Json
+from xdeepfm.pipelines.preprocess import blobs, entries, session
+from xdeepfm.pipelines.preprocess.properties import sql_options
 from xdeepfm.pipelines.preprocess.tasks import Batches, Tasks, one_row
+from xdeepfm.pipelines.preprocess.vocabulary import StoredVocabulary
 
+log = logging.getLogger(__name__)
 FILE_ROWS = 500_000
 BATCH_ROWS = 4096
+_SUMS = ("seen", "unseen", "count")
 
 
 def read_vectors(url: str) -> Iterator[tuple[pa.Array, pa.Array]]:
@@ -69,34 +79,101 @@ def _from_text(url: str) -> Iterator[tuple[pa.Array, pa.Array]]:
             yield pc.list_element(words, 0), pc.list_slice(words, 1)
 
 
+def _in_spelling(url: str, exact: bool) -> Iterator[tuple[pa.Array, pa.Array]]:
+    for values, vectors in read_vectors(url):
+        named = pc.not_equal(values, "")
+        values = values.filter(named)
+        yield values if exact else spellings.plain(values), vectors.filter(named)
+
+
+def as_entries(tasks: Tasks, encoder: Encoder, table: str, files: list[File]) -> DataFrame:
+    """Blobs of `ENTRY`. A value with a vector gets an id, even if no training row has it."""
+    urls, exact = [file.url for file in files], encoder.kinds[table].is_exact(table)
+    table_number = encoder.vocabularies().index(table)
+
+    def read(number: int) -> Batches:
+        for values, _ in _in_spelling(urls[number], exact):
+            tables, counts = (
+                np.full(len(values), table_number, np.int32),
+                np.zeros(len(values), int),
+            )
+            keys = hashing.keys_in(table, values)
+            yield blobs.pack(entries.of(tables, keys, values, counts, entries.OWED_ID))
+
+    return tasks.for_each(len(urls), read, blobs.BLOB_COLUMNS)
+
+
 def match(
     tasks: Tasks, vocabulary: list[str], table: str, exact: bool, files: list[File]
 ) -> DataFrame:
-    """id, vector: for the values that the vocabulary's files hold."""
+    """id, count, vector: for the values that the vocabulary's files hold."""
     urls = [file.url for file in files]
 
     def read(number: int) -> Batches:
-        for values, vectors in read_vectors(urls[number]):
-            spelt = values if exact else spellings.plain(values)
-            yield pa.record_batch({"key": hashing.keys_in(table, spelt), "vector": vectors})
+        for values, vectors in _in_spelling(urls[number], exact):
+            yield pa.record_batch({"key": hashing.keys_in(table, values), "vector": vectors})
 
-    def read_ids(number: int) -> Batches:
-        for values in dataset_files.vocabulary_batches(vocabulary[number]):
-            yield values.filter(pc.equal(values["table"], table)).select(["key", "id"]).drop_null()
-
-    known = tasks.for_each(len(vocabulary), read_ids, "key long, id int")
     given = tasks.for_each(len(urls), read, "key long, vector array<float>")
-    matched = given.join(known, "key", "inner")
-    return matched.groupBy("id").agg(F.min("vector").alias("vector"))
+    matched = given.join(_known(tasks, vocabulary, table).dropna(), "key", "inner")
+    return matched.groupBy("id", "count").agg(F.min("vector").alias("vector"))
+
+
+def _known(tasks: Tasks, vocabulary: list[str], table: str) -> DataFrame:
+    def read(number: int) -> Batches:
+        for values in dataset_files.vocabulary_batches(vocabulary[number]):
+            yield values.filter(pc.equal(values["table"], table)).select(["key", "id", "count"])
+
+    return tasks.for_each(len(vocabulary), read, "key long, id int, count long")
 
 
 def store(
     tasks: Tasks, matched: DataFrame, feature_number: int, vocabulary_size: int, build: str
-) -> list[str]:
+) -> tuple[list[str], Json]:
+    """The files, and how many ids they hold that were `seen` and `unseen`, and their `count`."""
+
     def write(number: int, batches: Batches) -> Batches:
-        yield one_row(path=dataset_files.write_vectors(build, feature_number, number, batches))
+        sums = np.zeros(3, np.int64)
+
+        def counted(batch: pa.RecordBatch) -> pa.RecordBatch:
+            counts = batch["count"].to_numpy()
+            sums[:] += (counts > 0).sum(), (counts == 0).sum(), counts.sum()
+            return batch
+
+        path = dataset_files.write_vectors(build, feature_number, number, map(counted, batches))
+        yield one_row(path=path, **dict(zip(_SUMS, sums.tolist(), strict=True)))
 
     parts = matched.withColumn("part", F.expr(f"id div {FILE_ROWS}"))
-    count = vocabulary_size // FILE_ROWS + 1
-    written = tasks.for_each_group(parts, ["part", "id"], count, write, "path string")
-    return sorted(row.path for row in written.collect())
+    count = (FIRST_ID + vocabulary_size) // FILE_ROWS + 1
+    schema = ", ".join(["path string", *(f"{name} long" for name in _SUMS)])
+    written = tasks.for_each_group(parts, ["part", "id"], count, write, schema).collect()
+    sums = {name: sum(row[name] for row in written) for name in _SUMS}
+    return sorted(row.path for row in written), sums
+
+
+def add_to_dataset(
+    tasks: Tasks,
+    encoder: Encoder,
+    table: str,
+    files: list[File],
+    stored: StoredVocabulary,
+    build: str,
+) -> tuple[list[str], Json]:
+    """Returns the files that it wrote, and `FieldInfo.pretrained`."""
+    vocabulary = [storage.join(posixpath.dirname(build), path) for path in stored.files]
+    matched = match(tasks, vocabulary, table, encoder.kinds[table].is_exact(table), files)
+    number = list(encoder.features).index(table)
+    with sql_options(tasks.spark, {session.BATCH_ROWS: str(BATCH_ROWS)}, {}):
+        written, sums = store(tasks, matched, number, stored.sizes[table], build)
+    if not sums["seen"]:
+        raise UserError(
+            f"features.{table}.vectors: no value in {files[0].url} is in the feature's vocabulary."
+        )
+    ((total,),) = _known(tasks, vocabulary, table).agg(F.sum("count")).collect()
+    share = sums.pop("count") / total
+    log.log(
+        logging.WARNING if share < 0.5 else logging.INFO,
+        f"{sums['seen']:,} of the {stored.cardinalities[table]:,} ids of {table} have a pretrained "
+        f"vector, which covers {share:.1%} of its training values. {sums['unseen']:,} more ids, "
+        "which training does not have, keep theirs.",
+    )
+    return written, sums | {"share": share}

@@ -21,7 +21,7 @@ from xdeepfm.pipelines.features.bags import FIRST_ID
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.preprocess import blobs, entries
-from xdeepfm.pipelines.preprocess.entries import COUNTED, ENTRY, NO_ID, NO_PORTION
+from xdeepfm.pipelines.preprocess.entries import COUNTED, ENTRY, NO_ID, NO_PORTION, OWED_ID
 from xdeepfm.pipelines.preprocess.tasks import Batches, Tasks, in_sql, one_row, padded
 
 RANGE_BYTES = 2**25  # of entries, which a task holds at once
@@ -78,7 +78,10 @@ def assign_ids(
 ) -> DataFrame:
     """Writes the vocabulary's files, and gives the columns of `ASSIGNED`."""
     if parent:
-        values = sum(parent.fields[name].cardinality or 0 for name in limits.tables)
+        values = sum(
+            max(parent.fields[name].cardinality or 0, parent.fields[name].table_rows)
+            for name in limits.tables
+        )
         entry_bytes += values * PARENT_ENTRY_BYTES
     bits = (entry_bytes // RANGE_BYTES).bit_length()
     counted, ranged = (
@@ -173,7 +176,8 @@ def _new_values(values: pa.RecordBatch, limits: IdLimits) -> tuple[Array, Array]
     """The values that have earned an id, in the order in which they get one, and where each group
     of one table and count starts among them."""
     tables, counts = values["table"].to_numpy(), values["count"].to_numpy()
-    new = np.flatnonzero((counts >= limits.min_count[tables]) & (values["id"].to_numpy() == NO_ID))
+    ids = values["id"].to_numpy()
+    new = np.flatnonzero(((counts >= limits.min_count[tables]) & (ids == NO_ID)) | (ids == OWED_ID))
     new = new[np.lexsort((-counts[new], tables[new]))]
     return new, np.flatnonzero(np.diff(tables[new], prepend=-1) | np.diff(counts[new], prepend=0))
 
@@ -190,8 +194,9 @@ def _ids(values: pa.RecordBatch, group_ranks: Array, limits: IdLimits) -> Array:
 def _store(
     values: pa.RecordBatch, ids: Array, tables: list[str], build: str, number: int
 ) -> StoredVocabulary:
+    kept = (values["count"].to_numpy() > 0) | (ids != NO_ID)
+    values, ids = values.filter(kept), ids[kept]
     trained_on = values["count"].to_numpy() > 0
-    values, ids = values.filter(trained_on), ids[trained_on]
     table, ends = values["table"].to_numpy(), np.full(len(tables), FIRST_ID)
     np.maximum.at(ends, table, ids.astype(np.int64) + 1)
     columns = {
@@ -199,10 +204,11 @@ def _store(
         **{name: values[name] for name in ("key", "value", "count")},
         "id": pa.array(ids, mask=ids == NO_ID),
     }
+    cardinalities = np.bincount(table[trained_on], minlength=len(tables))
     return StoredVocabulary(
         [dataset_files.write_vocabulary(build, number, pa.table(columns))] if len(ids) else [],
         dict(zip(tables, (ends - FIRST_ID).tolist(), strict=True)),
-        dict(zip(tables, np.bincount(table, minlength=len(tables)).tolist(), strict=True)),
+        dict(zip(tables, cardinalities.tolist(), strict=True)),
     )
 
 

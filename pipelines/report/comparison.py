@@ -9,6 +9,7 @@ from xdeepfm.pipelines.io.storage import Json
 
 _METRICS = {"auc": "AUC", "logloss": "logloss", "calibration": "calibration"}
 _UNPAIRED = {"pr_auc": "PR-AUC", "normalized_entropy": "norm. entropy"}
+_TASK_METRICS = {"rmse": "RMSE", "mae": "MAE", "r2": "R²", **_METRICS, "gauc": "GAUC"}
 _SLICED = ("auc", "logloss")
 LONGEST_VALUE = 30
 
@@ -40,9 +41,23 @@ def as_text(result: Json) -> str:
             f"± is a 95% interval, with each {draw} as one draw. * marks one that leaves out 0."
         )
 
+    for name, task in result.get("tasks", {}).items():
+        title = f"Task {_shown(name)}, on {task['metrics'][0]['rows']:,} rows:"
+        lines += ["", title, *_table(_task_rows(task, tags))]
+
     for field, slices in result["slices"].items():
         lines += ["", *_table(_slice_rows(field, slices, tags))]
     return "\n".join(lines)
+
+
+def _task_rows(task: Json, tags: Sequence[str]) -> list[list[str]]:
+    names = {key: name for key, name in _TASK_METRICS.items() if key in task["metrics"][0]}
+    rows = [["", *names.values()]]
+    for tag, metrics in zip(tags, task["metrics"], strict=True):
+        rows.append([tag, *(f"{_number(metrics[key])} " for key in names)])
+    for tag, difference in zip(tags[1:], task["differences"], strict=False):
+        rows.append([f"{tag} - A", *(_difference(difference, key) for key in names)])
+    return rows
 
 
 def _slice_rows(field: str, slices: Sequence[Json], tags: Sequence[str]) -> list[list[str]]:

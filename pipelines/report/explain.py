@@ -49,7 +49,7 @@ class _Shuffler:
 
     @torch.inference_mode()
     def towers(self, *fields: str) -> dict[str, Array]:
-        """Each tower's logits, and as "model" their sum, with these fields from other rows."""
+        """Each tower's main logits, and as "model" their sum, with these fields from other rows."""
         columns = [
             column.take(self.orders[field])
             if (field := name.partition(":")[2]) in fields
@@ -57,13 +57,14 @@ class _Shuffler:
             for name, column in zip(self.rows.schema.names, self.rows.columns, strict=True)
         ]
         network = self.model.network
-        parts = [
-            network.towers(network.with_vectors(inputs))
-            for inputs in self.model.batches(pa.record_batch(columns, self.rows.schema))
-        ]
-        found = {name: torch.cat([p[name] for p in parts]).double().numpy() for name in parts[0]}
+        batches = self.model.batches(pa.record_batch(columns, self.rows.schema))
+        parts = list(map(network.tower_logits, batches))
+        found = {
+            name: torch.cat([part[name][:, 0] for part in parts]).double().numpy()
+            for name in parts[0]
+        }
         total = np.sum(list(found.values()), 0)
-        return found | {"model": total + float(network.bias) + self.model.shift}
+        return found | {"model": total + float(network.bias[0]) + self.model.shift}
 
 
 def explain(model: Predictor, rows: pa.RecordBatch) -> Explanation:

@@ -58,6 +58,11 @@ def write_report(
         aggregated=explain.aggregated_features(model),
         spent=spent,
         plots=plots,
+        task_plots={
+            name: charts.calibration(own["calibration_curve"])
+            for name, own in metrics[split].get("tasks", {}).items()
+            if own.get("calibration_curve")
+        },
         retraining=retraining,
         rejects=read_rejects(dataset, REJECTS_SHOWN),
     )

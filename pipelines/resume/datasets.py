@@ -2,10 +2,10 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from xdeepfm.configs.errors import UserError
-from xdeepfm.configs.schema import CATALOG_FORMAT, Config, Data, Dataset, Feature
+from xdeepfm.configs.schema import CATALOG_FORMAT, Config, Data
 from xdeepfm.configs.secrets import redact
 from xdeepfm.configs.stored import compact, differences
 from xdeepfm.pipelines.artifacts.dataset import DATAFRAME, SPLITS, StoredDataset
@@ -20,13 +20,14 @@ _ALWAYS_STORED = ("min_count", "max_size", "shard_rows")  # of `dataset`
 _REASONS_SHOWN = 4
 
 
-def dataset_settings(data: Data, features: Mapping[str, Feature], options: Dataset) -> Json:
+def dataset_settings(config: Config) -> Json:
     """Everything in a config that decides what a dataset holds, but for the input files."""
+    data, features, options = config.data, config.features, config.dataset
     sizes = {key: getattr(options, key) for key in _ALWAYS_STORED} | compact(options, "dataset")
     own = {key: item for key, item in compact(data, "data").items() if key not in NOT_STORED}
     for join in own.get("joins", {}).values():
         join.pop("url", None)
-    return {
+    settings: Json = {
         "data": own,
         "features": {
             name: {"kind": feature.kind, **compact(feature, "feature")}
@@ -35,6 +36,13 @@ def dataset_settings(data: Data, features: Mapping[str, Feature], options: Datas
         "feature_order": list(features),
         "dataset": {key: value for key, value in sizes.items() if key != "url"},
     }
+    if config.tasks:
+        settings["task_order"] = list(config.tasks)
+        settings["tasks"] = {
+            name: {key: value for key, value in compact(task, "task").items() if key != "weight"}
+            for name, task in config.tasks.items()
+        }
+    return settings
 
 
 def sources(data: Data) -> dict[str, list[str] | None]:
@@ -60,7 +68,7 @@ def open_dataset(config: Config) -> StoredDataset:
         raise UserError(
             f"There is no finished dataset at {config.dataset_url}. Run `xdeepfm preprocess` first."
         )
-    wanted = dataset_settings(config.data, config.features, config.dataset)
+    wanted = dataset_settings(config)
     reasons = differences(dataset.settings, wanted)
     if not config.data.generate:
         reasons += _other_sources(dataset, config.data)

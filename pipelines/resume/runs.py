@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 
 from xdeepfm.configs.errors import UserError
-from xdeepfm.configs.schema import Config, Model, Train
+from xdeepfm.configs.schema import Config
 from xdeepfm.configs.stored import complete, differences, with_stored_values
 from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, Series
@@ -35,14 +35,17 @@ OPERATIONAL = {
 FindDamage = Callable[[Checkpoint], list[str]]
 
 
-def model_settings(seed: int, model: Model, train: Train) -> Json:
+def model_settings(config: Config) -> Json:
     """With the dataset, everything that decides the weights at a given step."""
-    training = {k: v for k, v in dataclasses.asdict(train).items() if k not in OPERATIONAL}
-    return {"seed": seed, "model": dataclasses.asdict(model), "train": training}
+    training = {k: v for k, v in dataclasses.asdict(config.train).items() if k not in OPERATIONAL}
+    settings = {"seed": config.seed, "model": dataclasses.asdict(config.model), "train": training}
+    if config.tasks:
+        settings["task_weights"] = {name: task.weight for name, task in config.tasks.items()}
+    return settings
 
 
 def run_settings(config: Config, dataset: StoredDataset) -> Json:
-    settings = model_settings(config.seed, config.model, config.train)
+    settings = model_settings(config)
     return {"dataset": dataset.fingerprint, **settings}
 
 
@@ -63,7 +66,7 @@ def resumed_config(config: Config) -> Config:
     for checkpoint in reversed(_newest_checkpoints(config.output).values()):
         values = {key: _stored_settings(checkpoint)[key] for key in ("seed", "model", "train")}
         resumed, kept = with_stored_values(config, values | dataset_values)
-        settings = datasets.dataset_settings(resumed.data, resumed.features, resumed.dataset)
+        settings = datasets.dataset_settings(resumed)
         if settings == dataset.settings and not _conflicts(checkpoint, resumed, dataset):
             choices.append((resumed, kept))
     resumed, kept = min(choices, key=lambda choice: len(choice[1]), default=(config, []))

@@ -9,7 +9,9 @@ from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
 from xdeepfm.pipelines.artifacts.versions import Day, Parent, Plan, Registry, Version
 from xdeepfm.pipelines.features.splits import TEST, TRAIN, UNUSED, VALID, FileSet
-from xdeepfm.pipelines.retraining import days, warm_start
+from xdeepfm.pipelines.resume import warm_start
+from xdeepfm.pipelines.resume.trained import TrainedModel
+from xdeepfm.pipelines.retraining import days
 
 # Where a day's train, valid and test rows go, by the part of it that is trained on.
 _DESTINATIONS = {
@@ -52,7 +54,7 @@ class Attempt:
         own, warm_from = copy.deepcopy(config), None
         if plan.warm and plan.parent and not registry.verdict(plan.name):
             warm_from = registry.existing_version(plan.parent)
-            own, _ = warm_start.inherited(own, registry, warm_from)
+            own, _ = warm_start.inherited(own, TrainedModel.of_version(registry, plan.parent))
         own.output, own.data.train = registry.folder(plan.name), days.dated(config.data, date).train
         return cls(own, config.data, registry, day, plan, warm_from)
 

@@ -10,6 +10,8 @@ from xdeepfm.pipelines.artifacts.versions import Plan, Version
 from xdeepfm.pipelines.evaluation.comparison import Comparison
 from xdeepfm.pipelines.evaluation.metrics import Z95
 from xdeepfm.pipelines.evaluation.ranking import describe_ranking
+from xdeepfm.pipelines.evaluation.tasks import describe_task
+from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.lock import Lock
 from xdeepfm.pipelines.io.storage import Json
@@ -20,6 +22,7 @@ from xdeepfm.pipelines.retraining import history
 from xdeepfm.pipelines.retraining.attempt import Attempt
 from xdeepfm.pipelines.retraining.scores import score_rows
 from xdeepfm.pipelines.scoring.predictor import Predictor
+from xdeepfm.pipelines.scoring.together import CommonTasks
 from xdeepfm.pipelines.training.export import export
 
 log = logging.getLogger(__name__)
@@ -76,31 +79,67 @@ def _ranking_faults(new: Json, old: Json, limits: Gate) -> list[str]:
     return faults
 
 
+def task_faults(task: Json, limits: Gate) -> list[str]:
+    """Other outcomes are often rare, so a binary task must be worse beyond chance as well."""
+    old, new, faults = task["metrics"][0], task["metrics"][-1], []
+    if new["calibration"] is None:
+        return []
+    if "rmse" in new:
+        chance = new["rmse"] / abs(new["mean"]) / new["rows"] ** 0.5
+        if new["rmse"] > old["rmse"] * (1 + limits.rmse) and old is not new:
+            faults.append(
+                f"its RMSE is {new['rmse']:.5g} against {old['rmse']:.5g} (retrain.gate.rmse "
+                f"allows {limits.rmse:.1%} more)"
+            )
+    else:
+        chance = ((1 - new["positive_rate"]) / new["positive_rate"] / new["rows"]) ** 0.5
+    for gaps in task["differences"]:
+        for key, name, worse in (("auc", "AUC", -1), ("logloss", "logloss", 1)):
+            is_clear = all(worse * bound > 0 for bound in gaps[f"{key}_interval"] or [0])
+            if is_clear and worse * gaps[key] > getattr(limits, key):
+                faults.append(
+                    f"its {name} is {new[key]:.4f} against {old[key]:.4f} (retrain.gate.{key})"
+                )
+    allowed = limits.calibration + Z95 * chance
+    if old is not new:
+        allowed = max(allowed, abs(old["calibration"] - 1))
+    if abs(new["calibration"] - 1) > allowed:
+        faults.append(
+            f"it predicts {new['calibration']:.2f} times what was observed "
+            "(retrain.gate.calibration)"
+        )
+    return faults
+
+
 def _judge(attempt: Attempt) -> Json:
     config, plan, registry = attempt.config, attempt.plan, attempt.registry
     dataset = open_dataset(config)
     last = runs.last_of_finished(config, dataset)
     if last is None:
         raise UserError(f"Training for {plan.date} has not finished. Run `--stage train` first.")
-    draft = attempt.lookups()
-    candidate = Predictor(export(config), draft=draft)
+    draft, allow = attempt.lookups(), [config.model.name, *config.retrain.allow]
+    candidate = Predictor(export(config), draft=draft, allow=allow)
     models = [candidate]
     if plan.parent:
-        models.insert(0, Predictor(registry.folder(plan.parent), draft=draft))
+        models.insert(0, Predictor(registry.folder(plan.parent), draft=draft, allow=allow))
     files = attempt.files(plan.date)
     files.cuts = dataset.cuts.get(plan.date, [])
     limits = config.retrain.gate
+    tasks = CommonTasks(models, config.data, config.train.top_k)
     scored = score_rows(
         config.data,
-        config.features,
+        Encoder(config.features, config.tasks),
         files,
         models,
         limits.rows,
         only_test=True,
         lookups=draft,
         top_k=config.train.top_k,
+        tasks=tasks,
     )
-    verdict = compare(scored, limits)
+    verdict = compare(scored, limits) | tasks.result()
+    for name, task in verdict.get("tasks", {}).items():
+        verdict["reasons"] += (f"for {name}, {fault}" for fault in task_faults(task, limits))
     retraining = {"plan": plan, "gate": verdict, "versions": registry.versions()}
     page.write_report(config.output, dataset, candidate, retraining)
     rows_seen = last.progress.earlier_rows + int(_new_share(plan) * dataset.splits["train"].rows)
@@ -123,6 +162,9 @@ def _describe(verdict: Json) -> None:
             )
     if interval := verdict["auc_difference"]:
         log.info("  The difference in AUC is between {:+.4f} and {:+.4f} (95%).".format(*interval))
+    for name, task in verdict.get("tasks", {}).items():
+        for role, metrics in zip(("candidate", "current"), task["metrics"][::-1], strict=False):
+            log.info(f"  {role:<9} at {name}: {describe_task(metrics)}")
 
 
 def gate(attempt: Attempt, lock: Lock) -> None:

@@ -7,6 +7,7 @@ from xdeepfm.pipelines.artifacts.dataset import FieldInfo
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
 from xdeepfm.pipelines.artifacts.versions import Day, Registry
 from xdeepfm.pipelines.evaluation.metrics import Z95
+from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.splits import FileSet
 from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.retraining.scores import score_rows
@@ -24,10 +25,13 @@ def examine(
     from xdeepfm.pipelines.scoring.predictor import Predictor  # a Spark machine needs no torch
 
     current, limits = registry.current(), config.retrain.checks
-    models = [Predictor(registry.folder(current.plan.name), draft=draft)] if current else []
+    models, allow = [], [config.model.name, *config.retrain.allow]
+    if current:
+        models.append(Predictor(registry.folder(current.plan.name), draft=draft, allow=allow))
+    encoder = Encoder(config.features, config.tasks)
     enough_rows = config.retrain.gate.rows
     scored = score_rows(
-        config.data, config.features, files, models, enough_rows, only_test=False, lookups=draft
+        config.data, encoder, files, models, enough_rows, only_test=False, lookups=draft
     )
     rows = scored.rows
     accepted = [day for day in registry.days_before(date, 4 * RECENT_DAYS) if not day.faults]

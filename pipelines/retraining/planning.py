@@ -12,9 +12,11 @@ from xdeepfm.pipelines.artifacts.versions import Day, Plan, Registry, Version
 from xdeepfm.pipelines.features.splits import FileSet
 from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.readers.files import MissingError
+from xdeepfm.pipelines.resume import warm_start
 from xdeepfm.pipelines.resume.datasets import dataset_settings
 from xdeepfm.pipelines.resume.runs import model_settings
-from xdeepfm.pipelines.retraining import days, health, warm_start
+from xdeepfm.pipelines.resume.trained import TrainedModel
+from xdeepfm.pipelines.retraining import days, health
 
 if TYPE_CHECKING:  # it needs Spark
     from xdeepfm.pipelines.retraining.lookups import Draft
@@ -99,8 +101,9 @@ def _warm_config(
     every = config.retrain.rebuild_days
     if every and date >= days.shifted(current.plan.cold_date, every):
         return None
-    config, kept = warm_start.inherited(config, registry, current)
-    if obstacles := warm_start.obstacles(config, registry, current):
+    earlier = TrainedModel.of_version(registry, current.plan.name)
+    config, kept = warm_start.inherited(config, earlier)
+    if obstacles := warm_start.obstacles(config, earlier):
         if config.retrain.on_change == "refuse":
             raise UserError(
                 f"Cannot warm-start from {current.plan.name}: {'; '.join(obstacles[:3])}. Add "
@@ -196,8 +199,8 @@ def _counted_after(plan: Plan) -> dict[str, list[str]]:
 def _name(plan: Plan, config: Config) -> str:
     """Another plan, or other settings, get another folder."""
     settings = [
-        dataset_settings(config.data, config.features, config.dataset),
-        model_settings(config.seed, config.model, config.train),
+        dataset_settings(config),
+        model_settings(config),
         config.train.epochs,
         dataclasses.asdict(config.retrain.gate),
         config.retrain.growth,

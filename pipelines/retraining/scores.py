@@ -1,12 +1,12 @@
 """Compares several models on a day's rows."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from xdeepfm.configs.schema import Data, Feature, Train
+from xdeepfm.configs.schema import Data, Train
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
 from xdeepfm.pipelines.evaluation.comparison import Comparison
 from xdeepfm.pipelines.features.added import AddedColumns
@@ -14,7 +14,7 @@ from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.splits import REJECTED, TEST, FileSet, RawRows
 from xdeepfm.pipelines.io.readers.records import Records
 from xdeepfm.pipelines.lookups.plan import LookupPlan
-from xdeepfm.pipelines.scoring.together import score_together
+from xdeepfm.pipelines.scoring.together import CommonTasks, main_logits, score_together
 
 if TYPE_CHECKING:
     from xdeepfm.pipelines.scoring.predictor import Predictor
@@ -22,18 +22,22 @@ if TYPE_CHECKING:
 
 def score_rows(
     data: Data,
-    features: Mapping[str, Feature],
+    encoder: Encoder,
     files: FileSet,
     models: Sequence["Predictor"],
     enough_rows: int,
     only_test: bool,
     lookups: StoredLookups | None = None,
     top_k: int = Train.top_k,
+    tasks: CommonTasks | None = None,
 ) -> Comparison:
-    """On the rows that all models can read. Portions are drawn at random, as needed."""
+    """On the rows that all models can read. Portions are drawn at random, as needed.
+
+    The same rows are added to `tasks`, whose labels `encoder` must then read.
+    """
     data = dataclasses.replace(data, keep_negatives=1.0)
     also = {column for model in models for column in model.wanted.required}
-    raw = RawRows(data, Encoder(features), [files], also)
+    raw = RawRows(data, encoder, [files], also)
     # These are left missing, so that each model looks them up with its own priors.
     entries = [lookups.entries[each.fingerprint] for each in LookupPlan(data, {}).joins if lookups]
     joined = (name for entry in entries for name in entry.columns)
@@ -44,10 +48,15 @@ def score_rows(
         chosen = rows.split == TEST if only_test else rows.split < REJECTED
         columns = {name: column.filter(chosen) for name, column in rows.records.columns.items()}
         records = Records(columns, rows.records.lines[chosen], 0)
-        logits = score_together(models, records, data)
+        scores = score_together(models, records, data)
         kept = records.readable()
-        own = {name: values[chosen][kept] for name, values in rows.columns.items()}
-        comparison.add(logits[:, kept], own["label"], own.get("weight", 1), own.get("group", 0))
+        labelled = {name: values[chosen] for name, values in rows.columns.items()}
+        if tasks:
+            tasks.add(scores, kept, labelled)
+        own = {name: values[kept] for name, values in labelled.items()}
+        comparison.add(
+            main_logits(scores, kept), own["label"], own.get("weight", 1), own.get("group", 0)
+        )
         if comparison.rows >= enough_rows:
             break
     return comparison

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from xdeepfm.configs.errors import UserError, nearest
 from xdeepfm.configs.schema import Data, Train
 from xdeepfm.configs.secrets import redact
+from xdeepfm.configs.tasks import label_columns
 from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.evaluation import slices
 from xdeepfm.pipelines.evaluation.comparison import Comparison
@@ -23,7 +24,7 @@ from xdeepfm.pipelines.io.readers.records import Array, Records, Wanted
 from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.scoring.predictor import Predictor
 from xdeepfm.pipelines.scoring.results import Tally
-from xdeepfm.pipelines.scoring.together import score_together
+from xdeepfm.pipelines.scoring.together import CommonTasks, main_logits, score_together
 
 FORMAT_VERSION = 1
 MAX_MODELS = 100
@@ -32,7 +33,7 @@ ReadRuns = Callable[[Data, Wanted], Iterable[tuple[str, Data, Records]]]
 
 
 def open_models(
-    outputs: Sequence[str], versions: Sequence[str] | None
+    outputs: Sequence[str], versions: Sequence[str] | None, allow: Sequence[str] = ()
 ) -> list[tuple[str, Predictor]]:
     """Each with its name. An empty list of versions stands for all that are kept, oldest first."""
     places = [(redact(url), url) for url in outputs]
@@ -49,7 +50,7 @@ def open_models(
         places = [(name, registry.folder(name)) for name in versions or kept]
     if len(places) > MAX_MODELS:
         raise UserError(f"There are {len(places):,} models to compare; the limit is {MAX_MODELS}.")
-    return [(name, Predictor(url)) for name, url in places]
+    return [(name, Predictor(url, allow=allow)) for name, url in places]
 
 
 def compare(
@@ -80,12 +81,21 @@ def compare(
     optional = frozenset(name for m in models for name in m.wanted.optional) - times
     optional -= {name for m in models for name in m.wanted.required.keys() - m.wanted.optional}
 
+    tasks = CommonTasks(models, data, top_k)
+    task_labels = label_columns(tasks.labels.tasks)
+    optional |= task_labels.keys() - required.keys()
+    required = task_labels | required
+    given: set[str] = set()
+
     comparison = Comparison(
         len(models), data.group is not None, [each.name for each in fields], top_k
     )
     tally = Tally()
     for source, read_as, records in read_runs(data, Wanted(required, data.label, optional)):
-        _add(comparison, models, fields, records, read_as)
+        given |= records.columns.keys()
+        for column in task_labels.keys() - records.columns.keys():
+            records.columns[column] = pa.nulls(len(records), pa.string())
+        _add(comparison, tasks, models, fields, records, read_as)
         tally.extend(Tally.of(source, records))
     if not comparison.rows and not tally.unread:
         raise UserError("INPUT has no rows.")
@@ -93,7 +103,7 @@ def compare(
     if not comparison.rows:
         raise UserError("No row of INPUT can be read.")
 
-    result = comparison.result([field.names() for field in fields])
+    result = comparison.result([field.names() for field in fields]) | tasks.result()
     warnings = [
         f"{name}: {warning}"
         for name, model in named
@@ -102,6 +112,11 @@ def compare(
             *describe_gaps(gaps_at_scoring(model.bundle.fields, model.counts), "here"),
         ]
     ]
+    for column in task_labels.keys() - given:
+        warnings.append(f"INPUT has no column {column!r}, so {task_labels[column]} has no labels.")
+    every = {name for model in models for name in model.config.tasks}
+    if left_out := sorted(every - tasks.labels.tasks.keys()):
+        warnings.append(f"The models do not all have the same {', '.join(left_out)} to compare.")
     if result["metrics"][0]["auc"] is None:
         warnings.insert(
             0, "The rows do not have both labels, or have no weight, so there is no AUC."
@@ -125,6 +140,7 @@ def _require_one_label(named: Sequence[tuple[str, Predictor]]) -> None:
 
 def _add(
     comparison: Comparison,
+    tasks: CommonTasks,
     models: Sequence[Predictor],
     fields: Sequence["_FeatureSlices | _ColumnSlices"],
     records: Records,
@@ -141,10 +157,12 @@ def _add(
     if data.group:
         groups = hash_column(data.group, records, data).view(np.int64)
     members = [field.members(records, data) for field in fields]
-    logits = score_together(models, records, data)
+    task_columns, _ = tasks.labels.read(records, data, labels)
+    scores = score_together(models, records, data)
     kept = records.readable()
     members = [member[:, kept] for member in members]
-    comparison.add(logits[:, kept], labels[kept], weights[kept], groups[kept], members)
+    comparison.add(main_logits(scores, kept), labels[kept], weights[kept], groups[kept], members)
+    tasks.add(scores, kept, {"label": labels, "weight": weights, "group": groups, **task_columns})
 
 
 def _slices_of(name: str, models: Sequence[Predictor]) -> "_FeatureSlices | _ColumnSlices":

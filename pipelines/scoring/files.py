@@ -9,13 +9,12 @@ import pyarrow as pa
 
 from xdeepfm.configs.schema import CATALOG_FORMAT, Config, Data
 from xdeepfm.pipelines.artifacts.bundle import Bundle, find_bundle
-from xdeepfm.pipelines.evaluation.metrics import sigmoid
 from xdeepfm.pipelines.features.cells import Source, as_strings, single
 from xdeepfm.pipelines.features.splits import is_table
 from xdeepfm.pipelines.io import readers, storage
 from xdeepfm.pipelines.io.readers.files import File, list_files
 from xdeepfm.pipelines.io.readers.records import Piece, Records, Wanted
-from xdeepfm.pipelines.scoring.predictor import Predictor, read_as, wanted_columns
+from xdeepfm.pipelines.scoring.predictor import Allowed, Predictor, read_as, wanted_columns
 from xdeepfm.pipelines.scoring.results import (
     Tally,
     refuse_inputs,
@@ -63,10 +62,11 @@ def score(model: Predictor, records: Records, data: Data) -> pa.Table:
         as_strings(single(records.columns[name], Source(name, data, records.problems))[0], name)
         for name in data.ids
     ]
-    logits = model.logits(model.encode(records, data))
-    probabilities, readable = np.zeros(len(records)), records.readable()
-    probabilities[readable] = sigmoid(logits)
-    return pa.table([*ids, pa.array(probabilities, mask=~readable)], result_schema(data))
+    predicted = model.predictions(model.encode(records, data))
+    values, readable = np.zeros((len(predicted), len(records))), records.readable()
+    values[:, readable] = list(predicted.values())
+    columns = [pa.array(own, mask=~readable) for own in values]
+    return pa.table([*ids, *columns], result_schema(model.config))
 
 
 def score_runs(
@@ -93,15 +93,16 @@ def predict(
     result: str,
     max_rejected: float | None = None,
     format: str | None = None,
+    allow: Allowed = (),
 ) -> None:
     result_format(result)
     files = input_files(source, format)
     refuse_inputs(result, files)
-    refuse_other_file(result)
-    model, tally = Predictor(model_url), Tally()
+    model, tally = Predictor(model_url, allow=allow), Tally()
+    refuse_other_file(result, model.config)
     data = model.config.data
     warn_of_order(data, format)
-    with result_writer(result, data) as write:
+    with result_writer(result, model.config) as write:
         for url, read, records in _runs(files, format, data, wanted_by(model.bundle, model.config)):
             tally.extend(score_runs(model, [records], read, url, write))
         tally.judge(data.max_rejected if max_rejected is None else max_rejected)

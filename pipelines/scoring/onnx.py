@@ -1,5 +1,7 @@
-"""A bundle's tables and towers as one ONNX graph, from encoded rows to probabilities."""
+"""A bundle's tables and towers as one ONNX graph, from encoded rows to predictions."""
 
+import dataclasses
+import json
 import logging
 import os
 import tempfile
@@ -10,32 +12,73 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from xdeepfm.configs.errors import JobError
+from xdeepfm.configs.errors import JobError, UserError
+from xdeepfm.configs.tasks import PROBABILITY
 from xdeepfm.model.cin.kernels import TRACEABLE
-from xdeepfm.model.network import DENSE
+from xdeepfm.model.fields import DENSE, Field, InputLayout
+from xdeepfm.model.tasks import scores
 from xdeepfm.pipelines.features.bags import IDS, WEIGHTS, bags_of, dense_values
 from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.readers.records import Array
-from xdeepfm.pipelines.scoring.predictor import Predictor
+from xdeepfm.pipelines.scoring.predictor import BATCH_ROWS, Allowed, OpenBundle, Predictor
 
 log = logging.getLogger(__name__)
 INLINE_BYTES = 2**30  # protobuf cannot hold 2 GB, so larger weights get a file of their own
+SEQUENCE = "sequence"
+ABOUT = "xdeepfm"  # the key of our metadata in a graph
 
 
-def inputs(model: Predictor, rows: pa.RecordBatch) -> dict[str, Array]:
-    """`ids:NAME` and `weights:NAME` are (rows, longest bag), padded with weights of 0."""
+def inputs(model: OpenBundle, rows: pa.RecordBatch) -> dict[str, Array]:
+    """`ids:NAME` and `weights:NAME` are (rows, longest bag), padded with weights of 0.
+
+    `sequence:NAME` is (rows, places), and is padded at the start.
+    """
     if model.forest:
         rows = model.forest.leaves(rows)
-    feed = {}
-    for name in model.network.sparse_fields():
+    feed, layout = {}, model.layout
+    for name in layout.bags:
         bags = bags_of(rows, [name])
         filled = np.arange(bags.lengths.max(initial=1)) < bags.lengths.T
-        for prefix, values in ((IDS, bags.ids), (WEIGHTS, bags.weights)):
-            feed[f"{prefix}:{name}"] = np.zeros(filled.shape, values.dtype)
-            feed[f"{prefix}:{name}"][filled] = values
-    if model.network.reads_dense:
-        feed[DENSE] = dense_values(rows, model.network.dense_widths)
+        feed[f"{IDS}:{name}"] = _spread(bags.ids, filled)
+        feed[f"{WEIGHTS}:{name}"] = _spread(bags.weights, filled)
+    for name, length in layout.sequences.items():
+        bags = bags_of(rows, [name])
+        feed[f"{SEQUENCE}:{name}"] = _spread(bags.ids, np.arange(length, 0, -1) <= bags.lengths.T)
+    if layout.dense_widths:
+        feed[DENSE] = dense_values(rows, layout.dense_widths)
     return feed
+
+
+def _spread(values: Array, filled: Array) -> Array:
+    padded = np.zeros(filled.shape, values.dtype)
+    padded[filled] = values
+    return padded
+
+
+class OnnxPredictor(OpenBundle):
+    """The bundle encodes the rows and its graph scores them, so no network's class is needed."""
+
+    def __init__(self, url: str, graph: str) -> None:
+        import onnxruntime
+
+        super().__init__(url)
+        try:
+            self._session = onnxruntime.InferenceSession(graph)
+        except Exception as error:  # onnxruntime's errors have no base class of their own
+            raise UserError(f"Cannot open the ONNX file {graph}: {error}") from None
+        about = json.loads(self._session.get_modelmeta().custom_metadata_map.get(ABOUT, "{}"))
+        if about.get("source") != self.bundle.source:
+            raise UserError(
+                f"{graph} was not written from the model at {self.bundle.url}. Run `xdeepfm onnx` "
+                "again."
+            )
+        self.layout = InputLayout(**about["layout"])
+
+    def predictions(self, rows: pa.RecordBatch) -> dict[str, Array]:
+        starts = range(0, len(rows), BATCH_ROWS)
+        feeds = (inputs(self, rows.slice(start, BATCH_ROWS)) for start in starts)
+        values = np.concatenate([self._session.run(None, feed) for feed in feeds], 1, dtype=float)
+        return dict(zip([PROBABILITY, *self.config.tasks], values, strict=True))
 
 
 class _Graph(nn.Module):
@@ -46,55 +89,75 @@ class _Graph(nn.Module):
         for group, table in model.tables.items():
             self.register_buffer(group, torch.from_numpy(table))
 
-    def _pool(self, group: str, field: str, feed: dict[str, Tensor]) -> Tensor:
-        ids = feed[f"{IDS}:{field}"] + int(self.first_rows[group][field])
-        vectors = nn.functional.embedding(ids, self.get_buffer(group))
-        return (vectors * feed[f"{WEIGHTS}:{field}"].unsqueeze(2)).sum(1)
+    def _look_up(self, group: str, field: Field, feed: dict[str, Tensor]) -> Tensor:
+        """(B, the field's lookups, width)"""
+        is_attended = self.network.groups[group].attends(field)
+        ids = feed[f"{SEQUENCE if is_attended else IDS}:{field.name}"]
+        first_row = int(self.first_rows[group][field.name])
+        vectors = nn.functional.embedding(ids + first_row, self.get_buffer(group))
+        if is_attended:
+            return vectors
+        return (vectors * feed[f"{WEIGHTS}:{field.name}"].unsqueeze(2)).sum(1, keepdim=True)
 
-    def forward(self, tensors: list[Tensor]) -> Tensor:
-        feed = dict(zip(self.names, tensors, strict=True))
+    def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+        feed, tasks = dict(zip(self.names, tensors, strict=True)), self.network.tasks
         pooled = {
-            name: torch.stack([self._pool(name, member.name, feed) for member in group.fields], 1)
+            name: torch.cat([self._look_up(name, member, feed) for member in group.fields], 1)
             for name, group in self.network.groups.items()
         }
-        return (self.network(feed | pooled) + self.shift).sigmoid()
+        found = scores(self.network.outputs(feed | pooled), tasks, self.shift)
+        binary = [True, *(task.is_binary for task in tasks)]
+        return tuple(
+            found[:, at].sigmoid() if is_binary else found[:, at]
+            for at, is_binary in enumerate(binary)
+        )
 
 
-def _examples(model: Predictor) -> dict[str, tuple[Tensor, dict[int, str]]]:
+def _examples(layout: InputLayout) -> dict[str, tuple[Tensor, dict[int, str]]]:
     """Each input, and the names of its free dimensions."""
     found = {}
-    for at, name in enumerate(model.network.sparse_fields()):
+    for at, name in enumerate(layout.bags):
         free = {0: "rows", 1: f"length_{at}"}
         found[f"{IDS}:{name}"] = torch.arange(6).view(3, 2) % 2, free
         found[f"{WEIGHTS}:{name}"] = torch.ones(3, 2), free
-    if model.network.reads_dense:
-        found[DENSE] = torch.ones(3, sum(model.network.dense_widths.values())), {0: "rows"}
+    for name, length in layout.sequences.items():
+        found[f"{SEQUENCE}:{name}"] = torch.arange(3 * length).view(3, length) % 2, {0: "rows"}
+    if layout.dense_widths:
+        found[DENSE] = torch.ones(3, sum(layout.dense_widths.values())), {0: "rows"}
     return found
 
 
-def write_onnx(model_url: str, url: str) -> None:
+def write_onnx(model_url: str, url: str, allow: Allowed = ()) -> None:
     """The file is written only if onnxruntime agrees with PyTorch on a few rows."""
     import onnxruntime
 
-    model = Predictor(model_url, TRACEABLE)
-    found = _examples(model)
-    names = list(found)
+    model = Predictor(model_url, TRACEABLE, allow=allow)
+    found = _examples(model.layout)
+    names, outputs = list(found), [PROBABILITY, *model.config.tasks]
+    for name in set(names) & set(outputs):
+        raise UserError(f"tasks.{name} has the name of an input of the graph. Rename the task.")
     tensors, free = zip(*found.values(), strict=True)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         graph = _Graph(model, names).eval()
-        expected = graph(list(tensors)).numpy()
+        expected = torch.stack(graph(list(tensors))).numpy()
         program = torch.onnx.export(
-            graph, (list(tensors),), input_names=names, output_names=["probability"],
+            graph, (list(tensors),), input_names=names, output_names=outputs,
             dynamic_shapes=(list(free),), verbose=False,
         )  # fmt: skip
     assert program is not None
+    about = {"source": model.bundle.source, "layout": dataclasses.asdict(model.layout)}
+    program.model.metadata_props[ABOUT] = json.dumps(about)
     folder, name = url.rsplit("/", 1) if "/" in url else (".", url)
     with tempfile.TemporaryDirectory() as drafts:
         large = sum(model.bundle.files.values()) > INLINE_BYTES
         program.save(os.path.join(drafts, name), external_data=large)
         session = onnxruntime.InferenceSession(os.path.join(drafts, name))
-        (scored,) = session.run(None, {key: tensor.numpy() for key, (tensor, _) in found.items()})
-        if not np.allclose(scored, expected, rtol=0, atol=1e-5):
+        scored = session.run(None, {key: tensor.numpy() for key, (tensor, _) in found.items()})
+        scales = [
+            1,
+            *(1 if t.is_binary else abs(t.mean) + t.deviation for t in model.network.tasks),
+        ]
+        if not (np.abs(scored - expected) <= 1e-5 * np.array(scales)[:, None]).all():
             raise JobError(f"onnxruntime gives {scored} where PyTorch gives {expected}.")
         for file in sorted(os.listdir(drafts), reverse=True):  # the graph goes last
             storage.upload(os.path.join(drafts, file), storage.join(folder, file))

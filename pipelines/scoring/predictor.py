@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import math
+import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -12,13 +13,17 @@ import torch
 from torch import Tensor
 
 from xdeepfm.configs.errors import UserError
+from xdeepfm.configs.models import is_own_model
 from xdeepfm.configs.schema import Config, Data
+from xdeepfm.configs.tasks import PROBABILITY
 from xdeepfm.model.cin.kernels import Kernels
 from xdeepfm.model.cin.module import CIN
-from xdeepfm.model.network import DENSE, TableGroup
+from xdeepfm.model.fields import DENSE, InputLayout, TableGroup
+from xdeepfm.model.tasks import scores
 from xdeepfm.pipelines.artifacts.bundle import NETWORK, TABLES, VOCABULARY, Bundle, find_bundle
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
-from xdeepfm.pipelines.features.bags import bags_of, dense_values
+from xdeepfm.pipelines.evaluation.metrics import sigmoid
+from xdeepfm.pipelines.features.bags import dense_values
 from xdeepfm.pipelines.features.encoder import Encoder, Names, search
 from xdeepfm.pipelines.features.forest import Forest
 from xdeepfm.pipelines.features.kinds.base import Counts, Learned
@@ -26,11 +31,12 @@ from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.readers.records import Array, Records, Wanted
 from xdeepfm.pipelines.io.storage import DamagedError
 from xdeepfm.pipelines.lookups.plan import LookupPlan
-from xdeepfm.pipelines.networks import build_network
+from xdeepfm.pipelines.networks import build_network, group_lookups, task_specs
 from xdeepfm.pipelines.scoring.lookups import ModelLookups
 
 BATCH_VALUES = 2**21  # of pooled vectors
 BATCH_ROWS = 4096
+Allowed = Collection[str | type]  # users' own models that may be run, as classes or by name
 
 
 def read_as(data: Data, format: str) -> Data:
@@ -53,39 +59,41 @@ def wanted_columns(bundle: Bundle, config: Config) -> Wanted:
     return Wanted(columns, data.label, optional)
 
 
-class Predictor:
-    """Its tables and vocabulary stay on disk, memory-mapped."""
+def refuse_unnamed_class(bundle: Bundle, allow: Allowed) -> None:
+    """A bundle may have come from anyone, and to import a module is to run it."""
+    name = bundle.config["model"]["name"]
+    if not is_own_model(name) or name in allow:
+        return
+    module, _, class_name = name.partition(":")
+    imported = vars(sys.modules[module]).get(class_name) if module in sys.modules else None
+    if not (isinstance(imported, type) and imported in allow):
+        raise UserError(
+            f"The model at {bundle.url} is of the class {name!r}, and a model never imports code "
+            "by its own say. If you trust that class, name it: --allow on the command line, "
+            "allow= in Python, or retrain.allow in a config."
+        )
 
-    def __init__(
-        self, url: str, kernels: Kernels | None = None, draft: StoredLookups | None = None
-    ) -> None:
-        self.bundle, arrays = _open(url)
+
+class OpenBundle:
+    """Encodes rows as its training did. Its arrays stay on disk, memory-mapped."""
+
+    layout: InputLayout
+
+    def __init__(self, url: str, draft: StoredLookups | None = None) -> None:
+        self.bundle, self.arrays = _open(url)
         self.config = self.bundle.settings()
         fields = self.bundle.fields
 
-        self.encoder = Encoder(self.config.features)
+        self.encoder = Encoder(self.config.features, self.config.tasks)
         self.wanted = wanted_columns(self.bundle, self.config)
         self.lookups = ModelLookups(self.bundle, self.config.data, draft)
-        vocabulary = arrays[VOCABULARY]
+        vocabulary = self.arrays[VOCABULARY]
         self.learned = Learned(
             fitted={name: info.fitted for name, info in fields.items() if info.fitted},
             lookup=functools.partial(search, vocabulary["keys"], vocabulary["ids"]),
             is_whole=True,
         )
         self.forest = Forest(self.bundle.forest) if self.bundle.forest else None
-
-        self.network = build_network(self.config.model, self.config.features, fields).eval()
-        self.network.load_state_dict(
-            {name: torch.tensor(values) for name, values in arrays[NETWORK].items()}
-        )
-        for module in self.network.modules():
-            if isinstance(module, CIN):
-                module.kernels = kernels
-                module.freeze()
-        self.tables = arrays[TABLES]
-        self.first_rows = {name: _first_rows(group) for name, group in self.network.groups.items()}
-        self.shift = math.log(self.config.data.keep_negatives)  # undoes the down-sampling
-
         self.counts = {name: Counts() for name in fields}  # of the rows that it has encoded
 
     def encode(self, records: Records, data: Data) -> pa.RecordBatch:
@@ -121,39 +129,86 @@ class Predictor:
         counts, self.counts = self.counts, {name: Counts() for name in self.counts}
         return counts
 
-    @torch.inference_mode()
+    def predictions(self, rows: pa.RecordBatch) -> dict[str, Array]:
+        """`probability`, and each other task's probability or number."""
+        raise NotImplementedError
+
+
+class Predictor(OpenBundle):
+    def __init__(
+        self,
+        url: str,
+        kernels: Kernels | None = None,
+        draft: StoredLookups | None = None,
+        allow: Allowed = (),
+    ) -> None:
+        super().__init__(url, draft)
+        refuse_unnamed_class(self.bundle, allow)
+        config, tasks = self.config, task_specs(self.config, self.bundle.task_infos)
+        self.network = build_network(config.model, config.features, self.bundle.fields, 0, tasks)
+        self.network.eval()
+        weights = {name: torch.tensor(values) for name, values in self.arrays[NETWORK].items()}
+        try:
+            self.network.load_state_dict(weights)
+        except RuntimeError as error:
+            raise UserError(
+                f"The weights at {self.bundle.url} do not fit {config.model.name} as it is now. "
+                f"Use the code that it was trained with. {' '.join(str(error).split())[:300]}"
+            ) from None
+        for module in self.network.modules():
+            if isinstance(module, CIN):
+                module.kernels = kernels
+                module.freeze()
+        self.layout, self.tables = self.network.input_layout(), self.arrays[TABLES]
+        self.first_rows = {name: _first_rows(group) for name, group in self.network.groups.items()}
+        self.shift = math.log(config.data.keep_negatives)  # undoes the down-sampling
+
+    def predictions(self, rows: pa.RecordBatch) -> dict[str, Array]:
+        main, *others = self.scores(rows).T
+        found = {PROBABILITY: sigmoid(main)}
+        for task, own in zip(self.network.tasks, others, strict=True):
+            found[task.name] = sigmoid(own) if task.is_binary else own.astype(np.float64)
+        return found
+
     def logits(self, rows: pa.RecordBatch) -> Array:
-        parts = [self.network(inputs).numpy() for inputs in self.batches(rows)]
-        return np.concatenate([np.zeros(0, np.float32), *parts]) + self.shift
+        """Of the main task."""
+        return self.scores(rows)[:, 0]
+
+    @torch.inference_mode()
+    def scores(self, rows: pa.RecordBatch) -> Array:
+        """(B, T), as model/tasks.py gives them."""
+        none = torch.zeros(0, len(self.network.bias))
+        outputs = torch.cat([none, *map(self.network.outputs, self.batches(rows))])
+        return scores(outputs, self.network.tasks, self.shift).numpy()
 
     def batches(self, rows: pa.RecordBatch) -> Iterator[dict[str, Tensor]]:
         """The network's inputs for encoded rows."""
-        width = sum(group.width * len(group.fields) for group in self.network.groups.values())
+        width = sum(group.width * len(group.lookups()) for group in self.network.groups.values())
         step = max(1, min(BATCH_ROWS, BATCH_VALUES // max(1, width)))
         return (self._inputs(rows.slice(start, step)) for start in range(0, len(rows), step))
 
     def _inputs(self, rows: pa.RecordBatch) -> dict[str, Tensor]:
         if self.forest:
             rows = self.forest.leaves(rows)
-        inputs = {DENSE: torch.from_numpy(dense_values(rows, self.network.dense_widths))}
+        inputs = {DENSE: torch.from_numpy(dense_values(rows, self.layout.dense_widths))}
         for name, group in self.network.groups.items():
-            inputs[name] = self._pool(name, rows, [member.name for member in group.fields])
+            inputs[name] = self._pool(name, group, rows)
         return inputs
 
-    def _pool(self, group: str, rows: pa.RecordBatch, fields: list[str]) -> Tensor:
-        """(B, fields, width)"""
-        bags = bags_of(rows, fields)
-        first_rows = [self.first_rows[group][name] for name in fields]
+    def _pool(self, name: str, group: TableGroup, rows: pa.RecordBatch) -> Tensor:
+        """(B, lookups, width)"""
+        bags = group_lookups(rows, group)
+        first_rows = [self.first_rows[name][member.name] for member in group.lookups().values()]
         ids = bags.ids + np.repeat(first_rows, bags.lengths.sum(1))
         pooled = torch.nn.functional.embedding_bag(
             torch.arange(len(ids)),
-            torch.from_numpy(self.tables[group].take(ids, 0)),
+            torch.from_numpy(self.tables[name].take(ids, 0)),
             offsets=torch.from_numpy(np.append(0, np.cumsum(bags.lengths))),
             mode="sum",
             per_sample_weights=torch.from_numpy(bags.weights),
             include_last_offset=True,
         )
-        return pooled.view(len(fields), len(rows), -1).transpose(0, 1)
+        return pooled.view(len(first_rows), len(rows), -1).transpose(0, 1)
 
 
 def _open(url: str) -> tuple[Bundle, dict[str, dict[str, Array]]]:

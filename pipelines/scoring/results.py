@@ -13,7 +13,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from xdeepfm.configs.errors import UserError
-from xdeepfm.configs.schema import Data
+from xdeepfm.configs.schema import Config
+from xdeepfm.configs.tasks import PROBABILITY
 from xdeepfm.pipelines.artifacts.dataset import FieldInfo
 from xdeepfm.pipelines.evaluation.coverage import describe_gaps, gaps_at_scoring
 from xdeepfm.pipelines.features.kinds.base import Counts
@@ -23,7 +24,6 @@ from xdeepfm.pipelines.io.readers.records import Records
 
 log = logging.getLogger(__name__)
 EXAMPLES = 3
-PROBABILITY = "probability"
 HEADER_BYTES = 2**20
 
 
@@ -92,38 +92,42 @@ def refuse_inputs(result: str, inputs: Sequence[File]) -> None:
         raise UserError(f"{result} is also the input. Choose another name for the result.")
 
 
-def refuse_other_file(url: str) -> None:
+def refuse_other_file(url: str, config: Config) -> None:
     """Only an empty file or an earlier result may be replaced."""
-    if storage.exists(url) and not _is_replaceable(url):
+    if storage.exists(url) and not _is_replaceable(url, [PROBABILITY, *config.tasks]):
         raise UserError(
             f"{url} is there already, and is not an earlier result. Move it, or choose another "
             "name."
         )
 
 
-def _is_replaceable(url: str) -> bool:
+def _is_replaceable(url: str, predicted: list[str]) -> bool:
+    """Whether its last columns are these, or its last is the probability."""
     if not storage.is_file(url):
         return False
     if storage.size(url) == 0:
         return True
     with storage.open_file(url) as file:
         if result_format(url) == "csv":
-            header = file.readline(HEADER_BYTES).rstrip(b"\r\n")
-            return header.split(b",")[-1] == PROBABILITY.encode()
-        try:
-            return bool(pq.read_schema(file).names[-1:] == [PROBABILITY])
-        except pa.ArrowInvalid:
-            return False
+            header = file.readline(HEADER_BYTES).decode(errors="replace")
+            names = header.rstrip("\r\n").split(",")
+        else:
+            try:
+                names = pq.read_schema(file).names
+            except pa.ArrowInvalid:
+                return False
+    return names[-1:] == [PROBABILITY] or names[-len(predicted) :] == predicted
 
 
-def result_schema(data: Data) -> pa.Schema:
-    return pa.schema([*((name, pa.string()) for name in data.ids), (PROBABILITY, pa.float64())])
+def result_schema(config: Config) -> pa.Schema:
+    ids = [(name, pa.string()) for name in config.data.ids]
+    return pa.schema(ids + [(name, pa.float64()) for name in (PROBABILITY, *config.tasks)])
 
 
 @contextlib.contextmanager
-def result_writer(url: str, data: Data) -> Iterator[Callable[[pa.Table], None]]:
+def result_writer(url: str, config: Config) -> Iterator[Callable[[pa.Table], None]]:
     """The file appears only if the block ends without an error."""
-    schema = result_schema(data)
+    schema = result_schema(config)
     with storage.create(url) as file:
         if result_format(url) == "parquet":
             with pq.ParquetWriter(file, schema) as writer:

@@ -1,6 +1,8 @@
 """Scoring from Python."""
 
 import logging
+import math
+import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,14 +10,15 @@ import numpy as np
 import pyarrow as pa
 
 from xdeepfm.configs.errors import UserError, nearest
+from xdeepfm.configs.tasks import PROBABILITY
 from xdeepfm.pipelines.evaluation.coverage import describe_gaps, gaps_at_scoring
-from xdeepfm.pipelines.evaluation.metrics import sigmoid
 from xdeepfm.pipelines.features.kinds.base import Counts
+from xdeepfm.pipelines.io.extras import naming_missing_extras
 from xdeepfm.pipelines.io.readers.objects import Columns, columns_of
 from xdeepfm.pipelines.io.readers.records import Array, Records
 from xdeepfm.pipelines.scoring import onnx as onnx_graph
 from xdeepfm.pipelines.scoring.lookups import STALE
-from xdeepfm.pipelines.scoring.predictor import Predictor, read_as
+from xdeepfm.pipelines.scoring.predictor import Allowed, OpenBundle, Predictor, read_as
 
 log = logging.getLogger(__name__)
 WATCHED_ROWS = 200  # the fewest from which a feature is judged to be mostly unknown or missing
@@ -26,15 +29,33 @@ class Ranked(NamedTuple):
     probability: float
 
 
+class Blended(NamedTuple):
+    candidate: int
+    probability: float
+    score: float  # the blend, by which they are ordered
+    tasks: dict[str, float]  # each other task's prediction
+
+
 class Scorer:
     """Scores raw rows with the bundle at a URL, or that of the run or current version there.
 
     Rows are a list of dicts, an Arrow table or a DataFrame. Input that cannot be read raises
     UserError. Threads may share a Scorer.
+
+    A user's own model runs only if `allow` has its class, or that class's name. With `onnx`, the
+    path of the model's graph, onnxruntime scores in its place, and no class is needed.
     """
 
-    def __init__(self, url: object) -> None:
-        self._model = Predictor(str(url))
+    def __init__(
+        self, url: object, *, allow: Allowed | str | type = (), onnx: object = None
+    ) -> None:
+        self._model: OpenBundle
+        if onnx is None:
+            allowed = [allow] if isinstance(allow, str | type) else allow
+            self._model = Predictor(str(url), allow=allowed)
+        else:
+            with naming_missing_extras():
+                self._model = onnx_graph.OnnxPredictor(str(url), str(onnx))
         self._encoder = self._model.encoder
         self._data = read_as(self._model.config.data, "jsonl")
         self._plan = self._model.lookups.plan
@@ -46,16 +67,35 @@ class Scorer:
         """Those that a row gives. What a join or an aggregate adds is not among them."""
         return [name for name in self._model.wanted.required if name not in self._plan.outputs]
 
+    @property
+    def tasks(self) -> list[str]:
+        """The names of those besides the main one."""
+        return list(self._model.config.tasks)
+
     def score(self, rows: Any) -> Array:
         """Each row's probability."""
+        return self.predict(rows)[PROBABILITY]
+
+    def predict(self, rows: Any) -> dict[str, Array]:
+        """Each row's `probability`, and its prediction for each other task."""
         given = columns_of(rows, "rows", self._nested)
         self._model.lookups.follow()
-        return sigmoid(self._model.logits(self._encode(given))) if given.count else np.zeros(0)
+        if not given.count:
+            return {name: np.zeros(0) for name in (PROBABILITY, *self.tasks)}
+        return self._model.predictions(self._encode(given))
 
     def rank(
-        self, context: Mapping[str, Any], candidates: Any, top_k: int | None = None
-    ) -> list[Ranked]:
-        """The likeliest candidates first. `context` holds the columns that they all share."""
+        self,
+        context: Mapping[str, Any],
+        candidates: Any,
+        top_k: int | None = None,
+        blend: Mapping[str, float] | None = None,
+    ) -> list[Ranked] | list[Blended]:
+        """The likeliest candidates first. `context` holds the columns that they all share.
+
+        `blend` has weights for some of `predict`'s results, and their weighted sum then decides.
+        """
+        weights = None if blend is None else self._checked_blend(blend)
         if top_k is not None and top_k < 0:
             raise UserError(f"top_k cannot be {top_k}.")
         if not isinstance(context, Mapping):
@@ -77,15 +117,39 @@ class Scorer:
         rows = pa.record_batch(
             [*encoded.columns, *repeated.columns], [*encoded.schema.names, *repeated.schema.names]
         )
-        probabilities = sigmoid(self._model.logits(rows))
-        best = np.argsort(-probabilities, kind="stable")[:top_k]
-        return list(map(Ranked, best.tolist(), probabilities[best].tolist()))
+        predicted = self._model.predictions(rows)
+        probabilities = predicted[PROBABILITY]
+        if weights is None:
+            best = np.argsort(-probabilities, kind="stable")[:top_k]
+            return list(map(Ranked, best.tolist(), probabilities[best].tolist()))
+        scores = np.sum([weight * predicted[name] for name, weight in weights], 0)
+        return [
+            Blended(
+                at,
+                float(probabilities[at]),
+                float(scores[at]),
+                {name: float(predicted[name][at]) for name in self.tasks},
+            )
+            for at in np.argsort(-scores, kind="stable")[:top_k].tolist()
+        ]
 
     def onnx_inputs(self, rows: Any) -> dict[str, Array]:
         """What the graph from `xdeepfm onnx` takes for these rows."""
         self._model.lookups.follow()
         encoded = self._encode(columns_of(rows, "rows", self._nested))
         return onnx_graph.inputs(self._model, encoded)
+
+    def _checked_blend(self, blend: Mapping[str, float]) -> list[tuple[str, float]]:
+        """The main task goes by `probability`, or by its label."""
+        if not (isinstance(blend, Mapping) and blend):
+            raise UserError("blend must be a dict of weights, as in {'probability': 1, 'like': 2}.")
+        names = {self._data.label: PROBABILITY} | {n: n for n in (PROBABILITY, *self.tasks)}
+        for name, weight in blend.items():
+            if name not in names:
+                raise UserError(f"blend: there is no task {name!r}. {nearest(str(name), names)}")
+            if not (isinstance(weight, numbers.Real) and math.isfinite(weight)):
+                raise UserError(f"blend: the weight of {name!r} must be a number, not {weight!r}.")
+        return [(names[name], float(weight)) for name, weight in blend.items()]
 
     def _encode(
         self, given: Columns, features: Sequence[str] | None = None, context: Columns | None = None

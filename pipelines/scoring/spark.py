@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -27,7 +27,7 @@ from xdeepfm.pipelines.preprocess.session import BATCH_ROWS, spark_on_demand, sp
 from xdeepfm.pipelines.preprocess.tasks import Batches, Tasks, one_row
 from xdeepfm.pipelines.scoring import files as file_scoring
 from xdeepfm.pipelines.scoring.files import Write
-from xdeepfm.pipelines.scoring.predictor import Predictor, read_as
+from xdeepfm.pipelines.scoring.predictor import Predictor, read_as, refuse_unnamed_class
 from xdeepfm.pipelines.scoring.results import (
     Tally,
     refuse_inputs,
@@ -50,6 +50,7 @@ def predict(
     result: str,
     max_rejected: float | None = None,
     format: str | None = None,
+    allow: Sequence[str] = (),
 ) -> None:
     """The result is a folder, whose files hold the rows in input order when read by name."""
     suffix, folder = result_format(result), storage.absolute(result)
@@ -62,6 +63,7 @@ def predict(
         refuse_inputs(result, files)
         _refuse_other_files(folder)
         bundle = find_bundle(storage.absolute(model_url))
+        refuse_unnamed_class(bundle, allow)
         config, place, fingerprint = bundle.settings(), bundle.url, _fingerprint(bundle)
         data = config.data
         file_scoring.warn_of_order(data, format)
@@ -72,8 +74,8 @@ def predict(
 
         def score_part(number: int, score: Callable[[Predictor, Write], Tally]) -> Batches:
             name = f"scores-{number:07}.{suffix}"
-            with result_writer(storage.join(drafts, name), data) as write:
-                tally = score(_predictor(place, fingerprint), write)
+            with result_writer(storage.join(drafts, name), config) as write:
+                tally = score(_predictor(place, fingerprint, tuple(allow)), write)
             yield one_row(number=number, name=name, tally=pickle.dumps(tally))
 
         tasks = Tasks(get_spark(), {})
@@ -104,16 +106,18 @@ def predict(
     total.describe_features(bundle.fields)
 
 
-def predict_here(model_url: str, table: str, result: str, max_rejected: float | None) -> None:
+def predict_here(
+    model_url: str, table: str, result: str, max_rejected: float | None, allow: Sequence[str] = ()
+) -> None:
     """Spark only reads a catalog table. This process scores its rows, into one file."""
     result_format(result)
-    refuse_other_file(result)
-    model = Predictor(model_url)
+    model = Predictor(model_url, allow=allow)
+    refuse_other_file(result, model.config)
     data = model.config.data
     file_scoring.warn_of_order(data, CATALOG_FORMAT)
     with (
         spark_session(Spark(), needs=JobNeeds(catalog=True)) as spark,
-        result_writer(result, data) as write,
+        result_writer(result, model.config) as write,
     ):
         tasks = Tasks(spark, {})
         with _table(tasks, table, file_scoring.wanted_by(model.bundle, model.config)) as frame:
@@ -195,9 +199,9 @@ def _replace(folder: str, drafts: str, names: list[str]) -> None:
 
 
 @functools.lru_cache(1)
-def _predictor(url: str, fingerprint: str) -> Predictor:
+def _predictor(url: str, fingerprint: str, allow: tuple[str, ...]) -> Predictor:
     """Spark reuses its Python workers, so each opens the bundle once."""
-    predictor = Predictor(url)
+    predictor = Predictor(url, allow=allow)
     if _fingerprint(predictor.bundle) != fingerprint:
         raise UserError(f"The model at {url} was replaced while it was scoring.")
     return predictor

@@ -19,7 +19,7 @@ from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.resume import runs
 from xdeepfm.pipelines.sweeps.grid import Point
 
-_SECTIONS = ("seed", "data", "features", "dataset", "model", "train")
+_SECTIONS = ("seed", "data", "features", "tasks", "dataset", "model", "train")
 _NO_EFFECT = (
     "dataset.url",
     "data.ids",
@@ -43,7 +43,7 @@ class Record:
         """By dotted key: all that decides its scores."""
         return {
             key: value
-            for key, value in leaves({name: self.saved[name] for name in _SECTIONS})
+            for key, value in leaves({name: self.saved.get(name, {}) for name in _SECTIONS})
             if not any(key == other or key.startswith(f"{other}.") for other in _NO_EFFECT)
         }
 

@@ -1,6 +1,7 @@
 """Trains each point of a grid that has not been trained, and tabulates all runs in the folder."""
 
 import logging
+import posixpath
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from xdeepfm.configs.models import model_spec
 from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines import generate
 from xdeepfm.pipelines.artifacts import layouts
+from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.lock import Lock
@@ -82,8 +84,9 @@ def _folder_name(point: grid.Point) -> str:
 
 def _dataset_name(config: Config) -> str:
     """Runs with the same features share a dataset."""
-    settings = datasets.dataset_settings(config.data, config.features, config.dataset)
-    return storage.fingerprint([settings, datasets.sources(config.data)])
+    settings = datasets.dataset_settings(config)
+    start = [config.train.start_from] if config.train.start_from else []
+    return storage.fingerprint([settings, datasets.sources(config.data), *start])
 
 
 def _in_its_folder(trial: Trial, earlier: list[Record]) -> Config:
@@ -117,8 +120,19 @@ def _tabulate(base: Config, trials: list[Trial], failed: list[str]) -> None:
         return
     wanted = [*table.earlier_keys(base.output), *(key for trial in trials for key in trial.point)]
     keys = table_keys([record for record, _ in finished], wanted)
-    results = [({key: record.text(key) for key in keys}, metrics) for record, metrics in finished]
-    log.info("\n%s", table.write_results(base.output, results, base.train.monitor))
+    results = [
+        table.Result(
+            {key: record.text(key) for key in keys},
+            metrics,
+            f"runs/{posixpath.basename(record.folder)}",
+            (RunFolder(record.folder).read_training() or {}).get("parameters"),
+        )
+        for record, metrics in finished
+    ]
+    text, best = table.write_results(base.output, results, base.train.monitor)
+    log.info("\n%s", text)
+    log.info("The best run is in %s", storage.join(base.output, best["folder"]))
     log.info(
-        "The table and the plot are in %s: results.csv, results.md and results.png", base.output
+        "The table and the plots are in %s: results.csv, results.md, results.png and factors.png",
+        base.output,
     )

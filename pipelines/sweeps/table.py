@@ -1,52 +1,75 @@
-"""A sweep's table and plot."""
+"""A sweep's table."""
 
 import csv
 import io
 import itertools
-import math
 import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from matplotlib.figure import Figure
-
-from xdeepfm.configs.schema import RANKING_METRICS
 from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.storage import Json
+from xdeepfm.pipelines.sweeps import plots
 from xdeepfm.pipelines.sweeps.grid import Point
 
-
-def _shown(monitor: str) -> list[str]:
-    return list(dict.fromkeys(["auc", "logloss", monitor]))
+SPLITS = ("valid", "test")
 
 
-def _columns(monitor: str) -> list[tuple[str, str]]:
-    return [(split, metric) for split in ("valid", "test") for metric in _shown(monitor)]
+@dataclass
+class Result:
+    point: Point
+    metrics: Json
+    folder: str  # within the sweep's
+    parameters: int | None = None
+
+    def scores(self, split: str) -> Json:
+        """With each other task's under `tasks.NAME.METRIC`."""
+        found = dict(self.metrics.get(split, {}))
+        for name, own in found.pop("tasks", {}).items():
+            metric = "rmse" if "rmse" in own else "auc"
+            found[f"tasks.{name}.{metric}"] = own[metric]
+        return found
 
 
-def summarise(results: list[tuple[Point, Json]], monitor: str) -> list[Json]:
+def _metrics(results: Sequence[Result], monitor: str) -> list[str]:
+    """Those that the table shows."""
+    present = [key for result in results for key in result.scores("valid")]
+    more = [key for key in present if key == "gauc" or key.startswith("tasks.")]
+    return list(dict.fromkeys(["auc", "logloss", monitor, *more]))
+
+
+def summarise(results: Sequence[Result], monitor: str) -> list[Json]:
     """A row for each setting, with the mean and standard deviation over its seeds, best first."""
-    keys = list(dict.fromkeys(key for point, _ in results for key in point if key != "seed"))
-    runs: dict[tuple[str, ...], list[Json]] = {}
-    for point, metrics in results:
-        runs.setdefault(tuple(point.get(key, "") for key in keys), []).append(metrics)
-    rows = []
+    keys = list(dict.fromkeys(key for each in results for key in each.point if key != "seed"))
+    runs: dict[tuple[str, ...], list[Result]] = {}
+    for result in results:
+        runs.setdefault(tuple(result.point.get(key, "") for key in keys), []).append(result)
+    rows, metrics = [], _metrics(results, monitor)
     for setting, found in runs.items():
         row: Json = {**dict(zip(keys, setting, strict=True)), "runs": len(found)}
-        for split, metric in _columns(monitor):
-            values = [
-                run[split][metric] for run in found if run.get(split, {}).get(metric) is not None
-            ]
+        for split, metric in itertools.product(SPLITS, metrics):
+            scores = (run.scores(split).get(metric) for run in found)
+            values = [score for score in scores if score is not None]
             row[f"{split}_{metric}"] = statistics.mean(values) if values else None
             row[f"{split}_{metric}_sd"] = statistics.stdev(values) if len(values) > 1 else None
+        row["parameters"] = found[0].parameters
+        row["best_epoch"] = statistics.mean(run.metrics["best_epoch"] for run in found)
+        row["folder"] = min(found, key=lambda run: _rank(run.scores("valid"), monitor)).folder
         rows.append(row)
-    key = f"valid_{monitor}"
-    if monitor == "logloss" or any(row[key] is None for row in rows):
-        return sorted(rows, key=lambda row: row["valid_logloss"])
-    return sorted(rows, key=lambda row: -row[key])
+    return sorted(
+        rows, key=lambda row: _rank({key: row[f"valid_{key}"] for key in metrics}, monitor)
+    )
 
 
-def write_results(output: str, results: list[tuple[Point, Json]], monitor: str) -> str:
-    """Returns the table, as Markdown."""
-    rows = summarise(results, monitor)
+def _rank(scores: Json, monitor: str) -> tuple[bool, float]:
+    """Lower is better. Where there is no such score, logloss decides."""
+    by_logloss = monitor == "logloss" or scores.get(monitor) is None
+    return by_logloss, scores["logloss"] if by_logloss else -scores[monitor]
+
+
+def write_results(output: str, results: Sequence[Result], monitor: str) -> tuple[str, Json]:
+    """Returns the table, as Markdown, and its best row."""
+    rows, metrics = summarise(results, monitor), _metrics(results, monitor)
     keys = _keys(list(rows[0]))
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
@@ -56,29 +79,33 @@ def write_results(output: str, results: list[tuple[Point, Json]], monitor: str) 
         for row in rows
     )
     storage.write_text(storage.join(output, "results.csv"), text.getvalue())
+    table = _markdown(rows, keys, metrics)
+    best = f"The best run is in `{rows[0]['folder']}`.\n"
+    storage.write_text(storage.join(output, "results.md"), f"{table}\n{best}")
+    drawn = [metric for metric in metrics if not metric.startswith("tasks.")]
+    plots.plot_settings(storage.join(output, "results.png"), rows, keys, drawn)
+    plots.plot_factors(storage.join(output, "factors.png"), rows, keys, monitor)
+    return table, rows[0]
 
+
+def _markdown(rows: list[Json], keys: list[str], metrics: list[str]) -> str:
     def score(row: Json, name: str) -> str:
         mean, spread = row[name], row[f"{name}_sd"]
         return (
             "" if mean is None else f"{mean:.4f}" + ("" if spread is None else f" ± {spread:.4f}")
         )
 
-    cells = [[*keys, "runs", *(f"{split} {metric}" for split, metric in _columns(monitor))]]
+    columns = list(itertools.product(SPLITS, metrics))
+    cells = [[*keys, "runs", *map(" ".join, columns), "parameters", "best epoch"]]
     for row in rows:
-        settings = (row[key].replace("|", "\\|") for key in keys)
-        cells.append(
-            [
-                *settings,
-                str(row["runs"]),
-                *(score(row, "_".join(name)) for name in _columns(monitor)),
-            ]
-        )
+        scores = [score(row, "_".join(column)) for column in columns]
+        size = f"{row['parameters']:,}" if row["parameters"] else ""
+        settings = [row[key] for key in keys]
+        cells.append([*settings, str(row["runs"]), *scores, size, f"{row['best_epoch']:.3g}"])
+    cells = [[cell.replace("|", "\\|") for cell in line] for line in cells]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
-    table = "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in cells)
-    storage.write_text(storage.join(output, "results.md"), table)
-    _plot(storage.join(output, "results.png"), rows[:40], keys, _shown(monitor))
-    return table
+    return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in cells)
 
 
 def earlier_keys(output: str) -> list[str]:
@@ -91,30 +118,3 @@ def earlier_keys(output: str) -> list[str]:
 
 def _keys(header: list[str]) -> list[str]:
     return list(itertools.takewhile(lambda key: key != "runs", header))
-
-
-def _plot(url: str, rows: list[Json], keys: list[str], metrics: list[str]) -> None:
-    figure = Figure(figsize=(9, 1.4 + 0.32 * len(rows)), layout="constrained")
-    panels = figure.subplots(1, len(metrics), sharey=True)
-    for axes, metric in zip(panels, metrics, strict=True):
-        title = {"auc": "AUC", "logloss": "Logloss", **RANKING_METRICS}[metric]
-        for split, shift in (("valid", -0.12), ("test", 0.12)):
-            means, spreads = (
-                [row[f"{split}_{metric}{end}"] or math.nan for row in rows] for end in ("", "_sd")
-            )
-            axes.errorbar(
-                means, [at + shift for at in range(len(rows))], xerr=spreads, fmt="o", label=split
-            )
-        axes.set_xlabel(f"{title}, mean ± SD over seeds")
-        axes.grid(alpha=0.3)
-    names = [
-        ", ".join(f"{key.rsplit('.', 1)[-1]} {row[key]}" for key in keys if row[key])
-        for row in rows
-    ]
-    panels[0].set_yticks(range(len(rows)), names, parse_math=False)
-    panels[0].set_ylim(len(rows) - 0.5, -0.5)
-    figure.legend(
-        *panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=2, frameon=False
-    )
-    with storage.create(url) as file:
-        figure.savefig(file, format="png", dpi=120)

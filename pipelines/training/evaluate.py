@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from xdeepfm.pipelines.evaluation.slices import NewIds, Slices
+from xdeepfm.pipelines.evaluation.tasks import TaskMetrics
 from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.training.data.batch import Batches
 from xdeepfm.pipelines.training.distributed.metrics import SplitMetrics
@@ -32,12 +33,12 @@ def evaluate_split(
         top_k if dataset.data.group else None,
         [Slices(name, dataset) for name in sliced_by or ()],
         [] if sliced_by is None else NewIds.worth_showing(dataset, split),
+        TaskMetrics(batches.tasks, dataset.task_infos),
     )
     shift = math.log(dataset.data.keep_negatives)  # undoes the down-sampling
     with model.evaluating(), contextlib.closing(batches.in_order(split)) as stream:
         for _ in range(batches.steps(split)):
-            logits, rows = model.score_step(stream)
-            metrics.add(logits + shift, rows)
+            metrics.add(*model.score_step(stream, shift))
     return metrics.result()
 
 
@@ -49,6 +50,6 @@ def evaluate_training_sample(model: ShardedModel, batches: Batches) -> Json:
     with model.evaluating(), contextlib.closing(batches.in_order("train")) as stream:
         first = itertools.islice(stream, steps)  # the pipeline reads ahead
         for _ in range(steps):
-            metrics.add(*model.score_step(first))
+            metrics.add(*model.score_step(first, shift=0))
     found = metrics.result()
     return {key: found[key] for key in ("auc", "logloss", "rows")}

@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow.compute as pc
 import torch
 
-from xdeepfm.configs.schema import Config, Data, Model
-from xdeepfm.model.network import Network, TableGroup
+from xdeepfm.configs.schema import Config
+from xdeepfm.model.fields import TableGroup
+from xdeepfm.model.network import Network
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.arrays import BlockedArray
 from xdeepfm.pipelines.artifacts.bundle import NETWORK, TABLES, VOCABULARY, Bundle
@@ -26,7 +27,7 @@ from xdeepfm.pipelines.features.forest import open_forest
 from xdeepfm.pipelines.io.lock import Lock
 from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.io.storage import Json
-from xdeepfm.pipelines.networks import build_network
+from xdeepfm.pipelines.networks import network_for, require_same_towers
 from xdeepfm.pipelines.resume import runs
 from xdeepfm.pipelines.resume.datasets import locked_dataset
 
@@ -47,14 +48,13 @@ def export(config: Config) -> str:
             # Retraining keeps its lookups itself, so a version's dataset has none.
             own = StoredLookups.read(folder_in(dataset.build_url))
             with own.installed(folder_in(config.output)) if own else contextlib.nullcontext():
-                _write_bundle(url, best, dataset, config.data, config.model)
+                _write_bundle(url, best, dataset, config)
     log.info("The model is at %s", url)
     return url
 
 
-def _write_bundle(
-    url: str, checkpoint: Checkpoint, dataset: StoredDataset, data: Data, model: Model
-) -> None:
+def _write_bundle(url: str, checkpoint: Checkpoint, dataset: StoredDataset, config: Config) -> None:
+    data, model = config.data, config.model
     source = {"dataset": dataset.fingerprint, "run": checkpoint.run, "step": checkpoint.step}
     # A bundle may be passed on, so it names none of the input files.
     settings: Json = {
@@ -65,13 +65,15 @@ def _write_bundle(
         },
         "model": dataclasses.asdict(model),
     }
+    if config.tasks:
+        settings["tasks"] = {name: dataclasses.asdict(task) for name, task in config.tasks.items()}
     for join in settings["data"]["joins"].values():
         join["url"] = None
     forest = open_forest(model, dataset)
-    network = build_network(model, dataset.features, dataset.fields)
+    network = network_for(config, dataset)
     reader = TensorReader(checkpoint.url)
     bundle = Bundle(url, source, settings, dataset.fields, forest.description if forest else None)
-    bundle.lookups = dataset.lookups
+    bundle.lookups, bundle.task_infos = dataset.lookups, dataset.task_infos
     bundle.write(
         {
             NETWORK: _towers(reader, network),
@@ -82,6 +84,7 @@ def _write_bundle(
 
 
 def _towers(reader: TensorReader, network: Network) -> dict[str, BlockedArray]:
+    require_same_towers(network, reader)
     values = network.state_dict()
     reader.load(
         [(reader.exported(f"network/{name}"), Part.whole(value)) for name, value in values.items()]

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.models import model_spec
 from xdeepfm.configs.schema import TableOptimizer, Train
-from xdeepfm.model.network import Network, TableGroup
+from xdeepfm.model.fields import TableGroup
+from xdeepfm.model.network import Network
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.features.encoder import Encoder
 
@@ -30,13 +31,15 @@ def row_bytes(group: TableGroup, train: Train, width: int = 0) -> RowBytes:
     settings: TableOptimizer = getattr(train, group.optimizer)
     width = width or -(-group.width // 4) * 4
     weight_bytes = 2 if train.table_dtype == "float16" else 4
-    squares = {"sgd": 0, "rowwise_adagrad": 1}.get(settings.optimizer, width)
+    squares = {"sgd": 0, "adam": 0, "rowwise_adagrad": 1}.get(settings.optimizer, width)
     if settings.optimizer == "ftrl":
         added = width  # the residuals
     elif train.average:
         added = width + 1  # the average, and the step at which the row was last looked up
     else:
         added = 0 if settings.l2 == 0 else 1
+    if settings.optimizer == "adam":
+        added += 2 * width
     return RowBytes(weight_bytes * width + 4 * squares, 4 * added)
 
 
@@ -66,6 +69,7 @@ def advise(model: str, network: Network, train: Train, dataset: StoredDataset, r
                 f"features.{table}.vectors has no use: {model} gives that feature no shared "
                 "embedding."
             )
+    _refuse_unused_rates(model, network, train)
     sizes = table_bytes(network, train)
     log.info(
         f"Tables and their optimiser state take {format_bytes(sizes.total())}, or "
@@ -73,7 +77,9 @@ def advise(model: str, network: Network, train: Train, dataset: StoredDataset, r
     )
     for name, info in dataset.fields.items():
         values = info.values_per_row * dataset.splits["train"].rows
-        if name in sizes and info.cardinality and info.table_rows > max(100, NEAR_UNIQUE * values):
+        if name in sizes and min(info.cardinality or 0, info.table_rows) > max(
+            100, NEAR_UNIQUE * values
+        ):
             log.warning(
                 f"{name} is nearly unique: {info.table_rows:,} table rows "
                 f"({format_bytes(sizes[name])}) for {values:,.0f} training values. Raise "
@@ -83,11 +89,18 @@ def advise(model: str, network: Network, train: Train, dataset: StoredDataset, r
         _warn_of_unused(model, network, Encoder(dataset.features))
 
 
+def _refuse_unused_rates(model: str, network: Network, train: Train) -> None:
+    for part, what in (("deep", "embedding"), ("wide", "first-order weight")):
+        groups = [group for group in network.groups.values() if group.optimizer == part]
+        used = {name for group in groups for f in group.fields for name in (f.name, f.table)}
+        for name in getattr(train, part).features.keys() - used:
+            raise UserError(f"train.{part}.features.{name} has no use: {model} gives it no {what}.")
+
+
 def _warn_of_unused(model: str, network: Network, encoder: Encoder) -> None:
-    used = set(network.sparse_fields())
+    layout = network.input_layout()
+    used = {*layout.bags, *layout.sequences, *layout.dense_widths}
     for name, kind in encoder.kinds.items():
         used |= set(kind.parts(name)) - {name}
-        if network.reads_dense and name in network.dense_widths:
-            used.add(name)
     if unused := [name for name in encoder.features if name not in used]:
         log.warning(f"No tower of {model} uses {', '.join(unused)}.")

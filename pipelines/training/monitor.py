@@ -28,8 +28,7 @@ def describe_metrics(metrics: Json) -> str:
 def describe_model(name: str, model: ShardedModel) -> str:
     device = "GPU" if model.ranks.device.type == "cuda" else "CPU"
     ranks = f"{model.ranks.size} {device} {'rank' if model.ranks.size == 1 else 'ranks'}"
-    towers = sum(parameter.numel() for parameter in model.network.parameters())
-    tables = sum(table["rows"] * table["width"] for table in model.placement)
+    towers, tables = model.count_weights()
     counts = Counter(table["sharding"] for table in model.placement)
     shardings = ", ".join(f"{count} {sharding}" for sharding, count in counts.items())
     return f"{name} on {ranks}: {towers:,} tower weights and {tables:,} in tables ({shardings})"
@@ -84,6 +83,10 @@ class Monitor:
         self.close()
         shown = ("auc", "logloss", "top_k", self.schedule.train.monitor)
         valid = describe_metrics({key: metrics.get(key) for key in shown})
+        for name, own in metrics.get("tasks", {}).items():
+            key, title = ("rmse", "RMSE") if "rmse" in own else ("auc", "AUC")
+            self.curves.add(progress.step, f"valid/{name}", own)
+            valid += "" if own[key] is None else f", {name} {title} {own[key]:.4g}"
         mark = " *" if progress.best_step == progress.step else ""
         log.info(
             f"epoch {entry['epoch']:.3g}: loss {entry['train_logloss']:.4f}; valid {valid}; "

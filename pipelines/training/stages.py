@@ -16,14 +16,15 @@ from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.artifacts.versions import Parent
 from xdeepfm.pipelines.evaluation.slices import default_slices
+from xdeepfm.pipelines.evaluation.tasks import describe_task
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.forest import open_forest
 from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.lock import Lock
 from xdeepfm.pipelines.io.storage import Json
-from xdeepfm.pipelines.networks import build_network
-from xdeepfm.pipelines.resume import runs
-from xdeepfm.pipelines.resume.datasets import locked_dataset
+from xdeepfm.pipelines.networks import network_for
+from xdeepfm.pipelines.resume import runs, warm_start
+from xdeepfm.pipelines.resume.datasets import locked_dataset, mismatch
 from xdeepfm.pipelines.resume.schedule import Schedule
 from xdeepfm.pipelines.training import checkup, memory, start, traces, trainer
 from xdeepfm.pipelines.training.data import hiding
@@ -98,7 +99,7 @@ def build_model(
     config: Config, dataset: StoredDataset, ranks: Ranks, progress: Progress
 ) -> tuple[ShardedModel, Batches]:
     """A model whose tables are not yet filled, and the batches that it reads."""
-    network = build_network(config.model, dataset.features, dataset.fields, config.seed)
+    network = network_for(config, dataset)
     forest = open_forest(config.model, dataset)
     batches = Batches(dataset, network, forest, config.train.batch_size, config.seed, ranks)
     batches.hidden = hiding.shares(config.train, dataset)
@@ -123,8 +124,10 @@ def _train(
     if series.generation == 1:  # or else the earlier training's config stays until this one ends
         ranks.from_leader(lambda: RunFolder(config.output).write_config(config))
 
-    network = build_network(config.model, dataset.features, dataset.fields)
+    network = network_for(config, dataset)
     memory.advise(config.model.name, network, config.train, dataset, ranks.size)
+    if config.train.start_from and not (last or parent):
+        parent = ranks.from_leader(lambda: _named_parent(config, dataset))
     pretrained = None
     if not (last or parent) and (first := model_spec(config.model.name).pretrained_by):
         fields = [field.name for field in network.groups["deep"].fields]
@@ -145,7 +148,7 @@ def _train(
             start.resume(model, last)
         elif parent:
             _require_whole(parent.checkpoint, ranks)
-            start.start_warm(model, parent.checkpoint, progress)
+            start.start_warm(model, parent.checkpoint, progress, dataset)
         else:
             start.start_cold(model, dataset, config.seed)
             if pretrained:
@@ -164,6 +167,14 @@ def _train(
     checkpoints = ranks.from_leader(series.checkpoints)
     best = next(each for each in checkpoints if each.step == progress.best_step)
     return Trained(model, batches, series, best, progress, _record(model, schedule, progress))
+
+
+def _named_parent(config: Config, dataset: StoredDataset) -> Parent:
+    earlier = warm_start.named_start(config)
+    if dataset.parent != earlier.dataset.fingerprint:
+        raise mismatch(config.dataset_url, ["its ids are not those of train.start_from"])
+    log.info("Starting from the weights of %s.", config.train.start_from)
+    return earlier.as_parent()
 
 
 def _first_progress(parent: Parent | None) -> Progress:
@@ -231,6 +242,8 @@ def _evaluate(
                 f"{split}: {describe_metrics(metrics)} on {metrics['rows']:,} rows, with the "
                 f"weights of epoch {epoch:.3g}"
             )
+            for name, own in metrics.get("tasks", {}).items():
+                log.info(f"  {name}: {describe_task(own)} on {own['rows']:,} rows")
     results["train_sample"] = evaluate_training_sample(model, batches)
     warnings = model.ranks.from_leader(
         lambda: checkup.find_warnings(dataset, results, config.train, last)
@@ -244,6 +257,7 @@ def _record(model: ShardedModel, schedule: Schedule, progress: Progress) -> Json
         "device": model.ranks.device.type,
         "precision": model.precision,
         "fused": model.fused,
+        "parameters": sum(model.count_weights()),
         "steps_per_epoch": schedule.steps_per_epoch,
         "curve": progress.curve,
         "seconds": progress.seconds,

@@ -1,6 +1,7 @@
 """Where a model's weights come from: a checkpoint, an earlier model, or a seed."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,7 @@ from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.dataset_files import read_vectors
 from xdeepfm.pipelines.artifacts.tensors import Part, TensorReader
 from xdeepfm.pipelines.features.bags import UNKNOWN
+from xdeepfm.pipelines.networks import require_same_towers
 from xdeepfm.pipelines.resume import runs
 from xdeepfm.pipelines.resume.schedule import validation_score
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
@@ -51,8 +53,10 @@ def checkpoint_to_resume(series: Series, monitor: str, ranks: Ranks) -> Checkpoi
 
 
 def resume(model: ShardedModel, checkpoint: Checkpoint) -> None:
+    reader = TensorReader(checkpoint.url)
+    require_same_towers(model.network, reader)
     model.clear_tables()
-    TensorReader(checkpoint.url).load(model.parts())
+    reader.load(model.parts())
     model.optimizer.set_position(checkpoint.progress)
 
 
@@ -62,10 +66,17 @@ def start_cold(model: ShardedModel, dataset: StoredDataset, seed: int) -> None:
         for name, part in tables.parts():
             if name.endswith("/weight"):
                 initial.randomise(name, part, tables.settings.init, seed)
+    _copy_vectors(model, dataset, first_new_row=lambda table: 0)
+
+
+def _copy_vectors(
+    model: ShardedModel, dataset: StoredDataset, first_new_row: Callable[[str], int]
+) -> None:
     for table in dataset.vectors:
         for name, part in model.parts():
             if name == f"tables/deep/{table}/weight":
-                initial.copy_vectors(table, part, read_vectors(dataset, table))
+                blocks = read_vectors(dataset, table)
+                initial.copy_vectors(table, part, blocks, first_new_row(name))
 
 
 def copy_tables(model: ShardedModel, pretrained: Checkpoint) -> None:
@@ -78,13 +89,16 @@ def copy_tables(model: ShardedModel, pretrained: Checkpoint) -> None:
     reader.load(weights)
 
 
-def start_warm(model: ShardedModel, earlier: Checkpoint, progress: Progress) -> None:
+def start_warm(
+    model: ShardedModel, earlier: Checkpoint, progress: Progress, dataset: StoredDataset
+) -> None:
     """Takes the weights that were exported, and the optimisers' state. Averaging starts anew.
 
     The tables may have grown. A new value was unknown until now, so its row starts as the unknown
-    row, and no prediction moves.
+    row, and no prediction moves. Only one that has a pretrained vector starts as that.
     """
     reader, wanted, grown = TensorReader(earlier.url), [], []
+    require_same_towers(model.network, reader)
     model.clear_tables()
     for name, part in model.parts():
         owner, state = name.rsplit("/", 1)
@@ -103,4 +117,5 @@ def start_warm(model: ShardedModel, earlier: Checkpoint, progress: Progress) -> 
     reader.load(wanted)
     for new_rows, unknown in grown:
         new_rows.copy_(unknown.tensor)
+    _copy_vectors(model, dataset, first_new_row=reader.rows)
     model.optimizer.set_position(progress)

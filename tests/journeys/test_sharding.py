@@ -6,10 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from outcomes import OWN_MODEL, write_own_model
 from sklearn.metrics import log_loss, roc_auc_score
 from support import assert_same_weights, command, probabilities, read_csv, torchrun
 
+from xdeepfm import Scorer
 from xdeepfm.configs.models import MODELS
+from xdeepfm.configs.syntax import leaves
 from xdeepfm.pipelines.artifacts.checkpoint import Series
 from xdeepfm.pipelines.artifacts.tensors import TensorReader
 from xdeepfm.pipelines.scoring.files import predict
@@ -44,9 +47,17 @@ CASES = {
         for name in MODELS
     },
 }
-# With small vectors an attention unit is on for every pair. The softmax then cancels its bias,
-# whose gradient is rounding alone, and Adam magnifies that.
-CASES["afm"][0].append("train.deep.init=0.5")
+CASES["adam"] = (
+    ["train.deep={optimizer: adam, lr: 0.01}", "train.deep.features.item={lr: 0.003, l2: 0.01}"],
+    ["train.table_sharding={item: row_wise, user: column_wise, slot: data_parallel}"],
+)
+# On the dataset with tasks and a history: the sharing, and where the history's table goes.
+WITH_TASKS = {"shared": "column_wise", "mmoe": "row_wise", "ple": "data_parallel"}
+
+
+def with_tasks(outcomes, sharing):
+    words = [f"base={outcomes.config}", f"model.sharing={sharing}", "train.epochs=1"]
+    return words if sharing == "shared" else [*words, "model.experts.activation=silu"]
 
 
 def launch(ranks, clicks, runs):
@@ -56,13 +67,12 @@ def launch(ranks, clicks, runs):
 
 
 @pytest.fixture(scope="module")
-def two_ranks(clicks, trees, tmp_path_factory):
+def two_ranks(clicks, trees, outcomes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
-    launch(
-        2,
-        clicks,
-        [[f"output={folder / name}", *settings, *plan] for name, (settings, plan) in CASES.items()],
-    )
+    runs = {name: [*settings, *plan] for name, (settings, plan) in CASES.items()}
+    for sharing, sharding in WITH_TASKS.items():
+        runs[sharing] = [*with_tasks(outcomes, sharing), f"train.sharding={sharding}"]
+    launch(2, clicks, [[f"output={folder / name}", *words] for name, words in runs.items()])
     return folder
 
 
@@ -91,6 +101,37 @@ def test_two_ranks_train_as_one(name, two_ranks, train_here, trained, clicks, tm
     assert found["rows"] == len(rows)
     assert found["auc"] == pytest.approx(roc_auc_score(labels, p, sample_weight=weights), abs=1e-5)
     assert found["logloss"] == pytest.approx(log_loss(labels, p, sample_weight=weights), abs=1e-6)
+
+
+@pytest.mark.parametrize("sharing", WITH_TASKS)
+def test_two_ranks_train_tasks_and_a_history_as_one(
+    sharing, two_ranks, train_here, outcomes, tmp_path
+):
+    train_here(tmp_path, *with_tasks(outcomes, sharing))
+    assert_same_weights(two_ranks / sharing, tmp_path)
+    found, expected = (
+        dict(leaves(metrics_of(run)["tasks"])) for run in (two_ranks / sharing, tmp_path)
+    )
+    for key in ("like.rows", "like.gauc", "like.given.auc", "watch.rmse", "skip.logloss"):
+        assert found[key] == pytest.approx(expected[key], rel=1e-3)
+
+
+def test_the_docs_own_model_runs_on_two_ranks_through_to_scoring(outcomes, tmp_path):
+    write_own_model(tmp_path)
+    words = [outcomes.config, "output=run", f"model.name={OWN_MODEL}", "model.options.units=3"]
+    command("xdeepfm", "run", *words, "train.nproc=2", "train.sharding=row_wise", cwd=tmp_path)
+    scoring = ["xdeepfm", "predict", "run", outcomes.test, "p.csv"]
+    command(*scoring, "--allow", OWN_MODEL, cwd=tmp_path)
+    command("xdeepfm", "onnx", "run", "m.onnx", "--allow", OWN_MODEL, cwd=tmp_path)
+    rows, p = read_csv(outcomes.test), probabilities(tmp_path / "p.csv")
+    auc = roc_auc_score([int(row["clicked"]) for row in rows], p)
+    assert 0.7 < auc == pytest.approx(metrics_of(tmp_path / "run")["auc"], abs=1e-5)
+
+    (tmp_path / "my_models.py").write_text("open('imported', 'w')")
+    assert "never imports code" in command(*scoring, status=2, cwd=tmp_path).stderr
+    assert not (tmp_path / "imported").exists()
+    by_onnx = Scorer(tmp_path / "run", onnx=tmp_path / "m.onnx").score(rows)
+    np.testing.assert_allclose(by_onnx, p, atol=1e-5)
 
 
 @pytest.mark.parametrize("kind", SHARDINGS[1:])

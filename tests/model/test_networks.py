@@ -6,8 +6,19 @@ import pytest
 import torch
 
 from xdeepfm.configs.models import MODELS
-from xdeepfm.configs.schema import Attention, Cin, Cross, Dnn, Model, Tower, Trees
-from xdeepfm.model.network import DENSE, Field
+from xdeepfm.configs.schema import (
+    Attention,
+    Cin,
+    Cross,
+    Dnn,
+    Fusion,
+    Model,
+    SelfAttention,
+    Tower,
+    Train,
+    Trees,
+)
+from xdeepfm.model.fields import DENSE, Field
 from xdeepfm.model.registry import network_class
 
 D = 3
@@ -53,15 +64,17 @@ class Row:
         return [vector(i, j) * vector(j, i) for i, j in combinations(names, 2)]
 
     def mlp(self, x):
-        *hidden, last = (layer for layer in self.net.dnn if isinstance(layer, torch.nn.Linear))
-        for layer in hidden:
+        return self.net.dnn[-1].weight[0] @ self.layers([*self.net.dnn][:-1], x)
+
+    def layers(self, modules, x):
+        for layer in (each for each in modules if isinstance(each, torch.nn.Linear)):
             x = torch.stack(
                 [
                     (weights @ x + bias).relu()
                     for weights, bias in zip(layer.weight, layer.bias, strict=True)
                 ]
             )
-        return last.weight[0] @ x
+        return x
 
     def cin(self, names=PLAIN):
         x0 = below = [self.v[name] for name in names]
@@ -95,16 +108,74 @@ class Row:
             for score, product in zip(scores, self.products(), strict=True)
         )
 
-    def dcn(self, matrix):
+    def dcn(self, matrix, alone=False):
         x = x0 = torch.cat([self.stacked("abc"), torch.stack([self.dense["c"], self.dense["x"]])])
         for w, b in zip(self.net.w, self.net.b, strict=True):
             x = x0 * (w.weight @ x + b) + x if matrix else torch.outer(x0, x) @ w.weight[0] + b + x
-        return self.net.head.weight[0] @ x + self.mlp(x0)
+        return self.net.head.weight[0] @ x + (0 if alone else self.mlp(x0))
+
+    def dlrm(self):
+        dense = self.layers(self.net.bottom, torch.stack([self.dense["c"], self.dense["x"]]))
+        vectors = [dense, *(self.v[name] for name in "abc")]
+        return self.mlp(
+            torch.cat([dense, torch.stack([u @ v for u, v in combinations(vectors, 2)])])
+        )
+
+    def autoint(self):
+        e = [self.v[name] for name in PLAIN]
+        for layer in self.net.layers:
+            parts = (each.weight.chunk(2) for each in (layer.query, layer.key, layer.value))
+            heads, updated = list(zip(*parts, strict=True)), []
+            for own in e:
+                attended = []
+                for query, key, value in heads:
+                    scores = [((query @ own) @ (key @ other)).exp() for other in e]
+                    attended.append(
+                        sum(
+                            s / sum(scores) * value @ other
+                            for s, other in zip(scores, e, strict=True)
+                        )
+                    )
+                updated.append((torch.cat(attended) + layer.residual.weight @ own).relu())
+            e = updated
+        return self.net.head.weight[0] @ torch.cat(e) + self.mlp(self.stacked())
+
+    def final_mlp(self):
+        logit, outputs = 0, []
+        net = self.net
+        for stream, context in (
+            (net.first, self.stacked("ca")),
+            (net.second, net.second.learned[0]),
+        ):
+            hidden, last = stream.gate
+            gate = 2 * (last.weight @ self.layers(hidden, context) + last.bias).sigmoid()
+            outputs.append(self.layers([*stream.mlp][:-1], gate * self.stacked()))
+            logit = logit + stream.mlp[-1].weight[0] @ outputs[-1]
+        first, second = (output.chunk(2) for output in outputs)
+        return logit + sum(u @ w @ v for u, w, v in zip(first, net.w, second, strict=True))
 
 
 CASES = [
     ("lr", {}, lambda r: r.linear()),
-    ("gbdt_lr", {"trees": Trees(count=2)}, lambda r: r.linear(["tree 0", "tree 1"])),
+    ("gbdt_lr", {"trees": Trees(count=2)}, lambda r: r.linear() + r.linear(["tree 0", "tree 1"])),
+    ("gbdt_lr", {"trees": Trees(count=1, keep_features=False)}, lambda r: r.linear(["tree 0"])),
+    ("cross", {}, lambda r: r.dcn(False, alone=True)),
+    ("dlrm", {"bottom": [7]}, lambda r: r.dlrm()),
+    (
+        "dlrm",
+        {"dnn": Dnn(["a", "b"], [4])},
+        lambda r: r.mlp((r.v["a"] @ r.v["b"])[None]),
+    ),
+    ("autoint", {"self_attention": SelfAttention(heads=2, units=3)}, lambda r: r.autoint()),
+    (
+        "final_mlp",
+        {
+            "dnn": Dnn(layers=[6]),
+            "second_dnn": Dnn(layers=[5, 4]),
+            "fusion": Fusion([7], ["c", "a"], [], 2),
+        },
+        lambda r: r.final_mlp(),
+    ),
     ("fm", {}, lambda r: r.linear() + sum(r.products()).sum()),
     ("ffm", {}, lambda r: r.linear() + sum(r.field_aware()).sum()),
     ("dnn", {}, lambda r: r.mlp(r.stacked())),
@@ -163,6 +234,13 @@ def test_the_output_is_the_papers(name, options, formula):
     inputs[DENSE] = torch.randn(4, 2).double()
     expected = [network.bias[0] + formula(Row(network, inputs, at)) for at in range(4)]
     torch.testing.assert_close(network(inputs), torch.stack(expected))
+
+
+def test_each_of_afms_units_starts_on_for_some_pairs_and_off_for_others():
+    network = network_class("afm")(Model(), FIELDS)
+    products = network.pairs(torch.randn(100, 4, 10) * Train().deep.init)
+    share_on = (network.attention[0](products) > 0).float().mean((0, 1))
+    assert share_on.min() > 0.3 and share_on.max() < 0.7
 
 
 def test_shared_fields_share_vectors_but_not_first_order_weights():

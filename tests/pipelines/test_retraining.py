@@ -16,6 +16,7 @@ from xdeepfm.jobs import cli
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.config import load_config
+from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.retraining import cycle, days, planning
 from xdeepfm.pipelines.retraining.scores import score_rows
 from xdeepfm.pipelines.scoring.predictor import Predictor
@@ -217,7 +218,7 @@ def test_the_current_model_is_scored_even_if_a_column_has_gone(own, replayed, tm
     config = own.config(f"data.train={tmp_path}/{{date}}.csv", "features.browser=null")
     files = days.fetch(config, DATES[4], None)
     models = [Predictor(config.output)]
-    scored = score_rows(config.data, config.features, files, models, ROWS, only_test=False)
+    scored = score_rows(config.data, Encoder(config.features), files, models, ROWS, only_test=False)
     assert scored.rows == ROWS
 
 

@@ -58,8 +58,8 @@ def test_the_trainer_the_scorer_spark_and_onnx_agree(
     model, batches = stages.build_model(config, clicks.dataset, one_rank, best.progress)
     start.resume(model, best)
     with model.evaluating(), contextlib.closing(batches.in_order("test")) as stream:
-        steps = [model.score_step(stream) for _ in range(batches.steps("test"))]
-    logits = torch.tensor(np.concatenate([own[scored.real] for own, scored in steps]))
+        steps = [model.score_step(stream, shift=0) for _ in range(batches.steps("test"))]
+    logits = torch.tensor(np.concatenate([own[scored.real, 0] for own, scored in steps]))
     # The dataset's rows are shuffled.
     np.testing.assert_allclose(np.sort(logits.sigmoid()), np.sort(expected), rtol=0, atol=1e-6)
 

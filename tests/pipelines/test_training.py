@@ -45,16 +45,19 @@ def steps_in(output):
 
 def by_hand(batches, rows, settings, average):
     """Logistic regression on one field with no bias, one weight at a time. FTRL is McMahan's."""
-    w, n, z, mean, last = (np.zeros(rows) for _ in range(5))
+    w, n, z, m, v, mean, last = (np.zeros(rows) for _ in range(7))
+    eps = settings.eps + (settings.damping / 251 if settings.optimizer == "adagrad" else 0)
     for t, (ids, labels, weights) in enumerate(batches, 1):
         errors = (1 / (1 + np.exp(-w[ids])) - labels) * weights
         for i in set(ids):
             g = errors[ids == i].sum()
             sigma = (np.sqrt(n[i] + g * g) - np.sqrt(n[i])) / settings.lr
             n[i] += g * g
-            rate = settings.lr / (
-                1 if settings.optimizer == "sgd" else np.sqrt(n[i]) + settings.eps
-            )
+            rate = settings.lr / (1 if settings.optimizer == "sgd" else np.sqrt(n[i]) + eps)
+            if settings.optimizer == "adam":  # as torch.optim.SparseAdam
+                m[i], v[i] = 0.9 * m[i] + 0.1 * g, 0.999 * v[i] + 0.001 * g * g
+                rate = settings.lr * (1 - 0.999**t) ** 0.5 / (1 - 0.9**t)
+                g, rate = m[i], rate / (np.sqrt(v[i]) + settings.eps)
             if settings.optimizer == "ftrl":
                 z[i] += g - sigma * w[i]
                 w[i] = (
@@ -71,8 +74,9 @@ def by_hand(batches, rows, settings, average):
 
 
 @pytest.mark.parametrize("sharding", ["table_wise", "data_parallel"])
-@pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise_adagrad", "ftrl"])
-def test_table_updates_match_a_step_by_step_reference(clicks, one_rank, optimizer, sharding):
+@pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise_adagrad", "ftrl", "adam"])
+@pytest.mark.parametrize("rates", ["the group's", "its own"])
+def test_table_updates_match_a_step_by_step_reference(clicks, one_rank, optimizer, sharding, rates):
     overrides = [
         "model.name=lr",
         "model.linear.fields=item",
@@ -87,9 +91,12 @@ def test_table_updates_match_a_step_by_step_reference(clicks, one_rank, optimize
         "l1": 0.01 * (optimizer == "ftrl"),
         "eps": 1e-8 if optimizer == "sgd" else 0.01,
     }
-    config = load_config(
-        clicks.config, overrides + [f"train.wide.{key}={value}" for key, value in wide.items()]
-    )
+    overrides += [f"train.wide.{key}={value}" for key, value in wide.items()]
+    expected = load_config(clicks.config, overrides).train.wide
+    if rates == "its own":  # beside a frozen table, whose weights stay 0
+        overrides += ["model.linear.fields=[slot, item]", "train.wide={lr: 3, l2: 0.5}"]
+        overrides += ["train.wide.features={item: {lr: 0.5, l2: 0.002}, slot: {frozen: true}}"]
+    config = load_config(clicks.config, overrides)
     model, source = stages.build_model(config, clicks.dataset, one_rank, Progress())
     start.start_cold(model, clicks.dataset, config.seed)
     torch.nn.init.zeros_(model.network.bias)
@@ -102,17 +109,17 @@ def test_table_updates_match_a_step_by_step_reference(clicks, one_rank, optimize
     found = {
         name.rsplit("/", 1)[1]: part.tensor[:, 0].numpy()
         for name, part in model.parts()
-        if name.startswith("tables")
+        if name.startswith("tables/wide/item")
     }
     plain = [
         (
-            b.sparse.values().numpy(),
+            b.sparse["item"].values().numpy(),
             b.labels.numpy(),
             b.weights.numpy() / source.mean_weight / config.train.batch_size,
         )
         for b in batches
     ]
-    weights, mean = by_hand(plain, len(found["weight"]), config.train.wide, config.train.average)
+    weights, mean = by_hand(plain, len(found["weight"]), expected, config.train.average)
     np.testing.assert_allclose(found["weight"], weights, atol=1e-5)
     if optimizer == "ftrl":
         assert (

@@ -72,6 +72,8 @@ class ModelInputs:
     continuous: bool = False  # its vector is only that number times one embedding
     linear_only: bool = False  # other towers see it only if their `fields` name it
     projected: int = 0  # the length of a vector of numbers, whose projection is added to its row
+    sequence: int = 0  # the places of a history, which is pooled by attention to `target`
+    target: str | None = None
 
 
 @dataclass

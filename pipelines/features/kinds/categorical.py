@@ -31,7 +31,7 @@ class Categorical(Kind):
         if owner := feature.share:
             require_features([owner], f"{key}.share", self.features)
             require(
-                "share" in self.kinds[owner].options and not self.features[owner].share,
+                "vectors" in self.kinds[owner].options and not self.features[owner].share,
                 f"{key}.share must name a categorical or multi feature with a table of its own.",
             )
             reason = f"belongs on {owner!r}, which owns the table"

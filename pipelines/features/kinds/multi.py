@@ -46,8 +46,12 @@ class Multi(Categorical):
     def is_multi_valued(self, name: str) -> bool:
         return True
 
+    def as_bag(self, name: str) -> Feature:
+        """The options by which its cells are read."""
+        return self.features[name]
+
     def parse(self, name: str, cells: pa.Array, source: Source) -> Parsed:
-        feature = self.features[name]
+        feature = self.as_bag(name)
         lists = to_entries(cells, source, feature)
         rows = lists.rows()
         ids = self.parse_ids(name, lists.items, source, rows)

@@ -4,18 +4,22 @@ import itertools
 import queue
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from torchrec.streamable import Pipelineable
 
+from xdeepfm.model.fields import InputLayout
 from xdeepfm.model.network import Network
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
-from xdeepfm.pipelines.features.bags import bags_of, dense_values
+from xdeepfm.pipelines.features.bags import dense_values
 from xdeepfm.pipelines.features.forest import Forest
+from xdeepfm.pipelines.features.tasks import TaskLabels
+from xdeepfm.pipelines.networks import all_lookups, lookup_names
 from xdeepfm.pipelines.training.data import hiding
 from xdeepfm.pipelines.training.data.loader import Loader, RankRows
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
@@ -27,23 +31,24 @@ MOST_BATCH_ROWS = 2**25
 @dataclass
 class Batch(Pipelineable):  # type: ignore[misc]
     sparse: KeyedJaggedTensor  # ids, each with a weight
-    dense: Tensor  # (B, values): see model/network.py
+    dense: Tensor  # (B, values): see model/fields.py
     labels: Tensor
     weights: Tensor
     rows: RankRows  # stays on the host, for the metrics
+    tasks: Tensor | None = None  # (2, B, T - 1): the other tasks' labels, and their weights
 
     @classmethod
-    def of(cls, rows: RankRows, sparse: Sequence[str], dense: Mapping[str, int]) -> "Batch":
-        bags = bags_of(rows.table, sparse)
+    def of(cls, rows: RankRows, layout: InputLayout) -> "Batch":
+        bags = all_lookups(rows.table, layout)
         jagged = KeyedJaggedTensor(
-            keys=list(sparse),
+            keys=lookup_names(layout),
             values=torch.from_numpy(bags.ids),
             weights=torch.from_numpy(bags.weights),
             lengths=torch.from_numpy(bags.lengths).flatten(),
             stride=len(rows.table),
             length_per_key=bags.lengths.sum(1).tolist(),
         )
-        values = torch.from_numpy(dense_values(rows.table, dense))
+        values = torch.from_numpy(dense_values(rows.table, layout.dense_widths))
         labels = torch.tensor(rows.table["label"].to_numpy(), dtype=torch.float32)
         return cls(jagged, values, labels, torch.from_numpy(rows.weights()), rows)
 
@@ -54,12 +59,14 @@ class Batch(Pipelineable):  # type: ignore[misc]
         return self._map(lambda part: part.pin_memory())
 
     def record_stream(self, stream: torch.Stream) -> None:
-        for part in (self.sparse, self.dense, self.labels, self.weights):
-            part.record_stream(stream)
+        for part in (self.sparse, self.dense, self.labels, self.weights, self.tasks):
+            if part is not None:
+                part.record_stream(stream)
 
     def _map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
         sparse, dense = move(self.sparse), move(self.dense)
-        return Batch(sparse, dense, move(self.labels), move(self.weights), self.rows)
+        tasks = None if self.tasks is None else move(self.tasks)
+        return Batch(sparse, dense, move(self.labels), move(self.weights), self.rows, tasks)
 
 
 class Batches:
@@ -75,7 +82,7 @@ class Batches:
         ranks: Ranks,
     ) -> None:
         self.dataset, self.forest, self.seed, self.ranks = dataset, forest, seed, ranks
-        self._sparse, self._dense = network.sparse_fields(), network.dense_widths
+        self._layout, self.tasks = network.input_layout(), TaskLabels(dataset.tasks, dataset.data)
         self._loaders = {
             name: Loader(dataset.url, split, batch_size, ranks.rank, ranks.size)
             for name, split in dataset.splits.items()
@@ -118,8 +125,23 @@ class Batches:
     def _batch(self, rows: RankRows) -> Batch:
         if self.forest:
             rows = RankRows(self.forest.leaves(rows.table), rows.real)
-        batch = Batch.of(rows, self._sparse, self._dense)
+        batch = Batch.of(rows, self._layout)
+        if self.tasks.tasks:
+            batch.tasks = self._task_targets(rows)
         return batch.pin_memory() if self.ranks.device.type == "cuda" else batch
+
+    def _task_targets(self, rows: RankRows) -> Tensor:
+        """The main task undoes the sampling of its negatives by a shift. The others cannot, so for
+        them a negative row weighs as many as it stands for, and the mean weight stays 1."""
+        labels, split = self.tasks.matrix(rows.table), self.dataset.splits["train"]
+        log_rows = (
+            split.positives + (split.rows - split.positives) / self.dataset.data.keep_negatives
+        )
+        own = rows.weights() * self.tasks.unsampled(labels) * (split.rows / log_rows)
+        weights = own[:, None] * self.tasks.weights(labels, self.dataset.task_infos)
+        return torch.tensor(
+            np.stack([np.nan_to_num(labels), weights])[:, :, 1:], dtype=torch.float32
+        )
 
 
 def _prefetched(

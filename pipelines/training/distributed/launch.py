@@ -12,11 +12,13 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
 from xdeepfm.configs.errors import ERRORS, JobError, UserError
+from xdeepfm.configs.models import is_own_model
+from xdeepfm.configs.own_models import import_root
 from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.run import RunFolder
@@ -43,11 +45,14 @@ class RankTask:
     config: Config
     parent: Parent | None = None
     logs_warnings: bool = True  # those on the model; or else the caller does, when it has finished
+    import_root: str | None = None  # where the caller found a user's own model
 
 
 def launch(task: RankTask) -> Json:
     """Returns the run's metrics."""
     _refuse_early(task)
+    if is_own_model(name := task.config.model.name):
+        task = replace(task, import_root=import_root(name))
     _run_ranks(task)
     metrics = RunFolder(task.config.output).read_metrics()
     assert metrics is not None

@@ -11,6 +11,7 @@ from xdeepfm.pipelines.evaluation.groups import GroupSpill
 from xdeepfm.pipelines.evaluation.metrics import Scores
 from xdeepfm.pipelines.evaluation.ranking import RankingMeans, by_group
 from xdeepfm.pipelines.evaluation.slices import NewIds, Slices
+from xdeepfm.pipelines.evaluation.tasks import TaskMetrics
 from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.training.data.loader import RankRows
@@ -63,19 +64,31 @@ class SplitMetrics:
         top_k: int | None = None,
         slices: Sequence[Slices] = (),
         new_ids: Sequence[NewIds] = (),
+        tasks: TaskMetrics | None = None,
     ) -> None:
         """`top_k` is None if the rows have no groups."""
         self.ranks, self.slices, self.new_ids = ranks, slices, new_ids
         self._fields: list[Slices | NewIds] = [*slices, *new_ids]
         self.scores = Scores()
         self.groups = GroupedMetrics(ranks, rows, top_k) if top_k else None
+        self.tasks = tasks if tasks and tasks.scores else None
+        ranked = tasks.binary_names() if tasks else []
+        self.task_groups = {name: GroupedMetrics(ranks, rows, top_k) for name in ranked if top_k}
 
-    def add(self, logits: Array, rows: RankRows) -> None:
+    def add(self, scores: Array, rows: RankRows) -> None:
+        """`scores` is (B, T)."""
         table, real = rows.table, rows.real
-        columns = logits[real], table["label"].to_numpy()[real], rows.weights()[real]
+        columns = scores[real, 0], table["label"].to_numpy()[real], rows.weights()[real]
         self.scores.add(*columns)
         if self.groups:
             self.groups.add(table["group"].to_numpy()[real], *columns)
+        if self.tasks:
+            labels = self.tasks.labels.matrix(table)[real]
+            measured = self.tasks.add(scores[real], labels, columns[2])
+            for name, groups in self.task_groups.items():
+                own = measured[name, False]
+                ids = table["group"].to_numpy()[real][own.kept]
+                groups.add(ids, own.scores, own.labels, own.weights)
         if self._fields and not real.all():
             table = table.filter(real)
         for field in self._fields:
@@ -83,12 +96,17 @@ class SplitMetrics:
 
     def result(self) -> Json:
         sliced = [scores for field in self._fields for scores in field.scores]
-        _merge_on_leader([self.scores, *sliced], self.ranks)
+        by_task = self.tasks.scores.values() if self.tasks else []
+        _merge_on_leader([self.scores, *sliced, *by_task], self.ranks)
         metrics = self.ranks.from_leader(self._merged_metrics)
+        for name, groups in self.task_groups.items():
+            metrics["tasks"][name] |= groups.metrics()
         return metrics | self.groups.metrics() if self.groups else metrics
 
     def _merged_metrics(self) -> Json:
         metrics = {**self.scores.metrics(), "calibration_curve": self.scores.calibration_curve()}
+        if self.tasks:
+            metrics["tasks"] = self.tasks.metrics()
         if self.slices:
             metrics["slices"] = {field.name: field.metrics() for field in self.slices}
         if self.new_ids:
@@ -96,7 +114,7 @@ class SplitMetrics:
         return metrics
 
 
-def _merge_on_leader(scores: list[Scores], ranks: Ranks) -> None:
+def _merge_on_leader(scores: list[Any], ranks: Ranks) -> None:
     """Two by two, so that no rank holds more than two ranks' scores."""
     distance = 1
     while distance < ranks.size:

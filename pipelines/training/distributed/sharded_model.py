@@ -11,6 +11,7 @@ from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 
 from xdeepfm.configs.schema import Train
 from xdeepfm.model.network import Network
+from xdeepfm.model.tasks import scores
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
 from xdeepfm.pipelines.artifacts.tensors import Parts
 from xdeepfm.pipelines.io.readers.records import Array
@@ -19,7 +20,8 @@ from xdeepfm.pipelines.training.data.batch import Batch, Batches
 from xdeepfm.pipelines.training.data.loader import RankRows
 from xdeepfm.pipelines.training.distributed import sharding
 from xdeepfm.pipelines.training.optim.optimizer import Optimizer
-from xdeepfm.pipelines.training.optim.tables import LocalTables, find_lookups
+from xdeepfm.pipelines.training.optim.rates import table_rates
+from xdeepfm.pipelines.training.optim.tables import LocalTables, find_lookups, table_settings
 
 
 class ShardedModel:
@@ -29,7 +31,8 @@ class ShardedModel:
         self.network, self.seed, self.ranks = network, seed, batches.ranks
         ranks, split = batches.ranks, batches.dataset.splits["train"]
         log_odds = math.log(split.positives / (split.rows - split.positives))
-        torch.nn.init.constant_(network.bias, log_odds)
+        others = [math.log(t.mean / (1 - t.mean)) if t.is_binary else 0 for t in network.tasks]
+        network.bias.detach().copy_(torch.tensor([log_odds, *others]))
 
         # Tables on the meta device, their fused optimisers, the plan, and then the shards.
         model = sharding.build_model(network, train, ranks.size)
@@ -44,10 +47,9 @@ class ShardedModel:
 
         rows_seen = progress.earlier_rows + split.rows
         tables = [
-            LocalTables(
-                name, group, lookup, getattr(train, group.optimizer), train.average, rows_seen
-            )
+            LocalTables(name, group, lookup, table_settings(train, group), rates, train.average)
             for name, group in network.groups.items()
+            for rates in [table_rates(name, group, train, batches.dataset, rows_seen)]
             for lookup in find_lookups(model.tables[name])
         ]
         self.optimizer = Optimizer(network, tables, train)
@@ -57,6 +59,7 @@ class ShardedModel:
         # own, needs no collective and gives the rows of a short last batch no more say than others.
         batch_weight = batches.mean_weight * min(train.batch_size, split.rows)
         model.head.loss_scale = ranks.size / batch_weight
+        model.head.shift = math.log(batches.dataset.data.keep_negatives)
         self.precision = precision.choose_precision(train.precision, ranks)
         model.head.trains_in_bfloat16 = self.precision == "bfloat16"
         self.fused = precision.choose_kernels(network, train, self.precision, ranks, progress.fused)
@@ -81,14 +84,19 @@ class ShardedModel:
             yield
         self.module.train()
 
-    def score_step(self, batches: Iterator[Batch]) -> tuple[Array, RankRows]:
-        """The logits of this rank's next rows."""
-        _, logits, batch = self._pipeline.progress(batches)
-        return logits.cpu().numpy(), batch.rows
+    def score_step(self, batches: Iterator[Batch], shift: float) -> tuple[Array, RankRows]:
+        """(B, T) scores of this rank's next rows, as model/tasks.py gives them."""
+        _, outputs, batch = self._pipeline.progress(batches)
+        return scores(outputs, self.network.tasks, shift).cpu().numpy(), batch.rows
 
     def parts(self) -> Parts:
         """This rank's part of every tensor that a checkpoint holds."""
         return self.optimizer.parts()
+
+    def count_weights(self) -> tuple[int, int]:
+        """In the towers, and in all ranks' tables."""
+        towers = sum(parameter.numel() for parameter in self.network.parameters())
+        return towers, sum(table["rows"] * table["width"] for table in self.placement)
 
     def clear_tables(self) -> None:
         for tables in self.optimizer.tables:

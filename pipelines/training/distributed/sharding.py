@@ -21,12 +21,13 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
 from xdeepfm.configs.errors import UserError
-from xdeepfm.configs.schema import TableOptimizer, Train
-from xdeepfm.model.network import Field, Network, TableGroup
+from xdeepfm.configs.schema import Train
+from xdeepfm.model.fields import Field, TableGroup
+from xdeepfm.model.network import Network
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
 from xdeepfm.pipelines.training.distributed.training_model import TrainingModel
 from xdeepfm.pipelines.training.memory import row_bytes
-from xdeepfm.pipelines.training.optim.tables import padding_scale
+from xdeepfm.pipelines.training.optim.tables import padding_scale, table_settings
 
 USABLE = 0.85  # of a device's memory; the towers and activations need the rest
 BLOCK = 4  # fused kernels take only widths that are multiples of this
@@ -36,6 +37,7 @@ _FUSED = {
     "ftrl": torch.optim.Adagrad,
     "rowwise_adagrad": RowWiseAdagrad,
     "sgd": torch.optim.SGD,
+    "adam": torch.optim.SGD,  # which only finds the gradient: see optim/tables.py
 }
 
 
@@ -62,10 +64,10 @@ def build_model(network: Network, train: Train, ranks: int) -> TrainingModel:
     padded = {name: padded_width(group, train, ranks) for name, group in network.groups.items()}
     model = TrainingModel(network, padded, float16=train.table_dtype == "float16")
     for name, group in network.groups.items():
-        settings: TableOptimizer = getattr(train, group.optimizer)
+        settings = table_settings(train, group)
         eps = settings.eps * padding_scale(settings, group.width, model.head.padded[name])
         options = {"lr": settings.lr}
-        if settings.optimizer != "sgd":
+        if settings.optimizer not in ("sgd", "adam"):
             options["eps"] = eps
         apply_optimizer_in_backward(
             _FUSED[settings.optimizer], model.tables[name].parameters(), options
@@ -109,6 +111,14 @@ def topology_of(ranks: Ranks) -> Topology:
     )
 
 
+def bag_sizes(group: TableGroup, members: list[Field], lengths: Mapping[str, float]) -> list[float]:
+    """The mean ids in each of a table's lookups. `lengths` has each field's."""
+    return [
+        lengths.get(member.name, 1) / (member.sequence if group.attends(member) else 1)
+        for member in group.lookups(members).values()
+    ]
+
+
 def make_plan(
     model: TrainingModel, train: Train, lengths: Mapping[str, float], topology: Topology
 ) -> ShardingPlan:
@@ -124,7 +134,7 @@ def make_plan(
             constraints[table] = ParameterConstraints(
                 sharding_types=[kind] if kind in plannable else plannable,
                 compute_kernels=["fused_uvm_caching"] if train.host_cache else ["fused", "dense"],
-                pooling_factors=[max(lengths.get(member.name, 1), 0.01) for member in members],
+                pooling_factors=[max(size, 0.01) for size in bag_sizes(group, members, lengths)],
                 is_weighted=True,
             )
             if kind != "auto" and kind not in plannable:

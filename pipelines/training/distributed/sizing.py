@@ -14,7 +14,7 @@ from xdeepfm.pipelines.artifacts.dataset import FieldInfo, StoredDataset
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.io.storage import Json
-from xdeepfm.pipelines.networks import build_network
+from xdeepfm.pipelines.networks import build_network, task_specs
 from xdeepfm.pipelines.resume.datasets import open_dataset
 from xdeepfm.pipelines.training.distributed import sharding
 from xdeepfm.pipelines.training.memory import format_bytes, row_bytes, table_bytes
@@ -65,7 +65,7 @@ def _fields(config: Config) -> tuple[dict[str, Feature], dict[str, FieldInfo]]:
 
 def describe(config: Config, cluster: Cluster) -> str:
     train, topology, (features, fields) = config.train, cluster.topology(), _fields(config)
-    network = build_network(config.model, features, fields)
+    network = build_network(config.model, features, fields, tasks=task_specs(config, {}))
     lengths = {name: info.values_per_row for name, info in fields.items()}
     model = sharding.build_model(network, train, cluster.gpus)
     try:
@@ -136,14 +136,15 @@ def _traffic(
     value_bytes = 4 if train.communication == "float32" else 2
     ids = vectors = replicated = 0.0
     for table in tables:
-        members, shards = network.groups[table["group"]].tables()[table["table"]], table["shards"]
+        group, shards = network.groups[table["group"]], table["shards"]
+        sizes = sharding.bag_sizes(group, group.tables()[table["table"]], lengths)
         if not shards:
             replicated += 4 * table["rows"] * (padded[table["group"]] + 1)
             continue
         copies = len(shards) if table["sharding"] == "column_wise" else 1
-        for member in members:  # an id and its weight take 12 bytes, and a bag's length 4
-            ids += 12 * lengths.get(member.name, 1) * copies + 4 * len(shards)
-        vectors += 2 * len(members) * sum(width for _, _, width in shards) * value_bytes
+        for size in sizes:  # an id and its weight take 12 bytes, and a bag's length 4
+            ids += 12 * size * copies + 4 * len(shards)
+        vectors += 2 * len(sizes) * sum(width for _, _, width in shards) * value_bytes
     away, rows = 1 - 1 / gpus, math.ceil(train.batch_size / gpus)
     return {
         "ids and their weights": rows * ids * away,

@@ -9,10 +9,12 @@ from torchrec.modules.embedding_configs import DataType, EmbeddingBagConfig
 from torchrec.modules.embedding_modules import EmbeddingBagCollection
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
-from xdeepfm.model.network import DENSE, Network, select_fields
+from xdeepfm.model import tasks
+from xdeepfm.model.fields import DENSE, select_fields
+from xdeepfm.model.network import Network
 from xdeepfm.pipelines.training.data.batch import Batch
 
-Output = tuple[Tensor, tuple[Tensor, Tensor, Batch]]  # the loss, and (loss, logits, batch)
+Output = tuple[Tensor, tuple[Tensor, Tensor, Batch]]  # the loss, and (main loss, outputs, batch)
 
 
 class Head(nn.Module):
@@ -21,7 +23,9 @@ class Head(nn.Module):
     def __init__(self, network: Network, padded: Mapping[str, int]) -> None:
         super().__init__()
         self.network, self.padded = network, dict(padded)
+        self.lookups = {name: list(group.lookups()) for name, group in network.groups.items()}
         self.loss_scale = 1.0
+        self.shift = 0.0  # undoes the down-sampling
         self.trains_in_bfloat16 = False
 
     def forward(self, pooled: dict[str, KeyedTensor], batch: Batch) -> Output:
@@ -29,16 +33,20 @@ class Head(nn.Module):
         for name, group in self.network.groups.items():
             # Sharded tables give their fields in an order that depends on the plan.
             order = {field: at for at, field in enumerate(pooled[name].keys())}
-            places = tuple(order[member.name] for member in group.fields)
+            places = tuple(order[lookup] for lookup in self.lookups[name])
             vectors = pooled[name].values().unflatten(1, (-1, self.padded[name]))
             inputs[name] = select_fields(vectors, places)[:, :, : group.width]
         in_bfloat16 = self.trains_in_bfloat16 and self.training
         with torch.autocast(batch.dense.device.type, torch.bfloat16, in_bfloat16):
-            logits = self.network(inputs).float()
+            outputs = self.network.outputs(inputs).float()
         loss = binary_cross_entropy_with_logits(
-            logits, batch.labels, batch.weights, reduction="sum"
+            outputs[:, 0], batch.labels, batch.weights, reduction="sum"
         )
-        return loss * self.loss_scale, (loss.detach(), logits.detach(), batch)
+        total = loss
+        if batch.tasks is not None:
+            predicted = tasks.scores(outputs, self.network.tasks, self.shift)[:, 1:]
+            total = loss + tasks.loss(predicted, batch.tasks[0], batch.tasks[1], self.network.tasks)
+        return total * self.loss_scale, (loss.detach(), outputs.detach(), batch)
 
 
 class TrainingModel(nn.Module):
@@ -54,7 +62,7 @@ class TrainingModel(nn.Module):
                     name=f"{name}_{number}",
                     num_embeddings=members[0].rows,
                     embedding_dim=padded[name],
-                    feature_names=[member.name for member in members],
+                    feature_names=list(group.lookups(members)),
                     data_type=DataType.FP16 if float16 else DataType.FP32,
                     init_fn=lambda weight: weight,  # each shard is filled once it exists
                 )

@@ -30,8 +30,10 @@ def randomise(name: str, part: Part, deviation: float, seed: int) -> None:
         part.tensor[low - first : high - first] = torch.from_numpy(values * np.float32(deviation))
 
 
-def copy_vectors(table: str, part: Part, blocks: Iterable[tuple[Array, Array]]) -> None:
-    """Each block is ids and their vectors."""
+def copy_vectors(
+    table: str, part: Part, blocks: Iterable[tuple[Array, Array]], first_id: int
+) -> None:
+    """Each block is ids and their vectors. Rows before `first_id` stay as they are."""
     (first, column), (rows, columns) = part.offsets, part.tensor.shape
     for ids, vectors in blocks:
         if vectors.shape[1] != part.size[1]:
@@ -40,6 +42,6 @@ def copy_vectors(table: str, part: Part, blocks: Iterable[tuple[Array, Array]]) 
                 f"{part.size[1]}."
             )
         places = ids - first
-        mine = (places >= 0) & (places < rows)
+        mine = (places >= 0) & (places < rows) & (ids >= first_id)
         values = torch.from_numpy(vectors[mine, column : column + columns])
         part.tensor[torch.from_numpy(places[mine]).long()] = values.to(part.tensor)

@@ -1,15 +1,15 @@
 """This rank's rows of the tables, and what is done to them around FBGEMM's fused step.
 
-FBGEMM ignores weight decay on CPUs and has no FTRL, and TorchRec gives data-parallel tables to
-the dense optimiser. Here every table gets the same update under any plan, at the cost of the
-rows that were looked up. docs/models.md has the formulas.
+FBGEMM ignores weight decay on CPUs, and has neither FTRL nor Adam there. TorchRec gives
+data-parallel tables to the dense optimiser. Here every table gets the same update under any plan,
+at the cost of the rows that were looked up. docs/models.md has the formulas.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -18,17 +18,26 @@ from torchrec.distributed.batched_embedding_kernel import (
     BatchedDenseEmbeddingBag,
 )
 
-from xdeepfm.configs.schema import TableOptimizer
-from xdeepfm.model.network import TableGroup
+from xdeepfm.configs.schema import TableOptimizer, Train
+from xdeepfm.model.fields import TableGroup
 from xdeepfm.pipelines.artifacts.tensors import BLOCK_VALUES, Part
+from xdeepfm.pipelines.training.optim.rates import Rates
+from xdeepfm.pipelines.training.optim.rows import distinct, nonzero_rows, take
 
-# A fixed prior on the weights counts for less in the mean loss as the rows grow.
-PRIOR = {"deep": 50.0, "wide": 10.0}
+BETAS = 0.9, 0.999  # Adam's
 
 
 def padding_scale(settings: TableOptimizer, width: int, padded: int) -> float:
     """Scales the rate and eps, since a row's mean squared gradient counts the padding's zeros."""
     return math.sqrt(width / padded) if settings.optimizer == "rowwise_adagrad" else 1.0
+
+
+def table_settings(train: Train, group: TableGroup) -> TableOptimizer:
+    """With the damping in `eps`. In the mean loss, a row's gradient is over the batch size."""
+    settings: TableOptimizer = getattr(train, group.optimizer)
+    if settings.optimizer != "adagrad":
+        return settings
+    return replace(settings, eps=settings.eps + settings.damping / train.batch_size, damping=0)
 
 
 def _as_one(tables: Sequence[Tensor]) -> Tensor:
@@ -48,12 +57,10 @@ class LocalTables:
         group: TableGroup,
         lookup: Any,
         settings: TableOptimizer,
+        rates: Mapping[str, Rates],
         average: float,
-        training_rows: int,
     ) -> None:
         self.name, self.group, self.settings = name, group, settings
-        default_l2 = min(1e-3, PRIOR[group.optimizer] / training_rows)
-        self.l2 = default_l2 if settings.l2 is None else settings.l2
         self.module, self.shards = lookup.emb_module, lookup.config.embedding_tables
         self.replicated = isinstance(lookup, BatchedDenseEmbeddingBag)
         self.weight = _as_one(self.module.split_embedding_weights())
@@ -61,8 +68,16 @@ class LocalTables:
         row_wise = settings.optimizer == "rowwise_adagrad"
         self._padding_scale = padding_scale(settings, group.width, width)
         self.eps = settings.eps * self._padding_scale
+        self._tables = [list(rates)[int(shard.name.rsplit("_", 1)[1])] for shard in self.shards]
+        self._rates = [rates[table] for table in self._tables]
+        self._has_l2 = any(own.l2 for own in rates.values())
+        self._is_adam = settings.optimizer == "adam"
+        # Whether the kernel's step is corrected afterwards, from a copy of the rows before it.
+        self._corrects = self._is_adam or any(own.frozen or own.scale != 1 for own in self._rates)
         self.state: dict[str, Tensor] = {"weight": self.weight}
-        if settings.optimizer != "sgd" and self.replicated:
+        if self._is_adam:
+            self.state["mean"], self.state["mean_squares"] = self.weight.new_zeros(2, rows, width)
+        elif settings.optimizer != "sgd" and self.replicated:
             self.state["squares"] = self.weight.new_zeros(rows, 1 if row_wise else width)
         elif settings.optimizer != "sgd":
             self.state["squares"] = _as_one(
@@ -72,7 +87,7 @@ class LocalTables:
             self.state["residual"] = torch.zeros_like(self.weight, dtype=torch.float32)
         elif average:  # an average of FTRL's weights would lose their zeros
             self.state["average"] = torch.zeros_like(self.weight, dtype=torch.float32)
-        if "average" in self.state or (self.l2 and settings.optimizer != "ftrl"):
+        if "average" in self.state or (self._has_l2 and settings.optimizer != "ftrl"):
             self.state["last_step"] = self.weight.new_zeros(rows, 1, dtype=torch.int32)
         self._per_row = {"last_step", "squares"} if row_wise else {"last_step"}
         self._power = 1 / average if average else 0.0
@@ -85,11 +100,17 @@ class LocalTables:
             for _ in shard.feature_names
         ]
         self._feature_starts = torch.tensor(starts, device=self.weight.device)
+        self._shard_starts = torch.tensor(self._starts, device=self.weight.device)
+        by_shard = [[own.scale, own.l2, own.frozen] for own in self._rates]
+        self._rates_by_shard = torch.tensor(by_shard, device=self.weight.device)
         self._rows: Tensor | None = None
+        self._before: Tensor | None = None
         self.step = self.averaged_to = self.earlier_steps = 0
         self.lr = settings.lr
-        if self.state.keys() - {"weight", "squares"}:
+        if self._corrects or self.state.keys() - {"weight", "squares"}:
             lookup.register_forward_pre_hook(self._note_rows)
+        if self._corrects and not self.replicated:
+            lookup.register_forward_hook(lambda *_: self._hold_rows(self._rows))
         # Otherwise FBGEMM finds the gradient of the ids' weights, which are data.
         unneeded = {"feature_requires_grad": self.weight.new_zeros(len(starts), dtype=torch.int32)}
         self.module.register_forward_pre_hook(
@@ -99,7 +120,11 @@ class LocalTables:
     def set_rate(self, scale: float) -> None:
         self.lr = self.settings.lr * scale * self._padding_scale
         if not self.replicated:
-            self.module.set_learning_rate(self.lr)
+            self.module.set_learning_rate(self._kernel_lr)
+
+    @property
+    def _kernel_lr(self) -> float:
+        return 1.0 if self._is_adam else self.lr
 
     def clear(self) -> None:
         """Zeroes the weights, padding included, before they are filled from outside."""
@@ -111,10 +136,8 @@ class LocalTables:
         """Each shard's weights and state, named and placed as in the whole, unpadded table."""
         if not self.replicated:
             self.module.flush()  # a GPU's cache of tables in host memory
-        tables = list(self.group.tables())
-        for start, shard in zip(self._starts, self.shards, strict=True):
+        for start, shard, table in zip(self._starts, self.shards, self._tables, strict=True):
             row, column = (0, 0) if self.replicated else shard.local_metadata.shard_offsets
-            table = tables[int(shard.name.rsplit("_", 1)[1])]
             for key, tensor in self.state.items():
                 width, offset = (1, 0) if key in self._per_row else (self.group.width, column)
                 view = tensor[start : start + shard.local_rows, : width - offset]
@@ -135,8 +158,17 @@ class LocalTables:
         if self.replicated:
             self._rows = rows
             return
-        self._rows = _distinct(rows, len(self.weight))
+        self._rows = distinct(rows, len(self.weight))
         self._extend_average(self._rows, self.step)  # the backward pass will change these rows
+
+    @torch.no_grad()
+    def _hold_rows(self, rows: Tensor | None) -> None:
+        """Once they have been looked up. Adam's are zeroed, so that plain SGD at a rate of 1 leaves
+        exactly minus the gradient in them. No gradient depends on them, so autograd is not told."""
+        if rows is not None:
+            self._before = take(self.weight, rows).float()
+            if self._is_adam:
+                self.weight.data.index_fill_(0, rows, 0)
 
     @torch.no_grad()
     def finish_step(self) -> None:
@@ -145,12 +177,14 @@ class LocalTables:
             if rows is not None:
                 seen = self.weight.new_zeros(len(self.weight)).index_fill_(0, rows, 1)
                 dist.all_reduce(seen)
-                rows = _nonzero_rows(seen)
+                rows = nonzero_rows(seen)
                 self._extend_average(rows, self.step)
+                if self._corrects:
+                    self._hold_rows(rows)
             self._replicated_step()
         self.step += 1
         if rows is not None:
-            self._regularise(rows)
+            self._finish_rows(rows)
 
     def _replicated_step(self) -> None:
         """What the fused kernel does in the backward pass."""
@@ -160,36 +194,58 @@ class LocalTables:
             row_wise = "squares" in self._per_row
             squares += grad.square().mean(1, keepdim=True) if row_wise else grad.square()
             grad = grad / (squares.sqrt() + self.eps)
-        self.weight.sub_(grad, alpha=self.lr)
+        self.weight.sub_(grad, alpha=self._kernel_lr)
 
-    def _regularise(self, rows: Tensor) -> None:
-        settings, state = self.settings, self.state
-        if self.l2 or "residual" in state:
-            weight = _take(self.weight, rows).float()
-            inverse_step: Tensor | float = 1 / self.lr  # one over each weight's step size
-            if "squares" in state:
-                inverse_step = _take(state["squares"], rows).sqrt_().add_(self.eps).div_(self.lr)
-            if "residual" in state:
-                z = _take(state["residual"], rows) - inverse_step * weight
-                weight = nn.functional.softshrink(-z, settings.l1) / (
-                    inverse_step + self.l2 * (self.earlier_steps + self.step)
-                )
-                state["residual"].index_copy_(0, rows, z + inverse_step * weight)
-            else:
-                missed = self.step - _take(state["last_step"], rows)
-                weight /= 1 + self.l2 * missed / inverse_step
-            self.weight.index_copy_(0, rows, weight.to(self.weight.dtype))
-        if "last_step" in state:
-            state["last_step"].index_fill_(0, rows, self.step)
+    def _finish_rows(self, rows: Tensor) -> None:
+        if self._corrects or self._has_l2 or "residual" in self.state:
+            self.weight.index_copy_(0, rows, self._updated(rows).to(self.weight.dtype))
+        if "last_step" in self.state:
+            self.state["last_step"].index_fill_(0, rows, self.step)
+
+    def _updated(self, rows: Tensor) -> Tensor:
+        """From the rows as the kernel's step left them."""
+        state, weight = self.state, take(self.weight, rows).float()
+        before, self._before = self._before, None
+        l2: Tensor | float = self._rates[0].l2
+        if before is not None or len(set(self._rates)) > 1:
+            shards = torch.bucketize(rows, self._shard_starts, right=True) - 1
+            scale, l2, frozen = self._rates_by_shard[shards].split(1, 1)
+
+        inverse_step: Tensor | float = 1 / self.lr  # one over each weight's step size
+        if "squares" in state:
+            inverse_step = take(state["squares"], rows).sqrt_().add_(self.eps).div_(self.lr)
+        if before is not None:
+            if self._is_adam:
+                mean, inverse_step = self._adam(rows, grad=-weight)
+                weight = before - mean / inverse_step
+            weight, inverse_step = before.lerp(weight, scale), inverse_step / scale
+
+        if "residual" in state:
+            z = take(state["residual"], rows) - inverse_step * weight
+            weight = nn.functional.softshrink(-z, self.settings.l1) / (
+                inverse_step + l2 * (self.earlier_steps + self.step)
+            )
+            state["residual"].index_copy_(0, rows, z + inverse_step * weight)
+        elif self._has_l2:
+            missed = self.step - take(state["last_step"], rows)
+            weight /= 1 + l2 * missed / inverse_step
+        return weight if before is None else torch.where(frozen > 0, before, weight)
+
+    def _adam(self, rows: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean gradient, and one over the step size. Only looked-up rows' means move."""
+        mean = take(self.state["mean"], rows).lerp_(grad, 1 - BETAS[0])
+        squares = take(self.state["mean_squares"], rows).lerp_(grad.square(), 1 - BETAS[1])
+        self.state["mean"].index_copy_(0, rows, mean)
+        self.state["mean_squares"].index_copy_(0, rows, squares)
+        first, second = (1 - beta ** (self.earlier_steps + self.step) for beta in BETAS)
+        return mean, squares.sqrt_().add_(self.eps).mul_(first / (self.lr * second**0.5))
 
     def _extend_average(self, rows: Tensor, step: int) -> None:
         """Brings rows' averages up to a step. Their weights have not changed since `last_step`."""
         if "average" in self.state and step:
-            covered = (_take(self.state["last_step"], rows) - 1).clamp_(min=self.averaged_to)
+            covered = (take(self.state["last_step"], rows) - 1).clamp_(min=self.averaged_to)
             kept = (covered / step) ** self._power
-            average = (
-                _take(self.weight, rows).float().lerp_(_take(self.state["average"], rows), kept)
-            )
+            average = take(self.weight, rows).float().lerp_(take(self.state["average"], rows), kept)
             self.state["average"].index_copy_(0, rows, average)
 
     @torch.no_grad()
@@ -209,29 +265,6 @@ class LocalTables:
             weight.copy_(average)
             average.copy_(held)
         self.averaged_to = self.step
-
-
-def _take(table: Tensor, rows: Tensor) -> Tensor:
-    """On a CPU, NumPy gathers from a table that is larger than the cache up to thrice as fast."""
-    if not table.is_cpu:
-        return table.index_select(0, rows)
-    return torch.from_numpy(table.numpy().take(rows.numpy(), 0))
-
-
-def _distinct(rows: Tensor, count: int) -> Tensor:
-    """Every update here gives a row's duplicates one value, so a GPU need not stop to drop them."""
-    if not rows.is_cpu:
-        return rows
-    if count > 32 * len(rows):
-        return torch.from_numpy(np.sort(rows.numpy())).unique_consecutive()
-    return torch.zeros(count, dtype=torch.bool).index_fill_(0, rows, True).nonzero()[:, 0]
-
-
-def _nonzero_rows(seen: Tensor) -> Tensor:
-    """The rows that are not zero. A GPU would wait for their count, so it repeats one instead."""
-    if seen.is_cpu:
-        return seen.nonzero()[:, 0]
-    return torch.where(seen > 0, torch.arange(len(seen), device=seen.device), seen.argmax())
 
 
 def find_lookups(sharded: nn.Module) -> list[Any]:

@@ -1,0 +1,100 @@
+"""A network's fields, the tables behind them, and the tensors in which it is given them."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+# By group, (B, lookups, width) as a network is given them, or (B, fields, width) as its towers are.
+Inputs = Mapping[str, Tensor]
+# Also among the inputs, (B, values): the standardised numeric fields, then the vectors, and then
+# each sequence's length.
+DENSE = "dense"
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    table: str  # fields with the same table share a vocabulary
+    rows: int  # 0 if it has no ids, and so no table
+    numeric: bool = False  # it has a dense value
+    continuous: bool = False  # and its vector is only that value times one embedding
+    cross: bool = False
+    projected: int = 0  # the length of a vector of numbers, whose projection is added to its row
+    sequence: int = 0  # the places of a history, which is pooled by attention to `target`
+    target: str | None = None
+
+
+def place_names(sequence: str, length: int) -> list[str]:
+    """TorchRec cannot share a table between pooled and sequence collections. So each place of a
+    history is looked up as a bag of one id, or of none."""
+    return [f"{sequence}\t{place}" for place in range(length)]
+
+
+@dataclass
+class TableGroup:
+    """Tables of one width and one optimiser. The network is given only their output."""
+
+    width: int
+    optimizer: str  # "wide" or "deep": a section of `train`
+    shared: bool = False  # whether fields that share a vocabulary share their vectors too
+    fields: list[Field] = field(default_factory=list)
+
+    def tables(self) -> dict[str, list[Field]]:
+        tables: dict[str, list[Field]] = {}
+        for member in self.fields:
+            tables.setdefault(member.table if self.shared else member.name, []).append(member)
+        return tables
+
+    def attends(self, member: Field) -> bool:
+        """First-order weights have nothing to attend with, so they take a history's mean."""
+        return bool(member.sequence) and self.optimizer == "deep"
+
+    def lookups(self, members: Sequence[Field] | None = None) -> dict[str, Field]:
+        """The bags that are looked up for these fields, or for all. Each comes with its field."""
+        found: dict[str, Field] = {}
+        for member in self.fields if members is None else members:
+            places = place_names(member.name, member.sequence) if self.attends(member) else []
+            found |= dict.fromkeys(places or [member.name], member)
+        return found
+
+
+@dataclass(frozen=True)
+class InputLayout:
+    """What a network reads of an encoded row."""
+
+    bags: list[str]
+    sequences: dict[str, int]  # each one's places
+    dense_widths: dict[str, int]  # in the order of DENSE
+
+
+@functools.cache
+def _index(places: tuple[int, ...], device: torch.device) -> Tensor:
+    """Kept on the device, since a copy from the host would make a GPU wait."""
+    with torch.inference_mode(False):
+        return torch.tensor(places, dtype=torch.long, device=device)
+
+
+def select_fields(x: Tensor, places: Sequence[int]) -> Tensor:
+    if list(places) == list(range(x.shape[1])):
+        return x
+    if torch.compiler.is_compiling():
+        return x[:, list(places)]
+    return x.index_select(1, _index(tuple(places), x.device))
+
+
+@dataclass(frozen=True)
+class View:
+    """A tower's fields among those of a group."""
+
+    group: str
+    places: list[int]
+    width: int = 1
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __call__(self, inputs: Inputs) -> Tensor:
+        return select_fields(inputs[self.group], self.places)

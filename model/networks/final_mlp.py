@@ -1,0 +1,49 @@
+"""FinalMLP (Mao et al., AAAI 2023): two MLPs over gated embeddings, fused bilinearly."""
+
+import torch
+from torch import nn
+
+from xdeepfm.configs.schema import Dnn, Model, Tower
+from xdeepfm.model.fields import Inputs
+from xdeepfm.model.heads import Towers
+from xdeepfm.model.layers.gemm import Linear
+from xdeepfm.model.layers.hidden import Hidden
+from xdeepfm.model.layers.mlp import MLP, Layers
+from xdeepfm.model.network import Network
+
+
+class Stream(nn.Module):
+    """MLP(2 sigmoid(gate(context)) * e). With no features for a context, that is learned."""
+
+    def __init__(self, network: Network, config: Dnn, context: list[str], gate: list[int]) -> None:
+        super().__init__()
+        self.vectors = network.embeddings(network.choose(config))
+        self.context = network.embeddings(network.choose(Tower(context)) if context else [])
+        self.learned = None if context else nn.Parameter(torch.randn(1, network.dim) * 0.01)
+        inputs, width = max(1, len(context)) * network.dim, len(self.vectors) * network.dim
+        self.gate = nn.Sequential(
+            Layers(inputs, Dnn(layers=gate, activation=config.activation, dropout=0)),
+            Linear([inputs, *gate][-1], width),
+        )
+        self.mlp = MLP(width, config)
+
+    def forward(self, inputs: Inputs) -> Hidden:
+        context = self.context(inputs).flatten(1) if self.learned is None else self.learned
+        return self.mlp(2 * self.gate(context).sigmoid() * self.vectors(inputs).flatten(1))
+
+
+class FinalMLP(Network):
+    def build(self, config: Model) -> None:
+        fusion = config.fusion
+        self.first = Stream(self, config.dnn, fusion.context, fusion.gate)
+        self.second = Stream(self, config.second_dnn, fusion.second_context, fusion.gate)
+        rows, columns = (
+            each.layers[-1] // fusion.heads for each in (config.dnn, config.second_dnn)
+        )
+        self.w = nn.Parameter(torch.zeros(fusion.heads, rows, columns))
+
+    def towers(self, inputs: Inputs) -> Towers:
+        first, second = self.first(inputs), self.second(inputs)
+        parts = first.vector().unflatten(1, (len(self.w), -1)).transpose(0, 1)  # (heads, B, rows)
+        products = (parts @ self.w).transpose(0, 1).flatten(1) * second.vector()
+        return {"first": first, "second": second, "fusion": Hidden(products)}

@@ -1,0 +1,93 @@
+"""The labels of the tasks besides the main one, and how much each row counts for each of them."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pyarrow as pa
+
+from xdeepfm.configs.schema import Data, Task
+from xdeepfm.configs.tasks import conditions
+from xdeepfm.pipelines.artifacts.dataset import TaskInfo
+from xdeepfm.pipelines.features.cells import Source
+from xdeepfm.pipelines.features.labels import check_binary, to_optional_labels
+from xdeepfm.pipelines.features.numbers import to_numbers
+from xdeepfm.pipelines.io.readers.records import Array, Records
+
+TASK = "task"  # a shard's column is `task:NAME`
+MAX_LABEL = 1e15
+
+
+@dataclass
+class TaskNotes:
+    """What reading a task's labels found, besides them."""
+
+    negatives: Counter[str] = field(default_factory=Counter)
+    without_condition: int = 0  # rows in which it happened although its condition did not
+
+
+class TaskLabels:
+    def __init__(self, tasks: Mapping[str, Task], data: Data) -> None:
+        self.tasks, self.data = tasks, data
+        self.conditions = conditions(tasks, data.label)
+
+    def read(
+        self, records: Records, data: Data, main: Array
+    ) -> tuple[dict[str, Array], dict[str, TaskNotes]]:
+        """The stored columns, with NaN for a missing label. `data` says how the input is spelt.
+
+        Where a task's condition did not happen, neither did the task, whatever its cell says.
+        """
+        labels, notes = [main.astype(np.float32)], {}
+        for name, task in self.tasks.items():
+            reading = self._reading(name, data)
+            cells, notes[name] = records.columns[reading.label], TaskNotes()
+            source = Source(reading.label, reading, records.problems)
+            if task.is_binary:
+                own, notes[name].negatives = to_optional_labels(cells, source, f"tasks.{name}")
+            else:
+                own = to_numbers(cells, source)
+                source.reject(np.abs(own) > MAX_LABEL, f"a label beyond {MAX_LABEL:g}")
+                own = own.clip(-MAX_LABEL, MAX_LABEL)
+            if (given := self.conditions[name]) is not None:
+                first = labels[given]
+                notes[name].without_condition = int(((first == 0) & (np.abs(own) > 0)).sum())
+                own = np.where(first == 1, own, first)
+            labels.append(own.astype(np.float32))
+        return dict(zip((f"{TASK}:{name}" for name in self.tasks), labels[1:], strict=True)), notes
+
+    def check_binary(self, name: str, negatives: Counter[str]) -> None:
+        check_binary(negatives, self._reading(name, self.data), f"tasks.{name}")
+
+    def matrix(self, rows: Mapping[str, Array] | pa.RecordBatch) -> Array:
+        """(B, T) labels, the main task's first."""
+        names = ["label", *(f"{TASK}:{name}" for name in self.tasks)]
+        return np.stack([np.asarray(rows[name], np.float32) for name in names], 1)
+
+    def reached(self, name: str, labels: Array) -> Array:
+        """The rows in which a task's condition happened, or all if it has none."""
+        given = self.conditions[name]
+        return np.ones(len(labels), bool) if given is None else labels[:, given] == 1
+
+    def weights(self, labels: Array, infos: Mapping[str, TaskInfo]) -> Array:
+        """(B, T), by which each row's own weight is multiplied. A missing label has none.
+
+        A conditional task can lack its label only where its condition happened. The other rows
+        are thinned alike, or the outcome would seem rarer than it is.
+        """
+        weights = (~np.isnan(labels)).astype(np.float32)
+        for place, (name, given) in enumerate(self.conditions.items(), 1):
+            if given is not None:
+                thinned = np.where(labels[:, given] == 0, infos[name].labelled_share, 1)
+                weights[:, place] *= weights[:, given] * thinned
+        return weights
+
+    def unsampled(self, labels: Array) -> Array:
+        """(B,): how many rows of the log each training row stands for."""
+        return np.where(labels[:, 0] == 0, np.float32(1 / self.data.keep_negatives), np.float32(1))
+
+    def _reading(self, name: str, data: Data) -> Data:
+        task = self.tasks[name]
+        spellings = {key: getattr(task, key) for key in ("positive", "negative", "threshold")}
+        return replace(data, label=task.label or name, **spellings)
