@@ -26,7 +26,7 @@ _NARROW = ("model.dim=4",)  # a field-aware table holds a vector for every other
 _NARROW_AND_LARGE = (*_NARROW, "train.deep.init=0.1")
 # With no other tower to carry them, first-order weights must go far, and under little L2. The
 # damping then holds back the rare ids, and validation decides when to stop.
-_LINEAR = ("train.wide={lr: 0.7, prior: 0.3, damping: 10}", "train.epochs=40")
+_LINEAR = ("train.wide={lr: 1.5, prior: 0.1, damping: 20}", "train.epochs=40")
 _FTRL_AND_ADAGRAD = (
     "train.wide.optimizer=ftrl",
     "train.deep.optimizer=adagrad",
