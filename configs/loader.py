@@ -56,7 +56,6 @@ def read_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     for at, layer in enumerate(layers):
         if chosen := (layer.get("model") or {}).get("name"):
             name, chosen_at = str(chosen), min(at, len(files))
-    model_defaults = [conform(parse_override(text)) for text in model_spec(name).defaults]
     given = []
     for at, layer in enumerate(layers):
         # Options for the model that a file chose do not stand in the way of `model.name=other`.
@@ -67,7 +66,7 @@ def read_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
             given.append(_section_for(name, by_model[at]))
 
     _drop_replaced_split(given)
-    config = build_config(*model_defaults, *given)
+    config = build_config(*_model_defaults(name, given), *given)
     if can_be_checked(name):  # stored in full, so that a run outlives a change of their defaults
         options = read_options(import_class(name), config.model.options)
         config.model.options = dataclasses.asdict(options)
@@ -76,6 +75,13 @@ def read_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
         path: value for path, value in key_paths(dataclasses.asdict(config)) if path not in set_keys
     }
     return config
+
+
+def _model_defaults(name: str, given: list[Tree]) -> list[Tree]:
+    spec = model_spec(name)
+    if any(key in spec.tuned_for for layer in given for key, _ in leaves(layer)):
+        return []
+    return [conform(parse_override(text)) for text in spec.defaults]
 
 
 def build_config(*layers: Tree) -> Config:

@@ -10,6 +10,7 @@ class ModelSpec:
     network: str  # `file.Class` in model/networks
     towers: str  # the keys under `model` that it takes, with spaces between them
     defaults: tuple[str, ...] = ()  # overrides of the schema's defaults
+    tuned_for: tuple[str, ...] = ()  # keys that, if the config sets one, void those defaults
     embeddings: bool = True  # whether it takes `dim` and `embedding_dropout` too
     hidden: bool = True  # whether a tower has a hidden vector, for experts to read
     needs_trees: bool = False  # whether Spark fits boosted trees for it
@@ -27,6 +28,7 @@ _NARROW_AND_LARGE = (*_NARROW, "train.deep.init=0.1")
 # With no other tower to carry them, first-order weights must go far, and under little L2. The
 # damping then holds back the rare ids, and validation decides when to stop.
 _LINEAR = ("train.wide={lr: 1.5, prior: 0.1, damping: 20}", "train.epochs=40")
+_LINEAR_STEP = ("train.wide.lr", "train.wide.optimizer")
 _FTRL_AND_ADAGRAD = (
     "train.wide.optimizer=ftrl",
     "train.deep.optimizer=adagrad",
@@ -35,9 +37,15 @@ _FTRL_AND_ADAGRAD = (
 )
 
 MODELS = {
-    "lr": ModelSpec("lr.LR", "linear", _LINEAR, embeddings=False, hidden=False),
+    "lr": ModelSpec("lr.LR", "linear", _LINEAR, _LINEAR_STEP, embeddings=False, hidden=False),
     "gbdt_lr": ModelSpec(
-        "gbdt_lr.GBDTLR", "linear trees", _LINEAR, embeddings=False, hidden=False, needs_trees=True
+        "gbdt_lr.GBDTLR",
+        "linear trees",
+        _LINEAR,
+        _LINEAR_STEP,
+        embeddings=False,
+        hidden=False,
+        needs_trees=True,
     ),
     "fm": ModelSpec("fm.FM", "linear fm", hidden=False),
     "ffm": ModelSpec("ffm.FFM", "linear fm", _NARROW, hidden=False),

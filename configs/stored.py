@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from xdeepfm.configs.loader import off_defaults
+from xdeepfm.configs.models import is_own_model
 from xdeepfm.configs.schema import Aggregate, Config, Data, Feature, Join, Split, Task
 from xdeepfm.configs.syntax import KeyPath, Tree, key_paths, leaves
 
@@ -77,7 +78,8 @@ def with_stored_values(config: Config, stored: Tree) -> tuple[Config, list[str]]
     for path, value in key_paths(stored):
         # A program may have assigned to the key since the config was loaded.
         is_unset = path in config.unset and now.get(path) == config.unset[path]
-        if is_unset and path in now and now[path] != value:
+        names_code = path == ("model", "name") and is_own_model(value)  # only the user may
+        if is_unset and not names_code and path in now and now[path] != value:
             _assign(result, path, value)
             moved.append(f"{'.'.join(path)}={json.dumps(value)}")
     return result, moved
@@ -87,7 +89,10 @@ def _assign(config: Config, path: KeyPath, value: Any) -> None:
     section: Any = config
     for name in path[:-1]:
         section = section[name] if isinstance(section, dict) else getattr(section, name)
-    setattr(section, path[-1], value)
+    if isinstance(section, dict):
+        section[path[-1]] = value
+    else:
+        setattr(section, path[-1], value)
 
 
 def _merged(defaults: Tree, tree: Tree) -> Tree:

@@ -8,6 +8,7 @@ from pyspark.sql import DataFrame, SparkSession
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Config, Data
+from xdeepfm.configs.tasks import label_columns
 from xdeepfm.pipelines.artifacts import staged
 from xdeepfm.pipelines.artifacts.dataset import DATAFRAME, SPLITS, StoredDataset
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
@@ -103,7 +104,8 @@ def hashed_rows(
     needed = needed_columns(data, encoder, given) | data.lookup_columns()
     required = needed.keys() - data.aggregates.keys()
     if data.joins or only_lookups:  # any other may be a side table's, or not be needed
-        required &= {data.time} if only_lookups else role_columns(data).keys()
+        own = role_columns(data) | label_columns(config.tasks)
+        required &= {data.time} if only_lookups else own.keys()
     optional = frozenset({*also, *data.ids, *needed} - required)
     wanted = Wanted(dict.fromkeys(optional, "") | needed, data.label, optional)
     with contextlib.ExitStack() as stack:

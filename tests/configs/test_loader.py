@@ -174,3 +174,12 @@ def test_every_key_has_a_meaning_for_artefacts_that_lack_it():
 def test_the_reference_is_up_to_date():
     reference = runpy.run_path(str(ROOT / "docs/reference.py"))["reference"]
     assert (ROOT / "docs/config.md").read_text() == reference(), "run `make docs`"
+
+
+def test_a_rate_of_ones_own_is_not_mixed_with_the_defaults_that_were_tuned_for_another():
+    usual, own = (
+        load_config("demo", ["model.name=lr", *words]).train.wide
+        for words in ([], ["train.wide.lr=0.05"])
+    )
+    assert (usual.lr, usual.damping) == (1.5, 20)
+    assert (own.lr, own.damping, own.prior) == (0.05, 0, 10)

@@ -59,6 +59,21 @@ def test_an_edited_class_is_refused_by_name(module, outcomes, one_rank):
         xdeepfm.Scorer("run", allow=OWN_MODEL)
 
 
+def test_a_run_keeps_its_options_but_never_names_the_class_itself(module, outcomes, one_rank):
+    words = ["output=run", "train.epochs=1"]
+    stages.train(load_config(outcomes.config, [NAMED, *words]), one_rank)
+    module.write_text(module.read_text().replace("option(8,", "option(12,"))
+    del sys.modules["my_models"]
+    with pytest.raises(UserError, match=r'model\.name is "my_models:GatedDNN" there'):
+        xdeepfm.export(load_config(outcomes.config, words))
+    assert "my_models" not in sys.modules
+    config = load_config(outcomes.config, [NAMED, *words])
+    assert config.model.options == {"units": 12}
+    xdeepfm.export(config)
+    scorer = xdeepfm.Scorer("run", allow=sys.modules["my_models"].GatedDNN)
+    assert 0 < scorer.score([{"user": "u1", "item": "i1", "history": None}])[0] < 1
+
+
 def test_retraining_starts_warm_and_gates_every_task(module, spark, one_rank, tmp_path):
     def day(number, *words):
         rows = outcome_rows(5000, number, first_item=number)

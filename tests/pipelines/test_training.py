@@ -88,6 +88,7 @@ def test_table_updates_match_a_step_by_step_reference(clicks, one_rank, optimize
         "optimizer": optimizer,
         "lr": 0.5,
         "l2": 0.002,
+        "damping": 2,
         "l1": 0.01 * (optimizer == "ftrl"),
         "eps": 1e-8 if optimizer == "sgd" else 0.01,
     }
