@@ -75,7 +75,7 @@ def curves(rows: list[Json], keys: list[str]) -> dict[str, Curve]:
 
 
 def _factors(row: Json, keys: list[str]) -> dict[str, str]:
-    factors = {}
+    factors: dict[str, str] = {}
     for key in filter(row.get, keys):
         if layers := re.fullmatch(r"\[(\d+)(,\1)*\]", row[key]):
             factors |= {f"{key}: depth": str(row[key].count(",") + 1), f"{key}: width": layers[1]}
@@ -105,7 +105,8 @@ def plot_factors(url: str, rows: list[Json], keys: list[str], monitor: str) -> N
         _draw(axes, curve, "auc" if monitor == "logloss" else monitor, BLUE, "o-")
         _draw(axes.twinx(), curve, "logloss", ORANGE, "s--")
         labels = [textwrap.shorten(value, 24, placeholder="") or value[:24] for value in curve]
-        turned = {"rotation": 35, "ha": "right"} if len(labels) * max(map(len, labels)) > 36 else {}
+        is_crowded = len(labels) * max(map(len, labels)) > 36
+        turned: Json = {"rotation": 35, "ha": "right"} if is_crowded else {}
         axes.set_xticks(range(len(curve)), labels, parse_math=False, **turned)
         axes.set_xlabel(factor, parse_math=False)
         axes.grid(alpha=0.3)
