@@ -66,7 +66,10 @@ def read_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
             given.append(_section_for(name, by_model[at]))
 
     _drop_replaced_split(given)
-    config = build_config(*_model_defaults(name, given), *given)
+    defaults = _model_defaults(name, given)
+    config = build_config(*defaults, *given)
+    if defaults and config.features and (summed_rate := model_spec(name).summed_rate):
+        config.train.wide.lr = min(config.train.wide.lr, summed_rate / len(config.features))
     if can_be_checked(name):  # stored in full, so that a run outlives a change of their defaults
         options = read_options(import_class(name), config.model.options)
         config.model.options = dataclasses.asdict(options)

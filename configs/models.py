@@ -11,6 +11,7 @@ class ModelSpec:
     towers: str  # the keys under `model` that it takes, with spaces between them
     defaults: tuple[str, ...] = ()  # overrides of the schema's defaults
     tuned_for: tuple[str, ...] = ()  # keys that, if the config sets one, void those defaults
+    summed_rate: float | None = None  # the most that those give `train.wide.lr` over all features
     embeddings: bool = True  # whether it takes `dim` and `embedding_dropout` too
     hidden: bool = True  # whether a tower has a hidden vector, for experts to read
     needs_trees: bool = False  # whether Spark fits boosted trees for it
@@ -29,6 +30,8 @@ _NARROW_AND_LARGE = (*_NARROW, "train.deep.init=0.1")
 # damping then holds back the rare ids, and validation decides when to stop.
 _LINEAR = ("train.wide={lr: 1.5, prior: 0.1, damping: 20}", "train.epochs=40")
 _LINEAR_STEP = ("train.wide.lr", "train.wide.optimizer")
+# All features' weights step at once, so with many the logit would overshoot.
+_LINEAR_RATE = 15.0
 _FTRL_AND_ADAGRAD = (
     "train.wide.optimizer=ftrl",
     "train.deep.optimizer=adagrad",
@@ -37,12 +40,15 @@ _FTRL_AND_ADAGRAD = (
 )
 
 MODELS = {
-    "lr": ModelSpec("lr.LR", "linear", _LINEAR, _LINEAR_STEP, embeddings=False, hidden=False),
+    "lr": ModelSpec(
+        "lr.LR", "linear", _LINEAR, _LINEAR_STEP, _LINEAR_RATE, embeddings=False, hidden=False
+    ),
     "gbdt_lr": ModelSpec(
         "gbdt_lr.GBDTLR",
         "linear trees",
         _LINEAR,
         _LINEAR_STEP,
+        _LINEAR_RATE,
         embeddings=False,
         hidden=False,
         needs_trees=True,

@@ -7,7 +7,7 @@ data:
 tasks:
   never_married:
     label: V8
-    weight: 2
+    weight: 0.5  # it is learned sooner than income, and would overfit first
     positive: Never married
     negative: [Divorced, Married-A F spouse present, Married-civilian spouse present,
                Married-spouse absent, Separated, Widowed]

@@ -53,5 +53,5 @@ train:
   wide: {lr: 0.02, l2: 0.0001}
 by_model:  # the linear models keep their own defaults
   lr: &linear
-    train: {epochs: 40, patience: 3, wide: {lr: 1.5, l2: null, prior: 0.1, damping: 20}}
+    train: {epochs: 40, patience: 3, wide: {lr: 0.385, l2: null, prior: 0.1, damping: 20}}
   gbdt_lr: *linear

@@ -181,5 +181,13 @@ def test_a_rate_of_ones_own_is_not_mixed_with_the_defaults_that_were_tuned_for_a
         load_config("demo", ["model.name=lr", *words]).train.wide
         for words in ([], ["train.wide.lr=0.05"])
     )
-    assert (usual.lr, usual.damping) == (1.5, 20)
+    assert usual.lr > 1 and usual.damping == 20
     assert (own.lr, own.damping, own.prior) == (0.05, 0, 10)
+
+
+def test_a_linear_model_of_many_features_takes_smaller_steps():
+    def rate(count):
+        features = {f"f{number}": {} for number in range(count)}
+        return load_config({"features": features, "model": {"name": "lr"}}).train.wide.lr
+
+    assert [rate(3), rate(10), rate(60)] == [1.5, 1.5, 0.25]

@@ -242,8 +242,11 @@ def test_part_of_a_grid_trains_nothing_again_and_the_table_keeps_all(clicks, tmp
     found = {
         (row["model.name"], row["train.wide.lr"]) for row in read_csv(tmp_path / "results.csv")
     }
-    default = str(load_config(clicks.config).train.wide.lr)
-    assert found == {("lr", default), ("fm", default), ("lr", "0.5")}
+    defaults = {
+        (name, str(load_config(clicks.config, [f"model.name={name}"]).train.wide.lr))
+        for name in ("lr", "fm")
+    }
+    assert found == {*defaults, ("lr", "0.5")}
 
 
 def test_plan_places_the_tables_or_says_why_not(capfd):

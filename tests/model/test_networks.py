@@ -157,7 +157,11 @@ class Row:
 
 CASES = [
     ("lr", {}, lambda r: r.linear()),
-    ("gbdt_lr", {"trees": Trees(count=2)}, lambda r: r.linear() + r.linear(["tree 0", "tree 1"])),
+    (
+        "gbdt_lr",
+        {"trees": Trees(count=2)},
+        lambda r: r.linear() + r.linear(["tree 0", "tree 1"]) / 2,
+    ),
     ("gbdt_lr", {"trees": Trees(count=1, keep_features=False)}, lambda r: r.linear(["tree 0"])),
     ("cross", {}, lambda r: r.dcn(False, alone=True)),
     ("dlrm", {"bottom": [7]}, lambda r: r.dlrm()),

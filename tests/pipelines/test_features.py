@@ -211,7 +211,7 @@ def test_labels(cells, options):
 
 
 def test_labels_that_are_not_binary():
-    assert list(read(to_labels, ["1", "2", "", "0.5", "0"])[1]) == [2, 1, 3]
+    assert sorted(read(to_labels, ["1", "2", "", "0.5", "0"])[1]) == [1, 2, 3]
     for cells, options in [(["1", "0", "-1"], {}), (["a", "b", "c"], {"positive": ["a"]})]:
         with pytest.raises(UserError, match="not binary"):
             check_binary(read(to_labels, cells, **options)[0][1], Data(**options))

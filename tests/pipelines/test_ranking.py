@@ -16,7 +16,7 @@ from xdeepfm.pipelines.evaluation.comparison import Comparison
 from xdeepfm.pipelines.evaluation.ranking import by_group
 from xdeepfm.pipelines.features.bags import MISSING, UNKNOWN
 from xdeepfm.pipelines.retraining.gate import compare
-from xdeepfm.pipelines.sweeps.table import summarise
+from xdeepfm.pipelines.sweeps.table import Result, summarise
 from xdeepfm.pipelines.training.data.hiding import hidden
 
 slates = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 1)), min_size=1, max_size=5)
@@ -68,7 +68,11 @@ def test_the_gate_can_refuse_a_model_that_only_ranks_worse():
 
 def test_a_sweep_ranks_by_the_metric_that_is_followed():
     results = [
-        ({"model.dim": dim}, {"valid": {"auc": auc, "logloss": 1 - auc, "ndcg": ndcg}})
+        Result(
+            {"model.dim": dim},
+            {"valid": {"auc": auc, "logloss": 1 - auc, "ndcg": ndcg}, "best_epoch": 1},
+            folder=dim,
+        )
         for dim, auc, ndcg in (("4", 0.8, 0.3), ("8", 0.7, 0.4))
     ]
     assert [row["model.dim"] for row in summarise(results, "ndcg")] == ["8", "4"]
