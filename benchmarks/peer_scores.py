@@ -55,7 +55,7 @@ class DataSet:
     bags: list[str] = field(default_factory=list)
 
     def part(self, values: Any, split: str) -> Any:
-        return values[(self.rows["split"] == split).to_numpy()]
+        return values[(self.rows["split"] == split).to_numpy(copy=True)]
 
     def labels(self, split: str) -> np.ndarray:
         return self.part(self.rows["label"], split).to_numpy(int)
