@@ -5,12 +5,13 @@
 """
 
 import argparse
+import contextlib
 import os
 import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -40,8 +41,25 @@ from xdeepfm.pipelines.training.distributed.ranks import Ranks, join_ranks
 DATES = [shifted("2026-03-01", day) for day in range(8)]
 WINDOWS = (1, 3)  # the default, and one that trains on a day more than once
 GENERATED = ["data.generate=null", "data.valid=null", "data.test=null"]
-UNCHECKED = ["retrain.checks={least_size: 0, label_change: 99, unknown_rise: 1, least_skill: 0}"]
+UNCHECKED = [
+    "retrain.checks={least_size: 0, label_change: 99, unknown_rise: 1, least_skill: 0, "
+    "missing_rise: 1, repeat_rise: 1, unit_change: null}"
+]
 UNGATED = ["retrain.gate={auc: 1, logloss: 9, calibration: 9}"]
+
+
+@contextlib.contextmanager
+def in_one_process(spark: Spark | None = None) -> Iterator[tuple[Path, Ranks]]:
+    """A temporary folder, with Spark running and this process as the one rank."""
+    place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+    os.environ.update(place, MASTER_ADDR="127.0.0.1", MASTER_PORT="0", GLOO_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
+    with (
+        tempfile.TemporaryDirectory() as name,
+        spark_session(spark or Spark()),
+        join_ranks(Train(device="cpu")) as ranks,
+    ):
+        yield Path(name), ranks
 
 
 def write_day(folder: Path, day: int, rows: int, shuffled: bool = False) -> None:
@@ -186,25 +204,11 @@ def main() -> None:
     parser.add_argument("folder", type=Path, nargs="?")
     parser.add_argument("--plot", type=Path, default=Path("docs/replay.png"))
     arguments = parser.parse_args()
-    os.environ.update(
-        RANK="0",
-        LOCAL_RANK="0",
-        WORLD_SIZE="1",
-        LOCAL_WORLD_SIZE="1",
-        MASTER_ADDR="127.0.0.1",
-        MASTER_PORT="0",
-        GLOO_SOCKET_IFNAME="lo",
-    )
-    torch.set_num_threads(1)
-    with (
-        tempfile.TemporaryDirectory() as name,
-        spark_session(Spark()),
-        join_ranks(Train()) as ranks,
-    ):
+    with in_one_process() as (folder, ranks):
         if arguments.data == "generated":
-            passed = generated(Path(name), ranks)
+            passed = generated(folder, ranks, arguments.overrides)
         else:
-            passed = movielens(Path(name), ranks, arguments.folder, arguments.plot)
+            passed = movielens(folder, ranks, arguments.overrides, arguments.folder)
     sys.exit(not passed)
 
 

@@ -89,14 +89,6 @@ def build_parser() -> argparse.ArgumentParser:
     onnx = command("onnx", "Write a model's tables and towers as an ONNX graph.")
     onnx.add_argument("output", metavar="OUTPUT_DIR", help="a run's output folder, or a bundle")
     onnx.add_argument("file", metavar="FILE", help="the .onnx file to write")
-    for each in (predict, compare, onnx):
-        each.add_argument(
-            "--allow",
-            action="append",
-            default=[],
-            metavar="MODULE:CLASS",
-            help="your own model's class, which may then be imported",
-        )
 
     embeddings = command("embeddings", "Write a feature's trained embeddings, with their ids.")
     embeddings.add_argument("output", metavar="OUTPUT_DIR", help="a run's or retraining's output")
@@ -152,7 +144,15 @@ def build_parser() -> argparse.ArgumentParser:
         "--catch-up", action="store_true", help="first run the days since the last one run"
     )
     retrain.add_argument(
-        "--force", action="store_true", help="take this day even if its data fails the checks"
+        "--force",
+        action="store_true",
+        help="take this day even if it fails the checks or was rolled back",
+    )
+    retrain.add_argument(
+        "--accept", action="store_true", help="as --force, and compare later days with this one"
+    )
+    retrain.add_argument(
+        "--next", action="store_true", help="only print the first unfinished stage, or `done`"
     )
     retrain.add_argument("--rebuild", action="store_true", help="start cold, with new vocabularies")
 
@@ -165,13 +165,24 @@ def build_parser() -> argparse.ArgumentParser:
     )
     refresh.add_argument("--rebuild", action="store_true", help="count the whole log again")
 
-    versions = command("versions", "List the models that retraining has promoted.")
+    versions = command("versions", "List the promoted models, and the days that were refused.")
+    forms = versions.add_mutually_exclusive_group()
+    forms.add_argument("--json", action="store_true", help="print them with each day's measures")
+    forms.add_argument("--prometheus", action="store_true", help="print metrics as Prometheus text")
     rollback = command(
         "rollback", "Make the current version's parent, or another version, current."
     )
     for each in (versions, rollback):
         each.add_argument("output", metavar="OUTPUT_DIR", help="the config's `output`")
     rollback.add_argument("--to", metavar="VERSION", help="a name that `xdeepfm versions` shows")
+    for each in (predict, compare, onnx, rollback):
+        each.add_argument(
+            "--allow",
+            action="append",
+            default=[],
+            metavar="MODULE:CLASS",
+            help="your own model's class, which may then be imported",
+        )
 
     add_config(
         command(
@@ -182,7 +193,7 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _dispatch(arguments: argparse.Namespace) -> None:
+def dispatch(arguments: argparse.Namespace) -> None:
     name = arguments.command
     if name in _STAGES:
         importlib.import_module("xdeepfm.jobs.stages").run(arguments)
@@ -204,7 +215,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
     show_progress()
     with sigterm_as_interrupt():
-        return exit_status(lambda: _dispatch(arguments))
+        return exit_status(lambda: dispatch(arguments))
 
 
 if __name__ == "__main__":

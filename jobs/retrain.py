@@ -5,6 +5,7 @@ import contextlib
 import os
 import sys
 
+from xdeepfm.configs.checks import require
 from xdeepfm.configs.errors import UserError
 from xdeepfm.jobs import cli, worker
 from xdeepfm.jobs.console import logged_in
@@ -19,6 +20,11 @@ from xdeepfm.pipelines.training.distributed.launch import RankTask
 def run(arguments: argparse.Namespace) -> None:
     config = config_to_run(arguments.config, arguments.overrides)
     cycle.refuse_unfit(config, str(arguments.date))
+    if arguments.next:
+        others = arguments.stage, arguments.catch_up, arguments.force, arguments.accept
+        require(not any([*others, arguments.rebuild]), "--next runs nothing, so use it alone.")
+        print(cycle.next_stage(config, str(arguments.date)))
+        return
     name = f"{arguments.date}-{arguments.stage or 'retrain'}"
     with logged_in(config.output, layouts.REGISTRY, name), contextlib.ExitStack() as stack:
         if cycle.needs_spark(config, [arguments.stage]):
@@ -34,6 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
             catch_up=arguments.catch_up,
             force=arguments.force,
             rebuild=arguments.rebuild,
+            accept=arguments.accept,
         )
 
 

@@ -3,8 +3,9 @@
 import argparse
 
 from xdeepfm.pipelines.artifacts.versions import Registry
-from xdeepfm.pipelines.retraining.history import rollback
+from xdeepfm.pipelines.retraining.rollback import rollback
 
 
 def run(arguments: argparse.Namespace) -> None:
-    print(f"The current version is {rollback(Registry(arguments.output), arguments.to)}.")
+    name = rollback(Registry(arguments.output), arguments.to, arguments.allow)
+    print(f"The current version is {name}.")

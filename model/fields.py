@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from xdeepfm.model.axes import Label, of_fields
+
 # By group, (B, lookups, width) as a network is given them, or (B, fields, width) as its towers are.
 Inputs = Mapping[str, Tensor]
 # Also among the inputs, (B, values): the standardised numeric fields, then the vectors, and then
@@ -25,6 +27,9 @@ class Field:
     projected: int = 0  # the length of a vector of numbers, whose projection is added to its row
     sequence: int = 0  # the places of a history, which is pooled by attention to `target`
     target: str | None = None
+    # It joined a trained model with vectors that were not zero. A learned gain, which starts at
+    # zero, multiplies them.
+    has_gain: bool = False
 
 
 def place_names(sequence: str, length: int) -> list[str]:
@@ -41,6 +46,7 @@ class TableGroup:
     optimizer: str  # "wide" or "deep": a section of `train`
     shared: bool = False  # whether fields that share a vocabulary share their vectors too
     fields: list[Field] = field(default_factory=list)
+    is_field_aware: bool = False  # a row is a vector for each other field, in their order
 
     def tables(self) -> dict[str, list[Field]]:
         tables: dict[str, list[Field]] = {}
@@ -92,6 +98,11 @@ class View:
     group: str
     places: list[int]
     width: int = 1
+    names: Sequence[str] = ()
+
+    def labels(self) -> list[Label]:
+        """Of its values, once they are flattened."""
+        return of_fields(self.names, self.width, is_from_tables=self.group != DENSE)
 
     def __len__(self) -> int:
         return len(self.places)

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.own_models import read_options
 from xdeepfm.configs.schema import Model, Tower
+from xdeepfm.model.axes import FieldAxis, of_fields
 from xdeepfm.model.fields import DENSE, Field, InputLayout, Inputs, TableGroup, View
 from xdeepfm.model.heads import Heads, Towers, main_logits
 from xdeepfm.model.layers.attention import TargetAttention
+from xdeepfm.model.layers.gains import Gains
 from xdeepfm.model.layers.projection import Projection
 from xdeepfm.model.tasks import TaskSpec
 
@@ -43,8 +45,11 @@ class Network(nn.Module):
         self.build(config)
         self.dense_widths = dict.fromkeys(self.dense_fields, 1)
         self.projections, self.sequence_attention = nn.ModuleDict(), nn.ModuleDict()
+        self.field_modules: dict[nn.Module, str] = {}  # those that belong to one field
         self._project_vectors()
         self._attend_to_sequences()
+        embedded = self.groups["deep"].fields if "deep" in self.groups else []
+        self.gains = Gains(embedded) if any(member.has_gain for member in embedded) else None
         self.task_heads = Heads(self._example(), len(self.bias), config) if tasks else None
 
     # What a subclass writes, and what it calls
@@ -54,6 +59,10 @@ class Network(nn.Module):
 
     def towers(self, inputs: Inputs) -> Towers:
         raise UserError(f"{type(self).__name__} must define towers(self, inputs).")
+
+    def field_axes(self) -> list[FieldAxis]:
+        """The axes of the towers' weights that change when a field is added or removed."""
+        return []
 
     def choose(
         self,
@@ -83,16 +92,17 @@ class Network(nn.Module):
 
     def numbers(self, fields: Sequence[Field]) -> View:
         """(B, n) standardised values, of those that are numeric"""
-        places = [self.dense_fields.index(member.name) for member in fields if member.numeric]
-        self.reads_dense |= bool(places)
-        return View(DENSE, places)
+        names = [member.name for member in fields if member.numeric]
+        self.reads_dense |= bool(names)
+        return View(DENSE, [self.dense_fields.index(name) for name in names], names=names)
 
     def view(self, name: str, empty: TableGroup, fields: Sequence[Field]) -> View:
         if not fields:
             return View(name, [], empty.width)
         group = self.groups.setdefault(name, empty)
         group.fields += [member for member in fields if member not in group.fields]
-        return View(name, [group.fields.index(member) for member in fields], group.width)
+        places = [group.fields.index(member) for member in fields]
+        return View(name, places, group.width, [member.name for member in fields])
 
     # What training and scoring call
 
@@ -113,6 +123,8 @@ class Network(nn.Module):
             if name in self.projections:
                 for projection in self.projections[name].children():
                     fields[name] = projection(fields[name], inputs[DENSE])
+            if self.gains and name == "deep":
+                fields[name] = self.gains(fields[name])
             if group.optimizer == "deep":
                 fields[name] = self.embedding_dropout(fields[name])
         towers = self.towers(fields)
@@ -128,6 +140,14 @@ class Network(nn.Module):
             {member.name: member.sequence for member in self.fields if member in attended},
             self.dense_widths if self.reads_dense else {},
         )
+
+    def all_field_axes(self) -> list[FieldAxis]:
+        axes = [*self.field_axes(), *([self.gains.field_axis()] if self.gains else [])]
+        for module, name in self.field_modules.items():
+            if isinstance(module, Projection):
+                labels = of_fields([name], module.weight.shape[1], is_from_tables=False)
+                axes.append(FieldAxis(module.weight, 1, labels))
+        return axes
 
     # Fields that are more than a sum of rows
 
@@ -145,6 +165,7 @@ class Network(nn.Module):
                     values, place, group.width, PROJECTED_DEVIATION[group.optimizer]
                 )
                 cast(nn.ModuleList, self.projections[name]).append(projection)
+                self.field_modules[projection] = member.name
 
     def _attend_to_sequences(self) -> None:
         by_name = {member.name: member for member in self.fields}
@@ -155,6 +176,8 @@ class Network(nn.Module):
                 self.sequence_attention[name] = nn.ModuleList(
                     TargetAttention(member.sequence, group.width) for member in sequences
                 )
+                attentions = self.sequence_attention[name].children()
+                self.field_modules |= zip(attentions, (s.name for s in sequences), strict=True)
             for member in sequences:
                 if member.name not in self._length_places:
                     self._length_places[member.name] = self._read_dense(member.name, 1)

@@ -17,7 +17,7 @@ from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines import generate
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.lookups import folder_in
-from xdeepfm.pipelines.artifacts.versions import Registry
+from xdeepfm.pipelines.artifacts.versions import PROMOTED, Registry
 from xdeepfm.pipelines.config import config_to_run
 from xdeepfm.pipelines.features.times import parse_time
 from xdeepfm.pipelines.io.extras import naming_missing_extras
@@ -66,7 +66,7 @@ class RunResult:
 @dataclass(frozen=True)
 class RetrainResult:
     date: str
-    promoted: bool  # False only if a stage was run alone
+    promoted: bool  # False if a stage was run alone, or if the date stays rolled back
     version: str | None  # the name of the date's candidate
     current: str | None  # the version that now scores
     gate: Json | None  # its verdict: `candidate`, `current`, `auc_difference` and `reasons`
@@ -163,6 +163,7 @@ def retrain(
     catch_up: bool = False,
     force: bool = False,
     rebuild: bool = False,
+    accept: bool = False,
     spark: "SparkSession | None" = None,
 ) -> RetrainResult:
     """Trains on a date's data, and promotes the model if it passes the gate.
@@ -174,8 +175,8 @@ def retrain(
         raise UserError(f"There is no stage {stage!r}. {nearest(str(stage), cycle.STAGES)}")
     if stage and catch_up:
         raise UserError("--catch-up runs whole days, so it cannot be used with --stage.")
-    if (force or rebuild) and stage not in (None, "check"):
-        raise UserError("--force and --rebuild belong with `--stage check`.")
+    if (force or rebuild or accept) and stage not in (None, "check"):
+        raise UserError("--force, --accept and --rebuild belong with `--stage check`.")
 
     def train_candidate(attempt: Attempt) -> None:
         launch(RankTask("train", attempt.config, attempt.parent()))
@@ -185,7 +186,7 @@ def retrain(
         if catch_up:
             cycle.catch_up(config, date, train_candidate, spark)
         stages = [stage] if stage else cycle.STAGES
-        cycle.retrain(config, date, train_candidate, stages, force, rebuild, spark)
+        cycle.retrain(config, date, train_candidate, stages, force, rebuild, spark, accept)
 
     registry = Registry(config.output)
     day = registry.day(date)
@@ -193,7 +194,7 @@ def retrain(
     version = registry.version(day.plan.name)
     return RetrainResult(
         date,
-        promoted=day.outcome == "promoted",
+        promoted=day.outcome == PROMOTED,
         version=day.plan.name,
         current=registry.current_name(),
         gate=version.gate if version else None,

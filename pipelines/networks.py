@@ -1,5 +1,6 @@
 """Builds a model's network for a dataset's fields, and says which of their ids it looks up."""
 
+import copy
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -9,12 +10,15 @@ import torch
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Config, Feature, Model
+from xdeepfm.configs.schema.model import FIELD_LISTS
+from xdeepfm.configs.stored import complete
 from xdeepfm.configs.tasks import conditions
 from xdeepfm.model.fields import Field, InputLayout, TableGroup, place_names
 from xdeepfm.model.network import Network
 from xdeepfm.model.registry import network_class
 from xdeepfm.model.tasks import TaskSpec
 from xdeepfm.pipelines.artifacts.dataset import FieldInfo, StoredDataset, TaskInfo
+from xdeepfm.pipelines.artifacts.versions import Parent
 from xdeepfm.pipelines.features.bags import Bags, bags_of, joined, places_of
 from xdeepfm.pipelines.features.encoder import Encoder
 
@@ -25,6 +29,17 @@ if TYPE_CHECKING:  # scoring imports this file, and reads no checkpoints
 def network_for(config: Config, dataset: StoredDataset) -> Network:
     tasks = task_specs(config, dataset.task_infos)
     return build_network(config.model, dataset.features, dataset.fields, config.seed, tasks)
+
+
+def earlier_network(config: Config, parent: Parent) -> Network:
+    """That of a warm start's parent. Its settings are the config's, but for the towers' fields."""
+    model, stored = copy.deepcopy(config.model), complete(parent.checkpoint.settings)["model"]
+    for name, section in vars(model).items():
+        for key in FIELD_LISTS:
+            if hasattr(section, key):
+                setattr(section, key, stored[name][key])
+    dataset, tasks = parent.dataset, task_specs(config, parent.dataset.task_infos)
+    return build_network(model, dataset.features, dataset.fields, config.seed, tasks)
 
 
 def task_specs(config: Config, infos: Mapping[str, TaskInfo]) -> list[TaskSpec]:
@@ -58,6 +73,7 @@ def build_network(
                 projected=inputs.projected,
                 sequence=inputs.sequence,
                 target=inputs.target,
+                has_gain=info.has_gain,
             )
         )
     with torch.random.fork_rng([]):

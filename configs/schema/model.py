@@ -6,6 +6,7 @@ from typing import Any
 from xdeepfm.configs.schema.option import option
 
 ACTIVATIONS = ("identity", "relu", "sigmoid", "tanh", "silu")
+FIELD_LISTS = ("fields", "context", "second_context")  # the keys of towers that name features
 
 
 @dataclass

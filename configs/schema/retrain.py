@@ -11,17 +11,35 @@ class Checks:
         None, "A day is finished once this file, such as `_SUCCESS`, is beside its data."
     )
     least_size: float = option(
-        0.5, "The fewest bytes, as a share of the recent days' median.", least=0, most=1
+        0.7, "The fewest rows, as a share of what is usual for such a day.", least=0, most=1
     )
     label_change: float = option(
-        1.5, "The largest factor between a day's positive rate and that median.", least=1
+        1.5, "The largest factor between a day's positive rate and the usual one.", least=1
     )
     unknown_rise: float = option(
-        0.25, "The largest rise in a feature's share of unknown values.", least=0, most=1
+        0.25,
+        "The largest rise in a column's share of values that the day before lacks. 1 does not "
+        "look, nor for swapped columns.",
+        least=0,
+        most=1,
+    )
+    missing_rise: float = option(
+        0.25, "The largest rise in a column's share of empty cells.", least=0, most=1
+    )
+    repeat_rise: float = option(
+        0.15,
+        "The largest rise in the share of rows that repeat another, of that day or the one before.",
+        least=0,
+        most=1,
+    )
+    unit_change: float | None = option(
+        2.0,
+        "The largest factor between a number's typical size and the usual one. Null does not look.",
+        least=1,
     )
     least_skill: float = option(
         0.5,
-        "The share of its recorded AUC above 0.5 that the current model must keep.",
+        "How well the columns must predict the labels, as a share of the usual AUC above 0.5.",
         least=0,
         most=1,
     )
@@ -51,9 +69,15 @@ class Gate:
 @dataclass
 class Retrain:
     window: int = option(1, "Days trained on, ending at the date.", least=1, most=1000)
+    repeat_days: bool = option(
+        False, "Whether a warm start trains again on the window's rows that its parent has learned."
+    )
+    warm_rate: float = option(
+        0.1, "Multiplies `train.dense.lr` in a warm start. See retraining.md.", above=0
+    )
     on_change: str = option(
         "refuse",
-        "When the features or the architecture rule out a warm start.",
+        "When a changed feature or architecture rules out a warm start.",
         choices=("refuse", "cold"),
     )
     rebuild_days: int | None = option(
@@ -67,7 +91,14 @@ class Retrain:
         least=0,
     )
     least_growth: int = option(10_000, "Lets a small vocabulary grow.", least=0)
+    half_life_days: int | None = option(
+        30, "A vocabulary's counts halve in this many days of data. Null keeps them.", least=1
+    )
+    evict_days: int | None = option(
+        60, "A value loses its id after this many days of data without it. Null never.", least=1
+    )
     keep: int = option(7, "Versions kept, besides the current one and its parent.", least=1)
+    keep_days: int = option(90, "Days whose records and logs are kept, or the window.", least=28)
     allow: list[str] = option([], "Classes of earlier versions that may run, besides `model.name`.")
     checks: Checks = option(Checks(), "")
     gate: Gate = option(Gate(), "")

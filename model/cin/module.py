@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from xdeepfm.configs.schema import Cin
+from xdeepfm.model.axes import FieldAxis, of_fields, of_no_field
 from xdeepfm.model.cin import compiled, fallback, folded, tiled
 from xdeepfm.model.cin.definition import Layer, outer_product_form, pooled_maps
 from xdeepfm.model.cin.kernels import TORCH, TRACEABLE, Evaluate, Kernels
@@ -85,6 +86,15 @@ class CIN(nn.Module):
         biases = list(self.biases) or [None] * len(weights)
         heads = (self.head if head is None else head).split(self._pooled)[1:]
         return [Layer(*parts) for parts in zip(weights, biases, heads, self._passed, strict=True)]
+
+    def field_axes(self, names: Sequence[str]) -> list[FieldAxis]:
+        fields = of_fields(names)
+        axes = [FieldAxis(weight, 2, fields) for weight in self.weights]
+        axes += [FieldAxis(right, 1, fields) for right in self.right]
+        axes.append(FieldAxis((self.weights or self.left)[0], 1, fields))
+        if self._pooled[0]:
+            axes.append(FieldAxis(self.head, 0, [*fields, *of_no_field(sum(self._pooled[1:]))]))
+        return axes
 
     def definition(self, x: Tensor) -> Tensor:
         """The same value as `forward`, by the paper's outer products."""

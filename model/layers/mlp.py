@@ -1,11 +1,12 @@
 """The plain deep tower."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
 from torch import Tensor, nn
 
 from xdeepfm.configs.schema import Dnn
+from xdeepfm.model.axes import FieldAxis, Label
 from xdeepfm.model.layers.gemm import Linear
 from xdeepfm.model.layers.hidden import Hidden
 
@@ -39,6 +40,12 @@ class MLP(nn.Sequential):
         for layer in layers:
             input = layer(input)
         return Hidden(input, cast(nn.Linear, head).weight[0])
+
+
+def input_axis(layers: nn.Module, labels: Sequence[Label]) -> FieldAxis:
+    """That of their first linear layer."""
+    first = next(each for each in layers.modules() if isinstance(each, nn.Linear))
+    return FieldAxis(first.weight, 1, labels)
 
 
 def _hidden_layers(inputs: int, config: Dnn) -> Iterator[nn.Module]:

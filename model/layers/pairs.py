@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from xdeepfm.model.axes import of_pairs
 from xdeepfm.model.fields import Field, Inputs, TableGroup
 from xdeepfm.model.network import Network
 
@@ -51,7 +52,9 @@ class FieldAwarePairs(nn.Module):
         super().__init__()
         among = list(among or fields)
         others, self.dim = len(among) - 1, network.dim
-        self.vectors = network.view("field_aware", TableGroup(others * self.dim, "deep"), among)
+        group = TableGroup(others * self.dim, "deep", is_field_aware=True)
+        self.vectors = network.view("field_aware", group, among)
+        self.labels = of_pairs([member.name for member in among if member in fields], self.dim)
         pairs = itertools.combinations(sorted(among.index(member) for member in fields), 2)
         self.pairs = Pairs([(i * others + j - 1, j * others + i) for i, j in pairs])
         self.outputs = self.pairs.count * self.dim

@@ -3,10 +3,11 @@
 from torch import Tensor, nn
 
 from xdeepfm.configs.schema import Model
+from xdeepfm.model.axes import FieldAxis, of_fields
 from xdeepfm.model.fields import Inputs
 from xdeepfm.model.heads import Towers
 from xdeepfm.model.layers.hidden import Hidden
-from xdeepfm.model.layers.mlp import MLP
+from xdeepfm.model.layers.mlp import MLP, input_axis
 from xdeepfm.model.network import Network
 
 
@@ -46,3 +47,8 @@ class AutoInt(Network):
             "attention": Hidden(self.layers(self.vectors(inputs)).flatten(1), self.head.weight[0]),
             "dnn": self.dnn(self.dnn_input(inputs).flatten(1)),
         }
+
+    def field_axes(self) -> list[FieldAxis]:
+        width = self.head.in_features // len(self.vectors)
+        attended = of_fields(self.vectors.names, width, is_from_tables=False)
+        return [input_axis(self.head, attended), input_axis(self.dnn, self.dnn_input.labels())]

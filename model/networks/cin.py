@@ -1,6 +1,7 @@
 """The Compressed Interaction Network alone (Lian et al., KDD 2018)."""
 
 from xdeepfm.configs.schema import Model
+from xdeepfm.model.axes import FieldAxis
 from xdeepfm.model.cin.module import CIN
 from xdeepfm.model.fields import Inputs
 from xdeepfm.model.heads import Towers
@@ -14,3 +15,6 @@ class CINAlone(Network):
 
     def towers(self, inputs: Inputs) -> Towers:
         return {"cin": self.cin.hidden(self.cin_input(inputs))}
+
+    def field_axes(self) -> list[FieldAxis]:
+        return self.cin.field_axes(self.cin_input.names)

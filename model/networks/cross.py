@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from xdeepfm.configs.schema import Model, Tower
+from xdeepfm.model.axes import FieldAxis, Label
 from xdeepfm.model.fields import Inputs
 from xdeepfm.model.heads import Towers
 from xdeepfm.model.layers.gemm import Linear
@@ -19,6 +20,9 @@ class Stacked:
         self.vectors = network.embeddings([member for member in fields if not member.continuous])
         self.values = network.numbers(fields)
         self.size = len(self.vectors) * network.dim + len(self.values)
+
+    def labels(self) -> list[Label]:
+        return [*self.vectors.labels(), *self.values.labels()]
 
     def __call__(self, inputs: Inputs) -> Tensor:
         return torch.cat(
@@ -41,3 +45,10 @@ class CrossAlone(Network):
         for w, b in zip(self.w, self.b, strict=True):
             x = x0 * (w(x) + b) + x if self.matrix else x0 * w(x) + b + x
         return {"cross": Hidden(x, self.head.weight[0])}
+
+    def field_axes(self) -> list[FieldAxis]:
+        labels = self.cross_input.labels()
+        axes = [FieldAxis(self.head.weight, 1, labels), *(FieldAxis(b, 0, labels) for b in self.b)]
+        for w in self.w.parameters():
+            axes += [FieldAxis(w, dim, labels) for dim in ((0, 1) if self.matrix else (1,))]
+        return axes

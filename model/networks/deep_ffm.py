@@ -1,10 +1,11 @@
 """Linear + the FFM term + an MLP over the same field-aware pair products."""
 
 from xdeepfm.configs.schema import Model
+from xdeepfm.model.axes import FieldAxis
 from xdeepfm.model.fields import Inputs
 from xdeepfm.model.heads import Towers
 from xdeepfm.model.layers.hidden import Hidden
-from xdeepfm.model.layers.mlp import MLP
+from xdeepfm.model.layers.mlp import MLP, input_axis
 from xdeepfm.model.layers.pairs import FieldAwarePairs
 from xdeepfm.model.network import Network
 
@@ -28,3 +29,6 @@ class DeepFFM(Network):
             "ffm": Hidden(products.flatten(1)),
             "dnn": self.dnn(dnn_input.flatten(1)),
         }
+
+    def field_axes(self) -> list[FieldAxis]:
+        return [input_axis(self.dnn, self.dnn_pairs.labels)]

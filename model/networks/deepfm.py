@@ -1,10 +1,11 @@
 """DeepFM (Guo et al., IJCAI 2017): an FM and an MLP on the same embeddings."""
 
 from xdeepfm.configs.schema import Model
+from xdeepfm.model.axes import FieldAxis
 from xdeepfm.model.fields import Inputs
 from xdeepfm.model.heads import Towers
 from xdeepfm.model.layers.hidden import Hidden
-from xdeepfm.model.layers.mlp import MLP
+from xdeepfm.model.layers.mlp import MLP, input_axis
 from xdeepfm.model.layers.pairs import bi_interaction
 from xdeepfm.model.network import Network
 
@@ -22,3 +23,6 @@ class DeepFM(Network):
             "fm": Hidden(bi_interaction(self.fm_input(inputs))),
             "dnn": self.dnn(self.dnn_input(inputs).flatten(1)),
         }
+
+    def field_axes(self) -> list[FieldAxis]:
+        return [input_axis(self.dnn, self.dnn_input.labels())]

@@ -8,9 +8,10 @@ import dataclasses
 import torch
 
 from xdeepfm.configs.schema import Model
+from xdeepfm.model.axes import FieldAxis, of_no_field, of_pairs
 from xdeepfm.model.fields import Inputs
 from xdeepfm.model.heads import Towers
-from xdeepfm.model.layers.mlp import MLP, Layers
+from xdeepfm.model.layers.mlp import MLP, Layers, input_axis
 from xdeepfm.model.layers.pairs import Pairs
 from xdeepfm.model.network import Network
 
@@ -33,3 +34,9 @@ class DLRM(Network):
         sparse = [self.vectors(inputs)] if self.vectors else []  # (B, m, D)
         vectors = torch.cat([*(each[:, None] for each in dense), *sparse], 1)
         return {"dnn": self.dnn(torch.cat([*dense, self.pairs.dots(vectors)], 1))}
+
+    def field_axes(self) -> list[FieldAxis]:
+        if not self.values:
+            return [input_axis(self.dnn, of_pairs(self.vectors.names))]
+        top = [*of_no_field(self.dim), *of_pairs(["", *self.vectors.names])]  # "" is the bottom's
+        return [input_axis(self.bottom, self.values.labels()), input_axis(self.dnn, top)]

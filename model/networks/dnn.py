@@ -1,9 +1,10 @@
 """An MLP over the field embeddings."""
 
 from xdeepfm.configs.schema import Model
+from xdeepfm.model.axes import FieldAxis
 from xdeepfm.model.fields import Inputs
 from xdeepfm.model.heads import Towers
-from xdeepfm.model.layers.mlp import MLP
+from xdeepfm.model.layers.mlp import MLP, input_axis
 from xdeepfm.model.network import Network
 
 
@@ -14,3 +15,6 @@ class DNN(Network):
 
     def towers(self, inputs: Inputs) -> Towers:
         return {"dnn": self.dnn(self.dnn_input(inputs).flatten(1))}
+
+    def field_axes(self) -> list[FieldAxis]:
+        return [input_axis(self.dnn, self.dnn_input.labels())]

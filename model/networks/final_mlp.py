@@ -4,11 +4,12 @@ import torch
 from torch import nn
 
 from xdeepfm.configs.schema import Dnn, Model, Tower
+from xdeepfm.model.axes import FieldAxis
 from xdeepfm.model.fields import Inputs
 from xdeepfm.model.heads import Towers
 from xdeepfm.model.layers.gemm import Linear
 from xdeepfm.model.layers.hidden import Hidden
-from xdeepfm.model.layers.mlp import MLP, Layers
+from xdeepfm.model.layers.mlp import MLP, Layers, input_axis
 from xdeepfm.model.network import Network
 
 
@@ -31,6 +32,13 @@ class Stream(nn.Module):
         context = self.context(inputs).flatten(1) if self.learned is None else self.learned
         return self.mlp(2 * self.gate(context).sigmoid() * self.vectors(inputs).flatten(1))
 
+    def field_axes(self) -> list[FieldAxis]:
+        labels = self.vectors.labels()
+        axes = [FieldAxis(each, 0, labels) for each in self.gate[-1].parameters()]
+        if self.learned is None:
+            axes.append(input_axis(self.gate, self.context.labels()))
+        return [*axes, input_axis(self.mlp, labels)]
+
 
 class FinalMLP(Network):
     def build(self, config: Model) -> None:
@@ -47,3 +55,6 @@ class FinalMLP(Network):
         parts = first.vector().unflatten(1, (len(self.w), -1)).transpose(0, 1)  # (heads, B, rows)
         products = (parts @ self.w).transpose(0, 1).flatten(1) * second.vector()
         return {"first": first, "second": second, "fusion": Hidden(products)}
+
+    def field_axes(self) -> list[FieldAxis]:
+        return [*self.first.field_axes(), *self.second.field_axes()]

@@ -6,9 +6,10 @@ The trainer fits an FM first, and its tables start these.
 import torch
 
 from xdeepfm.configs.schema import Model
+from xdeepfm.model.axes import FieldAxis, of_fields
 from xdeepfm.model.fields import Inputs
 from xdeepfm.model.heads import Towers
-from xdeepfm.model.layers.mlp import MLP
+from xdeepfm.model.layers.mlp import MLP, input_axis
 from xdeepfm.model.network import Network
 
 
@@ -21,3 +22,6 @@ class FNN(Network):
     def towers(self, inputs: Inputs) -> Towers:
         z = torch.cat([self.weights(inputs), self.vectors(inputs)], 2)  # (B, m, T + D)
         return {"dnn": self.dnn(z.flatten(1))}
+
+    def field_axes(self) -> list[FieldAxis]:
+        return [input_axis(self.dnn, of_fields(self.vectors.names, self.weights.width + self.dim))]

@@ -1,9 +1,10 @@
 """Linear + an MLP over the field-aware pair products."""
 
 from xdeepfm.configs.schema import Model
+from xdeepfm.model.axes import FieldAxis
 from xdeepfm.model.fields import Inputs
 from xdeepfm.model.heads import Towers
-from xdeepfm.model.layers.mlp import MLP
+from xdeepfm.model.layers.mlp import MLP, input_axis
 from xdeepfm.model.layers.pairs import FieldAwarePairs
 from xdeepfm.model.network import Network
 
@@ -19,3 +20,6 @@ class NeuralFFM(Network):
             "linear": self.weights(inputs).sum(1),
             "dnn": self.dnn(self.pairs(inputs).flatten(1)),
         }
+
+    def field_axes(self) -> list[FieldAxis]:
+        return [input_axis(self.dnn, self.pairs.labels)]

@@ -3,9 +3,10 @@
 import torch
 
 from xdeepfm.configs.schema import Model
+from xdeepfm.model.axes import FieldAxis, of_no_field, of_pairs
 from xdeepfm.model.fields import Inputs
 from xdeepfm.model.heads import Towers
-from xdeepfm.model.layers.mlp import MLP
+from xdeepfm.model.layers.mlp import MLP, input_axis
 from xdeepfm.model.layers.pairs import Pairs
 from xdeepfm.model.network import Network
 
@@ -27,3 +28,8 @@ class PNN(Network):
             total = f.sum(1)
             signals.append((total[:, :, None] * total[:, None, :]).flatten(1))
         return {"dnn": self.dnn(torch.cat(signals, 1))}
+
+    def field_axes(self) -> list[FieldAxis]:
+        inner = of_pairs(self.vectors.names) if self.inner else []
+        outer = of_no_field(self.dim**2) if self.outer else []
+        return [input_axis(self.dnn, [*self.vectors.labels(), *inner, *outer])]

@@ -1,9 +1,10 @@
 """Wide & Deep (Cheng et al., 2016). Its preset pairs FTRL (wide) with AdaGrad (deep)."""
 
 from xdeepfm.configs.schema import Model
+from xdeepfm.model.axes import FieldAxis
 from xdeepfm.model.fields import Inputs
 from xdeepfm.model.heads import Towers
-from xdeepfm.model.layers.mlp import MLP
+from xdeepfm.model.layers.mlp import MLP, input_axis
 from xdeepfm.model.network import Network
 
 
@@ -18,3 +19,6 @@ class WideDeep(Network):
             "linear": self.weights(inputs).sum(1),
             "dnn": self.dnn(self.dnn_input(inputs).flatten(1)),
         }
+
+    def field_axes(self) -> list[FieldAxis]:
+        return [input_axis(self.dnn, self.dnn_input.labels())]

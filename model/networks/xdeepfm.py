@@ -1,10 +1,11 @@
 """xDeepFM (Lian et al., KDD 2018): linear + CIN + MLP."""
 
 from xdeepfm.configs.schema import Model
+from xdeepfm.model.axes import FieldAxis
 from xdeepfm.model.cin.module import CIN
 from xdeepfm.model.fields import Inputs
 from xdeepfm.model.heads import Towers
-from xdeepfm.model.layers.mlp import MLP
+from xdeepfm.model.layers.mlp import MLP, input_axis
 from xdeepfm.model.network import Network
 
 
@@ -22,3 +23,9 @@ class XDeepFM(Network):
             "cin": self.cin.hidden(self.cin_input(inputs)),
             "dnn": self.dnn(self.dnn_input(inputs).flatten(1)),
         }
+
+    def field_axes(self) -> list[FieldAxis]:
+        return [
+            *self.cin.field_axes(self.cin_input.names),
+            input_axis(self.dnn, self.dnn_input.labels()),
+        ]

@@ -81,7 +81,12 @@ class Bundle:
                 filesystem.get_file(path, os.path.join(downloads, name))
             return map_arrays(os.path.join(downloads, name))
         except FileNotFoundError:
-            raise DamagedError(f"{url} is damaged or gone. Run `xdeepfm export` again.") from None
+            raise _damaged(url) from None
+
+    def require_whole(self) -> None:
+        for name in self.files:
+            if not self._is_whole(name):
+                raise _damaged(self._file_url(name))
 
     def settings(self) -> Config:
         """Stored text is no template: a bundle must not read the scorer's environment."""
@@ -96,6 +101,10 @@ class Bundle:
     def _is_whole(self, name: str) -> bool:
         url = self._file_url(name)
         return storage.exists(url) and storage.size(url) == self.files[name]
+
+
+def _damaged(url: str) -> DamagedError:
+    return DamagedError(f"{url} is damaged or gone. Run `xdeepfm export` again.")
 
 
 def find_bundle(url: str) -> Bundle:

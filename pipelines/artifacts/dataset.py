@@ -56,6 +56,18 @@ class FieldInfo:
     # If it has pretrained vectors: `seen` and `unseen`, the ids with one that training has and has
     # not, and `share`, of the training rows' values that have one.
     pretrained: Json | None = None
+    free_rows: int = 0  # of its table, which no value has since theirs were evicted
+    longest_idle: int = 0  # the most days that a value of its vocabulary has gone unseen
+    has_gain: bool = False  # see `Field` in model/fields.py
+
+
+@dataclass(frozen=True)
+class Ageing:
+    """What a vocabulary forgets as it grows from its parent's. By default, nothing."""
+
+    days: int = 0  # of new data
+    half_life_days: int | None = None
+    evict_days: int | None = None
 
 
 @dataclass
@@ -94,6 +106,9 @@ class StoredDataset:
     lookups: LookupInfo = field(default_factory=LookupInfo)
     task_infos: dict[str, TaskInfo] = field(default_factory=dict)
     parent: str | None = None  # the fingerprint of the dataset whose ids it keeps
+    days: int = 0  # of data that retraining has added to its first parent's
+    # By table: a file of the rows, below the parent's count, that kept no value of the parent's.
+    freed: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def read(cls, url: str) -> "StoredDataset | None":

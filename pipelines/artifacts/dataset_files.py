@@ -85,13 +85,13 @@ class ShardReader:
 
 
 def write_vocabulary(build: str, number: int, values: pa.Table) -> str:
-    """`values` has table, key, value, count and id, in the order of the keys.
+    """`values` has table, key, value, count, id and idle, in the order of the keys.
 
     A value that is left out has a null id.
     """
     path = f"vocabulary/part-{number:05}.parquet"
     with storage.create(storage.join(build, path)) as file:
-        pq.write_table(values, file, use_dictionary=["table", "count"])
+        pq.write_table(values, file, use_dictionary=["table", "count", "idle"])
     return _listed(build, path)
 
 
@@ -100,8 +100,24 @@ def read_vocabulary(url: str, columns: list[str] | None = None) -> pa.Table:
 
 
 def vocabulary_batches(url: str) -> Iterator[pa.RecordBatch]:
+    """The first release did not count idle days, so its values have none."""
     with storage.open_file(url) as file:
-        yield from pq.ParquetFile(file).iter_batches(use_threads=False)
+        for batch in pq.ParquetFile(file).iter_batches(use_threads=False):
+            if "idle" not in batch.schema.names:
+                batch = batch.append_column("idle", pa.repeat(pa.scalar(0, pa.int32()), len(batch)))
+            yield batch
+
+
+def write_freed(build: str, table_number: int, ids: Array) -> str:
+    """`ids` are in order."""
+    path = f"free/part-{table_number:05}.parquet"
+    with storage.create(storage.join(build, path)) as file:
+        pq.write_table(pa.table({"id": pa.array(ids, pa.int32())}), file, use_dictionary=False)
+    return _listed(build, path)
+
+
+def read_freed(url: str) -> Array:
+    return storage.read_parquet(url)["id"].to_numpy()
 
 
 def vocabulary_parts(dataset: StoredDataset, columns: list[str]) -> Iterator[pa.Table]:

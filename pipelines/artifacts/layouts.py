@@ -17,7 +17,7 @@ def _locks(names: str) -> Layout:
 
 
 _PROOF = r"\.lock/.*|.*/manifest\.json|report\.html"
-_OUTPUT_LOCKS = _locks("train|retrain|sweep")  # any of the three may have used an output folder
+_OUTPUT_LOCKS = _locks("train|retrain|current|sweep")  # any of these may have used an output folder
 _PARTS = _files(r"part-\d+\.parquet")
 SHARDS = Layout(folders={"train|valid|test": _PARTS})
 _REJECTS = _files(r"(source-\d+-)?part-\d+-\d+\.jsonl")
@@ -50,6 +50,7 @@ BUILD = SHARDS | Layout(
     folders={
         "vocabulary": _PARTS,
         "vectors": _files(r"\d+-\d+\.parquet"),
+        "free": _PARTS,
         "rejects": _REJECTS,
         LOOKUPS_NAME: LOOKUPS.layout,
         r"trees-[0-9a-f]{16}": _manifest("forest"),
@@ -105,7 +106,11 @@ WHOLE_DATASET = DATASET.layout | _files(DATASET.marker) | _locks("build|read")
 TRAINING_STATE = PRETRAINING | Layout(
     folders={"checkpoints": CHECKPOINTS, "dataset": WHOLE_DATASET}
 )
-VERSION_NAME = r"\d{4}-\d\d-\d\d-[0-9a-f]{6}"
+DATE = r"\d{4}-\d\d-\d\d"
+DAY_SAMPLES = _files(r"samples\.parquet")
+DAY = _manifest("day") | DAY_SAMPLES
+DAY_LOGS = _files(rf"{DATE}-(retrain|check|preprocess|train|gate)\.log")
+VERSION_NAME = rf"{DATE}-[0-9a-f]{{6}}"
 VERSION = (
     _WHOLE_RUN
     | PRETRAINING
@@ -124,11 +129,16 @@ REGISTRY = Claim(
     | _STAGED
     | _OUTPUT_LOCKS
     | Layout(
+        files={
+            r"status\.html": r"\A\s*<!doctype html>.*default-src 'none'.*id=\"current\"",
+            r"metrics\.prom": r"\A# HELP xdeepfm_",
+        },
         folders={
             "versions": Layout(folders={VERSION_NAME: VERSION}),
             "current": _manifest("pointer"),
-            "days": Layout(folders={r"\d{4}-\d\d-\d\d": _manifest("day")}),
-        }
+            "days": Layout(folders={DATE: DAY}),
+            "last_run": _manifest("last-run"),
+        },
     ),
     proof=_PROOF,
 )

@@ -1,7 +1,10 @@
 """Retraining's folder: its versions, the record of each day, and which version is current."""
 
+import contextlib
 import dataclasses
+import datetime
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from xdeepfm.configs.errors import UserError
@@ -13,9 +16,13 @@ from xdeepfm.pipelines.io import ownership, storage
 from xdeepfm.pipelines.io.lock import Lock
 from xdeepfm.pipelines.io.storage import DamagedError, Json
 
-VERSION_FORMAT = ManifestFormat("version", 1)
+# Version 2 of each only added keys, whose defaults mean what version 1 did.
+VERSION_FORMAT = ManifestFormat("version", 2, {1: dict})
+DAY_FORMAT = ManifestFormat("day", 2, {1: dict})
 POINTER_FORMAT = ManifestFormat("pointer", 1)
-DAY_FORMAT = ManifestFormat("day", 1)
+LAST_RUN_FORMAT = ManifestFormat("last-run", 1)
+PROMOTED, REFUSED, ROLLED_BACK = "promoted", "refused", "rolled_back"
+SWITCH_SECONDS = 600  # that a job waits for another to change the current version
 
 
 @dataclass
@@ -24,23 +31,46 @@ class Plan:
 
     name: str  # of its folder, and of the version that it may become
     date: str
-    parent: str | None  # the version that was current
+    parent: str | None  # the version that it is judged against, and starts from if it is warm
     warm: bool
     cold_date: str  # of the last cold start
     days: dict[str, str]  # the part of each that is trained on: "all", "body" or "held"
     stamps: dict[str, str]  # of each day's files
     counted: dict[str, list[str]]  # parts of days that the vocabularies held before this run
+    replaces: str | None = None  # the current version, if that is of the same date
+    refitted: list[str] = dataclasses.field(default_factory=list)  # columns in a new unit
+
+    @property
+    def new_days(self) -> int:
+        """How many of its days no earlier version has trained on."""
+        return sum(date not in self.counted for date in self.days)
+
+    @property
+    def follows(self) -> str | None:
+        """The version that must still be current when this one is promoted."""
+        return self.replaces or self.parent
 
 
 @dataclass
 class Day:
     date: str
     stamp: str
-    health: Json  # bytes, positive_rate, unknown_rates, auc
+    health: Json  # what the checks measured: see docs/formats.md
     faults: list[str]  # why its data is refused
     plan: Plan | None = None
-    outcome: str | None = None  # "promoted" or "refused", once the gate has decided
+    outcome: str | None = None  # PROMOTED, REFUSED or ROLLED_BACK, once the gate has decided
     reasons: list[str] = dataclasses.field(default_factory=list)
+    gate: Json | None = None  # the main figures of the gate's verdict
+    source: str | None = None  # the stamp of the raw files, from which `stamp` was made
+    is_new_normal: bool = False  # later days are compared with this one, and not with earlier ones
+
+
+@dataclass
+class LastRun:
+    date: str
+    outcome: str  # PROMOTED, REFUSED, "late" or "failed"
+    message: str
+    finished: str
 
 
 @dataclass
@@ -58,6 +88,11 @@ class Parent:
 
     checkpoint: Checkpoint
     rows: int  # that it has been trained on
+    dataset: StoredDataset
+
+
+def timestamp() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
 
 
 class Registry:
@@ -68,6 +103,14 @@ class Registry:
 
     def lock(self) -> Lock:
         return Lock(self.output, "retrain")
+
+    @contextlib.contextmanager
+    def switching(self) -> Iterator[Lock]:
+        """For changing the current version, and removing others. It is held only for moments, and
+        a rollback needs no other lock, so that one can happen during a run."""
+        with contextlib.closing(Lock(self.output, "current")) as lock:
+            lock.acquire_within(SWITCH_SECONDS)
+            yield lock
 
     def folder(self, name: str) -> str:
         return storage.join(self.output, "versions", name)
@@ -91,7 +134,9 @@ class Registry:
 
     def versions(self) -> dict[str, Version]:
         """Oldest first."""
-        return {name: version for name in self.names() if (version := self.version(name))}
+        found = filter(None, map(self.version, self.names()))
+        in_order = sorted(found, key=lambda version: (version.plan.date, version.created))
+        return {version.plan.name: version for version in in_order}
 
     def write_version(self, version: Version) -> None:
         VERSION_FORMAT.write(self.folder(version.plan.name), dataclasses.asdict(version))
@@ -136,11 +181,24 @@ class Registry:
         name = self.current_name()
         return self.existing_version(name) if name else None
 
-    def make_current(self, name: str) -> None:
-        POINTER_FORMAT.write(storage.join(self.output, "current"), {"version": name})
+    def rolled_back_at(self) -> str | None:
+        """If it was a rollback that chose the current version."""
+        return (POINTER_FORMAT.read(storage.join(self.output, "current")) or {}).get("rolled_back")
+
+    def make_current(self, name: str, is_rollback: bool = False) -> None:
+        content = {"version": name, "rolled_back": timestamp() if is_rollback else None}
+        POINTER_FORMAT.write(storage.join(self.output, "current"), content)
+
+    def day_folder(self, date: str) -> str:
+        return storage.join(self.output, "days", date)
+
+    def dates(self) -> list[str]:
+        """That have a folder, oldest first."""
+        names = storage.names(storage.join(self.output, "days"))
+        return [name for name in names if re.fullmatch(layouts.DATE, name)]
 
     def day(self, date: str) -> Day | None:
-        content = DAY_FORMAT.read(storage.join(self.output, "days", date))
+        content = DAY_FORMAT.read(self.day_folder(date))
         if content is None:
             return None
         plan = Plan(**content["plan"]) if content["plan"] else None
@@ -148,9 +206,15 @@ class Registry:
 
     def days_before(self, date: str, count: int) -> list[Day]:
         """Newest first."""
-        dates = storage.names(storage.join(self.output, "days"))
-        earlier = [other for other in reversed(dates) if other < date][:count]
+        earlier = [other for other in reversed(self.dates()) if other < date][:count]
         return [day for other in earlier if (day := self.day(other))]
 
     def write_day(self, day: Day) -> None:
-        DAY_FORMAT.write(storage.join(self.output, "days", day.date), dataclasses.asdict(day))
+        DAY_FORMAT.write(self.day_folder(day.date), dataclasses.asdict(day))
+
+    def last_run(self) -> LastRun | None:
+        content = LAST_RUN_FORMAT.read(storage.join(self.output, "last_run"))
+        return LastRun(**content) if content else None
+
+    def write_last_run(self, run: LastRun) -> None:
+        LAST_RUN_FORMAT.write(storage.join(self.output, "last_run"), dataclasses.asdict(run))

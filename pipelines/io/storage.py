@@ -1,6 +1,7 @@
 """Files at any fsspec URL. A file appears whole or not at all."""
 
 import contextlib
+import datetime
 import errno
 import hashlib
 import io
@@ -162,6 +163,12 @@ def size(url: str) -> int:
     filesystem, path = locate(url)
     with accessing(url):
         return filesystem.size(path)
+
+
+def modified(url: str) -> datetime.datetime:
+    filesystem, path = locate(url)
+    with accessing(url):
+        return filesystem.modified(path)
 
 
 def checksum(url: str) -> int | None:

@@ -11,7 +11,7 @@ from xdeepfm.configs.models import model_spec
 from xdeepfm.configs.schema import Config
 from xdeepfm.configs.stored import differences
 from xdeepfm.pipelines.artifacts import dataset_files, layouts, staged
-from xdeepfm.pipelines.artifacts.dataset import DATAFRAME, StoredDataset
+from xdeepfm.pipelines.artifacts.dataset import DATAFRAME, Ageing, StoredDataset
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
 from xdeepfm.pipelines.features import encoder
 from xdeepfm.pipelines.features.splits import FileSet, RawRows
@@ -34,10 +34,12 @@ def preprocess(
     parent: StoredDataset | None = None,
     train: DataFrame | None = None,
     lookups: StoredLookups | None = None,
+    ageing: Ageing | None = None,
 ) -> StoredDataset:
     """Builds the config's dataset and any trees that its model needs, unless they are there.
 
-    Retraining gives the days' files, the dataset whose vocabularies are to grow, and its lookups.
+    Retraining gives the days' files, the dataset whose vocabularies are to grow and to age, and
+    its lookups.
     """
     with contextlib.ExitStack() as stack:
         if get_spark is None:
@@ -46,7 +48,9 @@ def preprocess(
             )
         layouts.DATASET.refuse_others(config.dataset_url)
         if sets:
-            dataset = _reuse_or_build(config, of_days(config, sets, parent, lookups), get_spark)
+            inputs = of_days(config, sets, parent, lookups)
+            inputs.ageing = ageing or Ageing()
+            dataset = _reuse_or_build(config, inputs, get_spark)
         elif train is None and _stands_on_a_dataframe(config):
             dataset = datasets.open_dataset(config)
             say = log.warning if config.data.train else log.info

@@ -6,12 +6,13 @@ import pyarrow as pa
 from xdeepfm.pipelines.io.readers.records import Array
 
 NO_ID = 0
-OWED_ID = 1  # it has a pretrained vector, so it gets an id whatever its count. Real ids are larger
+OWED_ID = 1  # it gets an id whatever its count, as with a pretrained vector. Real ids are larger
 NO_PORTION = -1  # for an entry of the parent's vocabulary
-# A span is some runs of a portion's rows, and goes by the number of its first.
+# A span is some runs of a portion's rows, and goes by the number of its first. `idle` is the days
+# since the value was last seen.
 ENTRY = pa.schema({
     "table": pa.int32(), "key": pa.int64(), "value": pa.string(), "count": pa.int64(),
-    "id": pa.int32(), "portion": pa.int32(), "span": pa.int32(),
+    "id": pa.int32(), "portion": pa.int32(), "span": pa.int32(), "idle": pa.int32(),
 })  # fmt: skip
 COUNTED = pa.schema([ENTRY.field(name) for name in ("table", "key", "count", "id")])
 
@@ -24,8 +25,9 @@ def of(
     ids: Array | int = NO_ID,
     portion: int = NO_PORTION,
     span: int = 0,
+    idle: Array | int = 0,
 ) -> pa.RecordBatch:
-    rest = [np.full(len(key), each, np.int32) for each in (ids, portion, span)]
+    rest = [np.full(len(key), each, np.int32) for each in (ids, portion, span, idle)]
     return pa.record_batch([table, key, value, count, *rest], ENTRY)
 
 
@@ -51,6 +53,8 @@ def add_up(entries: pa.Table) -> tuple[pa.RecordBatch, Array]:
         "count": np.add.reduceat(entries["count"].to_numpy()[order], starts),
         "id": np.maximum.reduceat(entries["id"].to_numpy()[order], starts),
     }
+    if "idle" in entries.column_names:
+        columns["idle"] = np.minimum.reduceat(entries["idle"].to_numpy()[order], starts)
     first = pa.array(order[starts])
     for name in set(entries.column_names) - columns.keys():
         columns[name] = entries[name].take(first).combine_chunks()

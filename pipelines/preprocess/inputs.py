@@ -10,7 +10,7 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Config, Data
 from xdeepfm.configs.tasks import label_columns
 from xdeepfm.pipelines.artifacts import staged
-from xdeepfm.pipelines.artifacts.dataset import DATAFRAME, SPLITS, StoredDataset
+from xdeepfm.pipelines.artifacts.dataset import DATAFRAME, SPLITS, Ageing, StoredDataset
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.splits import FileSet, is_staged, needed_columns
@@ -38,6 +38,7 @@ class Inputs:
     unstaged: dict[str, staging.HashedRows] = field(default_factory=dict)  # by set
     side_stamps: list[str] = field(default_factory=list)  # of the joins' tables
     lookups: StoredLookups | None = None  # retraining's, which have these rows already
+    ageing: Ageing = field(default_factory=Ageing)
 
     def files(self) -> list[File]:
         lists = [*(each.files for each in self.sets), *self.vector_files.values()]

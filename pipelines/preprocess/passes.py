@@ -12,8 +12,10 @@ from xdeepfm.pipelines.artifacts.dataset import SPLITS, FieldInfo, SplitInfo, St
 from xdeepfm.pipelines.features import encoder
 from xdeepfm.pipelines.features.kinds.base import Fitted, Kind
 from xdeepfm.pipelines.features.splits import REJECTED, SAMPLED_OUT, FileSet, RawRows
+from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.preprocess import (
+    ageing,
     blobs,
     checks,
     rejects,
@@ -60,9 +62,14 @@ def build(tasks: Tasks, raw: RawRows, inputs: Inputs, config: Config, url: str) 
         for name, vector_files in inputs.vector_files.items():
             values = values.unionByName(vectors.as_entries(tasks, raw.encoder, name, vector_files))
             size += sum(file.size for file in vector_files)
-        assigned = vocabulary.assign_ids(tasks, values, size, limits, parent, url)
+        inherited, freed = None, {}
+        if parent:
+            inherited = ageing.ParentVocabulary.of(parent, limits.tables, inputs.ageing)
+            freed = ageing.write_freed(tasks, parent, inherited, url)
+            limits.freed = {name: storage.join(folder, path) for name, path in freed.items()}
+        assigned = vocabulary.assign_ids(tasks, values, size, limits, parent, inherited, url)
         stack.enter_context(cached(assigned))
-        stored = vocabulary.stored_vocabulary(assigned, limits.tables)
+        stored = vocabulary.stored_vocabulary(assigned, limits)
         initial, pretrained = {}, {}
         for name, vector_files in inputs.vector_files.items():
             initial[name], pretrained[name] = vectors.add_to_dataset(
@@ -70,7 +77,7 @@ def build(tasks: Tasks, raw: RawRows, inputs: Inputs, config: Config, url: str) 
             )
         fitted = {}
         for name, sketch in total.sketches.items():
-            frozen = parent.fields[name].fitted if parent else None
+            frozen = parent.fields[name].fitted if parent and name in parent.fields else None
             fitted[name] = frozen or raw.encoder.kinds[name].fit(name, sketch)
 
         # Second pass: encode the rows, and shuffle them into shards.
@@ -84,6 +91,12 @@ def build(tasks: Tasks, raw: RawRows, inputs: Inputs, config: Config, url: str) 
     checks.check_visible(folder, [*stored.files, *(each.shard.path for each in written)])
     by_split = {split: [each for each in written if each.split == split] for split in SPLITS}
     by_split = {split: own for split, own in by_split.items() if own}
+    fields = {
+        name: _field_info(name, kind, by_split, fitted.get(name), pretrained.get(name), stored)
+        for name, kind in raw.encoder.kinds.items()
+    }
+    for name, info in fields.items():
+        info.has_gain = parent is not None and _needs_gain(name, raw.encoder, parent)
     return StoredDataset(
         url=folder,
         fingerprint=posixpath.basename(url),
@@ -108,10 +121,7 @@ def build(tasks: Tasks, raw: RawRows, inputs: Inputs, config: Config, url: str) 
             for at, split in enumerate(SPLITS)
             if split in by_split
         },
-        fields={
-            name: _field_info(name, kind, by_split, fitted.get(name), pretrained.get(name), stored)
-            for name, kind in raw.encoder.kinds.items()
-        },
+        fields=fields,
         vocabulary=stored.files,
         vectors=initial,
         rejects=dataset_files.rejects_path(url),
@@ -120,6 +130,18 @@ def build(tasks: Tasks, raw: RawRows, inputs: Inputs, config: Config, url: str) 
         lookups=lookup_info,
         task_infos=task_infos,
         parent=parent.fingerprint if parent else None,
+        days=parent.days + inputs.ageing.days if parent else 0,
+        freed=freed,
+    )
+
+
+def _needs_gain(name: str, features: encoder.Encoder, parent: StoredDataset) -> bool:
+    """An added feature must start with no effect. Most do so by a table of zeros."""
+    if name in parent.fields:
+        return parent.fields[name].has_gain
+    feature = features.features[name]
+    return bool(
+        feature.share or feature.vectors or features.kinds[name].model_inputs(name).sequence
     )
 
 
@@ -131,13 +153,17 @@ def _survey(
     Rarely that changes how rows are parsed, and they are surveyed again. A vocabulary that grows
     keeps its parent's options.
     """
+    old = parent.fields if parent else {}
     settled = dict(parent.settled) if parent else {}
+    settled = {name: own for name, own in settled.items() if name in raw.encoder.features}
     raw.encoder = raw.encoder.with_options(settled)
     while True:
         seen = stack.enter_context(cached(survey.scan(tasks, raw)))
         total, again = summary.total(tasks, seen, len(raw.portions)), False
-        for name, found in ({} if parent else total.findings).items():
+        for name, found in total.findings.items():
             kind = raw.encoder.kinds[name]
+            if kind.table(name) in old:
+                continue
             result = kind.settle(name, found)
             settled[kind.table(name)] = result.options
             again |= result.changes_rows
@@ -185,4 +211,6 @@ def _field_info(
         unknown_rate=unknown_rate,
         fitted=fitted,
         pretrained=pretrained,
+        free_rows=stored.sizes.get(table, 0) - stored.used.get(table, 0),
+        longest_idle=stored.longest_idle.get(table, 0),
     )

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines.artifacts import dataset_files
 from xdeepfm.pipelines.artifacts.dataset_files import Reject
 from xdeepfm.pipelines.features.portions import Portions
+from xdeepfm.pipelines.io.readers.files import RejectedRowsError
 from xdeepfm.pipelines.preprocess.tasks import Batches, Tasks, one_row
 
 log = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ def judge(counts: Rejects, portions: Portions, allowed: float, unit: str, folder
         rejected = counts.rejected[given]
         if rejected > allowed * read or 0 < rejected == read:
             listed = "".join(f"\n  {example}" for example in examples)
-            raise UserError(
+            raise RejectedRowsError(
                 f"{rejected:,} of the {read:,} rows of data.{given} cannot be read, and "
                 f"data.max_rejected allows a share of {allowed:g}. For example:{listed}\n"
                 f"All of them are in {dataset_files.rejects_url(folder)}"

@@ -73,6 +73,8 @@ def _survey(raw: RawRows, portion: int) -> Batches:
             yield from end_span()
             first_run = run + 1
     yield from end_span()
+    if portion == 0:
+        yield from map(blobs.pack, _fixed_entries(raw.encoder))
     yield total.to_rows(portion)
 
 
@@ -96,6 +98,14 @@ def _entries(
         table_hashes = hashing.hash_text(pa.array(list(numbers)))[table]
         key = hashing.vocabulary_keys(hashing.hash_text(value), table_hashes)
         yield entries.of(table, key, value, np.concatenate(counts), portion=portion, span=span)
+
+
+def _fixed_entries(encoder: Encoder) -> Iterator[pa.RecordBatch]:
+    for number, table in enumerate(encoder.vocabularies()):
+        if values := encoder.kinds[table].fixed_values(table):
+            tables, counts = np.full(len(values), number, np.int32), np.zeros(len(values), np.int64)
+            keys = hashing.keys_in(table, pa.array(values))
+            yield entries.of(tables, keys, pa.array(values), counts, entries.OWED_ID)
 
 
 def _summarise(rows: LabelledRows, raw: RawRows) -> Summary:

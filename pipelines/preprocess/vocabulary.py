@@ -3,14 +3,14 @@
 Keys are hashes, so equal ranges of them fill evenly, and a task takes one range. Ids go by falling
 count and then by key. So each range first says how many new values it has of each count, Spark
 adds those sizes up in order, and each range then numbers its values from where it is told to start.
+Rows that eviction has freed are given out first.
 """
 
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 
@@ -21,6 +21,7 @@ from xdeepfm.pipelines.features.bags import FIRST_ID
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.preprocess import blobs, entries
+from xdeepfm.pipelines.preprocess.ageing import ParentVocabulary
 from xdeepfm.pipelines.preprocess.entries import COUNTED, ENTRY, NO_ID, NO_PORTION, OWED_ID
 from xdeepfm.pipelines.preprocess.tasks import Batches, Tasks, in_sql, one_row, padded
 
@@ -41,8 +42,9 @@ class IdLimits:
 
     tables: list[str]
     min_count: Array
-    first_free: Array
+    first_free: Array  # beyond the parent's rows
     end: Array
+    freed: dict[str, str] = field(default_factory=dict)  # URLs of the lists of other free rows
 
     @classmethod
     def of(
@@ -53,19 +55,21 @@ class IdLimits:
         for at, name in enumerate(tables):
             feature = encoder.features[name]
             first_free, end = FIRST_ID, FIRST_ID + (feature.max_size or defaults.max_size)
-            if parent:
+            if parent and name in parent.fields:
                 first_free = parent.fields[name].table_rows
                 growth = max(retrain.least_growth, int(retrain.growth * (first_free - FIRST_ID)))
                 end = min(end, first_free + growth)
             limits[:, at] = feature.min_count or defaults.min_count, first_free, end
-        return cls(tables, *limits)
+        return cls(tables, limits[0], limits[1], limits[2])
 
 
 @dataclass
 class StoredVocabulary:
     files: list[str]  # one after another, they hold all values in the order of their keys
-    sizes: dict[str, int]  # ids in use, by table
+    sizes: dict[str, int]  # by table: its rows up to the last that has had a value
+    used: dict[str, int]  # rows that have one
     cardinalities: dict[str, int]  # all values seen in training
+    longest_idle: dict[str, int]
 
 
 def assign_ids(
@@ -74,18 +78,17 @@ def assign_ids(
     entry_bytes: int,
     limits: IdLimits,
     parent: StoredDataset | None,
+    inherited: ParentVocabulary | None,
     build: str,
 ) -> DataFrame:
     """Writes the vocabulary's files, and gives the columns of `ASSIGNED`."""
     if parent:
-        values = sum(
-            max(parent.fields[name].cardinality or 0, parent.fields[name].table_rows)
-            for name in limits.tables
-        )
+        infos = [parent.fields[name] for name in limits.tables if name in parent.fields]
+        values = sum(max(info.cardinality or 0, info.table_rows) for info in infos)
         entry_bytes += values * PARENT_ENTRY_BYTES
     bits = (entry_bytes // RANGE_BYTES).bit_length()
     counted, ranged = (
-        _ranged_entries(tasks, seen, limits.tables, parent, bits, columns)
+        _ranged_entries(tasks, seen, inherited, bits, columns)
         for columns in (COUNTED.names, ENTRY.names)
     )
 
@@ -123,13 +126,19 @@ def assign_ids(
     return tasks.for_each_group(both, order, 2**bits, assign, in_sql(ASSIGNED))
 
 
-def stored_vocabulary(assigned: DataFrame, tables: list[str]) -> StoredVocabulary:
+def stored_vocabulary(assigned: DataFrame, limits: IdLimits) -> StoredVocabulary:
+    tables, least = limits.tables, (limits.first_free - FIRST_ID).tolist()  # a table never shrinks
     rows = assigned.where("stored is not null").select("stored").collect()
     parts: list[StoredVocabulary] = [pickle.loads(row.stored) for row in rows]
     return StoredVocabulary(
         sorted(file for part in parts for file in part.files),
-        {name: max((part.sizes[name] for part in parts), default=0) for name in tables},
+        {
+            name: max([size, *(part.sizes[name] for part in parts)])
+            for name, size in zip(tables, least, strict=True)
+        },
+        {name: sum(part.used[name] for part in parts) for name in tables},
         {name: sum(part.cardinalities[name] for part in parts) for name in tables},
+        {name: max((part.longest_idle[name] for part in parts), default=0) for name in tables},
     )
 
 
@@ -144,8 +153,7 @@ def lookups(tasks: Tasks, assigned: DataFrame, portions: int) -> DataFrame:
 def _ranged_entries(
     tasks: Tasks,
     seen: DataFrame,
-    tables: list[str],
-    parent: StoredDataset | None,
+    inherited: ParentVocabulary | None,
     bits: int,
     columns: list[str],
 ) -> DataFrame:
@@ -159,17 +167,13 @@ def _ranged_entries(
         return (by_range(blobs.unpack(batch, ENTRY)) for batch in batches)
 
     ranged = tasks.map(seen.where("blob is not null").select("rows", "blob"), cut, _RANGED)
-    if parent is None:
+    if inherited is None:
         return ranged
-    urls = [parent.url_of(path) for path in parent.vocabulary]
 
     def read(number: int) -> Batches:
-        for stored in dataset_files.vocabulary_batches(urls[number]):
-            table = pc.index_in(stored["table"], pa.array(tables))
-            ids = stored["id"].fill_null(NO_ID).to_numpy()
-            yield by_range(entries.of(table, stored["key"], stored["value"], stored["count"], ids))
+        return map(by_range, inherited.entries(number))
 
-    return ranged.unionByName(tasks.for_each(len(urls), read, _RANGED))
+    return ranged.unionByName(tasks.for_each(len(inherited.urls), read, _RANGED))
 
 
 def _new_values(values: pa.RecordBatch, limits: IdLimits) -> tuple[Array, Array]:
@@ -187,6 +191,13 @@ def _ids(values: pa.RecordBatch, group_ranks: Array, limits: IdLimits) -> Array:
     tables, ids = values["table"].to_numpy()[new], values["id"].to_numpy().copy()
     ranks = np.arange(len(new)) + np.repeat(group_ranks - starts, np.diff(starts, append=len(new)))
     next_ids = limits.first_free[tables] + ranks
+    for name, url in limits.freed.items():
+        own = np.flatnonzero(tables == limits.tables.index(name))
+        if len(own):
+            freed = dataset_files.read_freed(url)
+            reusing = own[ranks[own] < len(freed)]
+            next_ids[own] -= len(freed)
+            next_ids[reusing] = freed[ranks[reusing]]
     ids[new] = np.where(next_ids < limits.end[tables], next_ids, NO_ID)
     return ids
 
@@ -203,12 +214,17 @@ def _store(
         "table": pa.array(tables, pa.string()).take(table),
         **{name: values[name] for name in ("key", "value", "count")},
         "id": pa.array(ids, mask=ids == NO_ID),
+        "idle": values["idle"],
     }
+    used, longest_idle = np.bincount(table[ids != NO_ID], minlength=len(tables)), 0 * ends
+    np.maximum.at(longest_idle, table, values["idle"].to_numpy())
     cardinalities = np.bincount(table[trained_on], minlength=len(tables))
     return StoredVocabulary(
         [dataset_files.write_vocabulary(build, number, pa.table(columns))] if len(ids) else [],
-        dict(zip(tables, (ends - FIRST_ID).tolist(), strict=True)),
-        dict(zip(tables, cardinalities.tolist(), strict=True)),
+        *(
+            dict(zip(tables, by_table.tolist(), strict=True))
+            for by_table in (ends - FIRST_ID, used, cardinalities, longest_idle)
+        ),
     )
 
 

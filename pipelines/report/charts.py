@@ -2,18 +2,19 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.dates import DateFormatter
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from xdeepfm.configs.schema import RANKING_METRICS
 from xdeepfm.pipelines.io.storage import Json
 
-BLUE, ORANGE, GREY = "#2b6cb0", "#d9730d", "#8a94a0"
+BLUE, ORANGE, GREY, RED = "#2b6cb0", "#d9730d", "#8a94a0", "#b3261e"
 
 
 def _axes(title: str, across: str) -> Axes:
@@ -65,4 +66,24 @@ def versions(gates: Sequence[Json]) -> Json:
         axes.plot(range(1, len(gates) + 1), values, "o-", color=colour, ms=4, label=label)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.legend(frameon=False, fontsize=9)
+    return _image(axes)
+
+
+def by_day(
+    title: str,
+    dates: Sequence[str],
+    lines: Mapping[str, Sequence[float | None]],
+    refused: Sequence[str],
+) -> Json:
+    axes, numbers = _axes(title, ""), np.array(dates, "datetime64[D]").astype(int)
+    for (label, values), colour in zip(lines.items(), (BLUE, GREY), strict=False):
+        size = 4 if len(dates) <= 31 else 2
+        axes.plot(numbers, np.array(values, float), "o-", color=colour, ms=size, label=label)
+    for number in np.array(refused, "datetime64[D]").astype(int):
+        axes.axvspan(number - 0.5, number + 0.5, color=RED, alpha=0.15, lw=0)
+    axes.set_xlim(numbers[0] - 1, numbers[-1] + 1)
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+    axes.xaxis.set_major_formatter(DateFormatter("%d %b"))
+    if len(lines) > 1:
+        axes.legend(frameon=False, fontsize=9)
     return _image(axes)

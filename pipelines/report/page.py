@@ -1,9 +1,7 @@
 """Gathers what a run has stored, and fills in page.html."""
 
 import time
-from importlib import resources
 
-import jinja2
 import pyarrow as pa
 
 from xdeepfm.configs.schema import RANKING_METRICS
@@ -16,6 +14,7 @@ from xdeepfm.pipelines.evaluation.ranking import metric_name
 from xdeepfm.pipelines.io import ownership, storage
 from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.report import charts, explain
+from xdeepfm.pipelines.report.templates import template
 from xdeepfm.pipelines.scoring.predictor import Predictor
 from xdeepfm.pipelines.training.data.loader import Loader
 
@@ -47,7 +46,8 @@ def write_report(
     if retraining:
         gates = [version.gate for version in retraining["versions"].values()]
         retraining = retraining | {"plot": charts.versions([*gates, retraining["gate"]])}
-    page = _template().render(
+    page = template("page.html").render(
+        ranking_names=_ranking_names,
         config=model.config,
         output=redact(output),
         dataset=dataset,
@@ -80,21 +80,3 @@ def _ranking_names(metrics: Json) -> dict[str, str]:
     """Of the ranking metrics that these have."""
     top_k = metrics.get("top_k", 0)
     return {key: metric_name(key, top_k) for key in RANKING_METRICS if key in metrics}
-
-
-def _number(value: float | None, layout: str = ".4f") -> str:
-    return "n/a" if value is None else format(value, layout)
-
-
-def _duration(seconds: float) -> str:
-    unit, size = ("h", 3600) if seconds >= 7200 else ("min", 60) if seconds >= 120 else ("s", 1)
-    return f"{seconds / size:.1f} {unit}"
-
-
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.globals["ranking_names"] = _ranking_names
-    environment.filters |= {"n": _number, "duration": _duration}
-    return environment.from_string((resources.files(__package__) / "page.html").read_text("utf-8"))

@@ -38,7 +38,7 @@ class TrainedModel:
 
     def as_parent(self) -> Parent:
         rows = self.checkpoint.progress.earlier_rows + self.dataset.splits["train"].rows
-        return Parent(self.checkpoint, rows)
+        return Parent(self.checkpoint, rows, self.dataset)
 
 
 def _checkpoint(url: str) -> Checkpoint:

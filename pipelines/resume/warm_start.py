@@ -4,6 +4,7 @@ from xdeepfm.configs.checks import require
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.models import model_spec
 from xdeepfm.configs.schema import Config
+from xdeepfm.configs.schema.model import FIELD_LISTS
 from xdeepfm.configs.stored import complete, differences, with_stored_values
 from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.storage import Json
@@ -40,47 +41,53 @@ def inherited(config: Config, earlier: TrainedModel) -> tuple[Config, list[str]]
 
     So versions outlive a change of defaults. It also returns those keys, with their values.
     """
-    stored = _stored_shape(earlier)
+    stored, _ = _shapes(earlier, config)
     result, kept = with_stored_values(config, stored)
-    return (config, []) if differences(stored, _shape_of(result)) else (result, kept)
+    return (config, []) if differences(*_shapes(earlier, result)) else (result, kept)
 
 
 def obstacles(config: Config, earlier: TrainedModel) -> list[str]:
     if model_spec(config.model.name).needs_trees:
         return [f"{config.model.name}'s trees are fitted anew each time"]
-    return differences(_stored_shape(earlier), _shape_of(config))
+    if not config.features.keys() & earlier.dataset.fields.keys():
+        return ["it has none of these features"]
+    return differences(*_shapes(earlier, config))
 
 
-def _stored_shape(earlier: TrainedModel) -> Json:
-    return _shape(earlier.dataset.settings, earlier.checkpoint.settings)
+def _shapes(earlier: TrainedModel, config: Config) -> tuple[Json, Json]:
+    """What a warm start cannot change: as the model has it, and as the config does.
 
+    Features and aggregates may come and go. One that stays must mean what it did, since the weights
+    and the frozen scalers are for that.
+    """
+    old, new = complete(earlier.dataset.settings), complete(dataset_settings(config))
+    features = [name for name in old["features"] if name in new["features"]]
+    aggregates = [name for name in old["data"]["aggregates"] if name in new["data"]["aggregates"]]
 
-def _shape_of(config: Config) -> Json:
-    return _shape(dataset_settings(config), model_settings(config))
+    def shape(dataset: Json, training: Json) -> Json:
+        data = dataset["data"]
+        return {
+            "features": {
+                name: _without(dataset["features"][name], *_FREE_FEATURE_KEYS) for name in features
+            },
+            "data": {
+                "aggregates": {name: data["aggregates"][name] for name in aggregates},
+                **{key: data[key] for key in ("refresh", "label_delay") if aggregates},
+            },
+            "tasks": {
+                name: {key: task[key] for key in ("kind", "given")}
+                for name, task in dataset.get("tasks", {}).items()
+            },
+            "task_order": dataset.get("task_order", []),
+            "model": _without(training["model"], "embedding_dropout", "dropout", *FIELD_LISTS),
+            "train": {
+                part: {"optimizer": training["train"][part]["optimizer"]}
+                for part in ("dense", "deep", "wide")
+            },
+        }
 
-
-def _shape(dataset: Json, training: Json) -> Json:
-    """What a warm start cannot change."""
-    dataset, training = complete(dataset), complete(training)
-    return {
-        "features": {
-            name: _without(feature, *_FREE_FEATURE_KEYS)
-            for name, feature in dataset["features"].items()
-        },
-        # What an aggregate means, since the weights and the frozen scalers are for that.
-        "data": {key: dataset["data"][key] for key in ("aggregates", "refresh", "label_delay")},
-        "feature_order": dataset["feature_order"],
-        "tasks": {
-            name: {key: task[key] for key in ("kind", "given")}
-            for name, task in dataset.get("tasks", {}).items()
-        },
-        "task_order": dataset.get("task_order", []),
-        "model": _without(training["model"], "embedding_dropout", "dropout"),
-        "train": {
-            part: {"optimizer": training["train"][part]["optimizer"]}
-            for part in ("dense", "deep", "wide")
-        },
-    }
+    stored, wanted = complete(earlier.checkpoint.settings), complete(model_settings(config))
+    return shape(old, stored), shape(new, wanted)
 
 
 def _without(tree: Json, *keys: str) -> Json:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from xdeepfm.configs.errors import RefusedError, UserError
 from xdeepfm.configs.schema import Config, Data
-from xdeepfm.pipelines.artifacts.dataset import StoredDataset
+from xdeepfm.pipelines.artifacts.dataset import Ageing, StoredDataset
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
-from xdeepfm.pipelines.artifacts.versions import Day, Parent, Plan, Registry, Version
+from xdeepfm.pipelines.artifacts.versions import REFUSED, Day, Parent, Plan, Registry, Version
 from xdeepfm.pipelines.features.splits import TEST, TRAIN, UNUSED, VALID, FileSet
 from xdeepfm.pipelines.resume import warm_start
 from xdeepfm.pipelines.resume.trained import TrainedModel
@@ -21,6 +21,10 @@ _DESTINATIONS = {
 }
 
 
+class UncheckedError(UserError):
+    """The date has no plan that can be followed."""
+
+
 @dataclass
 class Attempt:
     config: Config  # of an ordinary run, in the candidate's folder
@@ -32,31 +36,31 @@ class Attempt:
 
     @classmethod
     def of(cls, config: Config, date: str) -> "Attempt | None":
-        """None if the date has been promoted. A refusal is raised again."""
+        """None if the date has been promoted, or rolled back. A refusal is raised again."""
         registry = Registry(config.output)
         day = registry.day(date)
-        if day and day.outcome == "promoted":
-            return None
-        if day and (day.faults or day.outcome):
+        if day and (day.faults or day.outcome == REFUSED):
             raise RefusedError(
                 f"{date} was refused: {'; '.join(day.faults or day.reasons)}. The current model "
                 "stays."
             )
+        if day and day.outcome:
+            return None
         if not (day and day.plan):
-            raise UserError(f"{date} has not been checked. Run `--stage check` first.")
+            raise UncheckedError(f"{date} has not been checked. Run `--stage check` first.")
         plan = day.plan
-        if registry.current_name() not in (plan.parent, plan.name):
-            raise UserError(
-                f"The current version has changed since {date} was checked. Run `--stage check` "
-                "again."
-            )
+        _require_same_current(registry, plan)
 
         own, warm_from = copy.deepcopy(config), None
         if plan.warm and plan.parent and not registry.verdict(plan.name):
             warm_from = registry.existing_version(plan.parent)
             own, _ = warm_start.inherited(own, TrainedModel.of_version(registry, plan.parent))
+            own.train.dense.lr *= config.retrain.warm_rate
         own.output, own.data.train = registry.folder(plan.name), days.dated(config.data, date).train
         return cls(own, config.data, registry, day, plan, warm_from)
+
+    def require_same_current(self) -> None:
+        _require_same_current(self.registry, self.plan)
 
     def is_judged(self) -> bool:
         """The gate has written its verdict, so the earlier stages' work is done and may be gone."""
@@ -65,10 +69,23 @@ class Attempt:
     def parent(self) -> Parent | None:
         if self.warm_from is None:
             return None
-        return Parent(self.registry.checkpoint(self.warm_from), self.warm_from.rows_seen)
+        version, registry = self.warm_from, self.registry
+        dataset = registry.dataset(version.plan.name)
+        return Parent(registry.checkpoint(version), version.rows_seen, dataset)
 
     def parent_dataset(self) -> StoredDataset | None:
-        return self.registry.dataset(self.warm_from.plan.name) if self.warm_from else None
+        """Without the scalers and edges that are to be fitted anew."""
+        if self.warm_from is None:
+            return None
+        dataset = self.registry.dataset(self.warm_from.plan.name)
+        for name, feature in dataset.features.items():
+            if feature.kind == "numeric" and (feature.column or name) in self.plan.refitted:
+                dataset.fields[name].fitted = None
+        return dataset
+
+    def ageing(self) -> Ageing:
+        settings = self.config.retrain
+        return Ageing(self.plan.new_days, settings.half_life_days, settings.evict_days)
 
     def lookups(self) -> StoredLookups | None:
         """As the check stage left them, whatever `refresh` has done since."""
@@ -90,3 +107,11 @@ class Attempt:
         before = self.plan.counted.get(date, [])
         counted = tuple(part not in before for part in ("body", "held", "held"))
         return replace(files, destinations=_DESTINATIONS[self.plan.days[date]], counted=counted)
+
+
+def _require_same_current(registry: Registry, plan: Plan) -> None:
+    if registry.current_name() not in (plan.follows, plan.name):
+        raise UncheckedError(
+            f"The current version has changed since {plan.date} was checked, so nothing is "
+            "promoted. Run the date again from `--stage check`."
+        )

@@ -2,20 +2,32 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from xdeepfm.configs.errors import RefusedError, UserError
+from xdeepfm.configs.errors import JobError, RefusedError, UserError
 from xdeepfm.configs.schema import Config
+from xdeepfm.configs.secrets import redact
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.checkpoint import Series
+from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.run import RunFolder
-from xdeepfm.pipelines.artifacts.versions import Plan, Registry
+from xdeepfm.pipelines.artifacts.versions import (
+    PROMOTED,
+    REFUSED,
+    ROLLED_BACK,
+    LastRun,
+    Plan,
+    Registry,
+    timestamp,
+)
 from xdeepfm.pipelines.features.splits import is_staged, is_table
 from xdeepfm.pipelines.io import storage
+from xdeepfm.pipelines.io.lock import HeldError, Lock
 from xdeepfm.pipelines.io.readers.files import MissingError
-from xdeepfm.pipelines.retraining import days, planning
-from xdeepfm.pipelines.retraining.attempt import Attempt
+from xdeepfm.pipelines.resume import runs
+from xdeepfm.pipelines.retraining import days, history, outcomes, planning, status
+from xdeepfm.pipelines.retraining.attempt import Attempt, UncheckedError
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -58,10 +70,16 @@ def retrain(
     force: bool = False,
     rebuild: bool = False,
     spark: "SparkSession | None" = None,
+    accept: bool = False,
 ) -> None:
     refuse_unfit(config, date)
     layouts.REGISTRY.take(config.output)
-    with Registry(config.output).lock() as lock, contextlib.ExitStack() as with_spark:
+    registry = Registry(config.output)
+    with (
+        registry.lock() as lock,
+        _recorded(registry, config, date, lock),
+        contextlib.ExitStack() as with_spark,
+    ):
         get_spark = None
         if needs_spark(config, stages):
             from xdeepfm.pipelines.preprocess.new_session import JobNeeds
@@ -70,14 +88,14 @@ def retrain(
             on_demand = spark_on_demand(config.spark, spark, JobNeeds.of(config))
             get_spark = with_spark.enter_context(on_demand)
         if "check" in stages:
-            planning.check(config, date, force, rebuild, get_spark)
+            planning.check(config, date, force, rebuild, get_spark, accept)
         attempt = Attempt.of(config, date)
         if attempt is None:
-            log.info("%s has been promoted already. There is nothing to do.", date)
+            _say_decided(registry, date)
             return
         _announce(attempt.plan)
-        if "preprocess" in stages and not attempt.is_judged():
-            _preprocess(attempt, get_spark)
+        if "preprocess" in stages:
+            attempt = _preprocessed(config, attempt, get_spark)
         with_spark.close()  # training needs the memory
         if "train" in stages and not attempt.is_judged():
             train(attempt)
@@ -87,24 +105,104 @@ def retrain(
             gate(attempt, lock)
 
 
+def next_stage(config: Config, date: str) -> str:
+    """The first that has not finished, or "done". It writes nothing. A refusal is raised again."""
+    refuse_unfit(config, date)
+    try:
+        attempt = Attempt.of(config, date)
+    except UncheckedError:
+        return "check"
+    if attempt is None:
+        return "done"
+    if attempt.is_judged():
+        return "gate"
+    dataset = StoredDataset.read(attempt.config.dataset_url)
+    if dataset is None:
+        return "preprocess"
+    return "gate" if runs.finished_metrics(attempt.config, dataset) else "train"
+
+
 def catch_up(config: Config, date: str, train: Train, spark: "SparkSession | None" = None) -> None:
-    """Runs the days between the current version and the date. One that fails is passed over."""
-    current = Registry(config.output).current()
-    day = current.plan.date if current else date
-    while (day := days.shifted(day, 1)) < date:
+    """Runs the days between the current version and the date.
+
+    One that is missing, unreadable or refused is passed over. So is one that fails twice in a row.
+    """
+    registry = Registry(config.output)
+    current, last = registry.current(), registry.last_run()
+    failed_before = last.date if last and last.outcome == status.FAILED else ""
+    other = current.plan.date if current else date
+    while (other := days.shifted(other, 1)) < date:
+        day = registry.day(other)
+        if day and day.faults and day.source and not outcomes.has_new_files(config, day):
+            continue
         try:
-            retrain(config, day, train, spark=spark)
-        except (MissingError, RefusedError) as error:
-            log.warning("%s", error)
+            retrain(config, other, train, spark=spark)
+        except HeldError:
+            raise
+        except UserError as error:
+            if isinstance(error, JobError) and other > failed_before:
+                raise
+            log.warning("%s is passed over. %s", other, error)
 
 
-def _preprocess(attempt: Attempt, get_spark: days.GetSpark | None) -> None:
+@contextlib.contextmanager
+def _recorded(registry: Registry, config: Config, date: str, lock: Lock) -> Iterator[None]:
+    """Once a date's run has come to an end: prunes, and shows the operator how it went."""
+
+    def finish(outcome: str, message: str) -> None:
+        lock.check()
+        registry.write_last_run(LastRun(date, outcome, redact(message), timestamp()))
+        if outcome != status.FAILED:
+            history.prune(registry, config.retrain)
+        status.publish(registry)
+
+    try:
+        yield
+    except RefusedError as error:
+        finish(REFUSED, str(error))
+        raise
+    except Exception as error:
+        if isinstance(error, UncheckedError):  # the check's own outcome says more
+            raise
+        outcome = status.LATE if isinstance(error, MissingError) else status.FAILED
+        with contextlib.suppress(UserError, OSError):  # it must not hide the cause
+            finish(outcome, str(error))
+        raise
+    current = registry.current()
+    if current and current.plan.date == date:
+        finish(PROMOTED, f"Promoted {current.plan.name}.")
+
+
+def _say_decided(registry: Registry, date: str) -> None:
+    day = registry.day(date)
+    if day and day.outcome == ROLLED_BACK:
+        log.info("%s was rolled back, and stays so. --force runs it again.", date)
+    else:
+        log.info("%s has been promoted already. There is nothing to do.", date)
+
+
+def _preprocessed(config: Config, attempt: Attempt, get_spark: days.GetSpark | None) -> Attempt:
+    """The check reads only a part of a large day, so an earlier one may yet prove unreadable."""
     from xdeepfm.pipelines.preprocess.build import preprocess
 
-    files = [attempt.files(date) for date in attempt.plan.days]
-    preprocess(
-        attempt.config, get_spark, files, attempt.parent_dataset(), lookups=attempt.lookups()
-    )
+    while not attempt.is_judged():
+        sets = [attempt.files(date) for date in attempt.plan.days]
+        parent, lookups = attempt.parent_dataset(), attempt.lookups()
+        try:
+            preprocess(
+                attempt.config, get_spark, sets, parent, lookups=lookups, ageing=attempt.ageing()
+            )
+            break
+        except UserError as error:
+            culprit = days.blamed(error, sets)
+            if culprit is None or culprit.name == attempt.plan.date:
+                raise
+            days.leave_out(culprit.name, error)
+        planning.leave_out(attempt.registry, attempt.day, culprit.name)
+        replanned = Attempt.of(config, attempt.plan.date)
+        assert replanned is not None
+        attempt = replanned
+    return attempt
 
 
 def _holds_a_run(output: str) -> bool:

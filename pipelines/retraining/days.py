@@ -2,14 +2,14 @@
 
 import dataclasses
 import datetime
-import posixpath
+import logging
 import re
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from xdeepfm.configs.errors import UserError
+from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.configs.schema import Config, Data
+from xdeepfm.configs.secrets import redact
 from xdeepfm.pipelines.artifacts import layouts, staged
 from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.artifacts.run import RunFolder
@@ -18,15 +18,17 @@ from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.splits import FileSet, is_staged, is_table
 from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.readers.files import File, MissingError, list_files
+from xdeepfm.pipelines.io.readers.files import File, MissingError, list_files, stamp
+from xdeepfm.pipelines.retraining.arrival import why_unfinished
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
+log = logging.getLogger(__name__)
 GetSpark = Callable[[], "SparkSession"]
 _DATE = re.compile(r"\{date(?::([^}]*))?\}")
 _PLAIN_DATE = re.compile(r"[A-Za-z0-9]+([-/:._ ][A-Za-z0-9]+)*")
-_DRAFT = re.compile(r"\.(tmp|part|inprogress|_COPYING_)$", re.IGNORECASE)
+_UP_TO_DATE = re.compile(rf".*{_DATE.pattern}[^/]*")
 
 
 def dated(data: Data, date: str) -> Data:
@@ -74,10 +76,6 @@ def needs_lookups(config: Config) -> bool:
     return config.data.has_lookups or bool(bundle and bundle.settings().data.has_lookups)
 
 
-def is_draft(file: File) -> bool:
-    return _DRAFT.search(file.url) is not None
-
-
 def shifted(date: str, offset: int) -> str:
     return str(datetime.date.fromisoformat(date) + datetime.timedelta(offset))
 
@@ -88,7 +86,7 @@ def fetch(config: Config, date: str, get_spark: GetSpark | None) -> FileSet:
     Raises MissingError if the day is not there yet, or is still being written.
     """
     data, marker = dated(config.data, date), config.retrain.checks.marker
-    files = [] if is_table(data) else _finished_files(data, date, marker)
+    files = [] if is_table(data) else _finished_files(config.data, date, marker)
     if not is_staged(data):
         return FileSet(date, "train", files)
     from xdeepfm.pipelines.preprocess.inputs import hashed_rows
@@ -97,10 +95,10 @@ def fetch(config: Config, date: str, get_spark: GetSpark | None) -> FileSet:
     assert get_spark and data.train
     registry, folder = Registry(config.output), staged.folder_for(config.output, date)
     current = registry.current_name()  # which will be scored on these rows too
-    also: dict[str, str] = {}
+    also = dict.fromkeys(filter(None, [data.time]), "data.time")
     if current:
         dataset = registry.dataset(current)
-        also = Encoder(dataset.features).columns() | dataset.data.lookup_columns()
+        also |= Encoder(dataset.features).columns() | dataset.data.lookup_columns()
     shared_file = storage.absolute(storage.join(config.output, layouts.REGISTRY.marker))
     try:
         with hashed_rows(config, get_spark, data, data.train, "train", also) as rows:
@@ -110,10 +108,25 @@ def fetch(config: Config, date: str, get_spark: GetSpark | None) -> FileSet:
     return FileSet(date, "train", written.files(folder), staged=written)
 
 
+def fetch_earlier(config: Config, date: str, get_spark: GetSpark | None) -> FileSet | None:
+    """None if it is missing or cannot be read, which must not hold up the days after it."""
+    try:
+        return fetch(config, date, get_spark)
+    except JobError:
+        raise
+    except UserError as error:
+        leave_out(date, error)
+        return None
+
+
+def leave_out(date: str, error: UserError) -> None:
+    log.warning("%s is left out. %s", date, error)
+
+
 def fetched(output: str, data: Data, date: str, marker: str | None) -> FileSet:
     """The same with no Spark, for the stages that follow the check."""
     if not is_staged(data):
-        return FileSet(date, "train", _finished_files(dated(data, date), date, marker))
+        return FileSet(date, "train", _finished_files(data, date, marker))
     folder = staged.folder_for(output, date)
     rows = StagedRows.read(folder)
     if rows is None:
@@ -121,23 +134,29 @@ def fetched(output: str, data: Data, date: str, marker: str | None) -> FileSet:
     return FileSet(date, "train", rows.files(folder), staged=rows)
 
 
+def source_stamp(data: Data, date: str) -> str | None:
+    """Of a day's raw files and its query, which is quick to find. None for a table."""
+    if is_table(data):
+        return None
+    own = dated(data, date)
+    files = list_files(own.train or [], f"The data for {date}")
+    return storage.fingerprint([stamp(files), own.sql])
+
+
+def blamed(error: UserError, sets: Iterable[FileSet]) -> FileSet | None:
+    """The day whose file an error names."""
+    if isinstance(error, JobError):
+        return None
+    text = redact(str(error))
+    return next((day for day in sets if any(redact(f.url) in text for f in day.files)), None)
+
+
 def _finished_files(data: Data, date: str, marker: str | None) -> list[File]:
-    files = list_files(data.train or [], f"The data for {date}")
-    folders = sorted({posixpath.dirname(file.url) for file in files})
-    signs = [file.url for file in files if is_draft(file)]
-    signs += _existing(folders, "_temporary")
-    if signs:
-        raise MissingError(f"The data for {date} is unfinished: {signs[0]} is there.")
-    # Spark writes one marker, above the partition folders.
-    places = {*folders, posixpath.dirname(posixpath.commonprefix([file.url for file in files]))}
-    if marker and not _existing(places, marker):
-        raise MissingError(f"The data for {date} is unfinished: {min(places)} has no {marker}.")
+    """`data` still has `{date}` in it."""
+    patterns = data.train or []
+    files = list_files(dated(data, date).train or [], f"The data for {date}")
+    cut = [match[0] for pattern in patterns if (match := _UP_TO_DATE.match(pattern))]
+    day_paths = dated(dataclasses.replace(data, train=cut), date).train if cut else None
+    if reason := why_unfinished(files, day_paths or [], marker):
+        raise MissingError(f"The data for {date} is unfinished: {reason}.")
     return files
-
-
-def _existing(folders: Iterable[str], name: str) -> list[str]:
-    urls = [storage.join(folder, name) for folder in folders]
-    with ThreadPoolExecutor(32) as pool:
-        return [
-            url for url, found in zip(urls, pool.map(storage.exists, urls), strict=True) if found
-        ]

@@ -1,12 +1,11 @@
 """Compares a candidate with the current model, and promotes it if it is good."""
 
-import datetime
 import logging
 
 from xdeepfm.configs.errors import RefusedError, UserError
 from xdeepfm.configs.schema import RANKING_METRICS, Gate
 from xdeepfm.pipelines.artifacts.run import RunFolder
-from xdeepfm.pipelines.artifacts.versions import Plan, Version
+from xdeepfm.pipelines.artifacts.versions import PROMOTED, REFUSED, Plan, Version, timestamp
 from xdeepfm.pipelines.evaluation.comparison import Comparison
 from xdeepfm.pipelines.evaluation.metrics import Z95
 from xdeepfm.pipelines.evaluation.ranking import describe_ranking
@@ -18,7 +17,7 @@ from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.report import page
 from xdeepfm.pipelines.resume import runs
 from xdeepfm.pipelines.resume.datasets import open_dataset
-from xdeepfm.pipelines.retraining import history
+from xdeepfm.pipelines.retraining import history, status
 from xdeepfm.pipelines.retraining.attempt import Attempt
 from xdeepfm.pipelines.retraining.scores import score_rows
 from xdeepfm.pipelines.scoring.predictor import Predictor
@@ -148,8 +147,7 @@ def _judge(attempt: Attempt) -> Json:
 
 def _new_share(plan: Plan) -> float:
     """Of the training rows: those of days that earlier versions had not seen."""
-    new = sum(date not in plan.counted for date in plan.days)
-    return new / max(1, sum(part != "held" for part in plan.days.values()))
+    return plan.new_days / max(1, sum(part != "held" for part in plan.days.values()))
 
 
 def _describe(verdict: Json) -> None:
@@ -178,9 +176,10 @@ def gate(attempt: Attempt, lock: Lock) -> None:
     _copy_report(RunFolder(registry.folder(name)), RunFolder(registry.output))
     step, rows_seen, day.reasons = verdict.pop("step"), verdict.pop("rows_seen"), verdict["reasons"]
 
+    day.gate = status.gate_figures(verdict)
     if day.reasons:
         history.trim_refused(registry, name)
-        day.outcome = "refused"
+        day.outcome = REFUSED
         registry.write_day(day)
         raise RefusedError(
             f"The candidate for {day.date} is refused: {'; '.join(day.reasons)}. The current "
@@ -189,13 +188,15 @@ def gate(attempt: Attempt, lock: Lock) -> None:
 
     if registry.version(name) is None:
         history.trim_promoted(registry, name, step)
-        created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        registry.write_version(Version(attempt.plan, step, rows_seen, verdict, created))
-    lock.check()
-    registry.make_current(name)
-    day.outcome = "promoted"
-    registry.write_day(day)
-    history.prune(registry, attempt.config.retrain.keep)
+    with registry.switching() as switch:
+        attempt.require_same_current()  # a rollback may have come at any moment
+        if registry.version(name) is None:
+            registry.write_version(Version(attempt.plan, step, rows_seen, verdict, timestamp()))
+        lock.check()
+        switch.check()
+        registry.make_current(name)
+        day.outcome = PROMOTED
+        registry.write_day(day)
     log.info("Promoted %s.", name)
 
 

@@ -1,44 +1,46 @@
-"""Going back to an earlier version, and removing what versions no longer need."""
+"""Removes what versions and days no longer need, so that a registry stops growing."""
 
-from xdeepfm.configs.errors import UserError, nearest
+from xdeepfm.configs.schema import Retrain
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.checkpoint import Series
 from xdeepfm.pipelines.artifacts.versions import Registry
-from xdeepfm.pipelines.io import ownership
+from xdeepfm.pipelines.io import ownership, storage
+from xdeepfm.pipelines.retraining.usual import SAMPLED_DAYS
 
 
-def no_versions(output: str) -> UserError:
-    return UserError(f"There are no versions in {output}. `xdeepfm retrain` makes them.")
+def prune(registry: Registry, settings: Retrain) -> None:
+    with registry.switching():  # so that no rollback is choosing a version
+        _prune_versions(registry, settings.keep)
+    _prune_days(registry, max(settings.keep_days, settings.window))
 
 
-def rollback(registry: Registry, name: str | None) -> str:
-    """Makes a version current: by default, the current one's parent. Returns its name."""
-    if not registry.current_name():
-        raise no_versions(registry.output)
-    with registry.lock():
-        if name is None and (current := registry.current()):
-            name = current.plan.parent
-        if name is None:
-            raise UserError("The current version is the first: there is none to go back to.")
-        versions = registry.versions()
-        if name not in versions:
-            raise UserError(
-                f"There is no version {name!r} in {registry.output}. {nearest(name, versions)}"
-            )
-        registry.make_current(name)
-    return name
-
-
-def prune(registry: Registry, keep: int) -> None:
-    """Removes old versions, and candidates that can no longer be promoted."""
+def _prune_versions(registry: Registry, keep: int) -> None:
+    """Old versions, and candidates that are old or can no longer be promoted."""
     versions, current = registry.versions(), registry.current()
-    if current is None:
-        return
-    needed = {*list(versions)[-keep:], current.plan.name, current.plan.parent}
-    for name in registry.names():
-        date = name.rpartition("-")[0]
-        if name not in needed and (name in versions or date <= current.plan.date):
+    needed: set[str | None] = set(list(versions)[-keep:])
+    if current:
+        needed |= {current.plan.name, current.plan.parent}
+    since = current.plan.date if current else ""
+    names = registry.names()
+    for date in sorted({name.rpartition("-")[0] for name in names})[-keep:]:
+        day = registry.day(date)
+        if date >= since and day and day.plan:
+            needed.add(day.plan.name)
+    for name in names:
+        if name not in needed:
             registry.remove(name)
+
+
+def _prune_days(registry: Registry, keep: int) -> None:
+    dates = registry.dates()
+    # A rollback may go back a few days, and those are then compared with earlier ones.
+    for date in dates[-keep : -(SAMPLED_DAYS + 7)]:
+        ownership.remove(registry.day_folder(date), layouts.DAY_SAMPLES)
+    for date in dates[:-keep]:
+        ownership.remove(registry.day_folder(date), layouts.DAY)
+    logs = storage.join(registry.output, "logs")
+    first = dates[-keep] if len(dates) >= keep else ""
+    ownership.remove(logs, layouts.DAY_LOGS, keep=lambda name: name >= first)
 
 
 def trim_refused(registry: Registry, name: str) -> None:

@@ -19,7 +19,6 @@ from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.splits import FileSet, RawRows
 from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.lock import Lock
-from xdeepfm.pipelines.io.readers.files import MissingError
 from xdeepfm.pipelines.lookups.cells import now, shown
 from xdeepfm.pipelines.lookups.plan import LookupPlan
 from xdeepfm.pipelines.preprocess.lookups.counting import Scope
@@ -93,6 +92,7 @@ class Draft:
 
     stored: StoredLookups
     forgotten: set[str]  # days that are too far back for them
+    unreadable: set[str]  # earlier days that could not be counted
     side_stamps: dict[str, str]
     lock: Lock
 
@@ -109,13 +109,22 @@ def drafted(
     with changing(folder_in(config.output)) as (stored, lock):
         given = {files.name: files for files in sets}
         for other in _days_passed_over(config.data, stored, date):
-            if other not in given:
-                with contextlib.suppress(MissingError):
-                    given[other] = days.fetch(config, other, get_spark)
+            if other not in given and (files := days.fetch_earlier(config, other, get_spark)):
+                given[other] = files
         keep = max(duration(config.data.backfill), config.retrain.window * DAY)
         scope = Scope(now(), keep, by_day=True)
-        in_order = [given[name] for name in sorted(given)]
-        total = update(config, days.dated(config.data, date), in_order, stored, scope, get_spark)
+        dated, unreadable = days.dated(config.data, date), set[str]()
+        while True:
+            in_order = [given[name] for name in sorted(given.keys() - unreadable)]
+            try:
+                total = update(config, dated, in_order, stored, scope, get_spark)
+                break
+            except UserError as error:
+                culprit = days.blamed(error, in_order)
+                if culprit is None or culprit.name == date:
+                    raise
+                days.leave_out(culprit.name, error)
+                unreadable.add(culprit.name)
 
         forgotten = set()
         if total:
@@ -134,7 +143,7 @@ def drafted(
         stored.publish(draft=True)
         tables = LookupPlan(config.data, {}).joins
         stamps = {each.setting: stored.entries[each.fingerprint].stamp for each in tables}
-        yield Draft(stored, forgotten, stamps, lock)
+        yield Draft(stored, forgotten, unreadable, stamps, lock)
 
 
 def _days_passed_over(data: Data, stored: StoredLookups, date: str) -> list[str]:

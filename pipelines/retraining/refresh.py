@@ -23,6 +23,7 @@ from xdeepfm.pipelines.preprocess.lookups import counting
 from xdeepfm.pipelines.preprocess.lookups.events import Account
 from xdeepfm.pipelines.preprocess.tasks import Tasks
 from xdeepfm.pipelines.retraining import days, lookups
+from xdeepfm.pipelines.retraining.arrival import is_draft
 
 log = logging.getLogger(__name__)
 LONGEST_GAP = 31  # days with no rows, after which no later ones are looked for
@@ -119,9 +120,7 @@ def _rows(config: Config, data: Data, split: str, number: int, get_spark: days.G
     if not is_table(data):
         files = readers.list_files(names, f"data.{split}", data.format)
     if not is_staged(data):
-        return FileSet(
-            f"{split} {number}", split, [file for file in files if not days.is_draft(file)]
-        )
+        return FileSet(f"{split} {number}", split, [file for file in files if not is_draft(file)])
     url = folder_in(config.output)
     folder = staged.folder_for(url, f"refresh-{number}")
     current = lookups.current_settings(config.output)

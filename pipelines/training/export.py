@@ -114,7 +114,8 @@ def _vocabulary(dataset: StoredDataset) -> dict[str, BlockedArray]:
             yield values.filter(pc.is_valid(values["id"]))[column].to_numpy()
 
     tables = Encoder(dataset.features).vocabularies()
-    count = sum(dataset.fields[name].table_rows - FIRST_ID for name in tables)
+    infos = (dataset.fields[name] for name in tables)
+    count = sum(info.table_rows - FIRST_ID - info.free_rows for info in infos)
     return {
         "keys": BlockedArray(np.int64, (count,), blocks("key")),
         "ids": BlockedArray(np.int32, (count,), blocks("id")),

@@ -34,6 +34,7 @@ from xdeepfm.pipelines.training.distributed.sharded_model import ShardedModel
 from xdeepfm.pipelines.training.evaluate import evaluate_split, evaluate_training_sample
 from xdeepfm.pipelines.training.monitor import Monitor, describe_metrics, describe_model
 from xdeepfm.pipelines.training.saver import CheckpointSaver
+from xdeepfm.pipelines.training.warm.start import start_warm
 
 log = logging.getLogger(__name__)
 
@@ -148,7 +149,7 @@ def _train(
             start.resume(model, last)
         elif parent:
             _require_whole(parent.checkpoint, ranks)
-            start.start_warm(model, parent.checkpoint, progress, dataset)
+            start_warm(model, parent, progress, dataset, config)
         else:
             start.start_cold(model, dataset, config.seed)
             if pretrained:

@@ -1,16 +1,12 @@
-"""Where a model's weights come from: a checkpoint, an earlier model, or a seed."""
+"""Where a model's weights come from: a checkpoint or a seed. warm/ has an earlier model."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-
-from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, Progress, Series
+from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, Series
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.dataset_files import read_vectors
-from xdeepfm.pipelines.artifacts.tensors import Part, TensorReader
-from xdeepfm.pipelines.features.bags import UNKNOWN
+from xdeepfm.pipelines.artifacts.tensors import TensorReader
 from xdeepfm.pipelines.networks import require_same_towers
 from xdeepfm.pipelines.resume import runs
 from xdeepfm.pipelines.resume.schedule import validation_score
@@ -66,17 +62,10 @@ def start_cold(model: ShardedModel, dataset: StoredDataset, seed: int) -> None:
         for name, part in tables.parts():
             if name.endswith("/weight"):
                 initial.randomise(name, part, tables.settings.init, seed)
-    _copy_vectors(model, dataset, first_new_row=lambda table: 0)
-
-
-def _copy_vectors(
-    model: ShardedModel, dataset: StoredDataset, first_new_row: Callable[[str], int]
-) -> None:
     for table in dataset.vectors:
         for name, part in model.parts():
             if name == f"tables/deep/{table}/weight":
-                blocks = read_vectors(dataset, table)
-                initial.copy_vectors(table, part, blocks, first_new_row(name))
+                initial.copy_vectors(table, part, read_vectors(dataset, table))
 
 
 def copy_tables(model: ShardedModel, pretrained: Checkpoint) -> None:
@@ -87,35 +76,3 @@ def copy_tables(model: ShardedModel, pretrained: Checkpoint) -> None:
         if name.startswith("tables/") and name.endswith("/weight")
     ]
     reader.load(weights)
-
-
-def start_warm(
-    model: ShardedModel, earlier: Checkpoint, progress: Progress, dataset: StoredDataset
-) -> None:
-    """Takes the weights that were exported, and the optimisers' state. Averaging starts anew.
-
-    The tables may have grown. A new value was unknown until now, so its row starts as the unknown
-    row, and no prediction moves. Only one that has a pretrained vector starts as that.
-    """
-    reader, wanted, grown = TensorReader(earlier.url), [], []
-    require_same_towers(model.network, reader)
-    model.clear_tables()
-    for name, part in model.parts():
-        owner, state = name.rsplit("/", 1)
-        if state == "last_step":
-            continue
-        if state not in ("weight", "average"):
-            wanted.append((name, part))
-            continue
-        source = reader.exported(owner)
-        wanted.append((source, part))
-        if name.startswith("tables/"):
-            first_row, first_column = part.offsets
-            unknown = Part(torch.empty_like(part.tensor[:1]), (UNKNOWN, first_column), part.size)
-            wanted.append((source, unknown))
-            grown.append((part.tensor[max(0, reader.rows(source) - first_row) :], unknown))
-    reader.load(wanted)
-    for new_rows, unknown in grown:
-        new_rows.copy_(unknown.tensor)
-    _copy_vectors(model, dataset, first_new_row=reader.rows)
-    model.optimizer.set_position(progress)

@@ -21,7 +21,7 @@ from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.evaluation.metrics import sigmoid
 from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.preprocess.lookups import storing
-from xdeepfm.pipelines.retraining.history import rollback
+from xdeepfm.pipelines.retraining.rollback import rollback
 from xdeepfm.pipelines.scoring.predictor import Predictor
 from xdeepfm.pipelines.training import stages
 

@@ -141,6 +141,10 @@ class Kind:
     def has_vocabulary(self, name: str) -> bool:
         return self.model_inputs(name).ids and not self.hash_buckets(name)
 
+    def fixed_values(self, name: str) -> list[str]:
+        """Those that get an id whether or not a training row has them."""
+        return []
+
     def is_exact(self, name: str) -> bool:
         """Whether its values are ids just as they are written."""
         return bool(self.features[self.table(name)].exact)

@@ -20,6 +20,10 @@ class MissingError(UserError):
     """The files are not there, or not yet."""
 
 
+class RejectedRowsError(UserError):
+    """Too many of the files' rows cannot be read."""
+
+
 @dataclass(frozen=True)
 class File:
     url: str

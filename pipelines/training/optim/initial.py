@@ -30,10 +30,8 @@ def randomise(name: str, part: Part, deviation: float, seed: int) -> None:
         part.tensor[low - first : high - first] = torch.from_numpy(values * np.float32(deviation))
 
 
-def copy_vectors(
-    table: str, part: Part, blocks: Iterable[tuple[Array, Array]], first_id: int
-) -> None:
-    """Each block is ids and their vectors. Rows before `first_id` stay as they are."""
+def copy_vectors(table: str, part: Part, blocks: Iterable[tuple[Array, Array]]) -> None:
+    """Each block is ids and their vectors."""
     (first, column), (rows, columns) = part.offsets, part.tensor.shape
     for ids, vectors in blocks:
         if vectors.shape[1] != part.size[1]:
@@ -42,6 +40,6 @@ def copy_vectors(
                 f"{part.size[1]}."
             )
         places = ids - first
-        mine = (places >= 0) & (places < rows) & (ids >= first_id)
+        mine = (places >= 0) & (places < rows)
         values = torch.from_numpy(vectors[mine, column : column + columns])
         part.tensor[torch.from_numpy(places[mine]).long()] = values.to(part.tensor)

@@ -1,0 +1,132 @@
+"""What an operator sees of a registry: as JSON, as Prometheus metrics and as a page."""
+
+import dataclasses
+import datetime
+import importlib.util
+
+from xdeepfm.configs.errors import UserError
+from xdeepfm.configs.secrets import redact
+from xdeepfm.pipelines.artifacts.versions import (
+    PROMOTED,
+    REFUSED,
+    ROLLED_BACK,
+    Day,
+    Registry,
+    Version,
+)
+from xdeepfm.pipelines.io import storage
+from xdeepfm.pipelines.io.storage import Json
+from xdeepfm.pipelines.retraining.outcomes import changed_by_rollbacks
+
+LATE, FAILED = "late", "failed"  # a run's outcomes, besides a promotion and a refusal
+_METRICS = ("rows", "auc", "gauc", "logloss", "calibration")
+
+
+def no_versions(output: str) -> UserError:
+    return UserError(f"There are no versions in {output}. `xdeepfm retrain` makes them.")
+
+
+def summary(registry: Registry) -> Json:
+    """docs/monitoring.md describes it."""
+    versions, current, last = registry.versions(), registry.current_name(), registry.last_run()
+    days = {date: day for date in registry.dates() if (day := registry.day(date))}
+    if current in versions:
+        days |= {day.date: day for day in changed_by_rollbacks(registry)}
+    return {
+        "output": redact(registry.output),
+        "current": current,
+        "rolled_back_at": registry.rolled_back_at(),
+        "last_run": dataclasses.asdict(last) if last else None,
+        "versions": [_version(version, current) for version in versions.values()],
+        "days": [_day(day) for day in days.values()],
+    }
+
+
+def gate_figures(verdict: Json) -> Json:
+    """What a day's record keeps of the gate's verdict, which is pruned sooner."""
+    return {
+        role: metrics and {key: metrics[key] for key in _METRICS if key in metrics}
+        for role in ("candidate", "current")
+        for metrics in [verdict[role]]
+    }
+
+
+def prometheus(found: Json) -> str:
+    """In the text format. An age is as of now, so a file's ages stop when nothing rewrites it."""
+    now, lines = datetime.datetime.now(datetime.UTC).timestamp(), []
+
+    def gauge(name: str, meaning: str, *samples: tuple[Json, float]) -> None:
+        lines.extend([f"# HELP xdeepfm_{name} {meaning}", f"# TYPE xdeepfm_{name} gauge"])
+        for labels, value in samples:
+            pairs = ({"output": found["output"]} | labels).items()
+            text = ",".join(f'{key}="{_escaped(label)}"' for key, label in pairs)
+            lines.append(f"xdeepfm_{name}{{{text}}} {value:.12g}")
+
+    in_a_row = 0
+    for day in found["days"]:
+        in_a_row = 0 if day["outcome"] == PROMOTED else in_a_row + (day["outcome"] == REFUSED)
+    gauge("days_refused", "Days refused since the last promotion.", ({}, in_a_row))
+    is_rolled_back = found["rolled_back_at"] is not None
+    gauge("rolled_back", "1 while a rollback holds.", ({}, is_rolled_back))
+    for version in (each for each in found["versions"] if each["is_current"]):
+        made, data_end = _seconds(version["created"]), _seconds(version["date"]) + 86400
+        gauge("model_info", "The current version.", ({"version": version["name"]}, 1))
+        gauge("model_created_timestamp_seconds", "When it was promoted.", ({}, made))
+        gauge("model_age_seconds", "Since it was promoted.", ({}, round(now - made)))
+        gauge("model_data_timestamp_seconds", "The end of its last day, in UTC.", ({}, data_end))
+        gauge("model_auc", "Its AUC at the gate.", ({}, version["candidate"]["auc"]))
+    if last := found["last_run"]:
+        outcomes = PROMOTED, REFUSED, LATE, FAILED
+        samples = (({"outcome": each}, each == last["outcome"]) for each in outcomes)
+        gauge("last_run_outcome", "1 for how the last run ended.", *samples)
+        gauge("last_run_timestamp_seconds", "When it ended.", ({}, _seconds(last["finished"])))
+    return "".join(f"{line}\n" for line in lines)
+
+
+def publish(registry: Registry) -> None:
+    """Writes metrics.prom, and status.html on a machine that can draw."""
+    found = summary(registry)
+    storage.write_text(storage.join(registry.output, "metrics.prom"), prometheus(found))
+    if all(map(importlib.util.find_spec, ("jinja2", "matplotlib"))):
+        from xdeepfm.pipelines.report.status import status_page
+
+        storage.write_text(storage.join(registry.output, "status.html"), status_page(found))
+
+
+def _version(version: Version, current: str | None) -> Json:
+    plan, figures = version.plan, gate_figures(version.gate)
+    return {
+        "name": plan.name,
+        "date": plan.date,
+        "is_current": plan.name == current,
+        "start": "warm" if plan.warm else "cold",
+        "parent": plan.parent,
+        "created": version.created,
+        "candidate": figures["candidate"],
+        "parent_metrics": figures["current"],
+    }
+
+
+def _day(day: Day) -> Json:
+    refused_by = "check" if day.faults else "gate" if day.outcome == REFUSED else None
+    outcome = day.outcome or ("planned" if day.plan else "checked")
+    has_version = day.plan and day.outcome in (PROMOTED, ROLLED_BACK)
+    return {
+        "date": day.date,
+        "outcome": REFUSED if refused_by else outcome,
+        "refused_by": refused_by,
+        "causes": [redact(cause) for cause in day.faults or day.reasons],
+        "version": day.plan.name if day.plan and has_version else None,
+        "is_new_normal": day.is_new_normal,
+        "health": day.health,
+        "gate": day.gate,
+    }
+
+
+def _seconds(time: str) -> float:
+    moment = datetime.datetime.fromisoformat(time)
+    return moment.replace(tzinfo=datetime.UTC).timestamp()
+
+
+def _escaped(label: str) -> str:
+    return label.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
