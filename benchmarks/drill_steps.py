@@ -130,7 +130,12 @@ def steps(folder: Path, get_ranks: Callable[[], Ranks]) -> list[Step]:
         Step("evaluate", "run", lambda: stages.evaluate(again(), get_ranks()), 1),
         Step("export, over a model", "run", lambda: xdeepfm.export(again()), 3),
         Step("predict", "run", command("predict", run, rows, run / "scores.parquet"), 1),
-        Step("compare", "run", command("compare", rows, run, "--slices", "--json", run / "compared.json"), 0.5),
+        Step(
+            "compare",
+            "run",
+            command("compare", rows, run, "--slices", "--json", run / "compared.json"),
+            0.5,
+        ),
         Step("embeddings", "run", command("embeddings", run, "item", run / "items.parquet"), 0.5),
         Step("onnx", "run", command("onnx", run, run / "model.onnx"), 0.1),
     ]

@@ -49,6 +49,16 @@ def descendants(pid: int) -> list[int]:
     return [found for child in children for found in (child, *descendants(child))]
 
 
+def cpu_seconds() -> float:
+    """Of this process and of those that it has started, Spark's among them."""
+    ticks = 0
+    for pid in (os.getpid(), *descendants(os.getpid())):
+        with contextlib.suppress(OSError):
+            fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
+            ticks += sum(map(int, fields[11:15]))
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
 def kill_tree(pid: int) -> None:
     """Kills a process that the caller started, and those that it started."""
     for each in [pid, *descendants(pid)]:

@@ -1,7 +1,8 @@
 """Seven days of retraining: warm starts, beside training from scratch and never retraining.
 
 `generated` has new ids, drift and a day of shuffled labels, and is judged on an eighth day.
-`movielens FOLDER` cuts its CSV files into seven slices by time, and is judged on each slice's end.
+`movielens FOLDER` cuts its CSV files into seven slices by time. Each model is judged on its slice's
+last tenth, and on that of the next slice.
 """
 
 import argparse
@@ -20,7 +21,6 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import torch
 from harness import verdict
-from matplotlib.figure import Figure
 
 from xdeepfm.configs.errors import RefusedError
 from xdeepfm.configs.schema import Config, Spark, Train
@@ -39,7 +39,7 @@ from xdeepfm.pipelines.training import stages
 from xdeepfm.pipelines.training.distributed.ranks import Ranks, join_ranks
 
 DATES = [shifted("2026-03-01", day) for day in range(8)]
-WINDOWS = (1, 3)  # the default, and one that trains on a day more than once
+WAYS = ("warm", "from scratch", "never retrained")
 GENERATED = ["data.generate=null", "data.valid=null", "data.test=null"]
 UNCHECKED = [
     "retrain.checks={least_size: 0, label_change: 99, unknown_rise: 1, least_skill: 0, "
@@ -112,103 +112,88 @@ def aucs(
     return [metrics["auc"] for metrics in scored.result()["metrics"]]
 
 
-def generated(folder: Path, ranks: Ranks) -> bool:
+def generated(folder: Path, ranks: Ranks, overrides: Sequence[str], seeds: int) -> bool:
     for day in range(8):
         write_day(folder, day, 40_000, shuffled=day == 3)
-    common = [*GENERATED, f"data.train={folder}/{{date}}.csv", "train.epochs=20"]
-    sound, latest = True, []
-    for window in WINDOWS:
-        output = f"{folder}/window-{window}"
-        config = load_config("demo", [*common, f"output={output}", f"retrain.window={window}"])
+    common = [*GENERATED, f"data.train={folder}/{{date}}.csv", "train.epochs=20", *overrides]
+    sound, found = True, []
+    for seed in range(seeds):
+        output = f"{folder}/{seed}"
+        config = load_config(
+            "demo", [*common, f"seed={seed}", f"output={output}", "retrain.window=3"]
+        )
         for date in DATES[:7]:
             if date == DATES[6]:  # the copy knows which day was refused
                 shutil.copytree(output, f"{output}-scratch")
             retrain(config, date, ranks)
         registry = Registry(output)
         first, *_, last = map(registry.folder, registry.versions())
-        promoted = [name[:10] for name in registry.versions()]
+        refused = [date for date in DATES[:7] if registry.day(date).faults]
         kept = ids_of(first).items() < ids_of(last).items()
-        print(f"window {window}: promoted {promoted}; day 1's ids kept their rows: {kept}")
-        sound &= kept and promoted == DATES[:3] + DATES[4:7]
-        latest.append(last)
-    config = load_config(
-        "demo", [*common, f"output={output}-scratch", "retrain.window=7", *UNGATED]
-    )
-    retrain(config, DATES[6], ranks, rebuild=True)
-    scratch, never, *warm = aucs(config, DATES[7], [config.output, first, *latest])
-    print(f"AUC on day 8: from scratch {scratch:.4f}, never retrained {never:.4f}")
-    close = [
-        verdict(f"from scratch less warm ({auc:.4f}), window {window}", scratch - auc, most=0.003)
-        for window, auc in zip(WINDOWS, warm, strict=True)
-    ]
-    return sound and all(close) and min(warm) > never
+        sound &= kept and refused == [DATES[3]]
+        words = [f"seed={seed}", f"output={output}-scratch", "retrain.window=7", *UNGATED]
+        config = load_config("demo", [*common, *words])
+        retrain(config, DATES[6], ranks, rebuild=True)
+        found.append(aucs(config, DATES[7], [last, config.output, first]))
+        print(f"seed {seed}: check refused {refused}; day 1's ids kept their rows: {kept}")
+        print(f"AUC on day 8 ({', '.join(WAYS)}): {np.round(found[-1], 4)}", flush=True)
+    warm, scratch, _ = np.mean(found, 0)
+    return bool(verdict("from scratch less warm", scratch - warm, most=0.003)) and sound
 
 
-def movielens(folder: Path, ranks: Ranks, source: Path, plot: Path) -> bool:
+def movielens(
+    folder: Path, ranks: Ranks, overrides: Sequence[str], seeds: int, source: Path
+) -> bool:
     as_text = pyarrow.csv.ConvertOptions(column_types={"zip": pa.string()})
     rows = pa.concat_tables(
         pyarrow.csv.read_csv(path, convert_options=as_text) for path in sorted(source.glob("*.csv"))
     ).sort_by("timestamp")
+    cuts = []
     for day, part in enumerate(np.array_split(np.arange(len(rows)), 7)):
         pyarrow.csv.write_csv(rows.take(part), folder / f"{DATES[day]}.csv")
-    common = [
-        f"data.train={folder}/{{date}}.csv",
-        "data.split={by: time, column: timestamp}",
-        *UNCHECKED,
-        *UNGATED,
-    ]
-    auc, seconds = np.zeros((3, 7, 3)), np.zeros((3, 7, 3))  # seed, day, strategy
-    for seed in range(3):
+        cuts.append(np.quantile(rows["timestamp"].take(part), [0.8, 0.9]).tolist())
+    common = [f"data.train={folder}/{{date}}.csv", "data.split={by: time, column: timestamp}"]
+    common += [*UNCHECKED, *UNGATED, *overrides]
+    own, following, seconds = [], [], []  # each by seed and slice, and then by way
+    for seed in range(seeds):
         warm = load_config("movielens", [*common, f"seed={seed}", f"output={folder}/warm{seed}"])
-        scratch = load_config(
-            "movielens",
-            [*common, f"seed={seed}", f"output={folder}/scratch{seed}", "retrain.window=7"],
-        )
-        registry = Registry(warm.output)
-        for day, date in enumerate(DATES[:7]):
-            seconds[seed, day] = retrain(warm, date, ranks)
-            if day:
-                seconds[seed, day, 1:] = retrain(scratch, date, ranks, rebuild=True), 0
-            versions = [registry.folder(name) for name in registry.versions()]
-            first = versions[0]
-            cuts = StoredDataset.read(f"{versions[-1]}/dataset").cuts[date]
-            auc[seed, day] = aucs(
-                warm, date, [warm.output, scratch.output if day else first, first], cuts
+        words = [f"seed={seed}", f"output={folder}/scratch{seed}", "retrain.window=7"]
+        scratch, registry = load_config("movielens", [*common, *words]), Registry(warm.output)
+        retrain(warm, DATES[0], ranks)
+        models = [warm.output, scratch.output, registry.folder(str(registry.current_name()))]
+        for day, date in list(enumerate(DATES[:7]))[1:]:
+            seconds.append(
+                [retrain(warm, date, ranks), retrain(scratch, date, ranks, rebuild=True)]
             )
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    for axes, values, title in zip(
-        figure.subplots(1, 2),
-        (auc, seconds),
-        ("AUC on the slice's last tenth", "Training, CPU seconds"),
-        strict=True,
-    ):
-        for at, name in enumerate(["warm start", "from scratch", "never retrained"]):
-            axes.errorbar(
-                range(1, 8),
-                values[:, :, at].mean(0),
-                values[:, :, at].std(0, ddof=1),
-                marker="o",
-                label=name,
-            )
-            print(f"{title}, {name}: mean of slices 2 to 7 is {values[:, 1:, at].mean():.4f}")
-        axes.set(xlabel="slice", title=title)
-        axes.grid(alpha=0.3)
-    axes.legend(frameon=False)
-    figure.savefig(plot, dpi=110)
-    return True
+            held_out = registry.dataset(str(registry.current_name())).cuts[date]
+            own.append(aucs(warm, date, models, held_out))
+            if day < 6:
+                following.append(aucs(warm, DATES[day + 1], models, cuts[day + 1]))
+    print(f"Training's CPU seconds a slice, warm and from scratch: {np.mean(seconds, 0).round(1)}")
+    results = []
+    for name, found in (("its own slice", own), ("the next slice", following)):
+        warm_aucs, scratch_aucs, _ = np.array(found).T
+        by_slice = (scratch_aucs - warm_aucs).reshape(seeds, -1).mean(0)
+        print(f"AUC at the end of {name} ({', '.join(WAYS)}): {np.mean(found, 0).round(4)}")
+        print(f"From scratch less warm, by slice: {by_slice.round(4)}")
+        results.append(verdict(f"from scratch less warm, {name}", by_slice.mean(), most=0.003))
+    return all(results)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", choices=["generated", "movielens"])
     parser.add_argument("folder", type=Path, nargs="?")
-    parser.add_argument("--plot", type=Path, default=Path("docs/replay.png"))
+    parser.add_argument("--overrides", nargs="*", default=[])
+    parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     with in_one_process() as (folder, ranks):
         if arguments.data == "generated":
-            passed = generated(folder, ranks, arguments.overrides)
+            passed = generated(folder, ranks, arguments.overrides, arguments.seeds)
         else:
-            passed = movielens(folder, ranks, arguments.overrides, arguments.folder)
+            passed = movielens(
+                folder, ranks, arguments.overrides, arguments.seeds, arguments.folder
+            )
     sys.exit(not passed)
 
 

@@ -7,12 +7,11 @@ and ageing have their defaults.
 import argparse
 import datetime
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import pyarrow.csv
-from harness import verdict
+from harness import cpu_seconds, verdict
 from matplotlib.figure import Figure
 from replay import in_one_process, retrain
 
@@ -24,7 +23,7 @@ from xdeepfm.pipelines.retraining.days import shifted
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
 
 ROWS, WEEKEND_ROWS = 3000, 2000
-MEASURES = ("MB on disk", "Rows of the items' table", "Values counted", "Seconds a day")
+MEASURES = ("MB on disk", "Rows of the items' table", "Values counted", "CPU seconds a day")
 
 
 def year(folder: Path, ranks: Ranks, count: int) -> tuple[np.ndarray, list[str]]:
@@ -46,9 +45,9 @@ def year(folder: Path, ranks: Ranks, count: int) -> tuple[np.ndarray, list[str]]
             "request", [day * ROWS + np.arange(size)]
         )
         pyarrow.csv.write_csv(rows, folder / f"{date}.csv")
-        start = time.perf_counter()
+        start = cpu_seconds()
         retrain(config, date, ranks)
-        seconds = time.perf_counter() - start
+        seconds = cpu_seconds() - start
         fields = registry.dataset(str(registry.current_name())).fields
         disk = sum(path.stat().st_size for path in (folder / "out").rglob("*") if path.is_file())
         counted = sum(info.cardinality for info in fields.values())

@@ -72,8 +72,11 @@ class Retrain:
     repeat_days: bool = option(
         False, "Whether a warm start trains again on the window's rows that its parent has learned."
     )
-    warm_rate: float = option(
-        0.1, "Multiplies `train.dense.lr` in a warm start. See retraining.md.", above=0
+    warm_epochs: int | None = option(
+        1,
+        "The most epochs of a warm start, unless a feature is new or `--accept` is given. Null is "
+        "`train.epochs`.",
+        least=1,
     )
     on_change: str = option(
         "refuse",
@@ -92,7 +95,9 @@ class Retrain:
     )
     least_growth: int = option(10_000, "Lets a small vocabulary grow.", least=0)
     half_life_days: int | None = option(
-        30, "A vocabulary's counts halve in this many days of data. Null keeps them.", least=1
+        30,
+        "Counts of values, and AdaGrad's sums, halve in this many days of data. Null keeps them.",
+        least=1,
     )
     evict_days: int | None = option(
         60, "A value loses its id after this many days of data without it. Null never.", least=1

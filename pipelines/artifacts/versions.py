@@ -39,6 +39,7 @@ class Plan:
     counted: dict[str, list[str]]  # parts of days that the vocabularies held before this run
     replaces: str | None = None  # the current version, if that is of the same date
     refitted: list[str] = dataclasses.field(default_factory=list)  # columns in a new unit
+    epochs: int | None = None  # in place of `train.epochs`
 
     @property
     def new_days(self) -> int:

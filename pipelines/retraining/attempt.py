@@ -55,7 +55,7 @@ class Attempt:
         if plan.warm and plan.parent and not registry.verdict(plan.name):
             warm_from = registry.existing_version(plan.parent)
             own, _ = warm_start.inherited(own, TrainedModel.of_version(registry, plan.parent))
-            own.train.dense.lr *= config.retrain.warm_rate
+        own.train.epochs = plan.epochs or own.train.epochs
         own.output, own.data.train = registry.folder(plan.name), days.dated(config.data, date).train
         return cls(own, config.data, registry, day, plan, warm_from)
 

@@ -217,4 +217,5 @@ def _announce(plan: Plan) -> None:
         for date, part in plan.days.items()
     ]
     start = f"warm from {plan.parent}" if plan.warm else "cold"
-    log.info(f"{plan.date}: starting {start}, on {', '.join(used)}.")
+    limit = f", with train.epochs={plan.epochs}" if plan.epochs else ""
+    log.info(f"{plan.date}: starting {start}, on {', '.join(used)}{limit}.")

@@ -81,6 +81,8 @@ def check(
         replaces=current.plan.name if current and current is not parent else None,
         refitted=_in_new_units(day, warm_from, registry) if warm_from else [],
     )
+    if warm_from and not (day.is_new_normal or _adds_features(config, warm_from, registry)):
+        plan.epochs = min(config.train.epochs, config.retrain.warm_epochs or config.train.epochs)
     _record(day, plan, config, registry, force)
     return day
 
@@ -258,6 +260,10 @@ def _examined(
     return day
 
 
+def _adds_features(config: Config, warm_from: Plan, registry: Registry) -> bool:
+    return bool(config.features.keys() - registry.dataset(warm_from.name).fields.keys())
+
+
 def _in_new_units(day: Day, warm_from: Plan, registry: Registry) -> list[str]:
     """The columns whose numbers have taken another scale for good since the parent was trained."""
     since = [other for other in registry.days_before(day.date, 90) if other.date > warm_from.date]
@@ -288,6 +294,5 @@ def _name(plan: Plan, config: Config) -> str:
         config.retrain.least_growth,
         config.retrain.half_life_days,
         config.retrain.evict_days,
-        config.retrain.warm_rate,
     ]
     return f"{plan.date}-{storage.fingerprint([dataclasses.asdict(plan), settings])[:6]}"

@@ -29,4 +29,16 @@ def start_warm(
             part.tensor[0] += shift
     tables = [(name, part) for name, part in parts if name.startswith("tables/")]
     TableCarrier(model.network, earlier, reader, dataset, config).carry(tables)
+    if half_life := config.retrain.half_life_days:
+        _age_sums(model, 0.5 ** ((dataset.days - parent.dataset.days) / half_life))
     model.optimizer.set_position(progress)
+
+
+def _age_sums(model: ShardedModel, share: float) -> None:
+    """AdaGrad's sums only grow, so over the months its steps would shrink to nothing."""
+    for tables in model.optimizer.tables:
+        if "squares" in tables.state and "residual" not in tables.state:  # FTRL's hold its weights
+            tables.state["squares"] *= share
+    for state in model.optimizer.dense.state.values():
+        if "sum" in state:
+            state["sum"] *= share
