@@ -32,9 +32,10 @@ def year(folder: Path, ranks: Ranks, count: int) -> tuple[np.ndarray, list[str]]
         {
             "output": f"{folder}/out",
             "data": {"train": f"{folder}/{{date}}.csv", "label": "clicked"},
-            "features": {name: {} for name in ("item", "site", "slot", "request")},
+            "features": {name: {} for name in ("item", "site", "slot", "request")}
+            | {"price": {"kind": "numeric"}},
             "model": {"cin": {"layers": [4]}, "dnn": {"layers": [16]}},
-            "train": {"epochs": 1, "batch_size": 300, "device": "cpu"},
+            "train": {"epochs": 3, "batch_size": 300, "device": "cpu"},
         }
     )
     registry, measures, outcomes = Registry(config.output), [], []
@@ -48,7 +49,9 @@ def year(folder: Path, ranks: Ranks, count: int) -> tuple[np.ndarray, list[str]]
         start = cpu_seconds()
         retrain(config, date, ranks)
         seconds = cpu_seconds() - start
-        fields = registry.dataset(str(registry.current_name())).fields
+        if (current := registry.current_name()) is None:  # a first version has to beat chance
+            continue
+        fields = registry.dataset(current).fields
         disk = sum(path.stat().st_size for path in (folder / "out").rglob("*") if path.is_file())
         counted = sum(info.cardinality for info in fields.values())
         measures.append([disk / 1e6, fields["item"].table_rows, counted, seconds])

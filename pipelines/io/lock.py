@@ -51,11 +51,11 @@ class Lock:
             self._refuse_if_held(newest)
             lease = _Lease(self._file(newest + 1))
             if lease.create() and self._newest() == newest + 1:
-                lease.start_heartbeat()
+                for name in storage.names(self._url):
+                    if name.isdigit() and int(name) < newest:
+                        storage.remove_file(storage.join(self._url, name))
+                lease.start_heartbeat()  # last, since after an error nothing would stop it
                 self._lease = lease
-        for name in storage.names(self._url):
-            if name.isdigit() and int(name) < newest:
-                storage.remove_file(storage.join(self._url, name))
 
     def acquire_within(self, seconds: float) -> None:
         """Waits for its turn."""
