@@ -163,6 +163,7 @@ def ending(output: Path) -> dict[str, object]:
         if Series.all_in(str(each))[0].checkpoints()
     ]
     return {
+        "folders": sorted(path.name for path in output.glob("versions/*")),
         **{f"file {name}": count for name, count in files.items()},
         **{
             f"weights {run.name}": _digest(

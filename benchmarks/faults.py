@@ -24,6 +24,7 @@ import injection
 import torch
 from drill_steps import SPARK, Step, ending, restore, scores, steps, write_inputs
 from harness import verdict
+from matplotlib.figure import Figure
 from replay import in_one_process
 
 from xdeepfm.configs.errors import UserError
@@ -167,6 +168,7 @@ def main() -> None:
         return be_killed(Path(folder), name, int(at))
 
     lock.BEAT_SECONDS = BEAT_SECONDS
+    Figure.savefig = lambda *_, **__: None  # drawing the pages' plots would take half of the time
     paths = [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH", "")]
     os.environ |= {
         "XDEEPFM_LEASE_SECONDS": str(LEASE_SECONDS),

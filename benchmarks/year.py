@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.csv
 from harness import cpu_seconds, verdict
 from matplotlib.figure import Figure
@@ -18,12 +19,26 @@ from replay import in_one_process, retrain
 from xdeepfm.configs.schema import Spark
 from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.config import load_config
-from xdeepfm.pipelines.generate import click_log
+from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.retraining.days import shifted
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
 
-ROWS, WEEKEND_ROWS = 3000, 2000
-MEASURES = ("MB on disk", "Rows of the items' table", "Values counted", "CPU seconds a day")
+ROWS, WEEKEND_ROWS, NEW_ITEMS = 3000, 2000, 10
+MEASURES = ("MB on disk", "Rows in the tables", "Values counted", "CPU seconds a day")
+
+
+def day_log(day: int, date: str) -> pa.Table:
+    """An item is shown for ten days. A visitor comes on one day, about twice."""
+    size = WEEKEND_ROWS if datetime.date.fromisoformat(date).weekday() >= 5 else ROWS
+    draw = np.random.default_rng(day)
+    items, slots = (
+        NEW_ITEMS * day + draw.integers(10 * NEW_ITEMS, size=size),
+        draw.integers(8, size=size),
+    )
+    logits = 3 * hashing.uniform(hashing.mix(items)) - 0.3 * slots - 1.5
+    clicked = draw.random(size) < 1 / (1 + np.exp(-logits))
+    visitors = day * ROWS + draw.integers(size // 2, size=size)
+    return pa.table({"clicked": clicked, "item": items, "slot": slots, "visitor": visitors})
 
 
 def year(folder: Path, ranks: Ranks, count: int) -> tuple[np.ndarray, list[str]]:
@@ -32,29 +47,26 @@ def year(folder: Path, ranks: Ranks, count: int) -> tuple[np.ndarray, list[str]]
         {
             "output": f"{folder}/out",
             "data": {"train": f"{folder}/{{date}}.csv", "label": "clicked"},
-            "features": {name: {} for name in ("item", "site", "slot", "request")}
-            | {"price": {"kind": "numeric"}},
+            "features": {name: {} for name in ("item", "slot", "visitor")},
             "model": {"cin": {"layers": [4]}, "dnn": {"layers": [16]}},
-            "train": {"epochs": 3, "batch_size": 300, "device": "cpu"},
+            "train": {"epochs": 3, "batch_size": 200, "device": "cpu"},
         }
     )
     registry, measures, outcomes = Registry(config.output), [], []
     for day in range(count):
         date = shifted("2026-01-05", day)
-        size = WEEKEND_ROWS if datetime.date.fromisoformat(date).weekday() >= 5 else ROWS
-        rows = click_log(size, part=day, day=day).append_column(
-            "request", [day * ROWS + np.arange(size)]
-        )
-        pyarrow.csv.write_csv(rows, folder / f"{date}.csv")
+        pyarrow.csv.write_csv(day_log(day, date), folder / f"{date}.csv")
         start = cpu_seconds()
         retrain(config, date, ranks)
         seconds = cpu_seconds() - start
+        seconds = seconds if seconds > 0 else np.nan  # a worker has left, and its time with it
         if (current := registry.current_name()) is None:  # a first version has to beat chance
             continue
         fields = registry.dataset(current).fields
         disk = sum(path.stat().st_size for path in (folder / "out").rglob("*") if path.is_file())
+        rows = sum(info.table_rows for info in fields.values())
         counted = sum(info.cardinality for info in fields.values())
-        measures.append([disk / 1e6, fields["item"].table_rows, counted, seconds])
+        measures.append([disk / 1e6, rows, counted, seconds])
         outcomes.append(
             "refused by check" if registry.day(date).faults else registry.day(date).outcome
         )
@@ -76,7 +88,7 @@ def main() -> None:
         axes.plot(np.arange(1, len(values) + 1), values, lw=1)
         axes.set(title=name, xlabel="day", ylim=(0, None))
         axes.grid(alpha=0.3)
-        _, _, third, last = map(np.median, np.array_split(values, 4))
+        _, _, third, last = map(np.nanmedian, np.array_split(values, 4))
         print(f"{name}: {third:,.1f} in the third quarter, and {last:,.1f} in the last")
         results.append(verdict(f"{name}, the last over the third", last / third, most=1.1))
     figure.savefig(arguments.plot, dpi=100)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from xdeepfm.model.axes import Label, of_fields
+from xdeepfm.model.axes import Label, of_fields, of_no_field
 
 # By group, (B, lookups, width) as a network is given them, or (B, fields, width) as its towers are.
 Inputs = Mapping[str, Tensor]
@@ -53,6 +53,13 @@ class TableGroup:
         for member in self.fields:
             tables.setdefault(member.table if self.shared else member.name, []).append(member)
         return tables
+
+    def column_labels(self, name: str) -> list[Label]:
+        """Of a field's vector."""
+        if not self.is_field_aware:
+            return of_no_field(self.width)
+        others = [member.name for member in self.fields if member.name != name]
+        return of_fields(others, self.width // len(others), is_from_tables=False)
 
     def attends(self, member: Field) -> bool:
         """First-order weights have nothing to attend with, so they take a history's mean."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.own_models import read_options
 from xdeepfm.configs.schema import Model, Tower
-from xdeepfm.model.axes import FieldAxis, of_fields
+from xdeepfm.model.axes import FieldAxis
 from xdeepfm.model.fields import DENSE, Field, InputLayout, Inputs, TableGroup, View
 from xdeepfm.model.heads import Heads, Towers, main_logits
 from xdeepfm.model.layers.attention import TargetAttention
@@ -45,7 +45,8 @@ class Network(nn.Module):
         self.build(config)
         self.dense_widths = dict.fromkeys(self.dense_fields, 1)
         self.projections, self.sequence_attention = nn.ModuleDict(), nn.ModuleDict()
-        self.field_modules: dict[nn.Module, str] = {}  # those that belong to one field
+        # Those that belong to one field: its group's name, and its own.
+        self.field_modules: dict[Projection | TargetAttention, tuple[str, str]] = {}
         self._project_vectors()
         self._attend_to_sequences()
         embedded = self.groups["deep"].fields if "deep" in self.groups else []
@@ -143,10 +144,8 @@ class Network(nn.Module):
 
     def all_field_axes(self) -> list[FieldAxis]:
         axes = [*self.field_axes(), *([self.gains.field_axis()] if self.gains else [])]
-        for module, name in self.field_modules.items():
-            if isinstance(module, Projection):
-                labels = of_fields([name], module.weight.shape[1], is_from_tables=False)
-                axes.append(FieldAxis(module.weight, 1, labels))
+        for module, (group, name) in self.field_modules.items():
+            axes += module.field_axes(name, self.groups[group].column_labels(name))
         return axes
 
     # Fields that are more than a sum of rows
@@ -165,7 +164,7 @@ class Network(nn.Module):
                     values, place, group.width, PROJECTED_DEVIATION[group.optimizer]
                 )
                 cast(nn.ModuleList, self.projections[name]).append(projection)
-                self.field_modules[projection] = member.name
+                self.field_modules[projection] = name, member.name
 
     def _attend_to_sequences(self) -> None:
         by_name = {member.name: member for member in self.fields}
@@ -173,11 +172,12 @@ class Network(nn.Module):
         for name, group in self.groups.items():
             if sequences := list(filter(group.attends, group.fields)):
                 self.view(name, group, list({by_name[str(s.target)]: s for s in sequences}))
-                self.sequence_attention[name] = nn.ModuleList(
-                    TargetAttention(member.sequence, group.width) for member in sequences
-                )
-                attentions = self.sequence_attention[name].children()
-                self.field_modules |= zip(attentions, (s.name for s in sequences), strict=True)
+                attentions = {
+                    TargetAttention(member.sequence, group.width): (name, member.name)
+                    for member in sequences
+                }
+                self.sequence_attention[name] = nn.ModuleList(attentions)
+                self.field_modules.update(attentions.items())
             for member in sequences:
                 if member.name not in self._length_places:
                     self._length_places[member.name] = self._read_dense(member.name, 1)

@@ -1,7 +1,8 @@
 """Daily retraining: check, spark-submit, torchrun, gate.
 
 Set XDEEPFM_CONFIG in the workers' environment, with xdeepfm's programs on their PATH. SPARK_OPTIONS
-and TORCHRUN_OPTIONS are optional. Each run takes the day before its own date.
+and TORCHRUN_OPTIONS are optional. Relative paths start at XDEEPFM_HOME, or else the workers' home.
+Each run takes the day before its own date, or before it was triggered if it has no date.
 """
 
 from datetime import UTC, datetime, timedelta
@@ -9,6 +10,10 @@ from datetime import UTC, datetime, timedelta
 from airflow.providers.standard.operators.bash import BashOperator
 from airflow.sdk import DAG, chain
 
+DAY = "{{ macros.ds_add((dag_run.logical_date or dag_run.run_after) | ds, -1) }}"
+# Airflow would start each stage in a temporary folder, and delete that afterwards.
+AT_HOME = 'cd "${XDEEPFM_HOME:-$HOME}" && exec'
+ARGUMENTS = '"$XDEEPFM_CONFIG" --date "$DAY"'
 JOB = "$(python -c 'import xdeepfm.jobs.retrain as job; print(job.__file__)')"
 LAUNCHERS = {
     "check": "xdeepfm retrain",
@@ -25,16 +30,18 @@ with DAG(
     start_date=datetime(2026, 1, 1, tzinfo=UTC),
     catchup=False,
     max_active_runs=1,
-    # Every stage continues where it stopped, and a day that is late (status 2) may yet arrive.
-    default_args={"retries": 3, "retry_delay": timedelta(minutes=30)},
-):
+    dagrun_timeout=timedelta(hours=47),
+    default_args={"retry_delay": timedelta(minutes=30)},
+) as dag:
     chain(
         *(
             BashOperator(
                 task_id=stage,
-                bash_command=f'{launcher} "$XDEEPFM_CONFIG" --date "$DAY" --stage {stage}',
-                env={"DAY": "{{ macros.ds_add(ds, -1) }}"},
+                bash_command=f"{AT_HOME} {launcher} {ARGUMENTS} --stage {stage}",
+                env={"DAY": DAY},
                 append_env=True,
+                # A late day (status 2) is waited for. Any stage continues where it stopped.
+                retries=40 if stage == "check" else 5,
                 skip_on_exit_code=3,  # a refusal is final, and the current model stays
             )
             for stage, launcher in LAUNCHERS.items()

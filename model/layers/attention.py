@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from xdeepfm.model.axes import FieldAxis, Label
+
 UNITS = 36  # the paper's
 SMALL = 1e-4  # a mean square: that of a new table's rows
 
@@ -37,3 +39,13 @@ class TargetAttention(nn.Module):
         ages = torch.arange(history.shape[1], 0, -1, device=history.device)
         a = torch.where(ages <= lengths[:, None], a, 0) * lengths.clamp(min=1).rsqrt()[:, None]
         return (a[:, :, None] * history).sum(1) + a @ self.place_vectors
+
+    def field_axes(self, name: str, columns: list[Label]) -> list[FieldAxis]:
+        if not columns[0].fields:  # only a field-aware vector changes with the fields
+            return []
+        products = [label._replace(part=("product", label.part)) for label in columns]
+        return [
+            FieldAxis(self.target.weight, 1, columns),
+            FieldAxis(self.entry.weight, 1, [*columns, *products, Label(frozenset())]),
+            FieldAxis(self.place_vectors, 1, columns),
+        ]

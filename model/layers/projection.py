@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from xdeepfm.model.axes import FieldAxis, Label, of_fields
+
 # Each weight moves about as far in a step, so a long vector's sum of them is scaled down. This
 # much lets a field keep pace with the tables' rows.
 GAIN = 4.0
@@ -23,3 +25,7 @@ class Projection(nn.Module):
         projected = self.scale * (dense[:, self.values] @ self.weight.T)
         after = fields.shape[1] - self.place - 1
         return fields + nn.functional.pad(projected.unsqueeze(1), (0, 0, self.place, after))
+
+    def field_axes(self, name: str, columns: list[Label]) -> list[FieldAxis]:
+        values = of_fields([name], self.weight.shape[1], is_from_tables=False)
+        return [FieldAxis(self.weight, 0, columns), FieldAxis(self.weight, 1, values)]

@@ -128,10 +128,17 @@ class StoredDataset:
         content = dataclasses.asdict(self)
         del content["url"]
         FORMAT.write(self.url, content)
-        for name in storage.names(self.url):
-            is_build = re.fullmatch(layouts.BUILD_NAME, name) and name != self.fingerprint
-            if is_build and not storage.exists(storage.join(self.url, name, MANIFEST)):
-                ownership.remove(storage.join(self.url, name), layouts.BUILD)
+        self.remove_other_builds()
+
+    def other_builds(self) -> list[str]:
+        """A folder with a manifest of its own is one of a sweep's datasets."""
+        names = (name for name in storage.names(self.url) if re.fullmatch(layouts.BUILD_NAME, name))
+        urls = (self.url_of(name) for name in names if name != self.fingerprint)
+        return [url for url in urls if not storage.exists(storage.join(url, MANIFEST))]
+
+    def remove_other_builds(self) -> None:
+        for url in self.other_builds():
+            ownership.remove(url, layouts.BUILD)
 
     def remove_shards(self) -> None:
         """What is left is enough to grow the vocabularies from."""

@@ -143,8 +143,11 @@ class Registry:
         VERSION_FORMAT.write(self.folder(version.plan.name), dataclasses.asdict(version))
 
     def remove(self, name: str) -> None:
-        if layouts.RUN.is_ours(self.folder(name)) or layouts.DATASET.is_ours(self._dataset(name)):
-            ownership.remove(self.folder(name), layouts.VERSION)
+        folder = self.folder(name)
+        is_ours = layouts.RUN.is_ours(folder) or layouts.DATASET.is_ours(self._dataset(name))
+        # A removal that was killed may have left only empty folders, with no marker.
+        ownership.remove(folder, layouts.VERSION, keep=lambda path: not is_ours)
+        storage.remove_empty_folder(folder)
 
     def checkpoint(self, version: Version) -> Checkpoint:
         folder = self.folder(version.plan.name)

@@ -103,10 +103,20 @@ def remove(url: str, layout: Layout, keep: Callable[[str], bool] = lambda path: 
     with ThreadPoolExecutor(_REMOVERS) as pool:
         for group in (manifests, set(paths) - manifests - hidden, hidden):
             list(pool.map(storage.remove_file, (storage.join(url, path) for path in group)))
-        parts = [path.split("/") for path in paths]
+        empty = _empty_folders(url, layout) if storage.local_path(url) else ()
+        parts = [path.split("/") for path in (*paths, *empty)]
         for depth in reversed(range(max(map(len, parts), default=0))):
             folders = {storage.join(url, *part[:depth]) for part in parts if len(part) > depth}
             list(pool.map(storage.remove_empty_folder, folders))
+
+
+def _empty_folders(url: str, layout: Layout) -> Iterator[str]:
+    """Of ours, such as one whose last lock has been released. Each path ends with a slash."""
+    for name, is_folder in _entries(url).items():
+        if is_folder and (inner := layout.folder(name)):
+            place = storage.join(url, name)
+            paths = _empty_folders(place, inner) if _entries(place) else [""]
+            yield from (f"{name}/{path}" for path in paths)
 
 
 def generation_path(generation: int) -> str:

@@ -7,6 +7,7 @@ import time
 
 from pyspark.sql import DataFrame
 
+from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.models import model_spec
 from xdeepfm.configs.schema import Config
 from xdeepfm.configs.stored import differences
@@ -77,8 +78,17 @@ def _reuse_or_build(config: Config, inputs: Inputs, get_spark: GetSpark) -> Stor
             log.info("The dataset at %s is up to date.", config.dataset_url)
         else:
             log.info("The dataset at %s is up to date with its input.", config.dataset_url)
+        _remove_leftovers(dataset)
         return dataset
     return _build(config, inputs, get_spark)
+
+
+def _remove_leftovers(dataset: StoredDataset) -> None:
+    """Of a build that failed, or was killed after its switch. Not while the dataset is in use."""
+    if dataset.other_builds() or storage.names(dataset.url_of(layouts.STAGED_NAME)):
+        with contextlib.suppress(UserError), lock.building(dataset.url):
+            (StoredDataset.read(dataset.url) or dataset).remove_other_builds()
+            staged.remove_all(dataset.url)
 
 
 def _fingerprint(config: Config, inputs: Inputs, encoding_version: int) -> str:

@@ -13,6 +13,9 @@ from xdeepfm.pipelines.retraining.profile import WHOLE_ROWS
 from xdeepfm.pipelines.retraining.usual import Reference, Usual
 
 LEAST_SKILL = 0.02  # AUC above 0.5, below which a measure of skill says nothing
+# The 95% margins by which a fall in skill is beyond chance. With counts, each half of the rows both
+# teaches and is scored, which makes the result vary more than its margin says.
+SKILL_MARGINS = {"skill": 3.3, "group_skill": 3.3, "model_skill": 2.0}
 FEW_ROWS = 100  # fewer may all be empty, or all come twice, by chance
 # What was wrong with a column. After the last two, a number's scaler and edges no longer fit.
 EMPTY, NEW_VALUES, COPIED, SWAPPED, UNIT = "empty", "new_values", "copied", "swapped", "unit"
@@ -102,37 +105,32 @@ class Examination:
                 )
 
     def _skill(self) -> Iterator[Fault]:
-        """The current model is asked only where counts usually predict nothing."""
-        if not self.limits.least_skill:
+        """The current model may be stale, so it decides alone only where counts predict nothing."""
+        health, share = self.health, self.limits.least_skill
+        if not share:
             return
-        health = self.health
-        if (
-            health.get("model_skill", 0) + 2 * health.get("model_skill_margin", 0)
-            < -5 * LEAST_SKILL
-        ):
+        if health.get("model_skill", 0) + 2 * health.get("model_skill_margin", 0) < -0.1:
             yield Fault(
                 f"the current model scores AUC {health['auc']:.3f} on it, so the labels may be "
                 "the wrong way round"
             )
             return
         bands = {key: self.usual.band(key) for key in ("skill", "group_skill", "model_skill")}
-        usual = {key: band.low for key, band in bands.items() if band and band.low > LEAST_SKILL}
-        if usual.keys() - {"model_skill"}:
-            usual.pop("model_skill", None)
-        elif "model_record" in health and not usual:
-            usual["model_skill"] = health["model_record"]
-        for key, low in usual.items():
-            if (
-                key in health
-                and health[key] + health[f"{key}_margin"] < self.limits.least_skill * low
-            ):
-                who = "the current model scores" if key == "model_skill" else "its columns predict"
-                metric = "GAUC" if key == "group_skill" else "AUC"
-                yield Fault(
-                    f"{who} {metric} {0.5 + health[key]:.3f}, where {0.5 + low:.3f} is usual, so "
-                    "the labels may be broken or shuffled"
-                )
-                return
+        usual = {key: band.low for key, band in bands.items() if band}
+        usual.setdefault("model_skill", health.get("model_record", 0))
+        usual = {key: low for key, low in usual.items() if key in health and low > LEAST_SKILL}
+        fallen = [key for key, low in usual.items() if health[key] < share * low]
+        is_beyond_chance = any(
+            health[key] < usual[key] - SKILL_MARGINS[key] * health[f"{key}_margin"]
+            for key in fallen
+        )
+        if is_beyond_chance and (fallen != ["model_skill"] or len(usual) == 1):
+            key = fallen[0]
+            who = "the current model scores" if key == "model_skill" else "its columns predict"
+            yield Fault(
+                f"{who} {'GAUC' if key == 'group_skill' else 'AUC'} {0.5 + health[key]:.3f}, where "
+                f"{0.5 + usual[key]:.3f} is usual, so the labels may be broken or shuffled"
+            )
 
     def _empty(self, name: str) -> Iterator[Fault]:
         missing = self.health["columns"][name]["missing"]

@@ -131,3 +131,19 @@ def test_half_precision_tables_and_traffic(clicks, trained, tmp_path):
     found, expected = (Predictor(str(output)).tables["deep"] for output in (tmp_path, trained))
     assert 0 < np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected)
     assert tensors(tmp_path)["tables/deep/item/weight"].dtype == torch.float16
+
+
+def test_a_lock_that_failed_to_be_taken_is_not_held(tmp_path, monkeypatch):
+    def fail(url):
+        raise JobError("out of reach")
+
+    monkeypatch.setenv("XDEEPFM_LEASE_SECONDS", "0.5")
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.05)
+    for _ in range(2):
+        with Lock(str(tmp_path)):
+            pass
+    with monkeypatch.context() as patch, pytest.raises(JobError, match="out of reach"):
+        patch.setattr(lock.storage, "remove_file", fail)
+        Lock(str(tmp_path)).acquire()
+    with Lock(str(tmp_path)) as taken:
+        taken.check()

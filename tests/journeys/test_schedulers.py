@@ -1,7 +1,9 @@
 """The files in deploy/, under a real Airflow and a real one-node Slurm."""
 
 import contextlib
+import datetime
 import os
+import shutil
 import socket
 
 import pytest
@@ -10,6 +12,7 @@ from replay import DATES, write_day
 from support import ROOT, command, environment, needs_root, program, running, wait_until
 
 from xdeepfm.pipelines.artifacts.versions import Registry
+from xdeepfm.pipelines.retraining.days import shifted
 
 pytestmark = pytest.mark.schedulers
 TOOLS = ROOT / ".schedulers/bin"
@@ -22,7 +25,7 @@ def config(tmp_path):
     data = {"generate": None, "train": f"{tmp_path}/{{date}}.csv", "valid": None, "test": None}
     tree = {
         "base": "demo",
-        "output": str(tmp_path / "ads"),
+        "output": "ads",
         "data": data,
         "train": {"epochs": 2, "batch_size": 200},
     }
@@ -42,7 +45,8 @@ def test_airflow_promotes_a_day_and_skips_a_refused_one(config, tmp_path):
         AIRFLOW_HOME=str(tmp_path / "airflow"),
         AIRFLOW__CORE__DAGS_FOLDER=str(ROOT / "deploy/airflow"),
         AIRFLOW__CORE__LOAD_EXAMPLES="false",
-        XDEEPFM_CONFIG=str(config),
+        XDEEPFM_CONFIG=config.name,
+        XDEEPFM_HOME=str(tmp_path),
         SPARK_OPTIONS="--master local[2] --conf spark.ui.enabled=false",
         TORCHRUN_OPTIONS=(
             "--nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 "
@@ -55,9 +59,15 @@ def test_airflow_promotes_a_day_and_skips_a_refused_one(config, tmp_path):
     registry = Registry(str(tmp_path / "ads"))
     assert registry.current().plan.date == DATES[0] and registry.day(DATES[1]).faults
 
+    yesterday = shifted(str(datetime.datetime.now(datetime.UTC).date()), -1)
+    shutil.copy(tmp_path / f"{DATES[1]}.csv", tmp_path / f"{yesterday}.csv")
+    with_no_date = "import retrain; retrain.dag.test(logical_date=None)"
+    command(TOOLS / "python", "-c", with_no_date, env=env, cwd=ROOT / "deploy/airflow")
+    assert registry.day(yesterday).faults
+
 
 @needs_root
-def test_slurm_promotes_a_day(config, tmp_path_factory, tmp_path):
+def test_slurm_waits_for_a_late_day_and_gives_up_a_refused_one(config, tmp_path_factory, tmp_path):
     """Slurm's daemons listen on every address, so they get a network namespace of their own."""
     ip, name, host = (
         program("ip"),
@@ -85,7 +95,7 @@ def test_slurm_promotes_a_day(config, tmp_path_factory, tmp_path):
     }
     (home / "slurm.conf").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
     (home / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # or it looks for a mounted one
-    env = environment(SLURM_CONF=str(home / "slurm.conf"), RANKS_PER_NODE="2")
+    env = environment(SLURM_CONF=str(home / "slurm.conf"), RANKS_PER_NODE="2", RETRY_DELAY="1hour")
     with contextlib.ExitStack() as stack:
         command(ip, "netns", "add", name)
         stack.callback(command, ip, "netns", "delete", name)
@@ -109,15 +119,19 @@ def test_slurm_promotes_a_day(config, tmp_path_factory, tmp_path):
                 running([*inside, program(daemon), "-D"], home / f"{daemon}.log", env)
             )
         wait_until(lambda: command(*inside, "sinfo", "-ho%t", env=env).stdout == "idle\n", 30)
-        command(
-            *inside,
-            "sbatch",
-            "--wait",
-            ROOT / "deploy/slurm/retrain.sbatch",
-            config,
-            DATES[0],
-            env=env,
-            cwd=tmp_path,
+
+        def slurm(*words, status=0):
+            return command(*inside, *words, env=env, cwd=tmp_path, status=status).stdout.strip()
+
+        script, registry = ROOT / "deploy/slurm/retrain.sbatch", Registry(str(tmp_path / "ads"))
+        job = slurm("sbatch", "--parsable", script, config)
+        wait_until(
+            lambda: registry.last_run() and slurm("squeue", "-ho%T %r") == "PENDING BeginTime"
         )
-    assert Registry(str(tmp_path / "ads")).current().plan.date == DATES[0]
-    assert "2 CPU ranks" in next(tmp_path.glob("slurm-*.out")).read_text()
+        assert slurm("squeue", "-ho%k") == f"day={registry.last_run().date}"
+        # The data arrives, and it is as if the job had first started on an earlier day.
+        slurm("scontrol", "update", f"JobId={job}", f"Comment=day={DATES[0]}", "StartTime=now")
+        wait_until(lambda: not slurm("squeue", "-h"), 500)
+        assert registry.current().plan.date == DATES[0]
+        assert "2 CPU ranks" in (tmp_path / f"slurm-{job}.out").read_text()
+        slurm("sbatch", "--wait", script, config, DATES[1], status=3)

@@ -32,6 +32,7 @@ SMALL = [
     "model.cin.layers=[4]",
     "train.wide.optimizer=ftrl",
     "dataset.min_count=3",
+    "retrain.half_life_days=null",
 ]
 
 
@@ -79,8 +80,9 @@ def test_good_days_are_promoted_and_a_bad_one_stays_out(replayed):
     assert [(plan.warm, plan.days) for plan in plans] == [
         (False, {DATES[0]: "body"}),
         (True, {DATES[0]: "held", DATES[1]: "body"}),
-        (True, {DATES[1]: "all", DATES[3]: "body"}),
+        (True, {DATES[1]: "held", DATES[3]: "body"}),
     ]
+    assert [plan.epochs for plan in plans] == [None, 1, 1]
     assert [plan.parent for plan in plans] == [None, plans[0].name, plans[1].name]
     assert "labels may be broken" in replayed.registry.day(DATES[2]).faults[0]
     assert Predictor(str(replayed.output)).bundle.url == f"{replayed.folders[-1]}/model"
@@ -154,7 +156,7 @@ def test_a_warm_start_keeps_the_state_and_moves_no_prediction(own, one_rank, mon
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda text: text[: text.index("\n", len(text) // 5)], "bytes, where"),
+        (lambda text: text[: text.index("\n", len(text) // 5)], "rows, where"),
         (lambda text: text.replace("\n0,", "\n1,", ROWS // 3), "positive rate"),
         (lambda text: text.replace("site_", "web_"), "values of site are unknown"),
     ],
@@ -191,7 +193,7 @@ def test_a_day_that_is_missing_or_unfinished(own, tmp_path):
     ("change", "message"),
     [
         ("model.dim=8", "model.dim is 10 there and 8 here"),
-        ("features.browser=null", "features.browser"),
+        ("features.browser.hash_buckets=9", "features.browser"),
         ("model.name=gbdt_lr", "gbdt_lr"),
     ],
 )
@@ -202,6 +204,15 @@ def test_a_changed_model_is_refused_or_starts_cold(own, change, message):
         planning.check(config, DATES[4])
     config.retrain.on_change = "cold"
     assert not planning.check(config, DATES[4]).plan.warm
+
+
+def test_a_window_is_trained_on_again_only_if_asked(own):
+    words = ["retrain.window=5", "retrain.repeat_days=true", "retrain.warm_epochs=null"]
+    plan = planning.check(own.config(*words), DATES[4]).plan
+    assert plan.days == {DATES[0]: "all", DATES[1]: "all", DATES[3]: "all", DATES[4]: "body"}
+    assert plan.epochs == 2
+    plan = planning.check(own.config("retrain.window=5"), DATES[5]).plan
+    assert plan.days == {DATES[3]: "held", DATES[4]: "all", DATES[5]: "body"}
 
 
 def test_rebuilds_can_be_scheduled(own):

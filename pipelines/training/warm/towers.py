@@ -57,10 +57,11 @@ def carry_towers(parts: Parts, network: Network, earlier: Network, reader: Tenso
 def _lasting_names(network: Network) -> dict[str, str]:
     """By weight: its name, with a field's own module named after the field and not its place."""
     names = {name: name for name in network.state_dict()}
-    for prefix, module in network.named_modules():
-        if field := network.field_modules.get(module):
-            place = prefix.rpartition(".")[0]
-            names |= {f"{prefix}.{own}": f"{place}[{field}].{own}" for own in module.state_dict()}
+    prefixes = {module: prefix for prefix, module in network.named_modules()}
+    for module, (_, field) in network.field_modules.items():
+        prefix = prefixes[module]
+        place = prefix.rpartition(".")[0]
+        names |= {f"{prefix}.{own}": f"{place}[{field}].{own}" for own in module.state_dict()}
     return names
 
 
