@@ -68,7 +68,9 @@ class Gate:
 
 @dataclass
 class Retrain:
-    window: int = option(1, "Days trained on, ending at the date.", least=1, most=1000)
+    window: int = option(
+        1, "The days that a run may train on, ending at the date.", least=1, most=1000
+    )
     repeat_days: bool = option(
         False, "Whether a warm start trains again on the window's rows that its parent has learned."
     )

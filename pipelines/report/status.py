@@ -13,11 +13,7 @@ def status_page(found: Json) -> str:
     """`found` is what `xdeepfm versions --json` prints."""
     days = found["days"]
     recent = [day for day in days[-DRIFT_DAYS:] if day["health"].get("columns")]
-    drift: dict[str, dict[str, float]] = {}
-    for day in recent:
-        for name, measures in day["health"]["columns"].items():
-            if "drift" in measures:
-                drift.setdefault(name, {})[day["date"]] = measures["drift"]
+    drift = _drift(recent)
     changing = sorted(drift, key=lambda name: -np.ptp(list(drift[name].values())))
     return template("status.html").render(
         **found,
@@ -27,6 +23,16 @@ def status_page(found: Json) -> str:
     )
 
 
+def _drift(days: list[Json]) -> dict[str, dict[str, float]]:
+    """By column, and then by date."""
+    found: dict[str, dict[str, float]] = {}
+    for day in days:
+        for name, measures in day["health"].get("columns", {}).items():
+            if "drift" in measures:
+                found.setdefault(name, {})[day["date"]] = measures["drift"]
+    return found
+
+
 def _plots(days: list[Json]) -> list[Json]:
     def health(key: str) -> list[float | None]:
         return [day["health"].get(key) for day in days]
@@ -34,15 +40,13 @@ def _plots(days: list[Json]) -> list[Json]:
     def at_gate(role: str, key: str) -> list[float | None]:
         return [((day["gate"] or {}).get(role) or {}).get(key) for day in days]
 
-    def most(key: str) -> list[float | None]:
-        columns = (day["health"].get("columns", {}).values() for day in days)
-        return [max((c[key] for c in own if key in c), default=None) for own in columns]
-
-    def mean_drift() -> list[float | None]:
-        columns = (day["health"].get("columns", {}).values() for day in days)
-        drifts = ([column["drift"] for column in own if "drift" in column] for own in columns)
-        return [float(np.mean(own)) if own else None for own in drifts]
-
+    # A column such as a session's id drifts wholly every day, so each is set against itself.
+    drift = _drift(days)
+    medians = {name: np.median(list(own.values())) for name, own in drift.items()}
+    rises = [
+        max((own[date] - medians[name] for name, own in drift.items() if date in own), default=None)
+        for date in (day["date"] for day in days)
+    ]
     metric = "gauc" if any(health("gauc")) else "auc"
     lines = {
         f"{metric.upper()} at the gate": {
@@ -56,7 +60,7 @@ def _plots(days: list[Json]) -> list[Json]:
         },
         "Rows": {"": health("rows")},
         "Positive rate": {"": health("positive_rate")},
-        "Drift from the day before": {"mean column": mean_drift(), "the most": most("drift")},
+        "A column's most drift above its median": {"": rises},
     }
     dates = [day["date"] for day in days]
     refused = [day["date"] for day in days if day["outcome"] == "refused"]

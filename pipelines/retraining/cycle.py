@@ -108,6 +108,9 @@ def retrain(
 def next_stage(config: Config, date: str) -> str:
     """The first that has not finished, or "done". It writes nothing. A refusal is raised again."""
     refuse_unfit(config, date)
+    day = Registry(config.output).day(date)
+    if day and outcomes.has_new_files(config, day):
+        return "check"
     try:
         attempt = Attempt.of(config, date)
     except UncheckedError:

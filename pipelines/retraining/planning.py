@@ -244,6 +244,8 @@ def _examined(
     """A day is examined again if its rows have changed, or if it was refused and `again` is set."""
     known = registry.day(files.name)
     if known and known.stamp == files.stamp() and not (again and known.faults):
+        if again:  # a query may give the same rows from other files
+            known.source = days.source_stamp(config.data, files.name)
         return known
     if known and known.plan and known.stamp != files.stamp() and config.data.aggregates:
         log.warning(

@@ -27,7 +27,7 @@ def no_versions(output: str) -> UserError:
 
 
 def summary(registry: Registry) -> Json:
-    """docs/monitoring.md describes it."""
+    """docs/operating.md describes it."""
     versions, current, last = registry.versions(), registry.current_name(), registry.last_run()
     days = {date: day for date in registry.dates() if (day := registry.day(date))}
     if current in versions:

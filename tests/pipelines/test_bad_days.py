@@ -139,6 +139,7 @@ def test_a_day_is_redone_from_its_parent_once_its_files_are_replaced(own, is_rol
     if is_rolled_back:
         rollback(own.registry, None)
     write(own.folder, 1, day_text(1, 11))
+    assert cycle.next_stage(own.config(), DATES[1]) == "check"
     plan = own.run(1)
     assert (plan.date, plan.parent) == (DATES[1], own.first) and plan.name != own.second
     assert list(own.registry.versions())[-1] == plan.name and own.run(1) == plan
