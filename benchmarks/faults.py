@@ -117,10 +117,13 @@ def trial(folder: Path, own: Rehearsed, kind: str, at: int, lasts: int) -> bool:
     return fired > 0
 
 
-def drill(folder: Path, ranks: Ranks, count: int, real_kills: int, seed: int) -> list[str]:
+def drill(
+    folder: Path, ranks: Ranks, count: int, real_kills: int, seed: int, only: str
+) -> list[str]:
     """Returns what went wrong."""
     write_inputs(folder)
     rehearsed = [each for each in rehearse(folder, ranks) if each.step.weight]
+    rehearsed = [each for each in rehearsed if only in each.step.name]
     draw, failures, met = random.Random(seed), [], Counter[tuple[str, str]]()
     weights = [each.step.weight for each in rehearsed]
     while (number := met.total()) < count:
@@ -161,6 +164,7 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--real-kills", type=int, default=50, help="of those faults")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", default="", help="the steps with this in their name")
     parser.add_argument("--victim", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.victim:
@@ -181,7 +185,9 @@ def main() -> None:
         injection.installed(Path(state.name)),
         in_one_process(SPARK) as (folder, ranks),
     ):
-        failures = drill(folder, ranks, arguments.faults, arguments.real_kills, arguments.seed)
+        failures = drill(
+            folder, ranks, arguments.faults, arguments.real_kills, arguments.seed, arguments.only
+        )
     sys.exit(not verdict("faults that did harm", len(failures), most=0))
 
 

@@ -17,6 +17,7 @@ ANY_CONTENT = ""
 SIGNATURE_BYTES = 2**16
 # Left by a process that was killed as it wrote. On HDFS the file's own name may follow.
 _DRAFT = r"\.xdeepfm-[0-9a-f]{32}(-.+)?"
+_MARKER = r"\.xdeepfm-[a-z-]+"
 _REMOVERS = 16  # threads, since a store takes a request for each file
 
 
@@ -99,9 +100,10 @@ def remove(url: str, layout: Layout, keep: Callable[[str], bool] = lambda path: 
     paths = [path for path in our_files(url, layout) if not keep(path)]
     # Manifests go first, so that no remnant looks whole. Markers go last, so that it is still ours.
     manifests = {path for path in paths if path.endswith(storage.MANIFEST)}
-    hidden = {path for path in paths if os.path.basename(path).startswith(".")} - manifests
+    markers = [path for path in paths if re.fullmatch(_MARKER, os.path.basename(path))]
+    inner_first = ([path] for path in sorted(markers, key=lambda path: -path.count("/")))
     with ThreadPoolExecutor(_REMOVERS) as pool:
-        for group in (manifests, set(paths) - manifests - hidden, hidden):
+        for group in (manifests, set(paths).difference(manifests, markers), *inner_first):
             list(pool.map(storage.remove_file, (storage.join(url, path) for path in group)))
         empty = _empty_folders(url, layout) if storage.local_path(url) else ()
         parts = [path.split("/") for path in (*paths, *empty)]

@@ -24,6 +24,7 @@ from xdeepfm.pipelines.artifacts.versions import Day, Registry
 from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.features import portions
 from xdeepfm.pipelines.generate import click_log
+from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.retraining import cycle, days, history, planning
 from xdeepfm.pipelines.retraining.rollback import rollback
 from xdeepfm.pipelines.training import stages, trainer
@@ -304,3 +305,17 @@ def test_an_operator_sees_versions_refusals_and_late_days(own, capfd):
     page = Path(own.registry.output, "status.html").read_text()
     assert page.count("<img") == 6 and "&lt;script&gt;" in page and "<script>" not in page
     assert "by a rollback" in page and f"{DATES[1]} was rolled back" in shown()
+
+
+def test_a_version_is_still_ours_whichever_file_fails_to_be_removed(own, monkeypatch):
+    def remove_file(url):
+        if url.endswith("/.metadata"):
+            raise JobError("out of reach")
+        original(url)
+
+    original = storage.remove_file
+    with monkeypatch.context() as patch, pytest.raises(JobError):
+        patch.setattr(storage, "remove_file", remove_file)
+        own.registry.remove(own.first)
+    own.registry.remove(own.first)
+    assert own.registry.names() == [own.second]
