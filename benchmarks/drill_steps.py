@@ -60,7 +60,12 @@ def write_inputs(folder: Path) -> None:
         "model": {"dim": 4, "cin": {"layers": [4]}, "dnn": {"layers": [8]}},
         "train": {"epochs": 2, "batch_size": 400, "device": "cpu", "checkpoint": {"steps": 2}},
         "spark": dataclasses.asdict(SPARK),
-        "retrain": {"keep": 1, "evict_days": 1, "gate": {"auc": 1, "logloss": 9, "calibration": 9}},
+        "retrain": {
+            "keep": 1,
+            "evict_days": 1,
+            "warm_steps": 1,
+            "gate": {"auc": 1, "logloss": 9, "calibration": 9},
+        },
     }
     (folder / "daily.yaml").write_text(yaml.safe_dump(tree | {"output": f"{folder}/daily"}))
     single = tree["data"] | {"train": f"{folder}/{DATES[0]}.csv"}

@@ -50,6 +50,7 @@ def year(folder: Path, ranks: Ranks, count: int) -> tuple[np.ndarray, list[str]]
             "features": {name: {} for name in ("item", "slot", "visitor")},
             "model": {"cin": {"layers": [4]}, "dnn": {"layers": [16]}},
             "train": {"epochs": 3, "batch_size": 200, "device": "cpu"},
+            "retrain": {"warm_steps": 1},  # one epoch, as on a large day
         }
     )
     registry, measures, outcomes = Registry(config.output), [], []

@@ -80,6 +80,7 @@ train:
   top_k: 10
   hide_ids: 0.0
   hide_features: null
+  least_gain: 0.0
   patience: 3
   plateau_patience: 1
   plateau_factor: 0.3

@@ -74,12 +74,13 @@ class Retrain:
     repeat_days: bool = option(
         False, "Whether a warm start trains again on the window's rows that its parent has learned."
     )
-    warm_epochs: int | None = option(
-        1,
-        "The most epochs of a warm start, unless a feature is new or `--accept` is given. Null is "
-        "`train.epochs`.",
+    warm_steps: int | None = option(
+        256,
+        "A warm start trains one epoch, and more if they fit in this many steps. Null trains as a "
+        "cold start does.",
         least=1,
     )
+    warm_gain: float = option(0.02, "Its `train.least_gain`, for those further epochs.", least=0)
     on_change: str = option(
         "refuse",
         "When a changed feature or architecture rules out a warm start.",

@@ -108,6 +108,9 @@ class Train:
         None,
         "The features whose ids are hidden. Null is all categories and bags with a vocabulary.",
     )
+    least_gain: float = option(
+        0.0, "A validation is a gain only if it beats the best by more than this.", least=0
+    )
     patience: int = option(3, "Stop after this many validations with no gain.", least=1)
     plateau_patience: int = option(
         1, "Cut the learning rates after this many with no gain.", least=1

@@ -123,16 +123,19 @@ VERSION = (
         },
     )
 )
+# No part of the claim: where these names are someone else's, retraining goes on without them.
+STATUS = Layout(
+    {
+        r"status\.html": r"\A\s*<!doctype html>.*default-src 'none'.*id=\"current\"",
+        r"metrics\.prom": r"\A# HELP xdeepfm_",
+    }
+)
 REGISTRY = Claim(
     "registry",
     REPORT
     | _STAGED
     | _OUTPUT_LOCKS
     | Layout(
-        files={
-            r"status\.html": r"\A\s*<!doctype html>.*default-src 'none'.*id=\"current\"",
-            r"metrics\.prom": r"\A# HELP xdeepfm_",
-        },
         folders={
             "versions": Layout(folders={VERSION_NAME: VERSION}),
             "current": _manifest("pointer"),

@@ -135,13 +135,14 @@ def require_best(
 def find_best(
     checkpoints: list[Checkpoint], monitor: str, find_damage: FindDamage
 ) -> Checkpoint | None:
-    """Of a series, newest first: the whole one with the best validation score."""
+    """Of a series, newest first: its best, or else the whole one with the best validation score."""
     if not checkpoints:
         return None
     progress = checkpoints[0].progress
     scores = {entry["step"]: validation_score(entry, monitor) for entry in progress.history}
     validated = [checkpoint for checkpoint in checkpoints if checkpoint.step in scores]
-    for checkpoint in sorted(validated, key=lambda each: (-scores[each.step], each.step)):
+    validated.sort(key=lambda c: (c.step != progress.best_step, -scores[c.step], c.step))
+    for checkpoint in validated:
         if find_damage(checkpoint):
             continue
         if checkpoint.step != progress.best_step:

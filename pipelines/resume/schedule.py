@@ -62,7 +62,7 @@ class Schedule:
         progress.history.append(entry)
         progress.validated_step, progress.loss = progress.step, 0.0
         score = validation_score(entry, self.train.monitor)
-        if progress.best_score is None or score > progress.best_score:
+        if progress.best_score is None or score > progress.best_score + self.train.least_gain:
             progress.best_score, progress.best_step, progress.misses = score, progress.step, 0
             return
         progress.misses += 1

@@ -55,7 +55,14 @@ class Attempt:
         if plan.warm and plan.parent and not registry.verdict(plan.name):
             warm_from = registry.existing_version(plan.parent)
             own, _ = warm_start.inherited(own, TrainedModel.of_version(registry, plan.parent))
-        own.train.epochs = plan.epochs or own.train.epochs
+        if plan.epochs:
+            # Further passes mostly fit the newest day and forget the others. But an effect that
+            # the parent never found takes several, at the full rate, and then shows clearly.
+            train = own.train
+            train.epochs = plan.epochs
+            if plan.epochs > 1:
+                train.patience, train.plateau_factor, train.eval_steps = plan.epochs, 1.0, None
+                train.least_gain = max(train.least_gain, config.retrain.warm_gain)
         own.output, own.data.train = registry.folder(plan.name), days.dated(config.data, date).train
         return cls(own, config.data, registry, day, plan, warm_from)
 

@@ -171,9 +171,9 @@ def _recorded(registry: Registry, config: Config, date: str, lock: Lock) -> Iter
         with contextlib.suppress(UserError, OSError):  # it must not hide the cause
             finish(outcome, str(error))
         raise
-    current = registry.current()
-    if current and current.plan.date == date:
-        finish(PROMOTED, f"Promoted {current.plan.name}.")
+    day = registry.day(date)
+    if day and day.plan and day.plan.name == registry.current_name():
+        finish(PROMOTED, f"Promoted {day.plan.name}.")
 
 
 def _say_decided(registry: Registry, date: str) -> None:

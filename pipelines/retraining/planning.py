@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import math
 from typing import TYPE_CHECKING
 
 from xdeepfm.configs.errors import JobError, RefusedError, UserError
@@ -82,7 +83,7 @@ def check(
         refitted=_in_new_units(day, warm_from, registry) if warm_from else [],
     )
     if warm_from and not (day.is_new_normal or _adds_features(config, warm_from, registry)):
-        plan.epochs = min(config.train.epochs, config.retrain.warm_epochs or config.train.epochs)
+        plan.epochs = _warm_epochs(config, day)
     _record(day, plan, config, registry, force)
     return day
 
@@ -257,9 +258,18 @@ def _examined(
     day.source = days.source_stamp(config.data, files.name)
     if known:
         day.plan, day.outcome = known.plan, known.outcome
-        day.reasons, day.gate = known.reasons, known.gate
+        day.reasons, day.gate, day.is_new_normal = known.reasons, known.gate, known.is_new_normal
     registry.write_day(day)
     return day
+
+
+def _warm_epochs(config: Config, day: Day) -> int | None:
+    if config.retrain.warm_steps is None:
+        return None
+    epochs = (
+        config.retrain.warm_steps * config.train.batch_size // (day.health.get("rows") or math.inf)
+    )
+    return int(max(1, min(config.train.epochs, epochs)))
 
 
 def _adds_features(config: Config, warm_from: Plan, registry: Registry) -> bool:
@@ -296,5 +306,6 @@ def _name(plan: Plan, config: Config) -> str:
         config.retrain.least_growth,
         config.retrain.half_life_days,
         config.retrain.evict_days,
+        config.retrain.warm_gain,
     ]
     return f"{plan.date}-{storage.fingerprint([dataclasses.asdict(plan), settings])[:6]}"

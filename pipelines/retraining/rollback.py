@@ -43,7 +43,10 @@ def rollback(registry: Registry, name: str | None, allow: Collection[str] = ()) 
         _finish_promotion(registry)
         lock.check()
         registry.make_current(name, is_rollback=name != list(versions)[-1])
-    status.publish(registry)
+    try:
+        status.publish(registry)
+    except UserError as error:  # or the command would be repeated, and go back twice
+        log.warning("The status files are out of date. %s", error)
     return name
 
 

@@ -3,9 +3,11 @@
 import dataclasses
 import datetime
 import importlib.util
+import logging
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.secrets import redact
+from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.versions import (
     PROMOTED,
     REFUSED,
@@ -14,10 +16,11 @@ from xdeepfm.pipelines.artifacts.versions import (
     Registry,
     Version,
 )
-from xdeepfm.pipelines.io import storage
+from xdeepfm.pipelines.io import ownership, storage
 from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.retraining.outcomes import changed_by_rollbacks
 
+log = logging.getLogger(__name__)
 LATE, FAILED = "late", "failed"  # a run's outcomes, besides a promotion and a refusal
 _METRICS = ("rows", "auc", "gauc", "logloss", "calibration")
 
@@ -86,11 +89,18 @@ def prometheus(found: Json) -> str:
 def publish(registry: Registry) -> None:
     """Writes metrics.prom, and status.html on a machine that can draw."""
     found = summary(registry)
-    storage.write_text(storage.join(registry.output, "metrics.prom"), prometheus(found))
+    texts = {"metrics.prom": prometheus(found)}
     if all(map(importlib.util.find_spec, ("jinja2", "matplotlib"))):
         from xdeepfm.pipelines.report.status import status_page
 
-        storage.write_text(storage.join(registry.output, "status.html"), status_page(found))
+        texts["status.html"] = status_page(found)
+    ours = set(ownership.our_files(registry.output, layouts.STATUS))
+    for name, text in texts.items():
+        url = storage.join(registry.output, name)
+        if name in ours or not storage.exists(url):
+            storage.write_text(url, text)
+        else:
+            log.warning("%s was not written by xdeepfm, and is left as it is.", url)
 
 
 def _version(version: Version, current: str | None) -> Json:

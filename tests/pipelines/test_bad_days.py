@@ -319,3 +319,11 @@ def test_a_version_is_still_ours_whichever_file_fails_to_be_removed(own, monkeyp
         own.registry.remove(own.first)
     own.registry.remove(own.first)
     assert own.registry.names() == [own.second]
+
+
+def test_someone_elses_status_page_stays(own):
+    page = Path(own.registry.output, "status.html")
+    page.write_text("mine")
+    own.run(1)
+    rollback(own.registry, None)
+    assert page.read_text() == "mine"

@@ -82,7 +82,7 @@ def test_good_days_are_promoted_and_a_bad_one_stays_out(replayed):
         (True, {DATES[0]: "held", DATES[1]: "body"}),
         (True, {DATES[1]: "held", DATES[3]: "body"}),
     ]
-    assert [plan.epochs for plan in plans] == [None, 1, 1]
+    assert [plan.epochs for plan in plans] == [None, 2, 2]
     assert [plan.parent for plan in plans] == [None, plans[0].name, plans[1].name]
     assert "labels may be broken" in replayed.registry.day(DATES[2]).faults[0]
     assert Predictor(str(replayed.output)).bundle.url == f"{replayed.folders[-1]}/model"
@@ -207,12 +207,22 @@ def test_a_changed_model_is_refused_or_starts_cold(own, change, message):
 
 
 def test_a_window_is_trained_on_again_only_if_asked(own):
-    words = ["retrain.window=5", "retrain.repeat_days=true", "retrain.warm_epochs=null"]
+    words = ["retrain.window=5", "retrain.repeat_days=true", "retrain.warm_steps=59"]
     plan = planning.check(own.config(*words), DATES[4]).plan
     assert plan.days == {DATES[0]: "all", DATES[1]: "all", DATES[3]: "all", DATES[4]: "body"}
-    assert plan.epochs == 2
+    assert plan.epochs == 1
     plan = planning.check(own.config("retrain.window=5"), DATES[5]).plan
     assert plan.days == {DATES[3]: "held", DATES[4]: "all", DATES[5]: "body"}
+
+
+def test_a_warm_start_keeps_a_further_epoch_only_for_a_clear_gain(replayed):
+    kept = []
+    for folder in replayed.folders[1:]:
+        first, second = json.loads(Path(folder, "training.json").read_text())["history"]
+        is_clear = second["valid_auc"] - first["valid_auc"] > 0.02
+        kept.append(json.loads(Path(folder, "metrics.json").read_text())["best_epoch"])
+        assert kept[-1] == (2 if is_clear else 1) and second["rate"] == 1
+    assert 1 in kept
 
 
 def test_rebuilds_can_be_scheduled(own):

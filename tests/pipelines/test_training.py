@@ -361,3 +361,11 @@ def test_a_bundle_stands_alone(trained, clicks, tmp_path):
     (tmp_path / "bundle/manifest.json").write_text(json.dumps({**manifest, "format_version": 99}))
     with pytest.raises(UserError, match="format 99"):
         Predictor(str(tmp_path / "bundle"))
+
+
+def test_a_small_gain_is_not_kept_if_a_larger_one_is_asked_for(train_here, trained, tmp_path):
+    first, second = json.loads((trained / "training.json").read_text())["history"]
+    assert 0 < second["valid_auc"] - first["valid_auc"] < 0.5
+    config, metrics = train_here(tmp_path, "train.least_gain=0.5")
+    assert metrics["best_epoch"] == 1
+    assert Predictor(export(config)).bundle.source["step"] == metrics["best_step"]
