@@ -18,13 +18,12 @@ from harness import verdict
 from matplotlib.figure import Figure
 from replay import UNGATED, in_one_process, retrain
 
-from xdeepfm.configs.errors import RefusedError
 from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
 from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.retraining import cycle, days
+from xdeepfm.pipelines.retraining import cycle, days, health
 from xdeepfm.pipelines.retraining.scores import score_rows
 from xdeepfm.pipelines.scoring.predictor import Predictor
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
@@ -101,18 +100,19 @@ def exploded(path: Path) -> pa.Table:
 
 
 def checks(source: Path, folder: Path) -> bool:
-    """The faults are made in the query's rows, since only those have a label for each article."""
+    """The faults are made in the query's rows, since only those have a label for each article.
+
+    There is no model here, so the checks go by the days alone.
+    """
     words = [f"data.train={folder}/{{date}}.parquet", "data.sql=null", f"output={folder}/out"]
     config, named, healthy = load_config("ebnerd", words), Counter[str](), 0
-    paths = sorted(source.glob("*.parquet"))
+    paths, registry = sorted(source.glob("*.parquet")), Registry(config.output)
 
     def refusal(rows: pa.Table, date: str) -> str:
         pq.write_table(rows, folder / f"{date}.parquet")
-        try:
-            cycle.retrain(config, date, print, ["check"])
-        except RefusedError as error:
-            return str(error)
-        return ""
+        day = health.examine(config, days.fetch(config, date, None), registry, None)
+        registry.write_day(day)
+        return "; ".join(day.faults)
 
     for path in paths:
         rows = exploded(path)
