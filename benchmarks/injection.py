@@ -50,8 +50,7 @@ def _state() -> Iterator[dict[str, Any]]:
         state = json.loads(file.read() or "{}")
         yield state
         file.seek(0)
-        file.truncate()
-        file.write(json.dumps(state))
+        file.write(json.dumps(state).ljust(256))  # in one step, since a kill may come at any time
 
 
 def _due(name: str, url: str) -> dict[str, Any] | None:
