@@ -84,7 +84,9 @@ spec:
       completionMode: Indexed
       completions: 2
       parallelism: 2
-      backoffLimit: 6
+      # When one pod is lost the other exits too, and both start afresh from the last checkpoint.
+      # torchrun's own restarts would wait for the lost one.
+      backoffLimit: 12
       podFailurePolicy:
         rules:
           - action: FailJob
@@ -127,7 +129,7 @@ spec:
                     host=${RENDEZVOUS_HOST:-$JOB-0.xdeepfm-train}
                     # A pod's name is published some time after it starts.
                     for _ in {1..120}; do getent hosts "$host" >/dev/null && break; sleep 5; done
-                    torchrun --nnodes=2 --nproc-per-node="$RANKS_PER_NODE" --max-restarts=3 \
+                    torchrun --nnodes=2 --nproc-per-node="$RANKS_PER_NODE" \
                       --rdzv-backend=c10d --rdzv-id="$JOB" --rdzv-endpoint="$host:$RENDEZVOUS_PORT" \
                       --rdzv-conf="is_host=$is_first" ${TORCHRUN_OPTIONS:-} \
                       -m xdeepfm.jobs.retrain "$CONFIG" --date "$day" --stage train &

@@ -61,20 +61,27 @@ def test_a_late_day_lost_pods_and_a_refused_day(tmp_path):
             running(words(job), tmp_path / f"{index}.log", env(job, 0, index))
         )
 
+    def gate_has_begun():
+        """Meanwhile it replaces a pod that has failed, as the job's controller does."""
+        for index, each in enumerate(pods):
+            if each.poll():
+                failures.append(each.returncode)
+                pods[index] = pod(index)
+        return (tmp_path / f"ads/logs/{DATES[0]}-gate.log").exists()
+
     run("xdeepfm-prepare", 0, 2)
     run("xdeepfm-train", 0, 2)
     write_day(tmp_path, 0, 6000)
     run("xdeepfm-prepare", 0, 0)
     folder = registry.folder(registry.day(DATES[0]).plan.name)
     with contextlib.ExitStack() as stack:
-        first, second = pod(0), pod(1)
+        pods, failures = [pod(0), pod(1)], []
         wait_until(Series(folder).checkpoints)
-        kill_tree(second.pid)
-        second = pod(1)
-        # The first pod is lost once it has begun the gate, and comes back alone.
-        wait_until(lambda: (tmp_path / f"ads/logs/{DATES[0]}-gate.log").exists(), 400)
-        kill_tree(first.pid)
-        assert second.wait(60) == 0 and registry.current() is None
+        kill_tree(pods[1].pid)
+        wait_until(gate_has_begun, 400)
+        kill_tree(pods[0].pid)  # it comes back alone
+        assert pods[1].wait(60) == 0 and registry.current() is None
+    assert len(failures) <= JOBS["xdeepfm-train"]["backoffLimit"] and not {2, 3} & set(failures)
     assert "Continuing from step" in "".join(log.read_text() for log in tmp_path.glob("?.log"))
     run("xdeepfm-train", 0, 0, index=1)
     run("xdeepfm-train", 0, 0)
