@@ -31,7 +31,8 @@ def test_a_late_day_lost_pods_and_a_refused_day(tmp_path):
     data = {"generate": None, "train": f"{tmp_path}/{{date}}.csv", "valid": None, "test": None}
     train = {"epochs": 3, "batch_size": 50, "checkpoint": {"steps": 20}, "timeout": 60}
     tree = {"base": "demo", "output": f"{tmp_path}/ads", "data": data, "train": train}
-    (tmp_path / "ads.yaml").write_text(yaml.safe_dump(tree | {"model": {"name": "fm"}}))
+    tree |= {"model": {"name": "lr"}, "retrain": {"gate": {"auc": 1, "calibration": 9}}}
+    (tmp_path / "ads.yaml").write_text(yaml.safe_dump(tree))
     registry, port = Registry(tree["output"]), free_port()
 
     def env(job, day, index=0):

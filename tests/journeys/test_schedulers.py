@@ -130,7 +130,14 @@ def test_slurm_waits_for_a_late_day_and_gives_up_a_refused_one(config, tmp_path_
         )
         assert slurm("squeue", "-ho%k") == f"day={registry.last_run().date}"
         # The data arrives, and it is as if the job had first started on an earlier day.
-        slurm("scontrol", "update", f"JobId={job}", f"Comment=day={DATES[0]}", "StartTime=now")
+        # Slurm refuses a start within the second of its requeueing.
+        slurm(
+            "scontrol",
+            "update",
+            f"JobId={job}",
+            f"Comment=day={DATES[0]}",
+            "StartTime=now+10seconds",
+        )
         wait_until(lambda: not slurm("squeue", "-h"), 500)
         assert registry.current().plan.date == DATES[0]
         assert "2 CPU ranks" in (tmp_path / f"slurm-{job}.out").read_text()
