@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 FIELDS, DIM, BATCH, TABLE_ROWS = 39, 10, 4096, 2_000_000
+FIRST_RELEASE = "e31d34d"
 PAPER = [200, 200, 200]
 SHAPES = {"paper": (PAPER, [400, 400]), "narrow": ([16, 16], [400, 400, 400])}  # CIN and DNN
 # The peers get the allocator settings that xdeepfm's ranks give themselves.
@@ -30,6 +31,17 @@ SAME_FOR_ALL = {
 def hardware() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return f"{model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores"
+
+
+def first_release(folder: Path) -> dict[str, str]:
+    """The variables under which Python imports it. It is taken from git history."""
+    root = folder / FIRST_RELEASE
+    if not root.exists():
+        root.mkdir()
+        command = ["git", "archive", FIRST_RELEASE]
+        archive = subprocess.check_output(command, cwd=Path(__file__).parent.parent)
+        subprocess.run(["tar", "-x", "-C", root], input=archive, check=True)
+    return {"PYTHONPATH": str(root / ".package")}
 
 
 def own_memory(field: str) -> int:

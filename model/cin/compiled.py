@@ -1,4 +1,4 @@
-"""Gives the functions of kernel.c to autograd."""
+"""Gives the functions of native/cin.c to autograd."""
 
 import ctypes
 import functools
@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from xdeepfm.model.cin import native, rectified
+from xdeepfm.model.cin import rectified
 from xdeepfm.model.cin.kernels import Evaluate, Kernels
-from xdeepfm.model.cin.native import ROWS
 from xdeepfm.model.cin.products import outer_index, pair_count, pair_index
+from xdeepfm.model.native import build
+from xdeepfm.model.native.build import ROWS
 
 FEWEST_RECTIFIED = 48  # maps; a narrower layer does not repay the gathering
 _CPU = torch.device("cpu")
@@ -46,16 +47,16 @@ Shape = tuple[_Products, _Products]  # the weights' columns, and their rows
 
 def _call(name: str, shape: Shape, **tensors: Tensor) -> Tensor:
     """A backward function returns the weights' gradient, and the others return `out`."""
-    library, (pairs, maps) = native.library("kernel"), shape
+    library, (pairs, maps) = build.library("cin"), shape
     assert library is not None
     a, b = tensors["a"], tensors.get("b", tensors["a"])
-    threads = native.threads(a.shape[1])
+    threads = build.threads(a.shape[1])
     if "grad" in tensors:
         width = library.panel_width()
         size = (threads, pairs.count + -pairs.count % ROWS, maps.count + -maps.count % width)
         tensors["grad_weight"] = a.new_zeros(size)
     job = _Job(a.shape[1], threads, len(a), len(b), maps.count, pairs, maps)
-    native.call(getattr(library, name), job, tensors)
+    build.call(getattr(library, name), job, tensors)
     if "grad" in tensors:
         return functools.reduce(torch.add, tensors["grad_weight"])[: pairs.count, : maps.count].T
     return tensors["out"]
@@ -82,6 +83,16 @@ def _quartic_shape(m: int) -> Shape:
     )
 
 
+@functools.cache
+def _cubic_shape(m: int) -> Shape:
+    """A row's j meets a column's (k, l) where j <= k. Its other factor is the constant 1."""
+    count, j, (k, last) = pair_count(m), torch.arange(m), pair_index(m, _CPU)
+    return (
+        _Products.of(count, k, last, 0, k + 1),
+        _Products.of(m, m - 1, j, count - (m - j) * (m - j + 1) // 2, count),
+    )
+
+
 class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shape: Shape, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -104,10 +115,12 @@ class _Layer(torch.autograd.Function):
 
 class _Quartic(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, coefficients: Tensor, packed: dict[str, Tensor]) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, coefficients: Tensor, shape: Shape, packed: dict[str, Tensor]
+    ) -> Tensor:
         names = ("grad_a", "grad_b") if "transposed" in packed else ()
         slopes = {name: x.new_empty(x.shape) for name in names}
-        shape, out = _quartic_shape(len(x)), x.new_empty(x.shape[1])
+        ctx.shape, out = shape, x.new_empty(x.shape[1])
         _call("quartic", shape, a=x, out=out, **packed, **slopes)
         if slopes:
             ctx.save_for_backward(x, slopes["grad_a"].add_(slopes["grad_b"]))
@@ -118,7 +131,7 @@ class _Quartic(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         """Off the staircase the coefficients' gradient is arbitrary. The fold does not read it."""
         x, slope = ctx.saved_tensors
-        return slope * grad, _call("quartic_backward", _quartic_shape(len(x)), a=x, grad=grad), None
+        return slope * grad, _call("quartic_backward", ctx.shape, a=x, grad=grad), None, None
 
 
 def _quadratic(weight: Tensor, x: Tensor) -> Tensor:
@@ -130,20 +143,30 @@ def _bilinear(weight: Tensor, maps: Tensor, x: Tensor) -> Tensor:
 
 
 def _rectified(weight: Tensor, maps: Tensor, x: Tensor) -> Tensor:
-    if len(weight) >= FEWEST_RECTIFIED and (library := native.library("rectified")):
+    if len(weight) >= FEWEST_RECTIFIED and (library := build.library("rectified")):
         return rectified.Layer.apply(library, weight, maps, x)
     return _bilinear(weight, maps, x)
 
 
-def _quartic(coefficients: Tensor, m: int) -> Evaluate:
+def _staircase(coefficients: Tensor, shape: Shape) -> Evaluate:
     packed = {"weight": _packed(coefficients)}
     if torch.is_grad_enabled():
         packed["transposed"] = _packed(coefficients.T)
-    return lambda x: _Quartic.apply(x, coefficients, packed)
+    return lambda x: _Quartic.apply(x, coefficients, shape, packed)
+
+
+def _quartic(coefficients: Tensor, m: int) -> Evaluate:
+    return _staircase(coefficients, _quartic_shape(m))
+
+
+def _cubic(coefficients: Tensor, m: int) -> Evaluate:
+    return _staircase(coefficients, _cubic_shape(m))
 
 
 def kernels() -> Kernels | None:
     """None where there is no C compiler with OpenMP."""
-    if native.library("kernel") is None:
+    if build.library("cin") is None:
         return None
-    return Kernels(_quadratic, _bilinear, _quartic, 10, dtype=torch.float32, rectified=_rectified)
+    return Kernels(
+        _quadratic, _bilinear, _quartic, 10, dtype=torch.float32, rectified=_rectified, cubic=_cubic
+    )

@@ -4,26 +4,16 @@ The fast path's kernels have hand-written first derivatives and read memory dire
 be traced, transformed by `torch.func`, or differentiated twice.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from xdeepfm.model.cin.definition import Layer
+from xdeepfm.model.native.build import needs_plain_operators
 
 Definition = Callable[[Tensor, Sequence[Layer]], Tensor]
-
-
-def needs_plain_operators(tensors: Iterable[Tensor]) -> bool:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return True
-    return any(
-        not torch._C._has_storage(tensor)  # it is a wrapper, of `vmap` or `grad`
-        or forward_ad.unpack_dual(tensor).tangent is not None
-        for tensor in tensors
-    )
 
 
 def with_any_derivative(

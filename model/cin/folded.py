@@ -4,6 +4,7 @@ docs/cin.md has the algebra. The fold is made of ordinary tensor operations on t
 parameters, so autograd carries the gradient back through it.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -53,6 +54,8 @@ def multiply_adds(sizes: Sequence[int], columns: int) -> dict[str, int]:
     if depth >= 2:
         fold = sizes[-1] * sizes[-2] * m * m
         costs["top_two"] = columns * (sum(layers[:-1]) + sizes[-2] * pairs) + fold
+        if depth == 2:
+            costs["cubic"] = columns * math.comb(m + 2, 3) + fold
         if depth == 3 and m <= LARGEST_QUARTIC:
             costs["quartic"] = columns * quartic.multiply_adds(m) + fold + sizes[1] * pairs**2
     return costs
@@ -62,6 +65,8 @@ def cheapest(weights: Sequence[Tensor], columns: int, kernels: Kernels) -> str:
     costs = multiply_adds([weight.shape[1] for weight in weights], columns)
     if kernels.quartic is None:
         costs.pop("quartic", None)
+    if kernels.cubic is None:
+        costs.pop("cubic", None)
     if "quartic" in costs:
         costs["quartic"] += columns * kernels.quartic_overhead * pair_count(weights[0].shape[1])
     return min(costs, key=lambda order: costs[order])
@@ -74,6 +79,8 @@ def fold(weights: Sequence[Tensor], order: str, dtype: torch.dtype, kernels: Ker
     if order != "top":
         top = symmetrise(torch.einsum("hk,hij->ikj", top, lower.pop()))  # (H', pairs)
     first = symmetrise(lower[0]) if lower else None
+    if order == "cubic" and kernels.cubic:
+        return kernels.cubic(quartic.collect_cubic(top).to(dtype), m)
     if first is not None and order == "quartic" and kernels.quartic:
         return kernels.quartic(quartic.collect(first.T @ top, m).to(dtype), m)
     if first is not None and order == "top_two" and len(lower) == 1:

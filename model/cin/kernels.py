@@ -20,6 +20,7 @@ class Kernels:
     holds_products: bool = False  # in memory, for all the columns that it is given
     dtype: torch.dtype | None = None  # if it has only one
     rectified: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # bilinear, after a ReLU
+    cubic: Callable[[Tensor, int], Evaluate] | None = None
 
 
 TORCH = Kernels(products.quadratic, products.bilinear, quartic.quartic, 60, holds_products=True)

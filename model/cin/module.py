@@ -14,6 +14,7 @@ from xdeepfm.model.cin.kernels import TORCH, TRACEABLE, Evaluate, Kernels
 from xdeepfm.model.cin.products import pair_count
 from xdeepfm.model.layers.hidden import Hidden
 from xdeepfm.model.layers.mlp import ACTIVATIONS
+from xdeepfm.model.native.build import needs_plain_operators
 
 # Values held at once: about the size of a CPU's cache, and enough to fill a GPU.
 TILE_VALUES = {"cpu": 2**21, "cuda": 2**27}
@@ -160,9 +161,7 @@ class CIN(nn.Module):
         layers: Sequence[Layer],
     ) -> Tensor:
         """The two give the same value. `fast` takes the precision to multiply in."""
-        if self.kernels is not TRACEABLE and fallback.needs_plain_operators(
-            [x, *self.parameters()]
-        ):
+        if self.kernels is not TRACEABLE and needs_plain_operators([x, *self.parameters()]):
             return slow(x, layers, self.activation)
         device = x.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
@@ -193,7 +192,7 @@ class CIN(nn.Module):
         weights = folded.chain(layers)
         order = order or folded.cheapest(weights, columns, kernels)
         height = self._height(kernels, self._passed[: -2 if order == "top" else -3])
-        if order == "quartic" and not kernels.holds_products:
+        if order in ("cubic", "quartic") and not kernels.holds_products:
             height = self.num_fields
         return folded.fold(weights, order, dtype, kernels), height, dtype
 

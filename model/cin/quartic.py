@@ -54,6 +54,24 @@ def collect(square: Tensor, m: int) -> Tensor:
     return square.new_zeros(square.numel()).index_add(0, cells, square.flatten()).view_as(square)
 
 
+@functools.cache
+def _cubic_monomial_of_cell(m: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        pair = torch.triu_indices(m, m, device=device).T.int()
+        single = torch.arange(m, device=device, dtype=torch.int32)[:, None, None]
+        both = torch.cat([single.expand(-1, len(pair), -1), pair.expand(m, -1, -1)], 2)
+        j, k, last = both.sort(2).values.long().unbind(2)
+        return (j * len(pair) + len(pair) - (m - k) * (m - k + 1) // 2 + last - k).flatten()
+
+
+def collect_cubic(weights: Tensor) -> Tensor:
+    """The same for a cubic: C[j, kl], from the (m, pairs) weights of a field times a pair."""
+    cells = _cubic_monomial_of_cell(len(weights), weights.device)
+    return (
+        weights.new_zeros(weights.numel()).index_add(0, cells, weights.flatten()).view_as(weights)
+    )
+
+
 def _left_pairs(x: Tensor, last: Tensor) -> Tensor:
     """x_i last_j for i <= j, in the order of j and then i."""
     products = x.new_empty(pair_count(len(x)), x.shape[1])

@@ -1,4 +1,4 @@
-"""Gives rectified.c to autograd: a layer that skips the zeros which a ReLU leaves in its input."""
+"""Gives native/rectified.c to autograd: a layer that skips the zeros which a ReLU leaves."""
 
 import ctypes
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from xdeepfm.model.cin import native
+from xdeepfm.model.native import build
 
 _TENSORS = ("a", "x", "weight", "grad", "grad_a", "out", "grad_x", "grad_weight")
 
@@ -35,11 +35,11 @@ class Layer(torch.autograd.Function):
     def forward(ctx: Any, library: ctypes.CDLL, weight: Tensor, a: Tensor, x: Tensor) -> Tensor:
         (maps, inputs, m), n, width = weight.shape, a.shape[1], library.panel_width()
         columns, out = _in_rows(x.T, width), a.new_zeros(n, maps + -maps % width)
-        ctx.library, ctx.sizes = library, (n, native.threads(n), inputs, m, maps)
+        ctx.library, ctx.sizes = library, (n, build.threads(n), inputs, m, maps)
         ctx.save_for_backward(weight, a, columns)
         packed = _in_blocks(weight.permute(1, 2, 0), width)
         tensors = {"a": a, "x": columns, "weight": packed, "out": out}
-        native.call(library.forward, _Job(*ctx.sizes), tensors)
+        build.call(library.forward, _Job(*ctx.sizes), tensors)
         return out.T[:maps]
 
     @staticmethod
@@ -47,11 +47,11 @@ class Layer(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (weight, a, columns), width = ctx.saved_tensors, ctx.library.panel_width()
         _, threads, inputs, m, maps = ctx.sizes
-        sums = a.new_zeros(threads, inputs, -(-maps // width), m + -m % native.ROWS, width)
+        sums = a.new_zeros(threads, inputs, -(-maps // width), m + -m % build.ROWS, width)
         grad_a, grad_x = a.new_zeros(a.shape), torch.zeros_like(columns)
         packed = _in_blocks(weight.transpose(0, 1), width)
         tensors = {"a": a, "x": columns, "weight": packed, "grad": _in_rows(grad.T, width)}
         tensors |= {"grad_a": grad_a, "grad_x": grad_x, "grad_weight": sums}
-        native.call(ctx.library.backward, _Job(*ctx.sizes), tensors)
+        build.call(ctx.library.backward, _Job(*ctx.sizes), tensors)
         grad_weight = sums.sum(0).permute(1, 3, 0, 2).flatten(0, 1)[:maps, :, :m]
         return None, grad_weight, grad_a, grad_x.T[:m]

@@ -6,25 +6,28 @@ choice is by rule and not by timing, so that a run repeats bit for bit.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from xdeepfm.model import devices
+from xdeepfm.model.layers import sparse
+from xdeepfm.model.native.build import needs_plain_operators
+
 _WIDE = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _ONEDNN = _WIDE and torch.backends.mkldnn.is_available()
-_SMALLEST = 2**21  # multiply-adds; below this oneDNN's set-up costs more than it saves
+_SMALLEST = 2**21  # multiply-adds; below this a library's set-up costs more than it saves
+_DENSEST = 0.4 if _WIDE else 0.65  # the share of non-zero values up to which skipping zeros pays
+
+
+def _is_large(a: Tensor, columns: int) -> bool:
+    return devices.is_cpu(a) and a.numel() * columns >= _SMALLEST and columns > 1
 
 
 def _suits_onednn(a: Tensor, columns: int) -> bool:
-    return (
-        _ONEDNN
-        and a.is_cpu
-        and a.dtype == torch.float32
-        and a.numel() * columns >= _SMALLEST
-        and columns > 1
-        and _onednn_works()
-    )
+    return _ONEDNN and a.dtype == torch.float32 and _is_large(a, columns) and _onednn_works()
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -56,19 +59,31 @@ def onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
     return _onednn_linear(a, dense.T, None)
 
 
+def _affine(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As `matmul`, plus a bias. The zeros of `a` are skipped if it has enough of them."""
+    if (product := sparse.product(a, b, bias, _DENSEST)) is not None:
+        return product
+    if bias is None:
+        return matmul(a, b)
+    if _suits_onednn(a, b.shape[1]):
+        return _onednn_linear(a, b.T, bias)
+    return torch.addmm(bias, a, b)
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _onednn_linear(x, weight, bias)
+        return _affine(x, weight.T, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, Tensor | None]:
         x, weight = ctx.saved_tensors
         # For a second derivative, these products must be recorded too.
-        multiply = torch.matmul if torch.is_grad_enabled() else matmul
+        plain = torch.is_grad_enabled() or needs_plain_operators([grad])
+        multiply: Callable[[Tensor, Tensor], Tensor] = torch.matmul if plain else _affine
         return (
-            multiply(grad, weight),
+            multiply(grad, weight) if ctx.needs_input_grad[0] else None,
             multiply(grad.T, x),
             grad.sum(0) if ctx.needs_input_grad[2] else None,
         )
@@ -77,8 +92,11 @@ class _Linear(torch.autograd.Function):
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         plain = (
-            torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling() or input.dim() != 2
+            needs_plain_operators([input, self.weight])
+            or torch.is_autocast_enabled("cpu")
+            or input.dim() != 2
+            or not input.dtype == self.weight.dtype == torch.float32
+            or not _is_large(input, self.out_features)
+            or input.shape[1] != self.in_features  # for torch to say so
         )
-        if plain or not _suits_onednn(input, self.out_features):
-            return super().forward(input)
-        return _Linear.apply(input, self.weight, self.bias)
+        return super().forward(input) if plain else _Linear.apply(input, self.weight, self.bias)

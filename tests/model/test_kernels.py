@@ -9,8 +9,9 @@ import torch
 from support import command, environment
 
 from xdeepfm.model import CIN
-from xdeepfm.model.cin import compiled, folded, native, rectified, tuning
+from xdeepfm.model.cin import compiled, folded, rectified, tuning
 from xdeepfm.model.cin.kernels import TORCH, TRACEABLE
+from xdeepfm.model.native import build
 
 CHECK = Path(__file__).with_name("triton_check.py")
 
@@ -19,10 +20,10 @@ CHECK = Path(__file__).with_name("triton_check.py")
 def compiler(monkeypatch):
     def use(words):
         monkeypatch.setenv("CC", words)
-        native.library.cache_clear()
+        build.library.cache_clear()
 
     yield use
-    native.library.cache_clear()
+    build.library.cache_clear()
 
 
 def outcome(form, cin, x):
@@ -61,7 +62,7 @@ def check_skipping_zeros(seed):
     weight, z, x = given
     a, grad = (z + draw.choice([-9, -1, 0, 1, 9])).relu(), torch.randn(maps, n)
     values = (
-        rectified.Layer.apply(native.library("rectified"), weight, a, x),
+        rectified.Layer.apply(build.library("rectified"), weight, a, x),
         torch.einsum("hij,in,jn->hn", weight.double(), a.double(), x.double()).float(),
     )
     found, expected = ([y, *torch.autograd.grad(y, given, grad, retain_graph=True)] for y in values)

@@ -4,17 +4,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xdeepfm.model import devices
+
 
 def take(table: Tensor, rows: Tensor) -> Tensor:
     """On a CPU, NumPy gathers from a table that is larger than the cache up to thrice as fast."""
-    if not table.is_cpu:
+    if not devices.is_cpu(table):
         return table.index_select(0, rows)
     return torch.from_numpy(table.numpy().take(rows.numpy(), 0))
 
 
 def distinct(rows: Tensor, count: int) -> Tensor:
     """Every update here gives a row's duplicates one value, so a GPU need not stop to drop them."""
-    if not rows.is_cpu:
+    if not devices.is_cpu(rows):
         return rows
     if count > 32 * len(rows):
         return torch.from_numpy(np.sort(rows.numpy())).unique_consecutive()
@@ -23,6 +25,6 @@ def distinct(rows: Tensor, count: int) -> Tensor:
 
 def nonzero_rows(seen: Tensor) -> Tensor:
     """The rows that are not zero. A GPU would wait for their count, so it repeats one instead."""
-    if seen.is_cpu:
+    if devices.is_cpu(seen):
         return seen.nonzero()[:, 0]
     return torch.where(seen > 0, torch.arange(len(seen), device=seen.device), seen.argmax())

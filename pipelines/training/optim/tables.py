@@ -19,10 +19,13 @@ from torchrec.distributed.batched_embedding_kernel import (
 )
 
 from xdeepfm.configs.schema import TableOptimizer, Train
+from xdeepfm.model import devices
 from xdeepfm.model.fields import TableGroup
 from xdeepfm.pipelines.artifacts.tensors import BLOCK_VALUES, Part
+from xdeepfm.pipelines.training.optim import cpu_step, upkeep
 from xdeepfm.pipelines.training.optim.rates import Rates
 from xdeepfm.pipelines.training.optim.rows import distinct, nonzero_rows, take
+from xdeepfm.pipelines.training.optim.upkeep import Upkeep, Visit
 
 BETAS = 0.9, 0.999  # Adam's
 
@@ -90,7 +93,6 @@ class LocalTables:
         if "average" in self.state or (self._has_l2 and settings.optimizer != "ftrl"):
             self.state["last_step"] = self.weight.new_zeros(rows, 1, dtype=torch.int32)
         self._per_row = {"last_step", "squares"} if row_wise else {"last_step"}
-        self._power = 1 / average if average else 0.0
         self._starts = [
             sum(shard.local_rows for shard in self.shards[:at]) for at in range(len(self.shards))
         ]
@@ -100,19 +102,40 @@ class LocalTables:
             for _ in shard.feature_names
         ]
         self._feature_starts = torch.tensor(starts, device=self.weight.device)
-        self._shard_starts = torch.tensor(self._starts, device=self.weight.device)
-        by_shard = [[own.scale, own.l2, own.frozen] for own in self._rates]
+        by_shard = [[own.scale, float(own.l2), own.frozen] for own in self._rates]
         self._rates_by_shard = torch.tensor(by_shard, device=self.weight.device)
-        self._rows: Tensor | None = None
+        self.upkeep = Upkeep(
+            self.state,
+            torch.tensor(self._starts, device=self.weight.device),
+            self._rates_by_shard[:, 1].contiguous(),
+            self.eps,
+            power=1 / average if average else 0.0,
+        )
+        self._only_shrinks = not (self._corrects or "residual" in self.state)
+        self._visit: Visit | None = None
+        self._seen: tuple[Tensor, Any] | None = None  # a replicated table's rows, on their way
         self._before: Tensor | None = None
         self.step = self.averaged_to = self.earlier_steps = 0
         self.lr = settings.lr
-        if self._corrects or self.state.keys() - {"weight", "squares"}:
+        self._hook_into(lookup)
+
+    def _hook_into(self, lookup: nn.Module) -> None:
+        on_cpu = devices.is_cpu(self.weight)
+        if on_cpu and self._only_shrinks and not self.replicated and cpu_step.suits(self.weight):
+            self._cpu_step = cpu_step.CpuStep(
+                self.upkeep, [len(s.feature_names) for s in self.shards]
+            )
+            self.module.register_forward_hook(self._step_in_backward, with_kwargs=True)
+        elif not self._only_shrinks or "last_step" in self.state:
             lookup.register_forward_pre_hook(self._note_rows)
+            if not on_cpu and self._only_shrinks and self.weight.dtype == torch.float32:
+                self.upkeep = upkeep.on_gpu(self.upkeep)
         if self._corrects and not self.replicated:
-            lookup.register_forward_hook(lambda *_: self._hold_rows(self._rows))
+            lookup.register_forward_hook(lambda *_: self._hold_rows())
         # Otherwise FBGEMM finds the gradient of the ids' weights, which are data.
-        unneeded = {"feature_requires_grad": self.weight.new_zeros(len(starts), dtype=torch.int32)}
+        unneeded = {
+            "feature_requires_grad": torch.zeros_like(self._feature_starts, dtype=torch.int32)
+        }
         self.module.register_forward_pre_hook(
             lambda _, arguments, keywords: (arguments, keywords | unneeded), with_kwargs=True
         )
@@ -147,6 +170,11 @@ class LocalTables:
                     Part(view, (row, offset), (shard.num_embeddings, width), copy),
                 )
 
+    def _step_in_backward(self, _: nn.Module, __: Any, bags: Any, pooled: Tensor) -> Tensor:
+        if not pooled.requires_grad:
+            return pooled
+        return self._cpu_step.in_backward(pooled, bags, self.step, self.averaged_to, self.lr)
+
     @torch.no_grad()
     def _note_rows(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:
         if not module.training:
@@ -155,65 +183,69 @@ class LocalTables:
         ids = features.values()
         per_feature = features.lengths().view(len(self._feature_starts), -1).sum(1)
         rows = ids + self._feature_starts.repeat_interleave(per_feature, output_size=len(ids))
-        if self.replicated:
-            self._rows = rows
+        if not self.replicated:
+            self._start_visit(rows)  # the backward pass will change these rows
             return
-        self._rows = distinct(rows, len(self.weight))
-        self._extend_average(self._rows, self.step)  # the backward pass will change these rows
+        seen = self.weight.new_zeros(len(self.weight)).index_fill_(0, rows, 1)
+        self._seen = seen, dist.all_reduce(seen, async_op=True)
+
+    def _start_visit(self, rows: Tensor) -> None:
+        if "last_step" in self.state:
+            self._visit = self.upkeep.visit(rows, self.step, self.averaged_to)
+        else:
+            self._visit = Visit(distinct(rows, len(self.weight)), missed=rows.new_zeros(()))
 
     @torch.no_grad()
-    def _hold_rows(self, rows: Tensor | None) -> None:
+    def _hold_rows(self) -> None:
         """Once they have been looked up. Adam's are zeroed, so that plain SGD at a rate of 1 leaves
         exactly minus the gradient in them. No gradient depends on them, so autograd is not told."""
-        if rows is not None:
-            self._before = take(self.weight, rows).float()
+        if self._visit:
+            self._before = take(self.weight, self._visit.rows).float()
             if self._is_adam:
-                self.weight.data.index_fill_(0, rows, 0)
+                self.weight.data.index_fill_(0, self._visit.rows, 0)
 
     @torch.no_grad()
     def finish_step(self) -> None:
-        rows, self._rows = self._rows, None
+        if self._seen:
+            (seen, summing), self._seen = self._seen, None
+            summing.wait()
+            self._start_visit(nonzero_rows(seen))
+            if self._corrects:
+                self._hold_rows()
         if self.replicated:
-            if rows is not None:
-                seen = self.weight.new_zeros(len(self.weight)).index_fill_(0, rows, 1)
-                dist.all_reduce(seen)
-                rows = nonzero_rows(seen)
-                self._extend_average(rows, self.step)
-                if self._corrects:
-                    self._hold_rows(rows)
             self._replicated_step()
         self.step += 1
-        if rows is not None:
-            self._finish_rows(rows)
+        visit, self._visit = self._visit, None
+        if visit and not self._only_shrinks:
+            self.weight.index_copy_(0, visit.rows, self._updated(visit).to(self.weight.dtype))
+        elif visit and self._has_l2:
+            self.upkeep.shrink(visit, self.lr)
 
     def _replicated_step(self) -> None:
         """What the fused kernel does in the backward pass."""
         grad, self.module.weights.grad = self.module.weights.grad.view_as(self.weight), None
-        if "squares" in self.state:
-            squares = self.state["squares"]
-            row_wise = "squares" in self._per_row
-            squares += grad.square().mean(1, keepdim=True) if row_wise else grad.square()
-            grad = grad / (squares.sqrt() + self.eps)
-        self.weight.sub_(grad, alpha=self._kernel_lr)
+        if "squares" not in self.state:
+            self.weight.sub_(grad, alpha=self._kernel_lr)
+            return
+        squares = self.state["squares"]
+        if "squares" in self._per_row:
+            squares += grad.square().mean(1, keepdim=True)
+        else:
+            squares.addcmul_(grad, grad)
+        self.weight.addcdiv_(grad, squares.sqrt().add_(self.eps), value=-self._kernel_lr)
 
-    def _finish_rows(self, rows: Tensor) -> None:
-        if self._corrects or self._has_l2 or "residual" in self.state:
-            self.weight.index_copy_(0, rows, self._updated(rows).to(self.weight.dtype))
-        if "last_step" in self.state:
-            self.state["last_step"].index_fill_(0, rows, self.step)
-
-    def _updated(self, rows: Tensor) -> Tensor:
+    def _updated(self, visit: Visit) -> Tensor:
         """From the rows as the kernel's step left them."""
-        state, weight = self.state, take(self.weight, rows).float()
+        state, rows = self.state, visit.rows
+        weight, inverse_step = (
+            take(self.weight, rows).float(),
+            self.upkeep.inverse_step(rows, self.lr),
+        )
         before, self._before = self._before, None
         l2: Tensor | float = self._rates[0].l2
         if before is not None or len(set(self._rates)) > 1:
-            shards = torch.bucketize(rows, self._shard_starts, right=True) - 1
-            scale, l2, frozen = self._rates_by_shard[shards].split(1, 1)
+            scale, l2, frozen = self._rates_by_shard[self.upkeep.shards_of(rows)].split(1, 1)
 
-        inverse_step: Tensor | float = 1 / self.lr  # one over each weight's step size
-        if "squares" in state:
-            inverse_step = take(state["squares"], rows).sqrt_().add_(self.eps).div_(self.lr)
         if before is not None:
             if self._is_adam:
                 mean, inverse_step = self._adam(rows, grad=-weight)
@@ -227,8 +259,7 @@ class LocalTables:
             )
             state["residual"].index_copy_(0, rows, z + inverse_step * weight)
         elif self._has_l2:
-            missed = self.step - take(state["last_step"], rows)
-            weight /= 1 + l2 * missed / inverse_step
+            weight /= 1 + l2 * visit.missed / inverse_step
         return weight if before is None else torch.where(frozen > 0, before, weight)
 
     def _adam(self, rows: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -240,14 +271,6 @@ class LocalTables:
         first, second = (1 - beta ** (self.earlier_steps + self.step) for beta in BETAS)
         return mean, squares.sqrt_().add_(self.eps).mul_(first / (self.lr * second**0.5))
 
-    def _extend_average(self, rows: Tensor, step: int) -> None:
-        """Brings rows' averages up to a step. Their weights have not changed since `last_step`."""
-        if "average" in self.state and step:
-            covered = (take(self.state["last_step"], rows) - 1).clamp_(min=self.averaged_to)
-            kept = (covered / step) ** self._power
-            average = take(self.weight, rows).float().lerp_(take(self.state["average"], rows), kept)
-            self.state["average"].index_copy_(0, rows, average)
-
     @torch.no_grad()
     def swap_average(self) -> None:
         """Exchanges the weights and their average, block by block."""
@@ -258,9 +281,9 @@ class LocalTables:
             weight = self.weight[start : start + size]
             average = self.state["average"][start : start + size]
             if self.averaged_to < self.step:
-                self._extend_average(
-                    torch.arange(start, start + len(weight), device=weight.device), self.step
-                )
+                rows = torch.arange(start, start + len(weight), device=weight.device)
+                last_step = self.state["last_step"][start : start + size]
+                self.upkeep.extend_average(rows, last_step, self.step, self.averaged_to)
             held = weight.clone()
             weight.copy_(average)
             average.copy_(held)

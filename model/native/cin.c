@@ -69,9 +69,20 @@ static void multiply(row *out, const float *w, long stride, const row *in, produ
 
 /* Puts a panel of the maps' gradient into a chunk in which a row holds WIDTH maps of one column. */
 static void transpose(row *chunk, const row *grad, long maps, long panel) {
-    for (long h = 0; h < maps; h++) {
-        float *target = (float *)(chunk + h / WIDTH * CHUNK + panel * WIDTH) + h % WIDTH;
-        for (int c = 0; c < WIDTH; c++) target[c * WIDTH] = ((const float *)(grad + h))[c];
+    typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
+    for (long h = 0; h < maps; h += 4) {
+        four *target = (four *)(chunk + h / WIDTH * CHUNK + panel * WIDTH) + h % WIDTH / 4;
+        const four *in[4];
+        for (int i = 0; i < 4; i++) in[i] = (const four *)(grad + least(h + i, maps - 1));
+        for (int c = 0; c < WIDTH / 4; c++, target += WIDTH) {
+            four a = in[0][c], b = in[1][c], d = in[2][c], e = in[3][c];
+            four low = {a[0], b[0], a[1], b[1]}, high = {a[2], b[2], a[3], b[3]};
+            four lower = {d[0], e[0], d[1], e[1]}, higher = {d[2], e[2], d[3], e[3]};
+            target[0] = (four){low[0], low[1], lower[0], lower[1]};
+            target[WIDTH / 4] = (four){low[2], low[3], lower[2], lower[3]};
+            target[WIDTH / 2] = (four){high[0], high[1], higher[0], higher[1]};
+            target[3 * WIDTH / 4] = (four){high[2], high[3], higher[2], higher[3]};
+        }
     }
 }
 

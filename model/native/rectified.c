@@ -3,7 +3,7 @@
  * For each input map, only the columns in which it is not zero are gathered and multiplied. The
  * maps' gradient is left zero at the others, as the ReLU's own backward pass would make it.
  *
- * Unlike kernel.c, x, out and the gradients of both have one column after another, padded to whole
+ * Unlike cin.c, x, out and the gradients of both have one column after another, padded to whole
  * rows. a and grad_a are (inputs, n). rectified.py packs the weights and calls this.
  */
 #include "tile.h"

@@ -1,4 +1,4 @@
-/* The matrix product that the CIN's CPU kernels share, on sums that stay in registers. */
+/* The matrix product that the CPU kernels share, on sums that stay in registers. */
 #include <stdlib.h>
 #include <string.h>
 

@@ -1,0 +1,89 @@
+"""Builds this folder's C files for the processor at hand, and calls them on tensors."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+log = logging.getLogger(__name__)
+ROWS = 6  # as in tile.h
+_FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp"]
+_FLAGS += ["-shared", "-fPIC"]
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "xdeepfm")
+
+
+@functools.cache
+def library(name: str) -> ctypes.CDLL | None:
+    """None if it cannot be built. A build is kept, under a name that says what it suits."""
+    source = Path(__file__).with_name(f"{name}.c")
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS]
+    kept = cache_folder() / f"{name}-{_fingerprint(source, command)}.so"
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL(str(kept))
+    try:
+        kept.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder = tempfile.TemporaryDirectory(dir=kept.parent)
+    except OSError:  # as in a container whose home cannot be written
+        folder = tempfile.TemporaryDirectory(prefix="xdeepfm-kernel-")
+    with folder:
+        built = Path(folder.name, kept.name)
+        try:
+            subprocess.run([*command, source, "-o", built, "-lm"], check=True, capture_output=True)
+            loaded = ctypes.CDLL(str(built))
+        except (OSError, subprocess.CalledProcessError) as error:
+            log.debug("%s could not be built: %s", source.name, getattr(error, "stderr", error))
+            return None
+        with contextlib.suppress(OSError):
+            built.replace(kept)
+    return loaded
+
+
+def _fingerprint(source: Path, command: list[str]) -> str:
+    """Machines with different processors may share a home folder."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    texts = source.read_text(), source.with_name("tile.h").read_text()
+    described = repr([texts, command, platform.machine(), features])
+    return hashlib.sha256(described.encode()).hexdigest()[:16]
+
+
+def threads(columns: int) -> int:
+    return max(1, min(torch.get_num_threads(), columns // 256))
+
+
+def needs_plain_operators(tensors: Iterable[Tensor]) -> bool:
+    """A kernel reads memory directly, so it cannot be traced or transformed by `torch.func`."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return True
+    return any(
+        not torch._C._has_storage(tensor)  # it is a wrapper, of `vmap` or `grad`
+        or forward_ad.unpack_dual(tensor).tangent is not None
+        for tensor in tensors
+    )
+
+
+def call(
+    function: Callable[[object], int], job: ctypes.Structure, tensors: dict[str, Tensor]
+) -> None:
+    """Points the job's fields at the tensors. Those written to must be contiguous."""
+    held = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    for name, tensor in held.items():
+        assert tensor.is_cpu and (tensor.dtype == torch.float32 or not tensor.is_floating_point())
+        setattr(job, name, tensor.data_ptr())
+    if function(ctypes.byref(job)):
+        raise MemoryError("A kernel ran out of memory.")

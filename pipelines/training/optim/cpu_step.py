@@ -1,0 +1,73 @@
+"""On a CPU, the fused optimiser's step and the upkeep around it are one pass of native/rows.c.
+
+FBGEMM's CPU step waits for memory at every row, and takes several times as long.
+"""
+
+import ctypes
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xdeepfm.model.native import build
+from xdeepfm.pipelines.training.optim.upkeep import Upkeep
+
+_SIZES = ("threads", "batch", "width", "squares_width", "shards", "step", "averaged_to")
+_STATE = ("weight", "squares", "average", "last_step", "shard_starts", "first_lookups", "l2")
+
+
+class _Job(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_long) for name in _SIZES),
+        *((name, ctypes.c_double) for name in ("power", "lr", "eps")),
+        *((name, ctypes.c_void_p) for name in (*_STATE, "ids", "offsets", "id_weights", "grad")),
+    )
+
+
+def suits(weight: Tensor) -> bool:
+    return weight.dtype == torch.float32 and build.library("rows") is not None
+
+
+class CpuStep:
+    def __init__(self, upkeep: Upkeep, lookups_by_shard: Sequence[int]) -> None:
+        self.upkeep, weight = upkeep, upkeep.state["weight"]
+        self._tensors = upkeep.state | {
+            "shard_starts": torch.cat([upkeep.shard_starts, torch.tensor([len(weight)])]),
+            "first_lookups": torch.tensor([0, *itertools.accumulate(lookups_by_shard)]),
+            "l2": upkeep.l2,
+        }
+
+    def in_backward(
+        self, pooled: Tensor, bags: Mapping[str, Tensor], step: int, averaged_to: int, lr: float
+    ) -> Tensor:
+        """FBGEMM's output for the keywords `bags`, with this step in place of its backward pass."""
+        upkeep, state, library = self.upkeep, self.upkeep.state, build.library("rows")
+        assert library is not None
+        sizes = (
+            *(torch.get_num_threads(), len(pooled), state["weight"].shape[1]),
+            *(state["squares"].shape[1] if "squares" in state else 0, len(upkeep.l2)),
+        )
+        job = _Job(*sizes, step, averaged_to, upkeep.power, lr, upkeep.eps)
+        tensors = self._tensors | {
+            "ids": bags["indices"].long(),
+            "offsets": bags["offsets"].long(),
+            "id_weights": bags["per_sample_weights"],
+        }
+        return _TakesGradient.apply(
+            pooled.detach().requires_grad_(),
+            lambda grad: build.call(library.step, job, tensors | {"grad": grad}),
+        )
+
+
+class _TakesGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, take: Callable[[Tensor], None]) -> Tensor:
+        ctx.take = take
+        return values.view_as(values)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        ctx.take(grad)
+        return None, None
