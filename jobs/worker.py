@@ -1,6 +1,7 @@
 """What surrounds a stage in each rank that torchrun starts."""
 
 import ctypes
+import gc
 import logging
 import os
 import signal
@@ -30,6 +31,7 @@ def task_from_arguments(stage: str, description: str | None) -> RankTask:
 
 def main(get_task: GetTask, warnings: TextIO | None = None, level: int = logging.INFO) -> NoReturn:
     is_leader = os.environ.get("RANK", "0") == "0"
+    gc.disable()  # until the imports are done
     show_progress(level if is_leader else logging.ERROR, warnings)
     status = exit_status(lambda: _recorded(get_task))
     sys.stdout.flush()
@@ -64,7 +66,7 @@ def _work(task: RankTask) -> None:
     _keep_freed_memory()
     output, name = task.config.output, f"{task.stage}-rank{os.environ.get('RANK', 0)}"
     with logged_in(output, layouts.RUN, name):
-        extras.check_fbgemm(torch.cuda.is_available())
+        extras.check_fbgemm(torch.cuda.is_available(), task.config.train.device)
         try:
             _run_stage(task)
         except RuntimeError as error:
@@ -78,6 +80,9 @@ def _run_stage(task: RankTask) -> None:
     from xdeepfm.pipelines.training import stages
     from xdeepfm.pipelines.training.distributed.ranks import join_ranks
 
+    # A collection that walks torch's million objects stalls this rank, and so all the others.
+    gc.freeze()
+    gc.enable()
     with join_ranks(task.config.train) as ranks:
         if task.stage == "evaluate":
             metrics = stages.evaluate(task.config, ranks)

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
 log = logging.getLogger(__name__)
+_EXPORT_MODULES = ["torch", "xdeepfm.pipelines.training.export", "xdeepfm.pipelines.report.page"]
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,7 @@ def run(config: Config | ConfigSource, *, spark: "SparkSession | None" = None) -
         if config.data.has_lookups:
             layouts.LOOKUPS.refuse_others(folder_in(config.output))
         dataset = preprocess(config, spark=spark)
-        metrics = launch(RankTask("train", config, logs_warnings=False))
+        metrics = launch(RankTask("train", config, logs_warnings=False), _EXPORT_MODULES)
         if config.data.generate:
             best = generate.best_possible(config.data.generate)
             log.info(

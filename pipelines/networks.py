@@ -103,12 +103,6 @@ def lookup_names(layout: InputLayout) -> list[str]:
     return [*layout.bags, *itertools.chain(*places)]
 
 
-def all_lookups(rows: pa.RecordBatch, layout: InputLayout) -> Bags:
-    """In the order of `lookup_names`."""
-    places = [places_of(rows, name, length) for name, length in layout.sequences.items()]
-    return joined([bags_of(rows, layout.bags), *places])
-
-
 def group_lookups(rows: pa.RecordBatch, group: TableGroup) -> Bags:
     """In the order of `group.lookups()`."""
     parts = []

@@ -156,6 +156,9 @@ class Train:
         choices=("float32", "tf32", "bfloat16", "auto"),
     )
     fused_cin: bool = option(True, "Use the CIN's C or Triton kernels, if they pass their check.")
+    cuda_graphs: bool | None = option(
+        None, "On GPUs, replay the towers as CUDA graphs. Null does so for the built-in models."
+    )
     profile_steps: int | None = option(
         None,
         "Write a `torch.profiler` trace of this many steps to `OUTPUT/profile`.",

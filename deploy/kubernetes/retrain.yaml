@@ -101,7 +101,8 @@ spec:
         spec:
           subdomain: xdeepfm-train
           restartPolicy: Never
-          terminationGracePeriodSeconds: 60
+          # Time for a save under way and a last one. Keep it above torchrun's --shutdown-timeout.
+          terminationGracePeriodSeconds: 900
           containers:
             - name: train
               image: xdeepfm
@@ -129,7 +130,7 @@ spec:
                     host=${RENDEZVOUS_HOST:-$JOB-0.xdeepfm-train}
                     # A pod's name is published some time after it starts.
                     for _ in {1..120}; do getent hosts "$host" >/dev/null && break; sleep 5; done
-                    torchrun --nnodes=2 --nproc-per-node="$RANKS_PER_NODE" \
+                    torchrun --nnodes=2 --nproc-per-node="$RANKS_PER_NODE" --shutdown-timeout=840 \
                       --rdzv-backend=c10d --rdzv-id="$JOB" --rdzv-endpoint="$host:$RENDEZVOUS_PORT" \
                       --rdzv-conf="is_host=$is_first" ${TORCHRUN_OPTIONS:-} \
                       -m xdeepfm.jobs.retrain "$CONFIG" --date "$day" --stage train &

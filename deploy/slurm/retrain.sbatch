@@ -8,6 +8,7 @@
 #SBATCH --exclusive
 #SBATCH --requeue
 #SBATCH --open-mode=append
+#SBATCH --signal=TERM@900
 set -euo pipefail
 
 # The job's comment outlives a restart, which may come after midnight.
@@ -34,9 +35,11 @@ trap try_again ERR
 
 xdeepfm retrain "${retrain[@]}" --stage check
 xdeepfm retrain "${retrain[@]}" --stage preprocess
-# On preemption Slurm sends SIGTERM: the ranks save, and the requeued job continues from there.
+# On SIGTERM the ranks save, and the requeued job continues from there. --signal sends it 15 minutes
+# before the time limit. On preemption they have the partition's GraceTime, so set that as long.
 srun --kill-on-bad-exit torchrun --nnodes="$SLURM_JOB_NUM_NODES" \
   --nproc-per-node="${SLURM_GPUS_ON_NODE:-${RANKS_PER_NODE:-1}}" --max-restarts=3 \
+  --shutdown-timeout=840 \
   --rdzv-backend=c10d --rdzv-id="$SLURM_JOB_ID" --rdzv-endpoint="$first_node:${RDZV_PORT:-29400}" \
   -m xdeepfm.jobs.retrain "${retrain[@]}" --stage train
 xdeepfm retrain "${retrain[@]}" --stage gate

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from xdeepfm.model import devices
 from xdeepfm.model.cin import quartic
 from xdeepfm.model.cin.definition import Layer
 from xdeepfm.model.cin.kernels import Evaluate, Kernels
@@ -63,7 +64,7 @@ def multiply_adds(sizes: Sequence[int], columns: int) -> dict[str, int]:
 
 def cheapest(weights: Sequence[Tensor], columns: int, kernels: Kernels) -> str:
     costs = multiply_adds([weight.shape[1] for weight in weights], columns)
-    if kernels.quartic is None:
+    if kernels.quartic is None or not devices.is_cpu(weights[0]):  # it is many small operations
         costs.pop("quartic", None)
     if kernels.cubic is None:
         costs.pop("cubic", None)

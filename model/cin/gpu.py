@@ -14,6 +14,7 @@ from xdeepfm.model.cin import products
 from xdeepfm.model.cin.kernels import Kernels
 
 MOST_INPUTS = 256  # rows of a or b, whose gradients must fit in registers
+WARPS = 8
 SPLITS = 32  # of the columns, each with its own sum of the weights' gradient
 
 
@@ -94,14 +95,15 @@ def _covering(size: int, most: int = MOST_INPUTS) -> int:
 
 
 def constants(kernel: Any, maps: int, count: int, a_rows: int, b_rows: int) -> dict[str, Any]:
-    """Blocks small enough for sm_80's shared memory in float32."""
+    """Blocks that fit sm_80's shared memory in float32, and the registers of `WARPS` warps."""
     # Three TF32 products give float32's accuracy on tensor cores.
     precision = "tf32x3" if torch.get_float32_matmul_precision() == "highest" else "tf32"
     common = {"maps": maps, "count": count, "PRECISION": precision}
     if kernel is input_kernel:
         rows = {"A": _covering(a_rows), "B": _covering(b_rows)}
-        return common | rows | {"H": _covering(maps, 32), "P": 32, "N": 64}
-    sides = {"P": 32, "N": 64} if kernel is forward_kernel else {"P": 64, "N": 32}
+        columns = 32 if sum(rows.values()) <= 128 else 16
+        return common | rows | {"H": _covering(maps, 32), "P": 16, "N": columns}
+    sides = {"P": 16, "N": 64} if kernel is forward_kernel else {"P": 64, "N": 16}
     return common | sides | {"H": _covering(maps, 128)}
 
 
@@ -113,7 +115,7 @@ class _Layer(torch.autograd.Function):
         n, sizes = a.shape[1], constants(forward_kernel, len(weight), len(index[0]), len(a), len(b))
         out = a.new_empty(len(weight), n)
         grid = triton.cdiv(n, sizes["N"]), triton.cdiv(len(weight), sizes["H"])
-        forward_kernel[grid](out, weight, a, b, *index, n, **sizes)
+        forward_kernel[grid](out, weight, a, b, *index, n, **sizes, num_warps=WARPS)
         return out
 
     @staticmethod
@@ -125,11 +127,11 @@ class _Layer(torch.autograd.Function):
         splits = max(1, min(SPLITS, n // 64, 2**26 // weight.numel()))
         sums = weight.new_empty((splits, maps, count), dtype=torch.float32)
         grid = triton.cdiv(count, sizes["P"]), triton.cdiv(maps, sizes["H"]), splits
-        weight_kernel[grid](sums, grad, a, b, *index, n, **sizes)
+        weight_kernel[grid](sums, grad, a, b, *index, n, **sizes, num_warps=WARPS)
         sizes = constants(input_kernel, maps, count, len(a), len(b))
         grad_a, grad_b = torch.empty_like(a), torch.empty_like(b)
         input_kernel[(triton.cdiv(n, sizes["N"]),)](
-            grad_a, grad_b, grad, weight, a, b, *index, n, len(a), len(b), **sizes
+            grad_a, grad_b, grad, weight, a, b, *index, n, len(a), len(b), **sizes, num_warps=WARPS
         )
         return sums.sum(0).to(weight.dtype), grad_a, grad_b, None, None
 

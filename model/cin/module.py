@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from xdeepfm.configs.schema import Cin
+from xdeepfm.model import devices
 from xdeepfm.model.axes import FieldAxis, of_fields, of_no_field
 from xdeepfm.model.cin import compiled, fallback, folded, tiled
 from xdeepfm.model.cin.definition import Layer, outer_product_form, pooled_maps
@@ -17,7 +18,7 @@ from xdeepfm.model.layers.mlp import ACTIVATIONS
 from xdeepfm.model.native.build import needs_plain_operators
 
 # Values held at once: about the size of a CPU's cache, and enough to fill a GPU.
-TILE_VALUES = {"cpu": 2**21, "cuda": 2**27}
+CPU_TILE_VALUES, GPU_TILE_VALUES = 2**21, 2**28
 # A function of a tile of columns, the most values that it holds for a column, and its dtype.
 Prepared = tuple[Evaluate, int, torch.dtype]
 
@@ -178,7 +179,7 @@ class CIN(nn.Module):
     def _kernels(self, dtype: torch.dtype) -> tuple[Kernels, torch.dtype]:
         kernels = self.kernels
         if kernels is None:
-            compilable = self.head.is_cpu and dtype == torch.float32
+            compilable = devices.is_cpu(self.head) and dtype == torch.float32
             kernels = (compiled.kernels() if compilable else None) or TORCH
         return kernels, kernels.dtype or dtype
 
@@ -209,7 +210,8 @@ class CIN(nn.Module):
 
 def _tiles(x: Tensor, height: int) -> Sequence[Tensor]:
     rows, _, dim = x.shape
-    tile = max(1, max(512, TILE_VALUES.get(x.device.type, 2**21) // height) // dim)
+    values = CPU_TILE_VALUES if devices.is_cpu(x) else GPU_TILE_VALUES
+    tile = max(1, max(512, values // height) // dim)
     whole = torch.compiler.is_exporting() or rows <= tile
     return [x] if whole else x.tensor_split(-(-rows // tile))
 

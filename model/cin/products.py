@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xdeepfm.model import devices
 from xdeepfm.model.layers.gemm import matmul
 
 
@@ -22,6 +23,13 @@ def pair_index(m: int, device: torch.device) -> Tensor:
     """(2, pairs): each pair's j and k."""
     with torch.inference_mode(False):
         return torch.triu_indices(m, m, device=device)
+
+
+@functools.cache
+def _pair_masks(m: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """(2, m, pairs): 1 where a field is a pair's j, and where it is its k."""
+    with torch.inference_mode(False):
+        return (pair_index(m, device)[:, None] == torch.arange(m, device=device)[:, None]).to(dtype)
 
 
 @functools.cache
@@ -53,6 +61,9 @@ def symmetrise(weight: Tensor) -> Tensor:
 def pairs(x: Tensor) -> Tensor:
     """x_j x_k for j <= k, in the order of j and then k."""
     m = len(x)
+    if not devices.is_cpu(x):
+        j, k = pair_index(m, x.device)
+        return x.index_select(0, j).mul_(x.index_select(0, k))
     products = x.new_empty(pair_count(m), x.shape[1])
     for j, rows in enumerate(products.split(list(range(m, 0, -1)))):
         torch.mul(x[j:], x[j], out=rows)
@@ -61,6 +72,10 @@ def pairs(x: Tensor) -> Tensor:
 
 def pairs_backward(x: Tensor, grad: Tensor) -> Tensor:
     """The gradient of x, from that of `pairs(x)`, which is overwritten."""
+    if not devices.is_cpu(x):  # `index_add` would sum in a different order each time
+        (j, k), (is_j, is_k) = pair_index(len(x), x.device), _pair_masks(len(x), x.device, x.dtype)
+        grad_x = is_j @ x.index_select(0, k).mul_(grad)
+        return grad_x.addmm_(is_k, grad.mul_(x.index_select(0, j)))
     grad_x = torch.zeros_like(x)
     for j, rows in enumerate(grad.split(list(range(len(x), 0, -1)))):
         grad_x[j:].addcmul_(rows, x[j])

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from xdeepfm.model import devices
 from xdeepfm.model.cin import compiled
 from xdeepfm.model.cin.kernels import TORCH, Kernels
 from xdeepfm.model.cin.module import CIN
@@ -16,7 +17,7 @@ CHECKED_ROWS = 67
 
 
 def fused_kernels(cin: CIN) -> Kernels | None:
-    if cin.head.is_cpu:
+    if devices.is_cpu(cin.head):
         return compiled.kernels()
     try:
         from xdeepfm.model.cin import gpu

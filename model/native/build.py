@@ -10,6 +10,7 @@ import platform
 import shlex
 import subprocess
 import tempfile
+import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 ROWS = 6  # as in tile.h
 _FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp"]
 _FLAGS += ["-shared", "-fPIC"]
+_BUILDING = threading.Lock()  # so that threads do not all run the compiler
 
 
 def cache_folder() -> Path:
@@ -30,6 +32,11 @@ def cache_folder() -> Path:
 @functools.cache
 def library(name: str) -> ctypes.CDLL | None:
     """None if it cannot be built. A build is kept, under a name that says what it suits."""
+    with _BUILDING:
+        return _load_or_build(name)
+
+
+def _load_or_build(name: str) -> ctypes.CDLL | None:
     source = Path(__file__).with_name(f"{name}.c")
     command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS]
     kept = cache_folder() / f"{name}-{_fingerprint(source, command)}.so"

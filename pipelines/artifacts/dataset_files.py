@@ -6,7 +6,7 @@ A writer takes the build's URL, and returns the file's path as the manifest list
 import itertools
 import json
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -59,13 +59,16 @@ def write_shard(
 class ShardReader:
     """Reads a shard a block at a time, and verifies each block's checksums."""
 
-    def __init__(self, dataset_url: str, shard: Shard) -> None:
+    def __init__(self, dataset_url: str, shard: Shard, unread: Collection[str] = ()) -> None:
         self.url, self.rows = storage.join(dataset_url, shard.path), shard.rows
+        self._unread = unread
         self._file: pq.ParquetFile | None = None
+        self._columns: list[str] | None = None
 
     def block(self, number: int) -> pa.RecordBatch:
         try:
-            rows = self._open().read_row_group(number, use_threads=False)
+            file = self._open()
+            rows = file.read_row_group(number, self._columns, use_threads=False)
             return rows.combine_chunks().to_batches()[0]
         except (OSError, ValueError, IndexError, pa.ArrowException) as error:
             raise UserError(
@@ -80,6 +83,8 @@ class ShardReader:
             )
             if file.metadata.num_rows != self.rows:
                 raise ValueError(f"it has {file.metadata.num_rows} rows, not {self.rows}")
+            if self._unread:
+                self._columns = [n for n in file.schema_arrow.names if n not in self._unread]
             self._file = file
         return self._file
 

@@ -33,6 +33,10 @@ _OTHER_RECORDS = {
     ("torch.serialization", "_get_layout"),
     ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
 }
+# They are about its own defaults. A save runs in a thread, where `catch_warnings` is not safe.
+warnings.filterwarnings("ignore", module=r"torch\.distributed\.checkpoint")
+warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
+warnings.filterwarnings("ignore", "Detected an existing checkpoint")
 
 
 @dataclass
@@ -68,6 +72,25 @@ class Part:
 Parts = Sequence[tuple[str, Part]]
 
 
+def saved_bytes(parts: Parts) -> int:
+    return sum(part.tensor.nbytes for _, part in parts if not part.copy)
+
+
+def snapshot(parts: Parts) -> Parts:
+    """What this rank saves, copied to host memory, so that training may go on and change it."""
+    copies = []
+    for name, part in parts:
+        for block in () if part.copy else part.blocks():
+            values = block.tensor
+            held = torch.empty(values.shape, dtype=values.dtype, pin_memory=values.is_cuda)
+            copies.append(
+                (name, Part(held.copy_(values, non_blocking=True), block.offsets, block.size))
+            )
+    if any(part.tensor.is_cuda for _, part in parts):
+        torch.cuda.synchronize()
+    return copies
+
+
 class _SavePlanner(dcp.DefaultSavePlanner):
     def __init__(self, parts: Parts) -> None:
         super().__init__(flatten_state_dict=False)
@@ -91,7 +114,7 @@ class _SavePlanner(dcp.DefaultSavePlanner):
 
     def lookup_object(self, index: metadata.MetadataIndex) -> Tensor:
         tensor = self.blocks[index.fqn, tuple(index.offset or ())].tensor
-        if not tensor.isfinite().all():
+        if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
             raise JobError(
                 f"{index.fqn} is no longer finite, so it was not saved. Lower the learning rates."
             )
@@ -184,7 +207,6 @@ def files_of_rank(folder: str, rank: int) -> list[str]:
 def _own_errors() -> Iterator[None]:
     """Raises a rank's own error in place of the library's summary, which is no `Exception`."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
+        yield
     except dcp.CheckpointException as failure:
         raise next(iter(failure.failures.values()))[0] from None

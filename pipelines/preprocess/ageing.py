@@ -72,7 +72,8 @@ def write_freed(
             path = dataset_files.write_freed(build, number, np.flatnonzero(is_free))
             yield one_row(table=vocabulary.tables[number], path=path)
 
-    written = (
-        tasks.for_each(len(rows), write, "table string, path string").collect() if rows else []
+    if not rows:
+        return {}
+    return dict(
+        sorted(tasks.collect(tasks.for_each(len(rows), write, "table string, path string")))
     )
-    return {row.table: row.path for row in sorted(written)}

@@ -18,10 +18,10 @@ from xdeepfm.pipelines.features import encoder
 from xdeepfm.pipelines.features.splits import FileSet, RawRows
 from xdeepfm.pipelines.io import lock, ownership, storage
 from xdeepfm.pipelines.io.readers.files import revisions, stamp
-from xdeepfm.pipelines.preprocess import checks, passes, trees, vectors
+from xdeepfm.pipelines.preprocess import checks, local, passes, trees, vectors
 from xdeepfm.pipelines.preprocess.inputs import GetSpark, Inputs, configured, of_days
 from xdeepfm.pipelines.preprocess.new_session import JobNeeds
-from xdeepfm.pipelines.preprocess.session import spark_on_demand
+from xdeepfm.pipelines.preprocess.session import SparkOnDemand, spark_on_demand
 from xdeepfm.pipelines.preprocess.tasks import Tasks
 from xdeepfm.pipelines.resume import datasets
 
@@ -145,14 +145,18 @@ def _build(config: Config, inputs: Inputs, get_spark: GetSpark) -> StoredDataset
         build = storage.absolute(storage.join(url, fingerprint))
         ownership.remove(build, layouts.BUILD)  # what an earlier attempt left
 
-        _announce(inputs)
         files, start = inputs.files(), time.perf_counter()
-        marker = storage.absolute(storage.join(url, layouts.DATASET.marker))
-        tasks = Tasks(get_spark(), config.storage, marker)
-        if inputs.unstaged:
-            inputs.stage(tasks, url)
-            raw = RawRows(config.data, features, inputs.sets)
-        dataset = passes.build(tasks, raw, inputs, config, build)
+        dataset = (
+            _build_here(config, inputs, build) if _is_small(config, inputs, get_spark) else None
+        )
+        if dataset is None:
+            log.info(f"Reading {_described(inputs)} with Spark.")
+            marker = storage.absolute(storage.join(url, layouts.DATASET.marker))
+            tasks = Tasks(get_spark(), config.storage, marker)
+            if inputs.unstaged:
+                inputs.stage(tasks, url)
+                raw = RawRows(config.data, features, inputs.sets)
+            dataset = passes.build(tasks, raw, inputs, config, build)
         for number, each in enumerate(inputs.sets):
             if each.staged and each.staged.rejected_before_sql:
                 dataset_files.copy_rejects(posixpath.dirname(each.files[0].url), number, build)
@@ -166,7 +170,26 @@ def _build(config: Config, inputs: Inputs, get_spark: GetSpark) -> StoredDataset
     return dataset
 
 
-def _announce(inputs: Inputs) -> None:
+def _is_small(config: Config, inputs: Inputs, get_spark: GetSpark) -> bool:
+    """Whether the build has no need of Spark, and the user has not asked for it."""
+    if not isinstance(get_spark, SparkOnDemand) or get_spark.is_chosen:
+        return False
+    is_plain = not (inputs.unstaged or inputs.vector_files or config.data.has_lookups)
+    return is_plain and sum(file.size for file in inputs.files()) <= local.MOST_FILE_BYTES
+
+
+def _build_here(config: Config, inputs: Inputs, build: str) -> StoredDataset | None:
+    """None if it turns out to need Spark after all."""
+    log.info(f"Reading {_described(inputs)}.")
+    raw = RawRows(config.data, encoder.Encoder(config.features, config.tasks), inputs.sets)
+    try:
+        return passes.build(local.LocalTasks(), raw, inputs, config, build)
+    except local.TooLargeError:
+        ownership.remove(build, layouts.BUILD)
+        return None
+
+
+def _described(inputs: Inputs) -> str:
     parts = [
         f"{each.staged.rows:,} rows from {each.staged.source}"
         for each in inputs.sets
@@ -179,7 +202,7 @@ def _announce(inputs: Inputs) -> None:
     if sizes := [file.size for files in lists for file in files]:
         noun = "file" if len(sizes) == 1 else "files"
         parts.append(f"{len(sizes):,} {noun} ({sum(sizes) / 1e6:,.1f} MB)")
-    log.info(f"Reading {' and '.join(parts)} with Spark.")
+    return " and ".join(parts)
 
 
 def _report(dataset: StoredDataset, url: str) -> None:

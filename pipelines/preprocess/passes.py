@@ -29,8 +29,7 @@ from xdeepfm.pipelines.preprocess import (
 )
 from xdeepfm.pipelines.preprocess.inputs import Inputs
 from xdeepfm.pipelines.preprocess.lookups.for_training import columns_added
-from xdeepfm.pipelines.preprocess.properties import sql_options
-from xdeepfm.pipelines.preprocess.tasks import Tasks, cached
+from xdeepfm.pipelines.preprocess.tasks import Tasks
 from xdeepfm.pipelines.resume import datasets
 
 log = logging.getLogger(__name__)
@@ -41,7 +40,7 @@ def build(tasks: Tasks, raw: RawRows, inputs: Inputs, config: Config, url: str) 
     parent, folder, portions = inputs.parent, posixpath.dirname(url), len(raw.portions)
     with contextlib.ExitStack() as stack:
         options = {**session.SQL, session.BATCH_ROWS: str(blobs.batch_blobs(len(config.features)))}
-        stack.enter_context(sql_options(tasks.spark, options, config.spark.conf))
+        stack.enter_context(tasks.options(options, config.spark.conf))
         for number, files in enumerate(raw.sets):
             if raw.data.split.by == "time" and files.given == "train":
                 files.cuts = survey.time_cuts(tasks, raw, number)
@@ -58,9 +57,9 @@ def build(tasks: Tasks, raw: RawRows, inputs: Inputs, config: Config, url: str) 
 
         # Turn the counts into ids.
         limits = vocabulary.IdLimits.of(raw.encoder, config.dataset, config.retrain, parent)
-        values, size = seen.select("rows", "blob"), total.entry_bytes
+        values, size = tasks.having(seen, "blob", ["rows", "blob"]), total.entry_bytes
         for name, vector_files in inputs.vector_files.items():
-            values = values.unionByName(vectors.as_entries(tasks, raw.encoder, name, vector_files))
+            values = tasks.union(values, vectors.as_entries(tasks, raw.encoder, name, vector_files))
             size += sum(file.size for file in vector_files)
         inherited, freed = None, {}
         if parent:
@@ -68,8 +67,8 @@ def build(tasks: Tasks, raw: RawRows, inputs: Inputs, config: Config, url: str) 
             freed = ageing.write_freed(tasks, parent, inherited, url)
             limits.freed = {name: storage.join(folder, path) for name, path in freed.items()}
         assigned = vocabulary.assign_ids(tasks, values, size, limits, parent, inherited, url)
-        stack.enter_context(cached(assigned))
-        stored = vocabulary.stored_vocabulary(assigned, limits)
+        stack.enter_context(tasks.cached(assigned))
+        stored = vocabulary.stored_vocabulary(tasks, assigned, limits)
         initial, pretrained = {}, {}
         for name, vector_files in inputs.vector_files.items():
             initial[name], pretrained[name] = vectors.add_to_dataset(
@@ -158,7 +157,8 @@ def _survey(
     settled = {name: own for name, own in settled.items() if name in raw.encoder.features}
     raw.encoder = raw.encoder.with_options(settled)
     while True:
-        seen = stack.enter_context(cached(survey.scan(tasks, raw)))
+        this_pass = stack.enter_context(contextlib.ExitStack())
+        seen = this_pass.enter_context(tasks.cached(survey.scan(tasks, raw)))
         total, again = summary.total(tasks, seen, len(raw.portions)), False
         for name, found in total.findings.items():
             kind = raw.encoder.kinds[name]
@@ -172,7 +172,7 @@ def _survey(
         raw.encoder = raw.encoder.with_options(settled)
         if not again:
             return seen, total, settled
-        seen.unpersist()
+        this_pass.close()
 
 
 def _rows_before_sql(sets: list[FileSet]) -> dict[str, int]:

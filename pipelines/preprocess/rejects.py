@@ -63,8 +63,8 @@ def write(tasks: Tasks, frame: DataFrame, counts: Rejects, portions: Portions, f
                 yield one_row(rows=len(found))
 
     if counts.rejected.total():
-        parts = frame.where("rejects is not null").select("portion", "part", "rejects")
-        tasks.map(parts, task, "rows long").count()
+        parts = tasks.having(frame, "rejects", ["portion", "part", "rejects"])
+        tasks.collect(tasks.map(parts, task, "rows long"))
 
 
 def judge(counts: Rejects, portions: Portions, allowed: float, unit: str, folder: str) -> None:

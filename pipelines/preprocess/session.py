@@ -14,6 +14,7 @@ import threading
 import urllib.request
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import pyspark
 from pyspark.sql import SparkSession
@@ -93,10 +94,21 @@ def spark_session(
             yield spark
 
 
+@dataclass
+class SparkOnDemand:
+    """Gives the session when it is called, and starts one if it must."""
+
+    get: Callable[[], SparkSession]
+    is_chosen: bool  # the user has named a Spark, or has one running
+
+    def __call__(self) -> SparkSession:
+        return self.get()
+
+
 @contextlib.contextmanager
 def spark_on_demand(
     settings: Spark, given: SparkSession | None = None, needs: JobNeeds | None = None
-) -> Iterator[Callable[[], SparkSession]]:
+) -> Iterator[SparkOnDemand]:
     """Spark takes seconds to start, and a finished stage does not need it."""
     with contextlib.ExitStack() as stack:
         get_spark = functools.cache(
@@ -105,7 +117,8 @@ def spark_on_demand(
         if under_spark_submit():
             # YARN's cluster mode fails a job that starts no SparkContext, or none within 100 s.
             get_spark()
-        yield get_spark
+        is_named = settings != Spark() or "SPARK_REMOTE" in os.environ
+        yield SparkOnDemand(get_spark, is_named or bool(given or _running_session()))
 
 
 def check_mllib(spark: SparkSession) -> None:

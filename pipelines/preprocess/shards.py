@@ -124,7 +124,7 @@ def write(
         yield one_row(shard=pickle.dumps(written))
 
     rows = tasks.for_each_group(encoded, ["shard"], sum(sizes.shards), task, "shard binary")
-    written = (pickle.loads(row.shard) for row in rows.collect())
+    written = (pickle.loads(shard) for (shard,) in tasks.collect(rows))
     return sorted(written, key=lambda each: each.shard.path)
 
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
-from pyspark.sql import functions as F
 
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.pipelines.features.kinds.base import Findings
@@ -91,13 +90,13 @@ def total(tasks: Tasks, frame: DataFrame, portions: int) -> Summary:
         parts = (part for batch in batches for part in batch["summary"].to_pylist())
         yield _sum(parts).to_rows(group, 4 * POINTS)
 
-    frame = frame.where("summary is not null").select(*SUMMARY.names)
+    frame = tasks.having(frame, "summary", SUMMARY.names)
     while portions > DRIVER_MERGES:
         portions = -(-portions // TASK_MERGES)
-        frame = frame.withColumn("group", F.expr(f"portion div {TASK_MERGES}"))
+        frame = tasks.with_quotient(frame, "group", "portion", TASK_MERGES)
         order = ["group", "portion", "part"]
         frame = tasks.for_each_group(frame, order, portions, merge, in_sql(SUMMARY))
-    summary = _sum(row.summary for row in sorted(frame.collect()))
+    summary = _sum(part for _, _, part in sorted(tasks.collect(frame)))
     if summary.error:
         raise UserError(summary.error)
     return summary

@@ -8,25 +8,27 @@ import itertools
 import json
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from pyspark import StorageLevel
-from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 from pyspark.sql.types import StructType
 
 from xdeepfm.configs.errors import ERRORS, UserError, portable
 from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.readers.records import Array
+from xdeepfm.pipelines.preprocess.properties import sql_options
 
 Batches = Iterator[pa.RecordBatch]
 Schema = str | StructType
 _ERROR_TAG = "xdeepfm error: "
-_SQL_TYPES = {pa.int32(): "int", pa.int64(): "long", pa.string(): "string", pa.binary(): "binary"}
+SQL_TYPES = {pa.int32(): "int", pa.int64(): "long", pa.string(): "string", pa.binary(): "binary"}
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,41 @@ class Tasks:
                 raise RuntimeError(_ERROR_TAG + details) from None
 
         return frame.mapInArrow(run, schema)
+
+    # The rest of what a plain build does to a frame, so that local.py can do it without Spark.
+
+    def options(
+        self, values: Mapping[str, str], configured: Mapping[str, str]
+    ) -> AbstractContextManager[None]:
+        return sql_options(self.spark, values, configured)
+
+    def cached(self, frame: DataFrame) -> AbstractContextManager[DataFrame]:
+        return cached(frame)
+
+    def having(self, frame: DataFrame, column: str, kept: Sequence[str]) -> DataFrame:
+        """The columns `kept`, of the rows in which a column is not null."""
+        return frame.where(F.col(column).isNotNull()).select(*kept)
+
+    def union(self, first: DataFrame, second: DataFrame) -> DataFrame:
+        """A column that one of them lacks is null in its rows."""
+        return first.unionByName(second, allowMissingColumns=True)
+
+    def collect(self, frame: DataFrame) -> list[tuple[Any, ...]]:
+        return list(frame.collect())
+
+    def numbered(self, count: int, column: str, **constants: int) -> DataFrame:
+        others = (F.lit(value).alias(name) for name, value in constants.items())
+        return self.spark.range(count).select(F.col("id").cast("int").alias(column), *others)
+
+    def with_quotient(self, frame: DataFrame, name: str, column: str, divisor: int) -> DataFrame:
+        return frame.withColumn(name, F.expr(f"{column} div {divisor}"))
+
+    def sum_before(
+        self, frame: DataFrame, column: str, by: str, order: Sequence[str], groups: int
+    ) -> DataFrame:
+        """Replaces a column by its sum over the earlier rows that have the same `by`."""
+        earlier = F.sum(column).over(Window.partitionBy(by).orderBy(*order)) - F.col(column)
+        return frame.repartition(max(1, groups), by).withColumn(column, earlier)
 
 
 def not_shared(folder: str) -> UserError:
@@ -141,7 +178,7 @@ def padded(rows: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
 
 
 def in_sql(schema: pa.Schema) -> str:
-    return ", ".join(f"{field.name} {_SQL_TYPES[field.type]}" for field in schema)
+    return ", ".join(f"{field.name} {SQL_TYPES[field.type]}" for field in schema)
 
 
 def _own_partition(column: str, count: int) -> Column:

@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import DataFrame, Window
-from pyspark.sql import functions as F
+from pyspark.sql import DataFrame
 
 from xdeepfm.configs.schema import Dataset, Retrain
 from xdeepfm.pipelines.artifacts import dataset_files
@@ -95,10 +94,15 @@ def assign_ids(
     def measure(number: int, batches: Batches) -> Batches:
         values, _ = entries.add_up(blobs.unpack_all(batches, COUNTED))
         new, starts = _new_values(values, limits)
-        groups = values.select(["table", "count"]).take(new[starts])
-        sizes = pa.array(np.diff(starts, append=len(new)))
-        numbers = pa.array(np.full(len(starts), number, np.int32))
-        yield groups.append_column("range", numbers).append_column("size", sizes)
+        firsts = new[starts]
+        yield pa.record_batch(
+            {
+                "table": values["table"].take(firsts),
+                "rarity": -values["count"].to_numpy()[firsts],
+                "range": np.full(len(starts), number, np.int32),
+                "rank": np.diff(starts, append=len(new)),  # its size, until those are added up
+            }
+        )
 
     def assign(number: int, batches: Batches) -> Batches:
         given, ranks = [], []
@@ -112,24 +116,18 @@ def assign_ids(
         yield padded(one_row(stored=pickle.dumps(stored)), ASSIGNED)
         yield padded(_answers(asked, ids[places]), ASSIGNED)
 
-    schema = "table int, count long, range int, size long"
+    schema = "table int, rarity long, range int, rank long"
     sizes = tasks.for_each_group(counted, ["range"], 2**bits, measure, schema)
-    in_table = Window.partitionBy("table").orderBy(F.desc("count"), "range")
-    ranks = sizes.repartition(max(1, len(limits.tables)), "table").select(
-        "range",
-        "table",
-        (-F.col("count")).alias("rarity"),
-        (F.sum("size").over(in_table) - F.col("size")).alias("rank"),
-    )
-    both = ranged.unionByName(ranks, allowMissingColumns=True)
+    ranks = tasks.sum_before(sizes, "rank", "table", ["rarity", "range"], len(limits.tables))
+    both = tasks.union(ranged, ranks)
     order = ["range", "table", "rarity"]
     return tasks.for_each_group(both, order, 2**bits, assign, in_sql(ASSIGNED))
 
 
-def stored_vocabulary(assigned: DataFrame, limits: IdLimits) -> StoredVocabulary:
+def stored_vocabulary(tasks: Tasks, assigned: DataFrame, limits: IdLimits) -> StoredVocabulary:
     tables, least = limits.tables, (limits.first_free - FIRST_ID).tolist()  # a table never shrinks
-    rows = assigned.where("stored is not null").select("stored").collect()
-    parts: list[StoredVocabulary] = [pickle.loads(row.stored) for row in rows]
+    rows = tasks.collect(tasks.having(assigned, "stored", ["stored"]))
+    parts: list[StoredVocabulary] = [pickle.loads(stored) for (stored,) in rows]
     return StoredVocabulary(
         sorted(file for part in parts for file in part.files),
         {
@@ -145,9 +143,8 @@ def stored_vocabulary(assigned: DataFrame, limits: IdLimits) -> StoredVocabulary
 def lookups(tasks: Tasks, assigned: DataFrame, portions: int) -> DataFrame:
     """portion, span, and blobs of `LOOKUP`: the part of the vocabulary that each span needs."""
     # A portion must be encoded even if none of its values is known.
-    every = tasks.spark.range(portions).selectExpr("int(id) as portion", "-1 as span")
-    answers = assigned.where("blob is not null").drop("stored")
-    return answers.unionByName(every, allowMissingColumns=True)
+    every = tasks.numbered(portions, "portion", span=-1)
+    return tasks.union(tasks.having(assigned, "blob", ["portion", "span", "rows", "blob"]), every)
 
 
 def _ranged_entries(
@@ -166,14 +163,14 @@ def _ranged_entries(
     def cut(batches: Batches) -> Batches:
         return (by_range(blobs.unpack(batch, ENTRY)) for batch in batches)
 
-    ranged = tasks.map(seen.where("blob is not null").select("rows", "blob"), cut, _RANGED)
+    ranged = tasks.map(tasks.having(seen, "blob", ["rows", "blob"]), cut, _RANGED)
     if inherited is None:
         return ranged
 
     def read(number: int) -> Batches:
         return map(by_range, inherited.entries(number))
 
-    return ranged.unionByName(tasks.for_each(len(inherited.urls), read, _RANGED))
+    return tasks.union(ranged, tasks.for_each(len(inherited.urls), read, _RANGED))
 
 
 def _new_values(values: pa.RecordBatch, limits: IdLimits) -> tuple[Array, Array]:

@@ -30,6 +30,7 @@ OPERATIONAL = {
     "timeout",
     "host_cache",
     "fused_cin",
+    "cuda_graphs",
     "profile_steps",
 }
 FindDamage = Callable[[Checkpoint], list[str]]

@@ -1,8 +1,11 @@
-"""How much memory tables take, and what a user should hear before they are allocated."""
+"""How much memory a model takes, and what a user should hear before they are allocated."""
 
 import logging
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+
+import torch
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.models import model_spec
@@ -50,6 +53,31 @@ def table_bytes(network: Network, train: Train) -> Counter[str]:
         for members in group.tables().values():
             sizes[members[0].table] += members[0].rows * row_bytes(group, train).total
     return sizes
+
+
+def tower_bytes(network: Network, train: Train) -> int:
+    """On each rank: weights, gradients, the optimiser's state and the average."""
+    copies = 2 + {"adam": 2, "adagrad": 1, "sgd": 0}[train.dense.optimizer] + bool(train.average)
+    return 4 * copies * sum(parameter.numel() for parameter in network.parameters())
+
+
+def refuse_large_towers(build: Callable[[], Network], train: Train, room: float) -> None:
+    """Sizes them on the meta device, which allocates nothing."""
+    try:
+        with torch.device("meta"):
+            network = build()
+    except (RuntimeError, TypeError):  # a user's own network may need values as it is built
+        return
+    if (needed := tower_bytes(network, train)) > room:
+        sizes = Counter[str]()
+        for name, parameter in network.named_parameters():
+            sizes[name.split(".")[0]] += parameter.numel()
+        largest, _ = sizes.most_common(1)[0]
+        raise UserError(
+            f"It does not fit. The towers and their optimiser state take {format_bytes(needed)} on "
+            f"each rank, which has {format_bytes(room)}. The largest is {largest}: "
+            "give it fewer or smaller layers."
+        )
 
 
 def format_bytes(count: float) -> str:

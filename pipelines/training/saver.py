@@ -1,6 +1,7 @@
-"""Saves checkpoints without waiting for their upload, and removes those no longer needed."""
+"""Saves checkpoints in the background, and removes those no longer needed."""
 
 import copy
+import logging
 import os
 import shutil
 import tempfile
@@ -12,10 +13,15 @@ from xdeepfm.configs.schema import Checkpoints
 from xdeepfm.pipelines.artifacts import tensors
 from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, Progress, Series
 from xdeepfm.pipelines.io import storage
+from xdeepfm.pipelines.io.host import free_host_bytes
 from xdeepfm.pipelines.io.lock import Lock
 from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.io.threads import in_background
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
+
+log = logging.getLogger(__name__)
+SPARE = 0.6  # the share of a machine's free memory that its ranks' copies may take
+SLOW_SECONDS = 10
 
 
 class CheckpointSaver:
@@ -26,27 +32,61 @@ class CheckpointSaver:
         self.ranks, self.lock = ranks, lock
         self._finishing: Future[None] | None = None
         self._saved_at = time.monotonic()
+        self._was_copied = False
 
     def is_overdue(self) -> bool:
-        minutes = self.options.minutes
-        return minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
+        """Never while the last save is still being written, which would hold up training."""
+        minutes, is_busy = self.options.minutes, self._finishing and not self._finishing.done()
+        return (
+            not is_busy and minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
+        )
 
     def save(self, parts: tensors.Parts, progress: Progress, also: Callable[[], None]) -> None:
-        """Training waits only for a local disk. Checksums and the upload follow in a thread.
+        """Training waits only for a copy in host memory, or for a local disk if there is no room.
 
-        There rank 0 calls `also`, just before the checkpoint becomes whole.
+        A thread does the rest. There rank 0 calls `also`, just before the checkpoint becomes whole.
         """
         self._wait()
-        url = self.series.url(progress.step)
+        started, url = time.monotonic(), self.series.url(progress.step)
         checkpoint = Checkpoint(url, self.settings, copy.deepcopy(progress), files={})
+        written: Future[None] = Future()
+        is_copied = self._has_room(tensors.saved_bytes(parts))
+        unwritten = list(tensors.snapshot(parts) if is_copied else parts)
+
+        def write_and_finish() -> None:
+            try:
+                folder = self._write(url, unwritten)
+            finally:
+                unwritten.clear()
+                written.set_result(None)
+            self._finish(folder, checkpoint, also)
+            if (seconds := time.monotonic() - started) > SLOW_SECONDS:
+                log.info(
+                    f"The save of step {checkpoint.step:,} took {seconds:,.0f} s to become whole. "
+                    "A job that is stopped needs up to twice that."
+                )
+
+        self._finishing = in_background(write_and_finish)
+        if not is_copied:
+            written.result()
+        self._saved_at = time.monotonic()
+
+    def _has_room(self, size: int) -> bool:
+        """A GPU's copy is in pinned memory, which torch keeps for the next save."""
+        if self.ranks.device.type == "cuda" and self._was_copied:
+            return True
+        self._was_copied = size * int(os.environ["LOCAL_WORLD_SIZE"]) < SPARE * free_host_bytes()
+        return self._was_copied
+
+    def _write(self, url: str, parts: tensors.Parts) -> str:
+        """Returns the local folder."""
         if folder := storage.local_path(url):
             self.lock.check()
         else:
             folder = tempfile.mkdtemp(prefix="xdeepfm-checkpoint-")
         with storage.writing(folder):
-            tensors.write_tensors(folder, parts, self.ranks.control)
-        self._finishing = in_background(lambda: self._finish(folder, checkpoint, also))
-        self._saved_at = time.monotonic()
+            tensors.write_tensors(folder, parts, self.ranks.background)
+        return folder
 
     def raise_any_failure(self) -> None:
         """Of a save in the background."""
@@ -56,7 +96,7 @@ class CheckpointSaver:
     def wait_on_all_ranks(self) -> None:
         """No rank goes on before rank 0 has written the last manifest."""
         self._wait()
-        self.ranks.barrier()
+        self.ranks.wait_for_slowest()
 
     def _wait(self) -> None:
         if self._finishing:

@@ -29,6 +29,7 @@ from xdeepfm.pipelines.resume.schedule import Schedule
 from xdeepfm.pipelines.training import checkup, memory, start, traces, trainer
 from xdeepfm.pipelines.training.data import hiding
 from xdeepfm.pipelines.training.data.batch import Batches
+from xdeepfm.pipelines.training.distributed import limits, sharding
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
 from xdeepfm.pipelines.training.distributed.sharded_model import ShardedModel
 from xdeepfm.pipelines.training.evaluate import evaluate_split, evaluate_training_sample
@@ -117,6 +118,8 @@ def _train(
 ) -> Trained:
     if not dataset.splits["train"].weight:  # which the first release's preprocessing let pass
         raise UserError(f"Every training row has the weight 0 in {dataset.data.weight!r}.")
+    room = limits.USABLE * min(ranks.gather(limits.rank_bytes(sharding.topology_of(ranks))))
+    memory.refuse_large_towers(lambda: network_for(config, dataset), config.train, room)
     schedule = Schedule(config.train, dataset.splits["train"].rows)
     series = ranks.from_leader(lambda: runs.series_to_train(config, dataset))
     last = start.checkpoint_to_resume(series, config.train.monitor, ranks)
@@ -154,6 +157,7 @@ def _train(
             start.start_cold(model, dataset, config.seed)
             if pretrained:
                 start.copy_tables(model, pretrained)
+        ranks.wait_for_slowest()
 
     curves = traces.Curves(series.folder("tensorboard"))
     ranks.from_leader(lambda: _remove_after(progress.step, series, curves))
@@ -229,6 +233,7 @@ def _evaluate(
     model: ShardedModel, batches: Batches, best: Checkpoint, last: Progress, config: Config
 ) -> Json:
     start.resume(model, best)
+    model.ranks.wait_for_slowest()
     dataset, sliced_by = batches.dataset, config.report.slices
     if sliced_by is None:
         sliced_by = default_slices(Encoder(dataset.features), dataset.fields)
@@ -258,6 +263,7 @@ def _record(model: ShardedModel, schedule: Schedule, progress: Progress) -> Json
         "device": model.ranks.device.type,
         "precision": model.precision,
         "fused": model.fused,
+        "cuda_graphs": model.graphed,
         "parameters": sum(model.count_weights()),
         "steps_per_epoch": schedule.steps_per_epoch,
         "curve": progress.curve,

@@ -24,7 +24,8 @@ class DamageFinder:
     ranks: Ranks
 
     def __call__(self, checkpoint: Checkpoint) -> list[str]:
-        shares = self.ranks.gather(checkpoint.damaged(self.ranks.rank, self.ranks.size))
+        own = checkpoint.damaged(self.ranks.rank, self.ranks.size)
+        shares = self.ranks.gather(own, self.ranks.background)
         return [name for share in shares for name in share]
 
 

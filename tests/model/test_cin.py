@@ -68,7 +68,7 @@ def test_every_option_equals_the_definition(seed):
 
 @pytest.mark.parametrize("activation", ["identity", "relu"])
 def test_tiles_join_up(monkeypatch, activation):
-    monkeypatch.setitem(module.TILE_VALUES, "cpu", 1)
+    monkeypatch.setattr(module, "CPU_TILE_VALUES", 1)
     cin = CIN(5, [4, 3, 2], activation=activation).double()
     x = torch.randn(401, 5, 3, dtype=torch.float64, requires_grad=True)
     for order in orders(cin):

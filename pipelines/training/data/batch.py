@@ -16,11 +16,11 @@ from torchrec.streamable import Pipelineable
 from xdeepfm.model.fields import InputLayout
 from xdeepfm.model.network import Network
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
-from xdeepfm.pipelines.features.bags import dense_values
+from xdeepfm.pipelines.features.bags import IDS, VALUE, dense_values, joined, places_of
 from xdeepfm.pipelines.features.forest import Forest
 from xdeepfm.pipelines.features.tasks import TaskLabels
-from xdeepfm.pipelines.networks import all_lookups, lookup_names
-from xdeepfm.pipelines.training.data import hiding
+from xdeepfm.pipelines.networks import lookup_names
+from xdeepfm.pipelines.training.data import blocks, hiding
 from xdeepfm.pipelines.training.data.loader import Loader, RankRows
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
 
@@ -39,17 +39,24 @@ class Batch(Pipelineable):  # type: ignore[misc]
 
     @classmethod
     def of(cls, rows: RankRows, layout: InputLayout) -> "Batch":
-        bags = all_lookups(rows.table, layout)
+        histories = (f"{IDS}:{name}" for name in layout.sequences)
+        table = rows.run.to_arrow(
+            ["label", *histories, *(f"{VALUE}:{n}" for n in layout.dense_widths)]
+        )
+        places = (places_of(table, name, length) for name, length in layout.sequences.items())
+        bags = joined(
+            [blocks.bags_of(rows.run, layout.bags), *places]
+        )  # as `lookup_names` has them
         jagged = KeyedJaggedTensor(
             keys=lookup_names(layout),
             values=torch.from_numpy(bags.ids),
             weights=torch.from_numpy(bags.weights),
             lengths=torch.from_numpy(bags.lengths).flatten(),
-            stride=len(rows.table),
+            stride=len(table),
             length_per_key=bags.lengths.sum(1).tolist(),
         )
-        values = torch.from_numpy(dense_values(rows.table, layout.dense_widths))
-        labels = torch.tensor(rows.table["label"].to_numpy(), dtype=torch.float32)
+        values = torch.from_numpy(dense_values(table, layout.dense_widths))
+        labels = torch.tensor(table["label"].to_numpy(), dtype=torch.float32)
         return cls(jagged, values, labels, torch.from_numpy(rows.weights()), rows)
 
     def to(self, device: torch.device, non_blocking: bool) -> "Batch":
@@ -95,18 +102,25 @@ class Batches:
     def steps(self, split: str) -> int:
         return self._loaders[split].steps
 
+    def training_rows(self) -> int:
+        """In each of this rank's batches, since a short one is filled up."""
+        return -(-self._loaders["train"].batch_size // self.ranks.size)
+
     def training(self, first_step: int, last_step: int) -> Generator[Batch, None, None]:
         """Epoch after epoch, each in an order of its own."""
+        unread = () if self.forest else unread_columns(self.dataset.fields, self._layout)
 
         def epochs() -> Iterator[RankRows]:
             first_epoch, start = divmod(first_step, self.steps("train"))
             for epoch in range(first_epoch, last_step // self.steps("train")):
-                yield from self._loaders["train"].read((self.seed, epoch), start)
+                yield from self._loaders["train"].read((self.seed, epoch), start, unread)
                 start = 0
 
         def hiding_ids(step: int, rows: RankRows) -> RankRows:
             first_row = step * MOST_BATCH_ROWS + self.ranks.rank * len(rows.table)
-            return RankRows(hiding.hidden(rows.table, self.hidden, self.seed, first_row), rows.real)
+            return RankRows.of(
+                hiding.hidden(rows.table, self.hidden, self.seed, first_row), rows.real
+            )
 
         stream = map(hiding_ids, itertools.count(first_step), epochs()) if self.hidden else epochs()
         return _prefetched(map(self._batch, stream), self._note_wait)
@@ -124,7 +138,7 @@ class Batches:
 
     def _batch(self, rows: RankRows) -> Batch:
         if self.forest:
-            rows = RankRows(self.forest.leaves(rows.table), rows.real)
+            rows = RankRows.of(self.forest.leaves(rows.table), rows.real)
         batch = Batch.of(rows, self._layout)
         if self.tasks.tasks:
             batch.tasks = self._task_targets(rows)
@@ -142,6 +156,10 @@ class Batches:
         return torch.tensor(
             np.stack([np.nan_to_num(labels), weights])[:, :, 1:], dtype=torch.float32
         )
+
+
+def unread_columns(fields: Iterable[str], layout: InputLayout) -> set[str]:
+    return {f"{VALUE}:{name}" for name in fields if name not in layout.dense_widths}
 
 
 def _prefetched(

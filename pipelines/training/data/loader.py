@@ -5,8 +5,9 @@ that sequence into lanes. A lane fills the same slots of every global batch. A r
 of slots, so it reads only the lanes that fill them.
 """
 
+import functools
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -16,21 +17,33 @@ import pyarrow as pa
 from xdeepfm.pipelines.artifacts.dataset import SplitInfo
 from xdeepfm.pipelines.artifacts.dataset_files import ShardReader
 from xdeepfm.pipelines.io.readers.records import Array
+from xdeepfm.pipelines.training.data import blocks
+from xdeepfm.pipelines.training.data.blocks import Block, Run
 
 MAX_LANES = 512  # each keeps a file open
 READERS = 8  # threads that read blocks ahead
+JOINED_ROWS = 8192  # smaller batches are made several at a time, up to a block's rows
 
 
 @dataclass
 class RankRows:
     """One rank's rows of a global batch."""
 
-    table: pa.RecordBatch
+    run: Run
     real: Array  # False for the repeated rows that fill a batch up; they get no weight
 
+    @classmethod
+    def of(cls, table: pa.RecordBatch, real: Array) -> "RankRows":
+        return cls(Run(table, 0, len(table)), real)
+
+    @functools.cached_property
+    def table(self) -> pa.RecordBatch:
+        return self.run.to_arrow()
+
     def weights(self) -> Array:
-        if "weight" in self.table.schema.names:
-            return self.real * self.table["weight"].to_numpy()
+        own = self.run.to_arrow(["weight"])
+        if "weight" in own.schema.names:
+            return self.real * own["weight"].to_numpy()
         return self.real.astype(np.float32)
 
 
@@ -55,10 +68,13 @@ class Loader:
         self._slots = np.arange(rank * share, (rank + 1) * share)
 
     def read(
-        self, seed: tuple[int, int] | None = None, start: int = 0
+        self, seed: tuple[int, int] | None = None, start: int = 0, unread: Collection[str] = ()
     ) -> Generator[RankRows, None, None]:
-        """This rank's rows for each step from `start`. The seed is the run's, and the epoch."""
-        order = _Order(self.url, self.split, seed)
+        """This rank's rows for each step from `start`. The seed is the run's, and the epoch.
+
+        The columns `unread` are left out.
+        """
+        order = _Order(self.url, self.split, seed, unread)
         slots = np.minimum(self._slots, self.batch_size - 1)
         in_last_step = self.split.rows - (self.steps - 1) * self.batch_size
         with ThreadPoolExecutor(READERS) as readers:
@@ -67,37 +83,49 @@ class Loader:
                 if low <= slots[-1] and high > slots[0]:
                     first = (self.steps - 1) * low + min(low, in_last_step)
                     width = high - low
-                    blocks = order.blocks(
+                    lane = order.blocks(
                         first + start * width, (self.steps - start) * width, readers
                     )
-                    mine.append((low, _in_runs(blocks, width)))
-            for step in range(start, self.steps):
-                parts = [part for _, lane in mine for part in next(lane)]
-                table = pa.concat_batches(parts)
-                places = slots - mine[0][0]
-                repeats = self._slots[-1] >= self.batch_size
-                table = table.take(places) if repeats else table.slice(places[0], len(places))
-                filled = in_last_step if step == self.steps - 1 else self.batch_size
-                yield RankRows(table, real=self._slots < filled)
+                    mine.append((low, _in_runs(lane, width)))
+            places, repeats = slots - mine[0][0], self._slots[-1] >= self.batch_size
+            joined = self._joined([lane for _, lane in mine], self.steps - start)
+            for step, (block, first, rows) in enumerate(joined, start):
+                real = self._slots < (in_last_step if step == self.steps - 1 else self.batch_size)
+                if repeats:
+                    yield RankRows.of(Run(block, first, rows).to_arrow().take(places), real)
+                else:
+                    yield RankRows(Run(block, first + int(places[0]), len(places)), real)
+
+    def _joined(self, lanes: list[Iterator[list[Run]]], steps: int) -> Iterator[Run]:
+        """The lanes' rows of each step."""
+        at_once = max(1, min(JOINED_ROWS, self.split.block_rows) // len(self._slots))
+        for done in range(0, steps, at_once):
+            count = min(at_once, steps - done)
+            block = blocks.joined([run for lane in lanes * count for run in next(lane)])
+            rows = len(block) // count
+            yield from (Run(block, at * rows, rows) for at in range(count))
 
 
-def _in_runs(blocks: Iterator[pa.RecordBatch], width: int) -> Iterator[list[pa.RecordBatch]]:
-    run, needed = [], width
-    for block in blocks:
+def _in_runs(lane: Iterator[Block], width: int) -> Iterator[list[Run]]:
+    """`width` rows at a time, which may lie in several blocks."""
+    runs, needed = [], width
+    for block in lane:
         at = 0
-        while at < len(block):
-            run.append(block.slice(at, needed))
-            at, needed = at + len(run[-1]), needed - len(run[-1])
+        while count := min(needed, len(block) - at):
+            runs.append(Run(block, at, count))
+            at, needed = at + count, needed - count
             if not needed:
-                yield run
-                run, needed = [], width
+                yield runs
+                runs, needed = [], width
 
 
 class _Order:
     """An epoch's sequence of rows. It wraps around at the end."""
 
-    def __init__(self, url: str, split: SplitInfo, seed: tuple[int, int] | None) -> None:
-        self.url, self.split, self.seed = url, split, seed
+    def __init__(
+        self, url: str, split: SplitInfo, seed: tuple[int, int] | None, unread: Collection[str]
+    ) -> None:
+        self.url, self.split, self.seed, self.unread = url, split, seed, unread
         self.shards = self._permutation(len(split.shards), 0)
         self.ends = np.cumsum([split.shards[number].rows for number in self.shards])
 
@@ -106,23 +134,23 @@ class _Order:
             return np.arange(count)
         return np.random.default_rng([*self.seed, len(place), *place]).permutation(count)
 
-    def blocks(
-        self, first: int, count: int, readers: ThreadPoolExecutor
-    ) -> Iterator[pa.RecordBatch]:
+    def blocks(self, first: int, count: int, readers: ThreadPoolExecutor) -> Iterator[Block]:
         """`count` rows from position `first`, with the next block always on its way."""
         files: dict[int, ShardReader] = {}
 
-        def load(number: int, block: int, skip: int, size: int) -> pa.RecordBatch:
+        def load(number: int, block: int, skip: int, size: int) -> Block:
             if number not in files:
                 files.clear()
-                files[number] = ShardReader(self.url, self.split.shards[number])
+                files[number] = ShardReader(self.url, self.split.shards[number], self.unread)
             rows = files[number].block(block)
-            return rows.take(self._permutation(len(rows), number, block)[skip : skip + size])
+            return blocks.taken(
+                rows, self._permutation(len(rows), number, block)[skip : skip + size]
+            )
 
         parts = self._parts(first, count)
         coming = [readers.submit(load, *part) for part in itertools.islice(parts, 1)]
 
-        def stream() -> Iterator[pa.RecordBatch]:
+        def stream() -> Iterator[Block]:
             while coming:
                 rows = coming.pop().result()
                 coming.extend(readers.submit(load, *part) for part in itertools.islice(parts, 1))
@@ -137,8 +165,8 @@ class _Order:
             at = int(np.searchsorted(self.ends, position, "right"))
             number, rows = int(self.shards[at]), self.split.shards[self.shards[at]].rows
             skip = position - int(self.ends[at] - rows)
-            blocks = -(-rows // self.split.block_rows)
-            for block in self._permutation(blocks, 1, number, 0).tolist():
+            block_count = -(-rows // self.split.block_rows)
+            for block in self._permutation(block_count, 1, number, 0).tolist():
                 size = min(self.split.block_rows, rows - block * self.split.block_rows)
                 if taken := max(0, min(size - skip, count)):
                     yield number, block, skip, taken

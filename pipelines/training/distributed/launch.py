@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
@@ -33,6 +33,9 @@ log = logging.getLogger(__name__)
 RANK_MODULE = "xdeepfm.jobs.rank"
 LOST_CONTACT = "Lost contact with another rank: it died or was cut off."
 POLL_SECONDS = 0.2
+SAVE_SECONDS = (
+    840  # for ranks that are told to stop. torchrun's own 30 would cut a large save short
+)
 _PR_SET_PDEATHSIG = 1
 _MFD_CLOEXEC = 1
 
@@ -48,12 +51,12 @@ class RankTask:
     import_root: str | None = None  # where the caller found a user's own model
 
 
-def launch(task: RankTask) -> Json:
-    """Returns the run's metrics."""
+def launch(task: RankTask, needed_next: Sequence[str] = ()) -> Json:
+    """Returns the run's metrics. The modules `needed_next` are imported while the ranks start."""
     _refuse_early(task)
     if is_own_model(name := task.config.model.name):
         task = replace(task, import_root=import_root(name))
-    _run_ranks(task)
+    _run_ranks(task, needed_next)
     metrics = RunFolder(task.config.output).read_metrics()
     assert metrics is not None
     return metrics
@@ -73,12 +76,13 @@ def _refuse_early(task: RankTask) -> None:
         raise ModuleNotFoundError(name="torch")
 
 
-def _run_ranks(task: RankTask) -> None:
+def _run_ranks(task: RankTask, needed_next: Sequence[str]) -> None:
     """Raises the first rank's error. On Ctrl-C the ranks save, and then that is raised again."""
     ranks, output = task.config.train.nproc, task.config.output
     defaults = {
         "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // ranks)),
         "GLOO_SOCKET_IFNAME": "lo",
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SAVE_SECONDS),
     }
     prctl = ctypes.CDLL(None).prctl
     with (
@@ -108,7 +112,7 @@ def _run_ranks(task: RankTask) -> None:
             # If this process is killed outright, the ranks are told to save and leave.
             preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
         )
-        interrupted = _wait(child, progress, warnings)
+        interrupted = _wait(child, progress, warnings, list(needed_next))
         failure = _first_failure(Path(reports))
     if interrupted:
         raise KeyboardInterrupt(str(failure or "Stopped by a signal."))
@@ -130,11 +134,16 @@ def _in_memory(task: RankTask) -> Iterator[str]:
         yield f"/proc/{os.getpid()}/fd/{file.fileno()}"
 
 
-def _wait(child: subprocess.Popen[bytes], progress: IO[str], warnings: IO[str]) -> bool:
+def _wait(
+    child: subprocess.Popen[bytes], progress: IO[str], warnings: IO[str], modules: list[str]
+) -> bool:
     """Passes on the ranks' messages until they have all ended. Returns whether Ctrl-C came."""
     interrupted, running = False, True
     while running:
         try:
+            if modules and not interrupted:
+                with contextlib.suppress(Exception):  # the stage that needs it will say
+                    importlib.import_module(modules.pop(0))
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(POLL_SECONDS)
             running = child.returncode is None

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Train
+from xdeepfm.pipelines.io import extras
 
 T = TypeVar("T")
 START = timedelta(minutes=2)  # the least wait for ranks that are still importing
@@ -27,13 +28,13 @@ class Ranks:
     size: int
     device: torch.device
     control: Any  # for decisions and metrics, while the next batch's ids are in flight
-    background: Any  # for the thread that finishes checkpoints
+    background: Any  # for the thread that writes checkpoints, and other long waits
 
     @property
     def is_leader(self) -> bool:
         return self.rank == 0
 
-    def from_leader(self, compute: Callable[[], T]) -> T:
+    def from_leader(self, compute: Callable[[], T], group: Any = None) -> T:
         """Rank 0 computes, and every rank gets its result or its UserError."""
         outcome: list[Any] = [None, None]
         if self.is_leader:
@@ -41,7 +42,7 @@ class Ranks:
                 outcome[0] = compute()
             except UserError as error:
                 outcome[1] = error
-        dist.broadcast_object_list(outcome, 0, self.control)
+        dist.broadcast_object_list(outcome, 0, group or self.control)
         if outcome[1]:
             raise outcome[1]
         return outcome[0]
@@ -51,8 +52,9 @@ class Ranks:
         dist.all_gather_object(values, value, group or self.control)
         return values
 
-    def barrier(self) -> None:
-        dist.barrier(self.control)
+    def wait_for_slowest(self) -> None:
+        """After work that may take one rank far longer than `train.timeout`. Not during a save."""
+        dist.barrier(self.background)
 
     def sum(self, *values: float) -> list[float]:
         totals = torch.tensor(values, dtype=torch.float64)
@@ -102,6 +104,9 @@ def join_ranks(train: Train) -> Iterator[Ranks]:
             )
         device = torch.device("cuda", local_rank)
         torch.cuda.set_device(device)
+        extras.check_gpu(
+            torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
+        )
     elif train.host_cache:
         raise UserError(
             "train.host_cache needs GPUs. On CPUs the tables are in host memory already."

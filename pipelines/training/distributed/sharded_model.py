@@ -3,13 +3,16 @@
 import contextlib
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 
 from xdeepfm.configs.schema import Train
+from xdeepfm.model import devices
 from xdeepfm.model.network import Network
 from xdeepfm.model.tasks import scores
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
@@ -18,10 +21,24 @@ from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.training import precision
 from xdeepfm.pipelines.training.data.batch import Batch, Batches
 from xdeepfm.pipelines.training.data.loader import RankRows
-from xdeepfm.pipelines.training.distributed import sharding
+from xdeepfm.pipelines.training.distributed import graphs, sharding
 from xdeepfm.pipelines.training.optim.optimizer import Optimizer
 from xdeepfm.pipelines.training.optim.rates import table_rates
 from xdeepfm.pipelines.training.optim.tables import LocalTables, find_lookups, table_settings
+
+
+class _WithoutRandomFill(TorchFunctionMode):
+    """TorchRec fills each new shard with random values, on one core. They would all be replaced."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func is Tensor.uniform_ else func(*args, **(kwargs or {}))
+
+
+def _wants_graphs(network: Network, train: Train) -> bool:
+    """A graph repeats no Python, and a user's own network may decide things there at each step."""
+    is_built_in = type(network).__module__.startswith("xdeepfm.")
+    wanted = is_built_in if train.cuda_graphs is None else train.cuda_graphs
+    return wanted and not devices.is_cpu(network.bias)
 
 
 class ShardedModel:
@@ -38,12 +55,24 @@ class ShardedModel:
         model = sharding.build_model(network, train, ranks.size)
         lengths = {name: info.values_per_row for name, info in batches.dataset.fields.items()}
         plan = ranks.from_leader(
-            lambda: sharding.make_plan(model, train, lengths, sharding.topology_of(ranks))
+            lambda: sharding.make_plan(model, train, lengths, sharding.topology_of(ranks)),
+            ranks.background,
         )
         self.placement = sharding.describe_plan(model, plan)
-        self.module = DistributedModelParallel(
-            model, device=ranks.device, plan=plan, sharders=[sharding.make_sharder(train)]
-        )
+
+        network.to(ranks.device).train()
+        self.precision = precision.choose_precision(train.precision, ranks)
+        model.head.trains_in_bfloat16 = in_bfloat16 = self.precision == "bfloat16"
+        self.fused = precision.choose_kernels(network, train, self.precision, ranks, progress.fused)
+        if _wants_graphs(network, train):
+            with precision.matmul_precision(self.precision):
+                model.head.graphed = graphs.captured(network, batches.training_rows(), in_bfloat16)
+        self.graphed = model.head.graphed is not None
+
+        with _WithoutRandomFill():
+            self.module = DistributedModelParallel(
+                model, device=ranks.device, plan=plan, sharders=[sharding.make_sharder(train)]
+            )
 
         rows_seen = progress.earlier_rows + split.rows
         tables = [
@@ -60,9 +89,6 @@ class ShardedModel:
         batch_weight = batches.mean_weight * min(train.batch_size, split.rows)
         model.head.loss_scale = ranks.size / batch_weight
         model.head.shift = math.log(batches.dataset.data.keep_negatives)
-        self.precision = precision.choose_precision(train.precision, ranks)
-        model.head.trains_in_bfloat16 = self.precision == "bfloat16"
-        self.fused = precision.choose_kernels(network, train, self.precision, ranks, progress.fused)
         self.module.train()
 
     def train_step(self, batches: Iterator[Batch], rate: float) -> Tensor:

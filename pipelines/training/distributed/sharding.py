@@ -16,7 +16,7 @@ from torchrec.distributed.fbgemm_qcomm_codec import (
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 from torchrec.distributed.planner.types import PlannerError
-from torchrec.distributed.types import ShardingPlan
+from torchrec.distributed.types import EmbeddingModuleShardingPlan, ShardingPlan
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
@@ -24,12 +24,15 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Train
 from xdeepfm.model.fields import Field, TableGroup
 from xdeepfm.model.network import Network
+from xdeepfm.pipelines.io.host import host_bytes
+from xdeepfm.pipelines.training.distributed import limits
+from xdeepfm.pipelines.training.distributed.proposals import FewProposals
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
 from xdeepfm.pipelines.training.distributed.training_model import TrainingModel
-from xdeepfm.pipelines.training.memory import row_bytes
+from xdeepfm.pipelines.training.memory import row_bytes, tower_bytes
 from xdeepfm.pipelines.training.optim.tables import padding_scale, table_settings
 
-USABLE = 0.85  # of a device's memory; the towers and activations need the rest
+LARGE = 0.05  # of a GPU's memory
 BLOCK = 4  # fused kernels take only widths that are multiples of this
 # The plan may not change what is learned, so FTRL is AdaGrad's fused step plus a correction.
 _FUSED = {
@@ -39,10 +42,6 @@ _FUSED = {
     "sgd": torch.optim.SGD,
     "adam": torch.optim.SGD,  # which only finds the gradient: see optim/tables.py
 }
-
-
-class NoPlanError(UserError):
-    """The planner found no placement."""
 
 
 def _pinned(members: list[Field], train: Train) -> str:
@@ -89,12 +88,33 @@ def _seen_by_planner(network: Network, train: Train) -> float:
     return min(size.fused / size.total for size in sizes)
 
 
-def _pin(kind: str, rows: int, width: int, ranks: int, turn: int) -> Any:
-    """A table too small to be cut in the way that was asked for goes whole to one rank."""
+def _can_cut(rows: int, parts: int) -> bool:
+    """TorchRec would give the last parts of a small table no rows."""
+    return parts > 1 and math.ceil(rows / parts) * (parts - 1) < rows
+
+
+def _plannable(rows: int, width: int, train: Train, topology: Topology) -> list[str]:
+    """The CPU planner refuses the row-wise types, though they run. Column-wise needs padding."""
+    kinds, ranks, per_node = ["table_wise"], topology.world_size, topology.local_world_size
+    if topology.compute_device == "cuda":
+        # Each holder of a table's rows answers for the whole batch, so few tables repay a cut over
+        # several nodes. And the planner takes its time over each shard of each choice.
+        is_large = 4 * rows * width > LARGE * limits.rank_bytes(topology)
+        if _can_cut(rows, ranks) and (is_large or per_node == ranks):
+            kinds.append("row_wise")
+        if _can_cut(rows, per_node) and per_node < ranks:
+            kinds.append("table_row_wise")
+    if ranks > 1 and train.table_dtype == "float32" and not train.host_cache:
+        kinds.append("data_parallel")
+    return kinds
+
+
+def _pin(kind: str, width: int, ranks: int, turn: int) -> Any:
+    """A table too narrow to be cut by column goes whole to one rank."""
     shards, _ = _column_shards(width, ranks)
     if kind == "data_parallel":
         return pins.data_parallel()
-    if kind == "row_wise" and math.ceil(rows / ranks) * (ranks - 1) < rows:
+    if kind == "row_wise":
         return pins.row_wise()
     if kind == "column_wise" and shards > 1:
         return pins.column_wise(ranks=[(turn + shard) % ranks for shard in range(shards)])
@@ -103,7 +123,7 @@ def _pin(kind: str, rows: int, width: int, ranks: int, turn: int) -> Any:
 
 def topology_of(ranks: Ranks) -> Topology:
     local = int(os.environ["LOCAL_WORLD_SIZE"])
-    memory = {"ddr_cap": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // local}
+    memory = {"ddr_cap": host_bytes() // local}
     if ranks.device.type == "cuda":
         memory["hbm_cap"] = torch.cuda.get_device_properties(ranks.device).total_memory
     return Topology(
@@ -122,15 +142,16 @@ def bag_sizes(group: TableGroup, members: list[Field], lengths: Mapping[str, flo
 def make_plan(
     model: TrainingModel, train: Train, lengths: Mapping[str, float], topology: Topology
 ) -> ShardingPlan:
-    network, ranks, device = model.head.network, topology.world_size, topology.compute_device
-    # The CPU planner refuses the row-wise types, though they run. Column-wise needs padding.
-    plannable = ["table_wise", "row_wise", "table_row_wise"] if device == "cuda" else ["table_wise"]
-    if train.table_dtype == "float32" and not train.host_cache:
-        plannable.append("data_parallel")
+    network, ranks = model.head.network, topology.world_size
     constraints, pinned = {}, {}
     for name, group in network.groups.items():
         for number, members in enumerate(group.tables().values()):
             kind, table = _pinned(members, train), f"{name}_{number}"
+            plannable = _plannable(members[0].rows, group.width, train, topology)
+            if kind == "row_wise" and not _can_cut(members[0].rows, ranks):
+                kind = "table_wise"
+            elif kind == "row_wise" and topology.compute_device == "cuda":
+                plannable = [kind]
             constraints[table] = ParameterConstraints(
                 sharding_types=[kind] if kind in plannable else plannable,
                 compute_kernels=["fused_uvm_caching"] if train.host_cache else ["fused", "dense"],
@@ -138,33 +159,51 @@ def make_plan(
                 is_weighted=True,
             )
             if kind != "auto" and kind not in plannable:
-                pinned[table] = _pin(kind, members[0].rows, group.width, ranks, number)
-    planner = EmbeddingShardingPlanner(
-        topology,
-        batch_size=math.ceil(train.batch_size / ranks),
-        constraints=constraints,
-        storage_reservation=FixedPercentageStorageReservation(
-            1 - USABLE * _seen_by_planner(network, train)
-        ),
-        stats=[],
-    )
+                if train.host_cache:
+                    raise UserError(f"train.host_cache cannot be used with {kind} sharding.")
+                pinned[table] = _pin(kind, group.width, ranks, number)
+
     sharder = make_sharder(train)
-    try:
-        plan = planner.plan(model, [sharder])
-    except PlannerError as error:
-        raise NoPlanError(
-            f"The tables do not fit on {ranks} ranks. `xdeepfm plan` sizes a cluster. The planner "
-            f"says: {str(error).strip().splitlines()[0]}"
-        ) from None
+    plan = _planned(model, sharder, constraints, set(pinned), train, topology)
     for name, tables in model.tables.items():
         for table, weight in sharder.shardable_parameters(tables).items():
-            if table in pinned and train.host_cache:
-                raise UserError("train.host_cache cannot be used with column_wise sharding.")
             if table in pinned:
-                plan.plan[f"tables.{name}"][table] = pinned[table](
-                    weight, topology.local_world_size, ranks, device, sharder
+                placed = pinned[table](
+                    weight, topology.local_world_size, ranks, topology.compute_device, sharder
                 )
+                plan.plan.setdefault(f"tables.{name}", EmbeddingModuleShardingPlan())[table] = (
+                    placed
+                )
+    limits.check(describe_plan(model, plan), network, train, topology)
     return plan
+
+
+def _planned(
+    model: TrainingModel,
+    sharder: EmbeddingBagCollectionSharder,
+    constraints: dict[str, ParameterConstraints],
+    left_out: set[str],
+    train: Train,
+    topology: Topology,
+) -> ShardingPlan:
+    network = model.head.network
+    usable = limits.USABLE - tower_bytes(network, train) / limits.rank_bytes(topology)
+    planner = EmbeddingShardingPlanner(
+        topology,
+        batch_size=math.ceil(train.batch_size / topology.world_size),
+        constraints=constraints,
+        storage_reservation=FixedPercentageStorageReservation(
+            1 - max(0, usable) * _seen_by_planner(network, train)
+        ),
+        proposer=FewProposals(left_out),
+        stats=[],
+    )
+    if left_out == constraints.keys():
+        return ShardingPlan({})
+    try:
+        return planner.plan(model, [sharder])
+    except PlannerError:
+        raise limits.does_not_fit(network, train, topology) from None
 
 
 def describe_plan(model: TrainingModel, plan: ShardingPlan) -> list[dict[str, Any]]:

@@ -4,7 +4,6 @@ import itertools
 import math
 from dataclasses import dataclass
 
-import numpy as np
 from torchrec.distributed.planner import Topology
 
 from xdeepfm.configs.errors import UserError
@@ -12,12 +11,11 @@ from xdeepfm.configs.schema import MAX_ROWS, Config, Feature, Train
 from xdeepfm.model.network import Network
 from xdeepfm.pipelines.artifacts.dataset import FieldInfo, StoredDataset
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.networks import build_network, task_specs
 from xdeepfm.pipelines.resume.datasets import open_dataset
-from xdeepfm.pipelines.training.distributed import sharding
-from xdeepfm.pipelines.training.memory import format_bytes, row_bytes, table_bytes
+from xdeepfm.pipelines.training.distributed import limits, sharding
+from xdeepfm.pipelines.training.memory import format_bytes, refuse_large_towers, tower_bytes
 
 MAX_GPUS = 4096
 LISTED = 12  # tables
@@ -65,17 +63,17 @@ def _fields(config: Config) -> tuple[dict[str, Feature], dict[str, FieldInfo]]:
 
 def describe(config: Config, cluster: Cluster) -> str:
     train, topology, (features, fields) = config.train, cluster.topology(), _fields(config)
-    network = build_network(config.model, features, fields, tasks=task_specs(config, {}))
+
+    def build() -> Network:
+        return build_network(config.model, features, fields, tasks=task_specs(config, {}))
+
+    refuse_large_towers(build, train, limits.USABLE * cluster.gpu_bytes)
+    network = build()
     lengths = {name: info.values_per_row for name, info in fields.items()}
     model = sharding.build_model(network, train, cluster.gpus)
-    try:
-        tables = sharding.describe_plan(model, sharding.make_plan(model, train, lengths, topology))
-    except sharding.NoPlanError:
-        raise _does_not_fit(network, train, cluster) from None
-    memory = _table_memory(tables, network, train, cluster.gpus)
+    tables = sharding.describe_plan(model, sharding.make_plan(model, train, lengths, topology))
+    memory = limits.table_memory(tables, network, train, cluster.gpus)
     on_gpu = memory * (train.host_cache or 1)
-    if on_gpu.max() > cluster.gpu_bytes * sharding.USABLE:
-        raise _does_not_fit(network, train, cluster)
 
     per_node, share = topology.local_world_size, math.ceil(train.batch_size / cluster.gpus)
     lines = [
@@ -90,8 +88,8 @@ def describe(config: Config, cluster: Cluster) -> str:
     for amount, ranks in itertools.groupby(range(cluster.gpus), held.__getitem__):
         lines.append(f"  {'GPU ' + _ranges(list(ranks)):<14}{amount:>10} of tables and their state")
     towers = 4 * sum(parameter.numel() for parameter in network.parameters())
-    copies = 5 if train.average else 4  # weights, gradients, Adam's two moments, and the average
-    lines.append(f"  {'each':<14}{format_bytes(copies * towers):>10} of towers and their state")
+    with_state = format_bytes(tower_bytes(network, train))
+    lines.append(f"  {'each':<14}{with_state:>10} of towers and their state")
     if train.host_cache:
         fullest = memory.reshape(-1, per_node).sum(1).max()
         lines.append(f"  {'host':<14}{format_bytes(fullest):>10} on the fullest node")
@@ -99,28 +97,6 @@ def describe(config: Config, cluster: Cluster) -> str:
     traffic = _traffic(tables, network, model.head.padded, lengths, train, cluster.gpus, towers)
     lines += [f"  {name:<32}{format_bytes(amount):>10}" for name, amount in traffic.items()]
     return "\n".join(lines)
-
-
-def _does_not_fit(network: Network, train: Train, cluster: Cluster) -> UserError:
-    needed = format_bytes(table_bytes(network, train).total())
-    usable = format_bytes(cluster.gpus * cluster.gpu_bytes * sharding.USABLE)
-    return UserError(
-        f"It does not fit. The tables and their optimiser state take {needed}, and "
-        f"{cluster.gpus} GPUs have {usable} for them. Add GPUs, lower model.dim, or set "
-        "train.deep.optimizer=rowwise_adagrad, train.average=0, train.table_dtype=float16 or "
-        "train.host_cache."
-    )
-
-
-def _table_memory(tables: list[Json], network: Network, train: Train, gpus: int) -> Array:
-    memory = np.zeros(gpus)
-    for table in tables:
-        group = network.groups[table["group"]]
-        for rank, rows, width in table["shards"]:
-            memory[rank] += rows * row_bytes(group, train, width).total
-        if not table["shards"]:  # it is on every GPU
-            memory += table["rows"] * row_bytes(group, train).total
-    return memory
 
 
 def _traffic(

@@ -1,6 +1,6 @@
 """A network with its tables and its loss, written for one device. `sharding.py` spreads it out."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from torchrec.modules.embedding_modules import EmbeddingBagCollection
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
 from xdeepfm.model import tasks
-from xdeepfm.model.fields import DENSE, select_fields
+from xdeepfm.model.fields import DENSE, Inputs, select_fields
 from xdeepfm.model.network import Network
 from xdeepfm.pipelines.training.data.batch import Batch
 
@@ -27,6 +27,7 @@ class Head(nn.Module):
         self.loss_scale = 1.0
         self.shift = 0.0  # undoes the down-sampling
         self.trains_in_bfloat16 = False
+        self.graphed: Callable[[Inputs], Tensor] | None = None  # `network.outputs`, for training
 
     def forward(self, pooled: dict[str, KeyedTensor], batch: Batch) -> Output:
         inputs = {DENSE: batch.dense}
@@ -37,8 +38,11 @@ class Head(nn.Module):
             vectors = pooled[name].values().unflatten(1, (-1, self.padded[name]))
             inputs[name] = select_fields(vectors, places)[:, :, : group.width]
         in_bfloat16 = self.trains_in_bfloat16 and self.training
-        with torch.autocast(batch.dense.device.type, torch.bfloat16, in_bfloat16):
-            outputs = self.network.outputs(inputs).float()
+        if self.graphed and self.training:
+            outputs = self.graphed(inputs).float()
+        else:
+            with torch.autocast(batch.dense.device.type, torch.bfloat16, in_bfloat16):
+                outputs = self.network.outputs(inputs).float()
         loss = binary_cross_entropy_with_logits(
             outputs[:, 0], batch.labels, batch.weights, reduction="sum"
         )

@@ -1,6 +1,8 @@
 """Tables' initial values. They depend on the seed, the table and the row, never on the plan."""
 
+import os
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -18,16 +20,32 @@ def randomise(name: str, part: Part, deviation: float, seed: int) -> None:
     """The unknown row starts at zero: with a minimum count of 1, nothing ever trains it."""
     if not deviation:
         return
+    first, (rows, _) = part.offsets[0], part.tensor.shape
+    starts = range(first - first % SEEDED_ROWS, first + rows, SEEDED_ROWS)
+    key = [seed, hash_name(name)]
+
+    def fill_share(share: range) -> None:
+        for start in share:
+            _fill(part, start, np.random.default_rng([*key, start]), deviation)
+
+    # All the cores, since other ranks may have little to do. NumPy draws without the GIL.
+    threads = max(1, min(len(starts), len(os.sched_getaffinity(0))))
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(fill_share, (starts[at::threads] for at in range(threads))))
+
+
+def _fill(part: Part, start: int, stream: np.random.Generator, deviation: float) -> None:
+    """The part's share of the rows that are drawn from `start` on."""
     (first, column), (rows, columns) = part.offsets, part.tensor.shape
-    for start in range(first - first % SEEDED_ROWS, first + rows, SEEDED_ROWS):
-        stream = np.random.default_rng([seed, hash_name(name), start])
-        shape = min(SEEDED_ROWS, part.size[0] - start), part.size[1]
-        block = stream.standard_normal(shape, np.float32)
-        if start == 0:
-            block[UNKNOWN] = 0
-        low, high = max(start, first), min(start + SEEDED_ROWS, first + rows)
-        values = block[low - start : high - start, column : column + columns]
-        part.tensor[low - first : high - first] = torch.from_numpy(values * np.float32(deviation))
+    block = stream.standard_normal(
+        (min(SEEDED_ROWS, part.size[0] - start), part.size[1]), np.float32
+    )
+    if start == 0:
+        block[UNKNOWN] = 0
+    block *= np.float32(deviation)
+    low, high = max(start, first), min(start + SEEDED_ROWS, first + rows)
+    values = block[low - start : high - start, column : column + columns]
+    part.tensor[low - first : high - first] = torch.from_numpy(values)
 
 
 def copy_vectors(table: str, part: Part, blocks: Iterable[tuple[Array, Array]]) -> None:

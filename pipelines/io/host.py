@@ -1,0 +1,40 @@
+"""The memory that this process may use, which in a container is less than the machine's."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+CGROUPS, PROCESS_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# For versions 2 and 1: the file with the limit, and the counts that cannot be reclaimed.
+_CGROUP_FILES = {
+    "": ("memory.max", "anon|shmem"),
+    "memory": ("memory.limit_in_bytes", "total_rss|total_shmem"),
+}
+
+
+def host_bytes() -> int:
+    return min([_meminfo("MemTotal"), *(limit for limit, _ in _cgroup_limits())])
+
+
+def free_host_bytes() -> int:
+    return min([_meminfo("MemAvailable"), *(limit - used for limit, used in _cgroup_limits())])
+
+
+def _meminfo(key: str) -> int:
+    return 1024 * int(re.findall(rf"{key}:\s*(\d+)", Path("/proc/meminfo").read_text())[0])
+
+
+def _cgroup_limits() -> Iterator[tuple[int, int]]:
+    """Of this process's groups and those above them: the limit, and what cannot be reclaimed."""
+    for line in PROCESS_CGROUPS.read_text().splitlines() if PROCESS_CGROUPS.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if controllers in _CGROUP_FILES:
+            limit_file, held = _CGROUP_FILES[controllers]
+            for group in (Path(path), *Path(path).parents):
+                folder = CGROUPS / controllers / group.relative_to("/")
+                with contextlib.suppress(OSError, ValueError):  # it is not visible, or has no limit
+                    used = re.findall(
+                        rf"(?m)^(?:{held}) (\d+)", (folder / "memory.stat").read_text()
+                    )
+                    yield int((folder / limit_file).read_text()), sum(map(int, used))
