@@ -7,7 +7,7 @@ SPARK ?= 3.5
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(DEVICE)
 
-.PHONY: docs install demo wheel test test-cluster test-package test-python test-quality test-releases test-schedulers test-spark lint bench bench-preprocess
+.PHONY: docs install demo wheel test test-cluster test-gpu test-package test-python test-quality test-releases test-schedulers test-spark lint bench bench-preprocess bench-scale
 
 install: $(INSTALLED)
 
@@ -25,13 +25,18 @@ demo: install
 	$(BIN)/xdeepfm run demo overwrite=true
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m 'not cluster and not package and not python and not quality and not releases and not schedulers and not spark'
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m 'not cluster and not gpu and not package and not python and not quality and not releases and not schedulers and not spark'
 
 test-quality: install
 	$(BIN)/pytest -m quality
 
 test-cluster: install
 	$(BIN)/pytest -m cluster
+
+test-gpu:
+	@nvidia-smi -L >/dev/null 2>&1 || { echo 'There is no GPU here: nvidia-smi finds none.' >&2; exit 1; }
+	$(MAKE) install DEVICE=cuda
+	$(BIN)/pytest -v -m gpu tests/gpu
 
 test-package: install
 	$(BIN)/pytest -m package
@@ -86,6 +91,9 @@ lint: install
 
 bench: install .peers/installed
 	$(BIN)/python benchmarks/speed.py --peers .peers/bin/python
+
+bench-scale: install
+	$(BIN)/python benchmarks/scale.py
 
 bench-preprocess: install .peers/installed
 	$(BIN)/python benchmarks/preprocess.py --peers .peers/bin/python

@@ -103,7 +103,7 @@ def on_cpu(peer_python: str) -> list[Verdict]:
     relu_peer, relu_full = run("deepctr", "relu", *PEER_BATCHES), run("deepctr", "relu", BATCH)
     relu = run("xdeepfm", "relu", BATCH)
     found = [
-        verdict("CIN", min(peer, full[0]) / ours, least=15, speed=True),
+        verdict("CIN", min(peer, full[0]) / ours, least=35, speed=True),
         verdict("CIN, share of GEMM rate", _flops() / ours / 1e9 / max(rates.values()), least=0.75),
         verdict("CIN, share of memory", memory / full[1], most=0.1),
         verdict("CIN, ReLU", min(relu_peer[0], relu_full[0]) / relu[0], least=1.25, speed=True),

@@ -1,6 +1,7 @@
 """Peak memory with one 4 GB table, sharded row-wise on two ranks and whole on one.
 
-Each process's peak is taken above its peak in the same job with a tiny table.
+Each process's peak is taken above its peak in the same job with a tiny table. Where memory is free,
+that includes the copy of its shard that a rank saves from.
 """
 
 import argparse

@@ -3,17 +3,24 @@
 They get rows that are already in memory, the fused Adam, and no L2, dropout or gradient clipping.
 """
 
+import itertools
 import json
 import sys
 import types
 from collections.abc import Callable
 
+import numpy as np
 import torch
-from harness import DIM, FIELDS, PAPER, SHAPES, TABLE_ROWS, seconds_per_row
+from harness import BATCH, DIM, FIELDS, PAPER, SHAPES, TABLE_ROWS, seconds_per_row
 from torch import Tensor, nn
 
 LIBRARIES = ("fuxictr", "deepctr")
 NAMES = [f"f{n}" for n in range(FIELDS)]
+
+
+def skewed_ids(draw: np.random.Generator, shape: int | tuple[int, ...]) -> np.ndarray:
+    """They fall off as 1 / rank, over ten million values. Each library folds them into tables."""
+    return (1e7 ** draw.random(shape)).astype(np.int64)
 
 
 def _offline() -> None:
@@ -86,16 +93,20 @@ def whole(library: str, task: str, shape: str, batches: list[int]) -> dict[int, 
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
 
     def step_of(batch: int) -> Callable[[], object]:
-        ids = torch.randint(TABLE_ROWS // FIELDS, (batch, FIELDS))
-        ids = ids.float() if library == "deepctr" else ids
-        labels = (torch.rand(batch, 1) < 0.26).float()
+        draw, count = np.random.default_rng(0), 4 * BATCH // batch + 2
+        ids = torch.from_numpy(skewed_ids(draw, (count, batch, FIELDS)) % (TABLE_ROWS // FIELDS))
+        labels = torch.from_numpy(draw.random((count, batch, 1)) < 0.26).float()
+        batches = itertools.cycle(
+            zip(ids.float() if library == "deepctr" else ids, labels, strict=True)
+        )
 
         def train() -> None:
+            ids, labels = next(batches)
             optimizer.zero_grad()
             nn.functional.binary_cross_entropy(model(ids), labels).backward()
             optimizer.step()
 
-        return train if task == "train" else torch.inference_mode()(lambda: model(ids))
+        return train if task == "train" else torch.inference_mode()(lambda: model(next(batches)[0]))
 
     return {batch: seconds_per_row(step_of(batch), batch) for batch in batches}
 

@@ -15,7 +15,7 @@ def seconds(fields: int) -> float:
     }
     tree = {"features": features, "model": {"dim": 32}, "train": {"batch_size": 65_536}}
     config, times = xdeepfm.load_config(tree), []
-    for _ in range(3):
+    for _ in range(2):
         start = time.process_time()
         describe(config, Cluster(64, 8, 80e9, 2e12))
         times.append(time.process_time() - start)

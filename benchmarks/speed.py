@@ -12,7 +12,7 @@ import training
 from harness import SAME_FOR_ALL, Verdict, hardware
 from matplotlib.figure import Figure
 
-PARTS = ("cin", "training", "scoring", "scaling")
+PARTS = ("cin", "training", "ranks", "scoring", "scaling")
 
 
 def plot(found: list[Verdict], path: Path) -> None:
@@ -44,6 +44,7 @@ def main() -> None:
         parts = {
             "cin": lambda: cin.on_cpu(arguments.peers),
             "training": lambda: training.beside_peers(space, arguments.peers),
+            "ranks": lambda: training.two_ranks(space),
             "scoring": lambda: scoring.beside_peers(space, arguments.peers),
             "scaling": lambda: training.scaling(space),
         }

@@ -17,13 +17,13 @@ from memory import peaks
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 ROWS = 50 * BATCH
+PAIRS = 5  # of runs on one rank and on two
 PEER_BATCHES = {"paper": (32, 64, 128, 256, 512), "narrow": (256, 512, 1024, 2048, 4096, 8192)}
 
 
 def raw_rows(count: int, seed: int = 0) -> pa.Table:
-    """Each field's ids fall off as 1 / rank, over ten million values."""
     draw = np.random.default_rng(seed)
-    ids = {name: (1e7 ** draw.random(count)).astype(np.int32) for name in peers.NAMES}
+    ids = {name: peers.skewed_ids(draw, count).astype(np.int32) for name in peers.NAMES}
     return pa.table({"label": draw.random(count) < 0.26, **ids})
 
 
@@ -93,17 +93,29 @@ def best_peer(python: str, task: str, shape: str, batches: tuple[int, ...]) -> d
 
 
 def beside_peers(space: Workspace, python: str) -> list[Verdict]:
-    found, runs = [], {}
-    for shape, least in (("paper", 10), ("narrow", 2)):
-        runs[shape] = space.train(shape, space.config(), *shaped(shape))
+    found = []
+    for shape, least in (("narrow", 4), ("paper", 30)):
+        run = space.train(shape, space.config(), *shaped(shape))
         peer = max(best_peer(python, "train", shape, PEER_BATCHES[shape]).values())
-        ratio = runs[shape].rows_per_second / peer
+        ratio = run.rows_per_second / peer
         found.append(verdict(f"Training, {shape} CIN", ratio, least=least, speed=True))
-    if len(os.sched_getaffinity(0)) > 1:
-        two = space.train("two ranks", space.config(), *shaped("paper"), "train.nproc=2")
-        ratio = two.rows_per_second / runs["paper"].rows_per_second
-        found.append(verdict("Two ranks over one", ratio, least=1.6))
     return found
+
+
+def two_ranks(space: Workspace) -> list[Verdict]:
+    if len(os.sched_getaffinity(0)) < 2:
+        return []
+    ratios = []
+    for turn in range(PAIRS):
+        one, two = (
+            space.train(
+                f"{n} rank, turn {turn}", space.config(), *shaped("paper"), f"train.nproc={n}"
+            )
+            for n in (1, 2)
+        )
+        ratios.append(two.rows_per_second / one.rows_per_second)
+    print(f"  {min(ratios):.2f} to {max(ratios):.2f}")
+    return [verdict("Two ranks over one", statistics.median(ratios), least=1.7)]
 
 
 def scaling(space: Workspace) -> list[Verdict]:

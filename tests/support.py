@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import json
 import os
 import shutil
 import socket
@@ -69,6 +70,15 @@ def torchrun(ranks, *words):
         "--local-addr=127.0.0.1",
         *words,
     ]
+
+
+def train_all(ranks, config, runs, **variables):
+    """Each run is a list of overrides. They share one launch."""
+    script, env = (
+        ROOT / "tests/journeys/many_runs.py",
+        environment(PYTHONPATH=str(ROOT / "benchmarks"), **variables),
+    )
+    return command(*torchrun(ranks, script, config, json.dumps(runs)), env=env)
 
 
 def write_csv(path, rows, **options):

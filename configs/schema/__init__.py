@@ -98,7 +98,9 @@ class Report:
 
 @dataclass
 class Spark:
-    master: str | None = option(None, "Null is spark-submit's master, or else `local[*]`.")
+    master: str | None = option(
+        None, "Null is spark-submit's master, or else `local[*]`, or no Spark for small files."
+    )
     conf: dict[str, str] = option({}, "Spark properties.")
 
 

@@ -19,7 +19,8 @@ LAUNCHERS = {
     "check": "xdeepfm retrain",
     "preprocess": f'spark-submit $SPARK_OPTIONS "{JOB}"',
     "train": (
-        "torchrun ${TORCHRUN_OPTIONS:---standalone --nproc-per-node=auto} -m xdeepfm.jobs.retrain"
+        "torchrun --shutdown-timeout=840 "  # for a save. Airflow's killed_task_cleanup_time too
+        "${TORCHRUN_OPTIONS:---standalone --nproc-per-node=auto} -m xdeepfm.jobs.retrain"
     ),
     "gate": "xdeepfm retrain",
 }

@@ -14,7 +14,7 @@ from xdeepfm.model.cin import products
 from xdeepfm.model.cin.kernels import Kernels
 
 MOST_INPUTS = 256  # rows of a or b, whose gradients must fit in registers
-WARPS = 8
+LAUNCH = {"num_warps": 8, "maxnreg": 255}  # or ptxas may spill, to fit more blocks on a core
 SPLITS = 32  # of the columns, each with its own sum of the weights' gradient
 
 
@@ -95,7 +95,7 @@ def _covering(size: int, most: int = MOST_INPUTS) -> int:
 
 
 def constants(kernel: Any, maps: int, count: int, a_rows: int, b_rows: int) -> dict[str, Any]:
-    """Blocks that fit sm_80's shared memory in float32, and the registers of `WARPS` warps."""
+    """Blocks that fit sm_80's shared memory in float32, and the registers that `LAUNCH` gives."""
     # Three TF32 products give float32's accuracy on tensor cores.
     precision = "tf32x3" if torch.get_float32_matmul_precision() == "highest" else "tf32"
     common = {"maps": maps, "count": count, "PRECISION": precision}
@@ -115,7 +115,7 @@ class _Layer(torch.autograd.Function):
         n, sizes = a.shape[1], constants(forward_kernel, len(weight), len(index[0]), len(a), len(b))
         out = a.new_empty(len(weight), n)
         grid = triton.cdiv(n, sizes["N"]), triton.cdiv(len(weight), sizes["H"])
-        forward_kernel[grid](out, weight, a, b, *index, n, **sizes, num_warps=WARPS)
+        forward_kernel[grid](out, weight, a, b, *index, n, **sizes, **LAUNCH)
         return out
 
     @staticmethod
@@ -127,11 +127,11 @@ class _Layer(torch.autograd.Function):
         splits = max(1, min(SPLITS, n // 64, 2**26 // weight.numel()))
         sums = weight.new_empty((splits, maps, count), dtype=torch.float32)
         grid = triton.cdiv(count, sizes["P"]), triton.cdiv(maps, sizes["H"]), splits
-        weight_kernel[grid](sums, grad, a, b, *index, n, **sizes, num_warps=WARPS)
+        weight_kernel[grid](sums, grad, a, b, *index, n, **sizes, **LAUNCH)
         sizes = constants(input_kernel, maps, count, len(a), len(b))
         grad_a, grad_b = torch.empty_like(a), torch.empty_like(b)
         input_kernel[(triton.cdiv(n, sizes["N"]),)](
-            grad_a, grad_b, grad, weight, a, b, *index, n, len(a), len(b), **sizes, num_warps=WARPS
+            grad_a, grad_b, grad, weight, a, b, *index, n, len(a), len(b), **sizes, **LAUNCH
         )
         return sums.sum(0).to(weight.dtype), grad_a, grad_b, None, None
 

@@ -4,6 +4,11 @@ import json
 import os
 import sys
 
+if per_node := os.environ.get("STAND_IN_GPUS_PER_NODE"):
+    import stand_in
+
+    stand_in.become_gpus(int(per_node))
+
 from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.training import stages

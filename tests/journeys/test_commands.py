@@ -1,5 +1,6 @@
 """The commands, as a user types them."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -160,6 +161,7 @@ def test_a_missing_java_gets_one_line(tmp_path):
         "preprocess",
         "demo",
         "data.generate=100",
+        "spark.master=local",
         status=1,
         cwd=tmp_path,
         env=environment(JAVA_HOME=str(tmp_path)),
@@ -176,6 +178,22 @@ def test_the_wrong_fbgemm_gets_one_line(tmp_path, monkeypatch):
         JobError, match=r"has fbgemm-gpu and fbgemm-gpu-cpu. Run `make -B install DEVICE="
     ):
         check_fbgemm(has_gpu=False)
+
+
+@pytest.mark.parametrize(
+    ("builds", "has_gpu", "device", "is_refused"),
+    [
+        ({"fbgemm-gpu-cpu": "1.8.0"}, True, "auto", True),
+        ({"fbgemm-gpu": "1.8.0+cpu"}, True, "cuda", True),
+        ({"fbgemm-gpu-cpu": "1.8.0"}, True, "cpu", False),
+        ({"fbgemm-gpu": "1.8.0"}, True, "auto", False),
+        ({"fbgemm-gpu": "1.8.0"}, False, "cpu", True),
+    ],
+)
+def test_fbgemms_build_must_suit_the_device(monkeypatch, builds, has_gpu, device, is_refused):
+    monkeypatch.setattr("xdeepfm.pipelines.io.extras._fbgemm_builds", lambda: builds)
+    with pytest.raises(JobError, match="machine needs") if is_refused else contextlib.nullcontext():
+        check_fbgemm(has_gpu, device)
 
 
 def test_help_imports_neither_torch_nor_spark():

@@ -2,13 +2,12 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 from outcomes import OWN_MODEL, write_own_model
 from sklearn.metrics import log_loss, roc_auc_score
-from support import assert_same_weights, command, probabilities, read_csv, torchrun
+from support import assert_same_weights, command, probabilities, read_csv, train_all
 
 from xdeepfm import Scorer
 from xdeepfm.configs.models import MODELS
@@ -63,9 +62,7 @@ def with_tasks(outcomes, sharing):
 
 
 def launch(ranks, clicks, runs):
-    command(
-        *torchrun(ranks, Path(__file__).with_name("many_runs.py"), clicks.config, json.dumps(runs))
-    )
+    train_all(ranks, clicks.config, runs)
 
 
 @pytest.fixture(scope="module")

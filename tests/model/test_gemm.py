@@ -66,3 +66,21 @@ def test_the_probe_passes_under_autocast_and_draws_no_random_numbers():
     with torch.autocast("cpu", torch.bfloat16):
         assert gemm._onednn_works()
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_layers_after_a_relu_skip_zeros_and_keep_every_derivative(monkeypatch):
+    torch.manual_seed(0)
+    skipped, product = [], gemm.sparse.product
+    monkeypatch.setattr(
+        gemm.sparse, "product", lambda *a: skipped.append(product(*a)) or skipped[-1]
+    )
+    layer, x = gemm.Linear(130, 90), torch.randn(300, 130, requires_grad=True)
+    results = []
+    for form in (layer, lambda x: linear(x, layer.weight, layer.bias)):
+        value = (form((x - 1).relu()) - 0.3).relu().square().sum()
+        first = torch.autograd.grad(value, [x, *layer.parameters()], retain_graph=True)
+        (slope,) = torch.autograd.grad(value, x, create_graph=True)
+        by_func = torch.func.vmap(form)(x.view(1, 300, 130))
+        results.append([value, *first, *torch.autograd.grad(slope.square().sum(), x), by_func])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    assert all(each is not None for each in skipped[:3])

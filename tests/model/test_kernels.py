@@ -11,6 +11,7 @@ from support import command, environment
 from xdeepfm.model import CIN
 from xdeepfm.model.cin import compiled, folded, rectified, tuning
 from xdeepfm.model.cin.kernels import TORCH, TRACEABLE
+from xdeepfm.model.layers import sparse
 from xdeepfm.model.native import build
 
 CHECK = Path(__file__).with_name("triton_check.py")
@@ -130,18 +131,54 @@ def test_bfloat16_is_close(activation):
 
 
 def test_the_triton_kernels_equal_the_definition_in_the_interpreter():
-    done = command(sys.executable, CHECK, "interpret", env=environment(TRITON_INTERPRET="1"))
+    done = command(sys.executable, CHECK, "compare", "cpu", env=environment(TRITON_INTERPRET="1"))
     assert done.stdout == "5 agree\n"
 
 
-def test_the_triton_kernels_compile_for_sm_80_and_sm_90(tmp_path):
+@pytest.mark.cluster
+def test_the_triton_kernels_compile_for_sm_80_and_sm_90_with_no_spills(tmp_path):
     done = command(sys.executable, CHECK, "build", env=environment(TRITON_CACHE_DIR=str(tmp_path)))
-    assert done.stdout == "18 built\n"
+    assert done.stdout == "50 built\n"
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-def test_the_triton_kernels_equal_the_definition_on_a_gpu():
-    cin = CIN(39, [200, 200, 200, 20]).cuda()
-    cin.kernels = tuning.proven_kernels(cin, 0, 10, timed=False)
-    assert cin.kernels is not TORCH
-    assert_near_definition(cin, torch.randn(99, 39, 10).cuda().requires_grad_(), tolerance=1e-4)
+def test_a_build_is_kept_and_then_needs_no_compiler(compiler, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    compiler("cc")
+    assert build.library("rows") and len(list(tmp_path.glob("xdeepfm/*"))) == 1
+    compiler("cc")
+    monkeypatch.setenv("PATH", "")
+    assert build.library("rows") and not build.library("gather")
+
+
+def test_a_cache_that_cannot_be_written_is_no_obstacle(compiler, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    compiler("cc")
+    assert build.library("rows")
+
+
+@pytest.mark.parametrize("words", ["cc", "cc -U__AVX512F__ -U__AVX__", "cc -D__AVX512F__"])
+def test_skipping_zeros_gives_the_whole_product(compiler, words, monkeypatch):
+    compiler(words)
+    for seed in range(30):
+        draw = random.Random(seed)
+        torch.manual_seed(seed)
+        rows, inner, columns = (draw.randint(1, most) for most in (700, 200, 200))
+        a = torch.randn(rows, inner) * (torch.rand(rows, inner) < draw.choice([0, 0.1, 0.5, 1]))
+        b, bias = torch.randn(inner, columns), draw.choice([None, torch.randn(columns)])
+        a, b = (
+            draw.choice([x, x.T.contiguous().T, x.repeat(1, 2)[:, : x.shape[1]]]) for x in (a, b)
+        )
+        found = sparse.product(a, b, bias, densest=1)
+        expected = a.double() @ b.double() + (0 if bias is None else bias)
+        torch.testing.assert_close(found, expected.float(), rtol=1e-4, atol=1e-4)
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "get_num_threads", lambda: 3)
+            assert sparse.product(a, b, bias, densest=1).equal(found)
+    assert sparse.product(torch.ones(3, 3), torch.ones(3, 3), None, densest=0.9) is None
+    assert sparse.product(torch.tensor([[torch.nan]]), torch.ones(1, 1), None, 1).isnan().all()
+
+
+def test_a_gpus_pytorch_form_equals_the_definition(monkeypatch):
+    monkeypatch.setattr("xdeepfm.model.devices.is_cpu", lambda tensor: False)
+    check_random_shapes(TORCH, range(10))

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 from xdeepfm.pipelines.artifacts.dataset import Shard, SplitInfo
 from xdeepfm.pipelines.artifacts.dataset_files import ShardReader
+from xdeepfm.pipelines.features.bags import bags_of
+from xdeepfm.pipelines.training.data import blocks
 from xdeepfm.pipelines.training.data.loader import Loader
 
 
@@ -87,3 +89,37 @@ def test_a_rank_reads_its_share(tmp_path, monkeypatch, ranks):
         read.clear()
         list(Loader(str(tmp_path), split, 2048, rank, ranks).read((0, 0)))
         assert 270 / ranks <= len(read) < 1.35 * 270 / ranks
+
+
+@pytest.mark.parametrize("is_compiled", [True, False])
+@pytest.mark.parametrize("seed", range(8))
+def test_lists_and_bags_follow_their_rows(tmp_path, monkeypatch, is_compiled, seed):
+    if not is_compiled:
+        monkeypatch.setattr("xdeepfm.model.native.build.library", lambda name: None)
+    draw = np.random.default_rng(seed)
+    count, block_rows, batch_size = draw.integers(1, [3000, 200, 300]).tolist()
+    lists = [draw.integers(0, 99, draw.choice([0, 1, 2, 5, 40])).tolist() for _ in range(count)]
+    table = pa.table(
+        {
+            "n": np.arange(count),
+            "label": draw.integers(0, 2, count, np.int8),
+            "ids:a.b": pa.array(lists, pa.list_(pa.int32())),
+            "weights:a.b": pa.array(
+                [[v / 4 for v in own] for own in lists], pa.list_(pa.float32())
+            ),
+            "ids:empty": pa.array([[]] * count, pa.list_(pa.int32())),
+            "ids:c": draw.integers(0, 99, count, np.int32),
+            "value:c": draw.random(count, np.float32),
+        }
+    )
+    pq.write_table(table, tmp_path / "0", block_rows)
+    split, fields = SplitInfo(count, 0, 0, block_rows, [Shard("0", count)]), ["c", "empty", "a.b"]
+    for rank in range(3):
+        for rows in Loader(str(tmp_path), split, batch_size, rank, 3).read(
+            (seed, 0), 0, ["value:c"]
+        ):
+            expected = table.drop_columns("value:c").take(rows.table["n"]).combine_chunks()
+            rows.table.validate(full=True)
+            assert rows.table.to_pydict() == expected.to_pydict()
+            found = blocks.bags_of(rows.run, fields)
+            np.testing.assert_equal(vars(found), vars(bags_of(expected.to_batches()[0], fields)))

@@ -92,8 +92,11 @@ def test_hiding_takes_its_share_of_known_ids_whatever_the_ranks():
     bags = pa.ListArray.from_arrays(np.arange(0, 16001, 2, dtype=np.int32), np.repeat(ids, 2))
     rows = pa.record_batch({"ids:item": ids, "ids:bag": bags, "ids:other": ids})
     shares = {"item": 0.3, "bag": 0.1}
-    whole = hidden(rows, shares, 0, 100)
-    halves = [hidden(rows[start : start + 4000], shares, 0, 100 + start) for start in (0, 4000)]
+    whole = hidden(rows, shares, 0, places := 100 + np.arange(len(rows)))
+    halves = [
+        hidden(rows[start : start + 4000], shares, 0, places[start : start + 4000])
+        for start in (0, 4000)
+    ]
     assert pa.concat_batches(halves) == whole
     items = whole["ids:item"].to_numpy()
     assert (items[ids == MISSING] == MISSING).all() and whole["ids:other"] == rows["ids:other"]

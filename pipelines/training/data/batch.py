@@ -104,7 +104,7 @@ class Batches:
 
     def training_rows(self) -> int:
         """In each of this rank's batches, since a short one is filled up."""
-        return -(-self._loaders["train"].batch_size // self.ranks.size)
+        return len(self._loaders["train"].slots)
 
     def training(self, first_step: int, last_step: int) -> Generator[Batch, None, None]:
         """Epoch after epoch, each in an order of its own."""
@@ -117,10 +117,8 @@ class Batches:
                 start = 0
 
         def hiding_ids(step: int, rows: RankRows) -> RankRows:
-            first_row = step * MOST_BATCH_ROWS + self.ranks.rank * len(rows.table)
-            return RankRows.of(
-                hiding.hidden(rows.table, self.hidden, self.seed, first_row), rows.real
-            )
+            places = step * MOST_BATCH_ROWS + self._loaders["train"].slots
+            return RankRows.of(hiding.hidden(rows.table, self.hidden, self.seed, places), rows.real)
 
         stream = map(hiding_ids, itertools.count(first_step), epochs()) if self.hidden else epochs()
         return _prefetched(map(self._batch, stream), self._note_wait)

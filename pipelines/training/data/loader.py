@@ -65,7 +65,8 @@ class Loader:
         self._bounds = [batch_size * lane // lanes for lane in range(lanes + 1)]
         # Row-wise sharding needs batches of one size, so the last ranks may repeat the last slot.
         share = -(-batch_size // size)
-        self._slots = np.arange(rank * share, (rank + 1) * share)
+        self._uncapped = np.arange(rank * share, (rank + 1) * share)
+        self.slots = np.minimum(self._uncapped, batch_size - 1)
 
     def read(
         self, seed: tuple[int, int] | None = None, start: int = 0, unread: Collection[str] = ()
@@ -75,7 +76,7 @@ class Loader:
         The columns `unread` are left out.
         """
         order = _Order(self.url, self.split, seed, unread)
-        slots = np.minimum(self._slots, self.batch_size - 1)
+        slots = self.slots
         in_last_step = self.split.rows - (self.steps - 1) * self.batch_size
         with ThreadPoolExecutor(READERS) as readers:
             mine = []
@@ -87,10 +88,12 @@ class Loader:
                         first + start * width, (self.steps - start) * width, readers
                     )
                     mine.append((low, _in_runs(lane, width)))
-            places, repeats = slots - mine[0][0], self._slots[-1] >= self.batch_size
+            places, repeats = slots - mine[0][0], self._uncapped[-1] >= self.batch_size
             joined = self._joined([lane for _, lane in mine], self.steps - start)
             for step, (block, first, rows) in enumerate(joined, start):
-                real = self._slots < (in_last_step if step == self.steps - 1 else self.batch_size)
+                real = self._uncapped < (
+                    in_last_step if step == self.steps - 1 else self.batch_size
+                )
                 if repeats:
                     yield RankRows.of(Run(block, first, rows).to_arrow().take(places), real)
                 else:
@@ -98,7 +101,7 @@ class Loader:
 
     def _joined(self, lanes: list[Iterator[list[Run]]], steps: int) -> Iterator[Run]:
         """The lanes' rows of each step."""
-        at_once = max(1, min(JOINED_ROWS, self.split.block_rows) // len(self._slots))
+        at_once = max(1, min(JOINED_ROWS, self.split.block_rows) // len(self.slots))
         for done in range(0, steps, at_once):
             count = min(at_once, steps - done)
             block = blocks.joined([run for lane in lanes * count for run in next(lane)])

@@ -1,0 +1,106 @@
+"""A training step of `criteo_1tb`'s model, with small tables: its waits, and its time.
+
+    torchrun --standalone --nproc-per-node=gpu benchmarks/step.py CONFIG [key=value ...]
+
+`small_criteo` writes the config. With no GPU, the ranks stand in for GPUs and nothing is timed.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import stand_in
+import torch
+from preprocess import IDS, criteo_shaped, write_log
+
+WARM_STEPS, WATCHED_STEPS, TIMED_STEPS = 3, 2, 30
+# Ranks tell each other how many ids are coming. That is read on the stream of the next batch's ids,
+# while this batch's work goes on.
+NOT_THE_CAUSE = re.compile(r"/torch/|/benchmarks/|warnings.py")
+NEXT_BATCH = {"start_sparse_data_dist", "wait_sparse_data_dist"}
+
+
+def small_criteo(folder: Path, rows: int, batch_size: int) -> Path:
+    """Its tables have 3 to 1,002 rows."""
+    tree = {
+        "base": "criteo_1tb",
+        "output": str(folder / "run"),
+        "data": {
+            "train": str(write_log(folder / "log.csv", rows, criteo_shaped)),
+            "separator": ",",
+        },
+        "features": {
+            name: {"max_size": [1000, 1, 40, 9, 300][at % 5]} for at, name in enumerate(IDS)
+        },
+        "dataset": {"url": str(folder / "dataset")},
+        "train": {"batch_size": batch_size},
+    }
+    (folder / "small.yaml").write_text(json.dumps(tree))
+    return folder / "small.yaml"
+
+
+@contextlib.contextmanager
+def noting_cuda_waits(note: Callable[[str], None]) -> Iterator[None]:
+    torch.cuda.set_sync_debug_mode("warn")
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = lambda message, *_: "synchroniz" in str(message) and note("a wait")
+        yield
+    torch.cuda.set_sync_debug_mode("default")
+
+
+def main() -> None:
+    has_gpu = torch.cuda.is_available()
+    if not has_gpu:
+        stand_in.become_gpus()
+    from xdeepfm.pipelines.artifacts.checkpoint import Progress
+    from xdeepfm.pipelines.config import load_config
+    from xdeepfm.pipelines.resume.datasets import open_dataset
+    from xdeepfm.pipelines.training import stages, start
+    from xdeepfm.pipelines.training.distributed.ranks import join_ranks
+
+    config, waits = load_config(sys.argv[1], sys.argv[2:]), set()
+
+    def note(what: str) -> None:
+        frames = [f for f in traceback.extract_stack() if not NOT_THE_CAUSE.search(f.filename)]
+        if not NEXT_BATCH & {frame.name for frame in frames}:
+            places = (f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames[-4:])
+            waits.add(f"{what} at {' > '.join(places)}")
+
+    with join_ranks(config.train) as ranks:
+        dataset = open_dataset(config)
+        model, batches = stages.build_model(config, dataset, ranks, Progress())
+        start.start_cold(model, dataset, config.seed)
+        stream = itertools.cycle(list(batches.training(0, batches.steps("train"))))
+
+        def steps(count: int) -> None:
+            for _ in range(count):
+                model.train_step(stream, rate=1)
+
+        steps(WARM_STEPS)
+        with (noting_cuda_waits if has_gpu else stand_in.noting_waits)(note):
+            steps(WATCHED_STEPS)
+        found = {"waits": sorted(set().union(*ranks.gather(waits))), "graphs": model.graphed}
+        found["upkeep"] = sorted({type(each.upkeep).__name__ for each in model.optimizer.tables})
+        if has_gpu:
+            torch.cuda.synchronize()
+            began = time.perf_counter()
+            steps(TIMED_STEPS)
+            torch.cuda.synchronize()
+            rows = TIMED_STEPS * batches.training_rows() * ranks.size
+            found["rows_per_second"] = round(rows / (time.perf_counter() - began))
+        if ranks.is_leader:
+            print(json.dumps(found), flush=True)
+        ranks.wait_for_slowest()
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
