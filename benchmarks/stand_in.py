@@ -72,6 +72,14 @@ def graphed(module: torch.nn.Module, examples: tuple, **_: object) -> Callable:
     return lambda *inputs: Replay.apply(*inputs, *parameters)
 
 
+def _stays_on_the_host(tensor: torch.Tensor) -> bool:
+    """Whether C++ code in the backward pass reads it, and would read no GPU's memory."""
+    if node := torch._C._current_autograd_node():
+        return "SplitLookupFunction_Dense_Op" in node.name()  # FBGEMM's kernel for the CPU
+    # DistributedDataParallel ends the pass by reading its map of used weights, kept on the host.
+    return torch._C._current_graph_task_id() != -1 and tensor.dtype == torch.int32
+
+
 @contextlib.contextmanager
 def noting_waits(note: Callable[[str], None]) -> Iterator[None]:
     """Calls `note` at each operation of this thread that would make the host wait for a GPU."""
@@ -96,7 +104,8 @@ def noting_waits(note: Callable[[str], None]) -> Iterator[None]:
                 and any(index is not None and index.dtype == torch.bool for index in args[1])
             )
             is_unsized = name == "repeat_interleave" and "output_size" not in kwargs
-            if name in WAITING_OPERATORS or is_masked or is_unsized:
+            waits = name in WAITING_OPERATORS or is_masked or is_unsized
+            if waits and not _stays_on_the_host(args[0]):
                 noted(name)
             return func(*args, **kwargs)
 

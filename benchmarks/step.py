@@ -22,10 +22,10 @@ import torch
 from preprocess import IDS, criteo_shaped, write_log
 
 WARM_STEPS, WATCHED_STEPS, TIMED_STEPS = 3, 2, 30
-# Ranks tell each other how many ids are coming. That is read on the stream of the next batch's ids,
-# while this batch's work goes on.
 NOT_THE_CAUSE = re.compile(r"/torch/|/benchmarks/|warnings.py")
-NEXT_BATCH = {"start_sparse_data_dist", "wait_sparse_data_dist"}
+# TorchRec reads how many ids a rank is sent, and how many each feature got. That waits for the ids'
+# own stream alone, while the GPU has a step's work to do.
+IDS_STREAM = {"start_sparse_data_dist", "wait_sparse_data_dist", "dist_init"}
 
 
 def small_criteo(folder: Path, rows: int, batch_size: int) -> Path:
@@ -70,7 +70,7 @@ def main() -> None:
 
     def note(what: str) -> None:
         frames = [f for f in traceback.extract_stack() if not NOT_THE_CAUSE.search(f.filename)]
-        if not NEXT_BATCH & {frame.name for frame in frames}:
+        if not IDS_STREAM & {frame.name for frame in frames}:
             places = (f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames[-4:])
             waits.add(f"{what} at {' > '.join(places)}")
 

@@ -8,7 +8,7 @@ import ctypes
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -79,7 +79,7 @@ class Packed:
         return pa.record_batch(columns)
 
 
-Block = Packed | pa.RecordBatch
+Block: TypeAlias = Packed | pa.RecordBatch
 
 
 class Run(NamedTuple):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +36,7 @@ def captured(network: Network, rows: int, in_bfloat16: bool) -> Outputs | None:
     names = [*network.groups, DENSE]
     try:
         with torch.autocast(device.type, torch.bfloat16, in_bfloat16, cache_enabled=False):
-            graphed = torch.cuda.make_graphed_callables(
+            graphed: Any = torch.cuda.make_graphed_callables(
                 _Positional(network, names), _example(network, rows, draw), allow_unused_input=True
             )
             inputs = _example(network, rows, draw)
