@@ -49,7 +49,7 @@ def fit(
             saver.raise_any_failure()
             own_loss = torch.stack(losses).double().sum().item()
             loss, stopping, overdue = ranks.sum(own_loss, stop_requested(), saver.is_overdue())
-            _require_finite(loss, f"The loss stopped being finite by step {step:,}")
+            _require_finite(loss, f"The loss stopped being finite by step {step:,}", saver)
             monitor.log_steps(len(losses), loss / batches.mean_weight, batches.take_wait())
             losses = []
 
@@ -58,7 +58,7 @@ def fit(
                 with _timed(progress, "validating"):
                     metrics = evaluate_split(model, batches, "valid", schedule.train.top_k)
                 problem = f"The validation loss is not finite at step {step:,}"
-                _require_finite(metrics["logloss"], problem)
+                _require_finite(metrics["logloss"], problem, saver)
                 schedule.record_validation(progress, metrics)
                 monitor.log_validation(metrics)
                 upcoming = itertools.islice(stream, schedule.steps_to_validation(step))
@@ -80,8 +80,9 @@ def fit(
     saver.wait_on_all_ranks()
 
 
-def _require_finite(loss: float, problem: str) -> None:
+def _require_finite(loss: float, problem: str, saver: CheckpointSaver) -> None:
     if not math.isfinite(loss):
+        saver.wait_on_all_ranks()  # a save that is under way is of sound weights
         raise JobError(f"{problem}. Lower the learning rates. Saved checkpoints are unharmed.")
 
 

@@ -172,7 +172,9 @@ def test_a_missing_java_gets_one_line(tmp_path):
 def test_the_wrong_fbgemm_gets_one_line(tmp_path, monkeypatch):
     for name in ("fbgemm_gpu", "fbgemm_gpu_cpu"):
         (tmp_path / f"{name}-1.8.0.dist-info").mkdir()
-        (tmp_path / f"{name}-1.8.0.dist-info/METADATA").write_text(f"Name: {name}\n")
+        (tmp_path / f"{name}-1.8.0.dist-info/METADATA").write_text(
+            f"Name: {name}\nVersion: 1.8.0\n"
+        )
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(
         JobError, match=r"has fbgemm-gpu and fbgemm-gpu-cpu. Run `make -B install DEVICE="

@@ -16,7 +16,7 @@ from xdeepfm.pipelines.features.hashing import hash_name
 from xdeepfm.pipelines.io import host
 from xdeepfm.pipelines.io.lock import Lock
 from xdeepfm.pipelines.training import saver
-from xdeepfm.pipelines.training.distributed import proposals
+from xdeepfm.pipelines.training.distributed import limits, proposals
 from xdeepfm.pipelines.training.distributed.sizing import Cluster, describe
 from xdeepfm.pipelines.training.optim import initial
 
@@ -25,6 +25,7 @@ def plan(*words, gpus=8):
     return describe(load_config("criteo_1tb", list(words)), Cluster(gpus, 8, 80e9, 2e12))
 
 
+BY_COLUMN = "train.sharding=column_wise", "train.deep.optimizer=adagrad"
 FFM = "model.name=ffm", "model.dim=54", *(f"features.C{n}.max_size=99" for n in range(1, 27))
 
 
@@ -33,7 +34,7 @@ FFM = "model.name=ffm", "model.dim=54", *(f"features.C{n}.max_size=99" for n in 
     [
         (FFM, r"2,052 wide on a GPU.*column_wise on 2 GPUs"),
         (["model.dim=1024"], "It does not fit. The tables"),
-        (["model.dim=1024", "train.sharding=column_wise"], "It does not fit. The tables"),
+        (["model.dim=1024", *BY_COLUMN], "It does not fit. The tables"),
         ([f"model.cin.layers={[4096] * 32}"], "It does not fit. The towers.*largest is cin"),
     ],
 )
@@ -50,12 +51,13 @@ def test_a_batch_that_fbgemm_cannot_number_is_refused():
 
 
 def test_a_wide_table_may_be_cut_by_column():
-    assert "column_wise" in plan(*FFM, "train.sharding=column_wise")
+    assert "column_wise" in plan(*FFM, *BY_COLUMN)
 
 
-def test_towers_that_cannot_fit_are_refused_before_they_are_made(train_here, tmp_path):
-    with pytest.raises(UserError, match=r"The towers.* take [\d,.]+ TB"):
-        train_here(tmp_path, f"model.cin.layers={[65536] * 32}")
+def test_towers_that_cannot_fit_are_refused_before_they_are_made(train_here, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "rank_bytes", lambda topology: 20e9)
+    with pytest.raises(UserError, match=r"The towers.* take [\d,.]+ GB"):
+        train_here(tmp_path, f"model.cin.layers={[4096] * 32}")
 
 
 def test_more_fields_bring_no_more_proposals(monkeypatch):

@@ -37,7 +37,11 @@ def test_the_dataset_is_sparks_byte_for_byte(spark, clicks, tmp_path, monkeypatc
     if case == "with a parent":
         sets = [
             FileSet(split, split, list_files([path], "a test", "csv"))
-            for split, path in (("train", clicks.test), ("valid", clicks.valid))
+            for split, path in (
+                ("train", clicks.test),
+                ("valid", clicks.valid),
+                ("test", clicks.train),
+            )
         ]
         options = {
             "sets": sets,

@@ -70,7 +70,8 @@ def _check_widths(tables: list[Json]) -> None:
             raise UserError(
                 f"The table of {table['table']} would be {width:,} wide on a GPU, and FBGEMM's "
                 f"CUDA kernels take at most {WIDEST:,}. Lower model.dim, or set "
-                f"train.sharding=column_wise on {needed} GPUs or more."
+                f"train.sharding=column_wise on {needed} GPUs or more, with a table optimizer "
+                "other than rowwise_adagrad."
             )
 
 
