@@ -38,17 +38,22 @@ def beside_first_release(folder: Path) -> list[Verdict]:
         training = ["torch.distributed.run", *ONE_RANK, __file__, version]
         for command in (["xdeepfm.jobs.cli", "preprocess"], training):
             run = [sys.executable, "-m", *command, *words]
-            subprocess.run(run, env=os.environ | env, check=True, capture_output=True)
+            subprocess.run(run, env=os.environ | env, check=True, stdout=subprocess.DEVNULL)
         counts[version] = count(own / "run/profile/rank-0.json")
     print(f"  {counts['first']:.0f} operations in the first release, and {counts['now']:.0f} now")
     return [verdict("Operations in a step", counts["now"] / counts["first"], most=0.5)]
+
+
+def _is_cpu_but_to_xdeepfm(tensor: torch.Tensor) -> bool:
+    asker = sys._getframe(1).f_globals["__name__"]
+    return tensor.device.type == "cpu" and not asker.startswith("xdeepfm")
 
 
 def _take_gpu_branches(version: str) -> None:
     if version == "first":
         from xdeepfm.model.cin import module
 
-        torch.Tensor.is_cpu = property(lambda tensor: False)
+        torch.Tensor.is_cpu = property(_is_cpu_but_to_xdeepfm)
         module.TILE_VALUES["cpu"] = module.TILE_VALUES["cuda"]
         return
     import stand_in
