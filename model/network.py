@@ -65,6 +65,10 @@ class Network(nn.Module):
         """The axes of the towers' weights that change when a field is added or removed."""
         return []
 
+    def field_readers(self) -> dict[str, View]:
+        """By attribute: each CIN or MLP that reads a view as it is. See scoring.py."""
+        return {}
+
     def choose(
         self,
         tower: Tower | None = None,

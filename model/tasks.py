@@ -41,6 +41,8 @@ def scores(outputs: Tensor, tasks: Sequence[TaskSpec], shift: float) -> Tensor:
         # The logit of sigmoid(first) * sigmoid(own), which no rounding takes to 0 or 1.
         return -torch.stack([-first, -own, -first - own]).logsumexp(0)
 
+    if not tasks:
+        return outputs + shift
     return torch.stack([score(at) for at in range(1 + len(tasks))], 1)
 
 

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-import pyarrow as pa
 import torch
 
 from xdeepfm.configs.errors import UserError
@@ -19,7 +18,7 @@ from xdeepfm.model.registry import network_class
 from xdeepfm.model.tasks import TaskSpec
 from xdeepfm.pipelines.artifacts.dataset import FieldInfo, StoredDataset, TaskInfo
 from xdeepfm.pipelines.artifacts.versions import Parent
-from xdeepfm.pipelines.features.bags import Bags, bags_of, joined, places_of
+from xdeepfm.pipelines.features.bags import Bags, Encoded, bags_of, joined, places_of
 from xdeepfm.pipelines.features.encoder import Encoder
 
 if TYPE_CHECKING:  # scoring imports this file, and reads no checkpoints
@@ -103,10 +102,10 @@ def lookup_names(layout: InputLayout) -> list[str]:
     return [*layout.bags, *itertools.chain(*places)]
 
 
-def group_lookups(rows: pa.RecordBatch, group: TableGroup) -> Bags:
-    """In the order of `group.lookups()`."""
+def group_lookups(rows: Encoded, group: TableGroup, fields: Sequence[Field] | None = None) -> Bags:
+    """In the order of `group.lookups(fields)`."""
     parts = []
-    for is_attended, members in itertools.groupby(group.fields, group.attends):
+    for is_attended, members in itertools.groupby(fields or group.fields, group.attends):
         if is_attended:
             parts += [places_of(rows, member.name, member.sequence) for member in members]
         else:

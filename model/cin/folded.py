@@ -73,17 +73,24 @@ def cheapest(weights: Sequence[Tensor], columns: int, kernels: Kernels) -> str:
     return min(costs, key=lambda order: costs[order])
 
 
+def polynomial(weights: Sequence[Tensor]) -> Tensor:
+    """The coefficients of two layers' cubic or of three layers' quartic, as quartic.py lays out."""
+    *lower, (top,) = weights
+    m, top = top.shape[1], symmetrise(torch.einsum("hk,hij->ikj", top, lower.pop()))
+    if lower:
+        return quartic.collect(symmetrise(lower[0]).T @ top, m)
+    return quartic.collect_cubic(top)
+
+
 def fold(weights: Sequence[Tensor], order: str, dtype: torch.dtype, kernels: Kernels) -> Evaluate:
     """Does the work that does not depend on the input. The result takes columns that end in 1."""
     *lower, (top,) = weights  # top is (H, m)
     m, quadratic = top.shape[1], kernels.quadratic
+    if kernel := kernels.polynomial(order):
+        return kernel(polynomial(weights).to(dtype), m)
     if order != "top":
         top = symmetrise(torch.einsum("hk,hij->ikj", top, lower.pop()))  # (H', pairs)
     first = symmetrise(lower[0]) if lower else None
-    if order == "cubic" and kernels.cubic:
-        return kernels.cubic(quartic.collect_cubic(top).to(dtype), m)
-    if first is not None and order == "quartic" and kernels.quartic:
-        return kernels.quartic(quartic.collect(first.T @ top, m).to(dtype), m)
     if first is not None and order == "top_two" and len(lower) == 1:
         both = torch.cat([first, top]).to(dtype)
         return lambda x: torch.mul(*quadratic(both, x).chunk(2)).sum(0)

@@ -22,6 +22,10 @@ class Kernels:
     rectified: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # bilinear, after a ReLU
     cubic: Callable[[Tensor, int], Evaluate] | None = None
 
+    def polynomial(self, order: str) -> Callable[[Tensor, int], Evaluate] | None:
+        """The kernel of an order that has a coefficient for each monomial."""
+        return {"cubic": self.cubic, "quartic": self.quartic}.get(order)
+
 
 TORCH = Kernels(products.quadratic, products.bilinear, quartic.quartic, 60, holds_products=True)
 

@@ -1,5 +1,6 @@
 """The CIN's parameters, and the choice of how to evaluate them."""
 
+import copy
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,6 +11,7 @@ from xdeepfm.configs.schema import Cin
 from xdeepfm.model import devices
 from xdeepfm.model.axes import FieldAxis, of_fields, of_no_field
 from xdeepfm.model.cin import compiled, fallback, folded, tiled
+from xdeepfm.model.cin.context import InContext
 from xdeepfm.model.cin.definition import Layer, outer_product_form, pooled_maps
 from xdeepfm.model.cin.kernels import TORCH, TRACEABLE, Evaluate, Kernels
 from xdeepfm.model.cin.products import pair_count
@@ -19,6 +21,7 @@ from xdeepfm.model.native.build import needs_plain_operators
 
 # Values held at once: about the size of a CPU's cache, and enough to fill a GPU.
 CPU_TILE_VALUES, GPU_TILE_VALUES = 2**21, 2**28
+SCORED_COLUMNS = 2**16  # so many that the cost of folding, which scoring pays once, counts little
 # A function of a tile of columns, the most values that it holds for a column, and its dtype.
 Prepared = tuple[Evaluate, int, torch.dtype]
 
@@ -106,10 +109,25 @@ class CIN(nn.Module):
     def freeze(self) -> None:
         """Folds once, for scoring. Later changes to the parameters have no effect."""
         with torch.no_grad():
-            self._frozen = self._prepare(self.layers(), 2**16, self.head.dtype, None)
+            self._frozen = self._prepare(self.layers(), SCORED_COLUMNS, self.head.dtype, None)
+
+    def in_context(self, is_shared: Sequence[bool], dim: int) -> "CIN":
+        """Of a frozen CIN: the same, but faster where those fields are alike in all the rows."""
+        if not (self._frozen and self._folds and any(is_shared)):
+            return self
+        (whole, height, dtype), twin = self._frozen, copy.copy(self)
+        with torch.no_grad():
+            weights, (kernels, _) = folded.chain(self.layers()), self._kernels(dtype)
+            if kernel := kernels.polynomial(folded.cheapest(weights, SCORED_COLUMNS, kernels)):
+                coefficients = folded.polynomial(weights).to(dtype)
+                twin._frozen = InContext(coefficients, kernel, whole, is_shared, dim), height, dtype
+        return twin
 
     def forward(self, x: Tensor, order: str | None = None) -> Tensor:
         """`order` names one of `folded.multiply_adds`; the default is the cheapest."""
+        if self._frozen and torch.is_inference_mode_enabled():  # so no derivative can be asked for
+            x = self._checked(x)
+            return self._sum_columns(self._frozen, x) + self._pooled_input(x, self.head)
         return self._logit(self._checked(x), self.head, order)
 
     def hidden(self, x: Tensor) -> Hidden:
@@ -147,12 +165,15 @@ class CIN(nn.Module):
 
         def fast(dtype: torch.dtype) -> Tensor:
             frozen = self._frozen if head is self.head else None
-            evaluate, height, dtype = frozen or self._prepare(layers, rows * dim, dtype, order)
-            fields = (pad(x, (0, 0, 0, 1), value=1) if self._folds else x).to(dtype)
-            logits = [evaluate(tiled.as_columns(tile)) for tile in _tiles(fields, height)]
-            return torch.cat(logits).view(rows, dim).sum(1, dtype=x.dtype)
+            return self._sum_columns(frozen or self._prepare(layers, rows * dim, dtype, order), x)
 
         return self._evaluate(fast, outer_product_form, x, layers) + self._pooled_input(x, head)
+
+    def _sum_columns(self, prepared: Prepared, x: Tensor) -> Tensor:
+        (evaluate, height, dtype), (rows, _, dim) = prepared, x.shape
+        fields = (pad(x, (0, 0, 0, 1), value=1) if self._folds else x).to(dtype)
+        logits = [evaluate(tiled.as_columns(tile)) for tile in _tiles(fields, height)]
+        return torch.cat(logits).view(rows, dim).sum(1, dtype=x.dtype)
 
     def _evaluate(
         self,

@@ -36,6 +36,13 @@ def multiply_adds(m: int) -> int:
     )
 
 
+def cells_of(monomials: Tensor, m: int) -> Tensor:
+    """Their places in C. The last axis has each one's four fields, or a cubic's three."""
+    *first, j, k, last = monomials.sort(-1).values.unbind(-1)
+    count, row = pair_count(m), j * (j + 1) // 2 + first[0] if first else j
+    return (row * count + count - (m - k) * (m - k + 1) // 2 + last - k).long()
+
+
 @functools.cache
 def _monomial_of_cell(m: int, device: torch.device) -> Tensor:
     """For each product of two pairs, its place in C."""
@@ -43,9 +50,7 @@ def _monomial_of_cell(m: int, device: torch.device) -> Tensor:
         pair = torch.triu_indices(m, m, device=device).T.int()
         count = len(pair)
         both = torch.cat([pair[:, None].expand(-1, count, -1), pair[None].expand(count, -1, -1)], 2)
-        i, j, k, last = both.sort(2).values.unbind(2)
-        right = count - (m - k) * (m - k + 1) // 2 + last - k
-        return ((j * (j + 1) // 2 + i) * count + right).flatten().long()
+        return cells_of(both, m).flatten()
 
 
 def collect(square: Tensor, m: int) -> Tensor:
@@ -60,8 +65,7 @@ def _cubic_monomial_of_cell(m: int, device: torch.device) -> Tensor:
         pair = torch.triu_indices(m, m, device=device).T.int()
         single = torch.arange(m, device=device, dtype=torch.int32)[:, None, None]
         both = torch.cat([single.expand(-1, len(pair), -1), pair.expand(m, -1, -1)], 2)
-        j, k, last = both.sort(2).values.long().unbind(2)
-        return (j * len(pair) + len(pair) - (m - k) * (m - k + 1) // 2 + last - k).flatten()
+        return cells_of(both, m).flatten()
 
 
 def collect_cubic(weights: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ def onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
     return _onednn_linear(a, dense.T, None)
 
 
-def _affine(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+def affine(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `matmul`, plus a bias. The zeros of `a` are skipped if it has enough of them."""
     if (product := sparse.product(a, b, bias, _DENSEST)) is not None:
         return product
@@ -74,14 +74,14 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _affine(x, weight.T, bias)
+        return affine(x, weight.T, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, Tensor | None]:
         x, weight = ctx.saved_tensors
         # For a second derivative, these products must be recorded too.
         plain = torch.is_grad_enabled() or needs_plain_operators([grad])
-        multiply: Callable[[Tensor, Tensor], Tensor] = torch.matmul if plain else _affine
+        multiply: Callable[[Tensor, Tensor], Tensor] = torch.matmul if plain else affine
         return (
             multiply(grad, weight) if ctx.needs_input_grad[0] else None,
             multiply(grad.T, x),
@@ -92,11 +92,13 @@ class _Linear(torch.autograd.Function):
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         plain = (
-            needs_plain_operators([input, self.weight])
+            torch.compiler.is_compiling()
+            or torch.jit.is_tracing()
+            or not _is_large(input, self.out_features)
+            or needs_plain_operators([input, self.weight])
             or torch.is_autocast_enabled("cpu")
             or input.dim() != 2
             or not input.dtype == self.weight.dtype == torch.float32
-            or not _is_large(input, self.out_features)
             or input.shape[1] != self.in_features  # for torch to say so
         )
         return super().forward(input) if plain else _Linear.apply(input, self.weight, self.bias)

@@ -29,6 +29,14 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "xdeepfm")
 
 
+def _after_fork() -> None:
+    global _BUILDING
+    _BUILDING = threading.Lock()  # the thread that held it is not in the child
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
 @functools.cache
 def library(name: str) -> ctypes.CDLL | None:
     """None if it cannot be built. A build is kept, under a name that says what it suits."""

@@ -3,7 +3,7 @@
 from xdeepfm.configs.schema import Model
 from xdeepfm.model.axes import FieldAxis
 from xdeepfm.model.cin.module import CIN
-from xdeepfm.model.fields import Inputs
+from xdeepfm.model.fields import Inputs, View
 from xdeepfm.model.heads import Towers
 from xdeepfm.model.network import Network
 
@@ -18,3 +18,6 @@ class CINAlone(Network):
 
     def field_axes(self) -> list[FieldAxis]:
         return self.cin.field_axes(self.cin_input.names)
+
+    def field_readers(self) -> dict[str, View]:
+        return {"cin": self.cin_input}

@@ -2,7 +2,7 @@
 
 from xdeepfm.configs.schema import Model
 from xdeepfm.model.axes import FieldAxis
-from xdeepfm.model.fields import Inputs
+from xdeepfm.model.fields import Inputs, View
 from xdeepfm.model.heads import Towers
 from xdeepfm.model.layers.mlp import MLP, input_axis
 from xdeepfm.model.network import Network
@@ -18,3 +18,6 @@ class DNN(Network):
 
     def field_axes(self) -> list[FieldAxis]:
         return [input_axis(self.dnn, self.dnn_input.labels())]
+
+    def field_readers(self) -> dict[str, View]:
+        return {"dnn": self.dnn_input}

@@ -3,7 +3,7 @@
 from xdeepfm.configs.schema import Model
 from xdeepfm.model.axes import FieldAxis
 from xdeepfm.model.cin.module import CIN
-from xdeepfm.model.fields import Inputs
+from xdeepfm.model.fields import Inputs, View
 from xdeepfm.model.heads import Towers
 from xdeepfm.model.layers.mlp import MLP, input_axis
 from xdeepfm.model.network import Network
@@ -29,3 +29,6 @@ class XDeepFM(Network):
             *self.cin.field_axes(self.cin_input.names),
             input_axis(self.dnn, self.dnn_input.labels()),
         ]
+
+    def field_readers(self) -> dict[str, View]:
+        return {"cin": self.cin_input, "dnn": self.dnn_input}

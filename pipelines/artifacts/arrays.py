@@ -16,6 +16,8 @@ from xdeepfm.pipelines.io.readers.records import Array
 
 _DTYPES: dict[str, np.dtype] = {
     "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "I8": np.dtype("i1"),
     "I32": np.dtype("<i4"),
     "I64": np.dtype("<i8"),
 }
@@ -37,6 +39,8 @@ class BlockedArray:
 def write_arrays(url: str, arrays: Mapping[str, BlockedArray]) -> int:
     """Returns the file's size."""
     names = {dtype: name for name, dtype in _DTYPES.items()}
+    # The widest types come first, so that each array starts at a multiple of its own size.
+    arrays = dict(sorted(arrays.items(), key=lambda item: -np.dtype(item[1].dtype).itemsize))
     header, end = {}, 0
     for name, array in arrays.items():
         dtype = np.dtype(array.dtype)

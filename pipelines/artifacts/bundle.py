@@ -43,6 +43,7 @@ class Bundle:
     files: dict[str, int] = field(default_factory=dict)  # sizes by name
     generation: int = 1
     task_infos: dict[str, TaskInfo] = field(default_factory=dict)
+    rounding: Json | None = None  # what smaller tables cost: see training/rounding.py
 
     @classmethod
     def read(cls, url: str) -> "Bundle | None":
@@ -53,6 +54,11 @@ class Bundle:
         content["lookups"] = LookupInfo(**content.get("lookups", {}))
         content["task_infos"] = read_task_infos(content)
         return cls(url, **content)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Differs between any two exports into one folder."""
+        return self.generation, self.source, self.files
 
     def write(self, arrays: Mapping[str, Mapping[str, BlockedArray]]) -> None:
         """Writes the arrays, by file name, beside any bundle that is there, and replaces it."""

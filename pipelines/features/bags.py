@@ -1,7 +1,8 @@
 """Encoded rows. A field holds a bag of ids, each with a weight, or a dense value, or both."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,51 @@ MISSING, UNKNOWN, FIRST_ID = 0, 1, 2  # the first rows of every table
 IDS, WEIGHTS, VALUE = "ids", "weights", "value"  # a field's columns are named `ids:NAME` and so on
 
 
+class Column(NamedTuple):
+    """One value a row or, with `lengths`, each row's list of them, end to end."""
+
+    values: Array
+    lengths: Array | None = None
+
+    def to_arrow(self) -> pa.Array:
+        if self.lengths is None:
+            return pa.array(self.values)
+        offsets = np.append(0, np.cumsum(self.lengths)).astype(np.int32)
+        return pa.ListArray.from_arrays(offsets, pa.array(self.values))
+
+
+@dataclass
+class EncodedRows:
+    """A shard's columns in NumPy. For a few rows, Arrow's arrays cost more to make than to use."""
+
+    columns: dict[str, Column]
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    @property
+    def column_names(self) -> Collection[str]:
+        return self.columns.keys()
+
+
+Encoded: TypeAlias = EncodedRows | pa.RecordBatch
+
+
+def as_arrow(rows: Encoded) -> pa.RecordBatch:
+    if isinstance(rows, EncodedRows):
+        return pa.record_batch({key: column.to_arrow() for key, column in rows.columns.items()})
+    return rows
+
+
+def column_of(rows: Encoded, key: str) -> Column:
+    if isinstance(rows, EncodedRows):
+        return rows.columns[key]
+    column = rows[key]
+    is_list = isinstance(column, pa.ListArray)
+    return Column(flat(column), np.diff(column.offsets.to_numpy()) if is_list else None)
+
+
 @dataclass
 class Bag:
     """One field's ids, row after row. By default a row has one id, of weight 1."""
@@ -20,14 +66,12 @@ class Bag:
     lengths: Array | None = None
     weights: Array | None = None
 
-    def columns(self, name: str) -> dict[str, pa.Array]:
-        columns = {f"{IDS}:{name}": pa.array(self.ids.astype(np.int32, copy=False))}
+    def columns(self, name: str) -> dict[str, Column]:
+        columns = {f"{IDS}:{name}": Column(self.ids.astype(np.int32, copy=False), self.lengths)}
         if self.weights is not None:
-            columns[f"{WEIGHTS}:{name}"] = pa.array(self.weights.astype(np.float32, copy=False))
-        if self.lengths is None:
-            return columns
-        offsets = np.append(0, np.cumsum(self.lengths)).astype(np.int32)
-        return {key: pa.ListArray.from_arrays(offsets, values) for key, values in columns.items()}
+            weights = self.weights.astype(np.float32, copy=False)
+            columns[f"{WEIGHTS}:{name}"] = Column(weights, self.lengths)
+        return columns
 
 
 @dataclass
@@ -68,33 +112,34 @@ def _items_of(offsets: Array, places: Array) -> tuple[pa.Array, pa.Array]:
     return pa.array(taken), pa.array(items)
 
 
-def bags_of(rows: pa.RecordBatch, fields: Sequence[str]) -> Bags:
+def bags_of(rows: Encoded, fields: Sequence[str]) -> Bags:
     """With no Python work per row."""
     if not fields:
         return Bags(
             np.zeros(0, np.int64), np.zeros(0, np.float32), np.zeros((0, len(rows)), np.int32)
         )
-    columns = dict(zip(rows.schema.names, rows.columns, strict=True))
-    ids = [flat(columns[f"{IDS}:{name}"]) for name in fields]
-    weights = np.ones(sum(map(len, ids)), np.float32)
+    keys, columns = set(rows.column_names), [column_of(rows, f"{IDS}:{name}") for name in fields]
+    ids = np.concatenate([column.values for column in columns], dtype=np.int64)
+    weights = np.ones(len(ids), np.float32)
     lengths = np.ones((len(fields), len(rows)), np.int32)
     start = 0
-    for at, name in enumerate(fields):
-        if isinstance(column := columns[f"{IDS}:{name}"], pa.ListArray):
-            lengths[at] = np.diff(column.offsets.to_numpy())
-        if f"{WEIGHTS}:{name}" in columns:
-            weights[start : start + len(ids[at])] = flat(columns[f"{WEIGHTS}:{name}"])
-        start += len(ids[at])
-    return Bags(np.concatenate(ids, dtype=np.int64), weights, lengths)
+    for at, (name, column) in enumerate(zip(fields, columns, strict=True)):
+        stop = start + len(column.values)
+        if column.lengths is not None:
+            lengths[at] = column.lengths
+        if f"{WEIGHTS}:{name}" in keys:
+            weights[start:stop] = column_of(rows, f"{WEIGHTS}:{name}").values
+        start = stop
+    return Bags(ids, weights, lengths)
 
 
-def places_of(rows: pa.RecordBatch, sequence: str, length: int) -> Bags:
+def places_of(rows: Encoded, sequence: str, length: int) -> Bags:
     """A bag for each of a history's places, with one id or none. The newest has the last place."""
-    column = rows[f"{IDS}:{sequence}"]
+    values, lengths = column_of(rows, f"{IDS}:{sequence}")
+    assert lengths is not None
     ages = np.arange(length, 0, -1)[:, None]
-    offsets = column.offsets.to_numpy()
-    filled = ages <= np.diff(offsets)  # (length, rows)
-    ids = column.values.to_numpy()[(offsets[1:] - ages)[filled]]
+    filled = ages <= lengths  # (length, rows)
+    ids = values[(np.cumsum(lengths) - ages)[filled]]
     return Bags(ids.astype(np.int64), np.ones(len(ids), np.float32), filled.astype(np.int32))
 
 
@@ -108,16 +153,15 @@ def joined(parts: Sequence[Bags]) -> Bags:
     )
 
 
-def dense_values(rows: pa.RecordBatch, widths: Mapping[str, int]) -> Array:
+def dense_values(rows: Encoded, widths: Mapping[str, int]) -> Array:
     """(rows, the sum of the fields' widths). A missing vector is zeros."""
     values = np.zeros((len(rows), sum(widths.values())), np.float32)
     start = 0
     for name, width in widths.items():
-        column = rows[f"{VALUE}:{name}"]
-        if isinstance(column, pa.ListArray):
-            present = np.diff(column.offsets.to_numpy()) > 0
-            values[present, start : start + width] = flat(column).reshape(-1, width)
+        numbers, lengths = column_of(rows, f"{VALUE}:{name}")
+        if lengths is None:
+            values[:, start] = numbers
         else:
-            values[:, start] = column.to_numpy()
+            values[lengths > 0, start : start + width] = numbers.reshape(-1, width)
         start += width
     return values

@@ -1,5 +1,7 @@
 """Cells of any Arrow type as text, and as lists of text."""
 
+import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +14,11 @@ from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines.io.readers.conversion import bytes_as_text, without_extension
 from xdeepfm.pipelines.io.readers.records import Array, Problems
 
+# A call to Arrow costs as much as Python's work on this many cells, and one that compiles a pattern
+# far more. So for a request's few cells, Python first checks whether there is anything to do.
+FEW = 32
+_STRING = pa.string()
+
 
 @dataclass(frozen=True)
 class Source:
@@ -23,7 +30,7 @@ class Source:
     rows: Array | None = None  # the row of each cell, if cells are the entries of lists
 
     def reject(self, cells: Array, reason: str | Callable[[int], str]) -> None:
-        for cell in np.flatnonzero(cells).tolist():
+        for cell in cells.nonzero()[0].tolist():
             text = reason if isinstance(reason, str) else reason(cell)
             self.problems.add(
                 [cell if self.rows is None else self.rows[cell]], f"column {self.name!r}: {text}"
@@ -38,7 +45,9 @@ class Text:
     index: Array  # into `values`, or -1 for a missing cell
 
     def spread(self, per_value: Array, missing: object) -> Array:
-        return np.append(per_value, np.array(missing, per_value.dtype))[self.index]
+        padded = np.empty(len(per_value) + 1, per_value.dtype)
+        padded[:-1], padded[-1] = per_value, missing
+        return padded[self.index]
 
     def at(self, cell: int) -> str:
         return self.values[self.index[cell]].as_py()[:60]
@@ -55,11 +64,18 @@ class Lists:
         return cls(pa.array([], pa.string()), np.zeros(rows, np.int64))
 
     def rows(self) -> Array:
-        return np.repeat(np.arange(len(self.lengths)), self.lengths)
+        return np.arange(len(self.lengths)).repeat(self.lengths)
 
 
 def flags(array: pa.Array) -> Array:
     return (array.fill_null(False) if array.null_count else array).to_numpy(zero_copy_only=False)
+
+
+def may_match(values: pa.Array, pattern: str) -> bool:
+    """False if the values are few, and none matches a pattern that both `re` and Arrow can read."""
+    if len(values) > FEW:
+        return True
+    return any(value and re.search(pattern, value) for value in values.to_pylist())
 
 
 def _indices(coded: pa.DictionaryArray) -> Array:
@@ -69,6 +85,8 @@ def _indices(coded: pa.DictionaryArray) -> Array:
 
 def as_strings(column: pa.Array, name: str) -> pa.Array:
     """7, 7.0 and "7" are one id: a column's type often differs from one file to the next."""
+    if pa.types.is_string(column.type):
+        return column
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     column = without_extension(column)
@@ -95,6 +113,8 @@ def as_strings(column: pa.Array, name: str) -> pa.Array:
 
 def to_text(column: pa.Array, name: str, missing: Sequence[str] = ()) -> Text:
     """Trims space. Cells that are null, empty or in `missing` are missing."""
+    if len(column) <= FEW and (text := _untrimmed_text(column, missing)):
+        return text
     coded = as_strings(column, name).dictionary_encode()
     index = _indices(coded)
     values = pc.utf8_trim_whitespace(coded.dictionary)
@@ -110,8 +130,29 @@ def to_text(column: pa.Array, name: str, missing: Sequence[str] = ()) -> Text:
     return Text(recoded.dictionary, np.append(_indices(recoded), -1)[index])
 
 
+def _untrimmed_text(column: pa.Array, missing: Sequence[str]) -> Text | None:
+    """Of whole numbers, or of text that has no space to trim."""
+    if column.type == _STRING:
+        cells = column.to_pylist()
+        if any(cell and cell != cell.strip() for cell in cells):
+            return None
+    elif pa.types.is_integer(column.type):
+        cells = [None if cell is None else str(cell) for cell in column.to_pylist()]
+    else:
+        return None
+    return _coded([cell if cell and cell not in missing else None for cell in cells])
+
+
+def _coded(cells: Sequence[str | None]) -> Text:
+    places: dict[str, int] = {}
+    index = [-1 if cell is None else places.setdefault(cell, len(places)) for cell in cells]
+    return Text(pa.array(list(places), _STRING), np.array(index, np.int32))
+
+
 def whole_numbers(numbers: Array) -> Text:
     """NaN is missing."""
+    if len(numbers) <= FEW:
+        return _coded([None if math.isnan(each) else str(int(each)) for each in numbers.tolist()])
     integers = pa.array(np.nan_to_num(numbers).astype(np.int64), mask=np.isnan(numbers))
     coded = integers.dictionary_encode()
     return Text(coded.dictionary.cast(pa.string()), _indices(coded))
@@ -153,7 +194,11 @@ def to_lists(column: pa.Array) -> Lists:
         return merge_lists(to_lists(column.field(0)), singles)
     if pa.types.is_map(column.type):
         column = column.cast(pa.list_(pa.struct([column.type.key_field, column.type.item_field])))
-    lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+    if isinstance(column, pa.ListArray) and not column.null_count:
+        offsets = column.offsets.to_numpy()
+        lengths = offsets[1:] - offsets[:-1]
+    else:
+        lengths = pc.list_value_length(column).fill_null(0).to_numpy()
     items = column.flatten()
     if pa.types.is_struct(items.type) and items.type.num_fields == 2:
         values, weights = items.flatten()

@@ -1,6 +1,7 @@
 """Raw columns to the columns that a model reads. Each feature's work is done by its kind."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ from xdeepfm.configs.checks import require, require_choice, require_defaults
 from xdeepfm.configs.schema import Data, Feature, Task
 from xdeepfm.configs.tasks import label_columns
 from xdeepfm.pipelines.artifacts.dataset import settled_features
-from xdeepfm.pipelines.features.bags import UNKNOWN
+from xdeepfm.pipelines.features.bags import UNKNOWN, Column
 from xdeepfm.pipelines.features.cells import Source
+from xdeepfm.pipelines.features.ids import IdFinder
 from xdeepfm.pipelines.features.kinds import KINDS
 from xdeepfm.pipelines.features.kinds.base import MAX_VALUES, Kind, Learned, Parsed
 from xdeepfm.pipelines.io.readers.records import Array, Records
@@ -114,38 +116,54 @@ class Encoder:
         self, parsed: Mapping[str, Parsed], learned: Learned, names: Names = None
     ) -> dict[str, pa.Array]:
         """The columns that shards store, in the order of the features."""
-        by_kind: dict[Kind, list[str]] = {}
-        for name in self._chosen(names):
-            by_kind.setdefault(self.kinds[name], []).append(name)
-        columns: dict[str, pa.Array] = {}
-        for kind, own in by_kind.items():
-            columns |= kind.encode(own, parsed, learned)
+        columns = self.encode_in_numpy(parsed, learned, names)
         declared = [
             f"{column}:{name}"
             for name in self._chosen(names)
             for column in self.kinds[name].stored_columns(name)
         ]
         assert len(declared) == len(columns)
-        return {column: columns[column] for column in declared}
+        return {key: columns[key].to_arrow() for key in declared}
+
+    def encode_in_numpy(
+        self, parsed: Mapping[str, Parsed], learned: Learned, names: Names = None
+    ) -> dict[str, Column]:
+        by_kind: dict[Kind, list[str]] = {}
+        texts = {}
+        for name in self._chosen(names):
+            by_kind.setdefault(self.kinds[name], []).append(name)
+            if name in parsed and (text := parsed[name].text):
+                texts[name] = text
+        ids, columns = self._id_finder.find(texts, learned), {}
+        for kind, own in by_kind.items():
+            columns |= kind.encode(own, parsed, learned, ids)
+        return columns
+
+    @functools.cached_property
+    def _id_finder(self) -> IdFinder:
+        return IdFinder(self.kinds)
+
+    @functools.cached_property
+    def _all_raw_columns(self) -> dict[str, str]:
+        kinds = self.kinds.items()
+        return {name: column for name, kind in kinds if (column := kind.raw_column(name))}
 
     def _chosen(self, names: Names) -> Sequence[str]:
         return list(self.features) if names is None else names
 
     def _raw_columns(self, names: Names) -> dict[str, str]:
         """By feature: the columns of these features, or of those that they are made from."""
-        parts = {part for name in self._chosen(names) for part in self.kinds[name].parts(name)}
-        return {
-            name: column
-            for name, kind in self.kinds.items()
-            if name in parts and (column := kind.raw_column(name))
-        }
+        if names is None:
+            return self._all_raw_columns
+        parts = {part for name in names for part in self.kinds[name].parts(name)}
+        return {name: column for name, column in self._all_raw_columns.items() if name in parts}
 
 
 def search(keys: Array, ids: Array, wanted: Array) -> Array:
     """A `Lookup` in sorted keys."""
     if not len(keys):
         return np.full(len(wanted), UNKNOWN)
-    order = np.argsort(wanted)  # searching in order stays in cache, and in the mapped pages
+    order = wanted.argsort()  # searching in order stays in cache, and in the mapped pages
     at = np.empty(len(wanted), np.int64)
-    at[order] = np.minimum(np.searchsorted(keys, wanted[order]), len(keys) - 1)
+    at[order] = np.minimum(keys.searchsorted(wanted[order]), len(keys) - 1)
     return np.where(keys[at] == wanted, ids[at], UNKNOWN)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from xdeepfm.pipelines.features.cells import Source, flags, single, to_text
+from xdeepfm.pipelines.features.cells import FEW, Source, flags, single, to_text
 from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.io.readers.text_types import NOT_AVAILABLE
 
@@ -64,27 +64,26 @@ def to_numbers(column: pa.Array, source: Source) -> Array:
     column, weights = single(column, source)
     column = column if weights is None else weights
     if pa.types.is_integer(column.type) or pa.types.is_float64(column.type):
-        numbers = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        numbers = column.to_numpy(zero_copy_only=False).astype(np.float64, copy=False)
     else:  # a float32 goes through its shortest text, so that 0.1 is the same in any file
         numbers = _from_text(column, source)
     for spelling in source.data.missing:
         with contextlib.suppress(ValueError):
             numbers = np.where(numbers == float(spelling), np.nan, numbers)
-    return np.where(np.isfinite(numbers), np.clip(numbers, -LARGEST, LARGEST), np.nan)
+    return np.where(np.isfinite(numbers), numbers.clip(-LARGEST, LARGEST), np.nan)
 
 
 def _from_text(column: pa.Array, source: Source) -> Array:
     text = to_text(column, source.name, source.data.missing)
     decimal = source.data.decimal if pa.types.is_string(column.type) else "."
-    plain = flags(
-        pc.match_substring_regex(text.values, r"^-?[0-9]+$" if decimal == "," else _PLAIN)
-    )
     values = np.full(len(text.values), np.nan)
-    values[plain] = text.values.filter(plain).cast(pa.float64()).to_numpy()
+    places, others = np.arange(len(values)), text.values
+    if len(values) > FEW:  # Arrow reads the plain ones faster
+        plain = flags(pc.match_substring_regex(others, r"^-?[0-9]+$" if decimal == "," else _PLAIN))
+        values[plain] = others.filter(plain).cast(pa.float64()).to_numpy()
+        places, others = places[~plain], others.filter(~plain)
     reasons = {}
-    for at, spelling in zip(
-        np.flatnonzero(~plain), text.values.filter(~plain).to_pylist(), strict=True
-    ):
+    for at, spelling in zip(places, others.to_pylist(), strict=True):
         try:
             values[at] = parse_number(spelling, decimal)
         except ValueError as error:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from xdeepfm.pipelines.features.cells import Lists, Source, flags, merge_lists, to_lists
+from xdeepfm.pipelines.features.cells import Lists, Source, flags, may_match, merge_lists, to_lists
 from xdeepfm.pipelines.io.readers.records import Array
 
 Entry = tuple[str | None, str | None]  # a value, and its weight if it has one
@@ -35,6 +35,8 @@ def printed_lists(cells: pa.Array, source: Source, separator: str) -> tuple[List
 
     Other cells get no entries.
     """
+    if not may_match(cells, _MAY_BE_PRINTED):
+        return None
     candidates = flags(pc.match_substring_regex(cells, _MAY_BE_PRINTED))
     if not candidates.any():
         return None

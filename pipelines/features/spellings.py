@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from xdeepfm.pipelines.features.cells import Text, as_strings, flags
+from xdeepfm.pipelines.features.cells import Text, as_strings, flags, may_match
 from xdeepfm.pipelines.io.readers.records import Array
 
 # `NA` is not among these, since it is as often a code.
@@ -30,7 +30,7 @@ _WRAPPED = r"\[[^\[\]{},]+\]|\{[^\[\]{},]+\}|b'[^'\\]*'"  # a list of one, or Py
 _RARE = "|".join([_TIME, _UUID, _WRAPPED, *map(re.escape, _WORDS)])
 _ANY = f"^(?:{_TRAILING_ZEROS}|{_EXPONENT}|{_RARE})$"
 _LOOKS_ALIKE = r"[\p{M}\x{1161}-\x{11c2}\x{a0}\x1b]|\x00$"  # marks, and Hangul in parts
-_SIGNS = [character.encode() for character in ".-+[{'nNTF"]  # each spelling above has one of these
+_SIGNS = re.compile(rb"[-.+[{'nNTF]")  # each spelling above has one of these
 
 # Tried at scoring. They cannot be merged beforehand, since `f` and `0` mean other things too.
 _OTHER_TRUTHS = (
@@ -44,7 +44,7 @@ def plain(values: pa.Array) -> pa.Array:
     content = b"" if not len(values) else values.buffers()[2].to_pybytes()
     if not content.isascii() or b"\0" in content or b"\x1b" in content:
         values = _as_it_looks(values)
-    if not any(sign in content for sign in _SIGNS):
+    if not (_SIGNS.search(content) and may_match(values, _ANY)):
         return values
     odd = pc.match_substring_regex(values, _ANY)
     if not odd.true_count:

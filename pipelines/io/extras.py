@@ -13,6 +13,8 @@ FBGEMM_GENERATIONS = (8, 9, 10)  # of NVIDIA's compute capability
 _EXTRAS = {"pyspark": "spark", "deltalake": "delta", "torch": "score, cpu or cuda"}
 _EXTRAS |= dict.fromkeys(["pandas", "distutils"], "spark or cluster")
 _EXTRAS |= dict.fromkeys(["onnx", "onnxruntime", "onnxscript"], "onnx")
+_EXTRAS |= dict.fromkeys(["prometheus_client", "starlette", "uvicorn"], "serve")
+_EXTRAS["mlflow"] = "mlflow"
 
 
 @contextlib.contextmanager

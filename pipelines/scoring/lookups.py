@@ -43,7 +43,7 @@ REMOTE_SECONDS = 10  # between looks at a manifest that is not on a local disk
 
 
 @dataclass
-class _Opened:
+class OpenedLookups:
     stored: StoredLookups
     timelines: dict[str, pa.RecordBatch]  # by file
     has_warned: bool = False
@@ -56,10 +56,19 @@ class ModelLookups:
         """Retraining gives its own lookups, which have the day that it is judging."""
         self.plan, self.data = LookupPlan(data, bundle.lookups.joined), data
         self._bundle, self._draft = bundle, draft
-        self._opened: _Opened | None = None
+        self._opened: OpenedLookups | None = None
         self._seen: object = None  # the manifest's details
         self._next_look = 0.0
         self._warnings: dict[str, str] = {}
+
+    @property
+    def opened(self) -> OpenedLookups | None:
+        return self._opened
+
+    def open(self) -> None:
+        """Before any row needs them."""
+        if self.plan.lookups and self._opened is None:
+            self._open()
 
     def take_warnings(self) -> dict[str, str]:
         """Those since the last call, by cause."""
@@ -86,12 +95,14 @@ class ModelLookups:
         data: Data,
         columns: Iterable[str],
         absent: Callable[[str], UserError],
+        opened: OpenedLookups | None = None,
     ) -> Records:
         """A copy with those of these columns that lookups give. A row's own value stays.
 
-        `absent` makes the error for a key that is needed, and that the rows lack.
+        `absent` makes the error for a key that is needed, and that the rows lack. With
+        `opened`, several calls use the same lookups, even if another thread has followed since.
         """
-        records, opened = with_own_columns(records), self._opened
+        records, opened = with_own_columns(records), opened or self._opened
         cells, clock = Cells(records, data), now()
         for lookup, lacking in self._needed(records, data, set(columns)):
             for name in lookup.keys:
@@ -138,7 +149,7 @@ class ModelLookups:
                 needed.append((lookup, lacking))
         return needed[::-1]
 
-    def _open(self) -> _Opened:
+    def _open(self) -> OpenedLookups:
         earlier = self._opened.timelines if self._opened else {}
         stored = self._find()
         while True:
@@ -154,7 +165,7 @@ class ModelLookups:
                 if stored == tried:  # or else a refresh replaced them just now
                     raise
                 continue
-            opened = _Opened(stored, timelines)
+            opened = OpenedLookups(stored, timelines)
             for lookup in self.plan.lookups:
                 self._entry(opened, lookup)
             self._opened = opened
@@ -176,7 +187,7 @@ class ModelLookups:
             f"{folder_in(run)}. Copy that folder with the model, or run `xdeepfm refresh`."
         )
 
-    def _entry(self, opened: _Opened, lookup: Lookup) -> Entry:
+    def _entry(self, opened: OpenedLookups, lookup: Lookup) -> Entry:
         entry = opened.stored.entries.get(lookup.fingerprint)
         if entry is None or not (
             isinstance(lookup, Aggregation) or set(lookup.outputs) <= set(entry.columns)
@@ -188,7 +199,7 @@ class ModelLookups:
         return entry
 
     def _watch(
-        self, opened: _Opened, lookup: Lookup, entry: Entry, times: Array, clock: int
+        self, opened: OpenedLookups, lookup: Lookup, entry: Entry, times: Array, clock: int
     ) -> None:
         """A side table is as old as its last reading, and goes stale only with `data.refresh`."""
         if isinstance(lookup, Aggregation):

@@ -8,7 +8,6 @@ import tempfile
 import warnings
 
 import numpy as np
-import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
@@ -17,10 +16,12 @@ from xdeepfm.configs.tasks import PROBABILITY
 from xdeepfm.model.cin.kernels import TRACEABLE
 from xdeepfm.model.fields import DENSE, Field, InputLayout
 from xdeepfm.model.tasks import scores
-from xdeepfm.pipelines.features.bags import IDS, WEIGHTS, bags_of, dense_values
+from xdeepfm.pipelines.artifacts.tables import StoredTable
+from xdeepfm.pipelines.features.bags import IDS, WEIGHTS, Encoded, as_arrow, bags_of, dense_values
 from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.readers.records import Array
-from xdeepfm.pipelines.scoring.predictor import BATCH_ROWS, Allowed, OpenBundle, Predictor
+from xdeepfm.pipelines.pooling import BATCH_ROWS, first_rows
+from xdeepfm.pipelines.scoring.predictor import Allowed, OpenBundle, Predictor
 
 log = logging.getLogger(__name__)
 INLINE_BYTES = 2**30  # protobuf cannot hold 2 GB, so larger weights get a file of their own
@@ -28,13 +29,13 @@ SEQUENCE = "sequence"
 ABOUT = "xdeepfm"  # the key of our metadata in a graph
 
 
-def inputs(model: OpenBundle, rows: pa.RecordBatch) -> dict[str, Array]:
+def inputs(model: OpenBundle, rows: Encoded) -> dict[str, Array]:
     """`ids:NAME` and `weights:NAME` are (rows, longest bag), padded with weights of 0.
 
     `sequence:NAME` is (rows, places), and is padded at the start.
     """
     if model.forest:
-        rows = model.forest.leaves(rows)
+        rows = model.forest.leaves(as_arrow(rows))
     feed, layout = {}, model.layout
     for name in layout.bags:
         bags = bags_of(rows, [name])
@@ -74,9 +75,9 @@ class OnnxPredictor(OpenBundle):
             )
         self.layout = InputLayout(**about["layout"])
 
-    def predictions(self, rows: pa.RecordBatch) -> dict[str, Array]:
-        starts = range(0, len(rows), BATCH_ROWS)
-        feeds = (inputs(self, rows.slice(start, BATCH_ROWS)) for start in starts)
+    def predictions(self, rows: Encoded) -> dict[str, Array]:
+        whole, starts = as_arrow(rows), range(0, len(rows), BATCH_ROWS)
+        feeds = (inputs(self, whole.slice(start, BATCH_ROWS)) for start in starts)
         values = np.concatenate([self._session.run(None, feed) for feed in feeds], 1, dtype=float)
         return dict(zip([PROBABILITY, *self.config.tasks], values, strict=True))
 
@@ -85,16 +86,21 @@ class _Graph(nn.Module):
     def __init__(self, model: Predictor, names: list[str]) -> None:
         super().__init__()
         self.network, self.names, self.shift = model.network, names, model.shift
-        self.first_rows = model.first_rows
-        for group, table in model.tables.items():
-            self.register_buffer(group, torch.from_numpy(table))
+        self.first_rows = {name: first_rows(group) for name, group in self.network.groups.items()}
+        for group in self.network.groups:
+            table = StoredTable.among(model.tables, group)
+            scales = None if table.scales is None else torch.from_numpy(table.scales[:, None])
+            self.register_buffer(group, torch.from_numpy(table.values))
+            self.register_buffer(f"{group}_scales", scales)
 
     def _look_up(self, group: str, field: Field, feed: dict[str, Tensor]) -> Tensor:
         """(B, the field's lookups, width)"""
         is_attended = self.network.groups[group].attends(field)
         ids = feed[f"{SEQUENCE if is_attended else IDS}:{field.name}"]
         first_row = int(self.first_rows[group][field.name])
-        vectors = nn.functional.embedding(ids + first_row, self.get_buffer(group))
+        vectors = nn.functional.embedding(ids + first_row, self.get_buffer(group)).float()
+        if (scales := getattr(self, f"{group}_scales")) is not None:
+            vectors = vectors * nn.functional.embedding(ids + first_row, scales)
         if is_attended:
             return vectors
         return (vectors * feed[f"{WEIGHTS}:{field.name}"].unsqueeze(2)).sum(1, keepdim=True)

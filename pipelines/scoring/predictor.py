@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import logging
 import math
+import os
 import sys
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
@@ -18,12 +20,17 @@ from xdeepfm.configs.schema import Config, Data
 from xdeepfm.configs.tasks import PROBABILITY
 from xdeepfm.model.cin.kernels import Kernels
 from xdeepfm.model.cin.module import CIN
-from xdeepfm.model.fields import DENSE, InputLayout, TableGroup
+from xdeepfm.model.fields import InputLayout, Inputs
+from xdeepfm.model.layers.gemm import Linear
+from xdeepfm.model.native import build
+from xdeepfm.model.network import Network
+from xdeepfm.model.scoring import freeze, in_context
 from xdeepfm.model.tasks import scores
 from xdeepfm.pipelines.artifacts.bundle import NETWORK, TABLES, VOCABULARY, Bundle, find_bundle
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
+from xdeepfm.pipelines.artifacts.tables import StoredTable
 from xdeepfm.pipelines.evaluation.metrics import sigmoid
-from xdeepfm.pipelines.features.bags import dense_values
+from xdeepfm.pipelines.features.bags import Encoded, EncodedRows, as_arrow
 from xdeepfm.pipelines.features.encoder import Encoder, Names, search
 from xdeepfm.pipelines.features.forest import Forest
 from xdeepfm.pipelines.features.kinds.base import Counts, Learned
@@ -31,11 +38,12 @@ from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.readers.records import Array, Records, Wanted
 from xdeepfm.pipelines.io.storage import DamagedError
 from xdeepfm.pipelines.lookups.plan import LookupPlan
-from xdeepfm.pipelines.networks import build_network, group_lookups, task_specs
+from xdeepfm.pipelines.networks import build_network, task_specs
+from xdeepfm.pipelines.pooling import BATCH_ROWS, Pooling
 from xdeepfm.pipelines.scoring.lookups import ModelLookups
 
-BATCH_VALUES = 2**21  # of pooled vectors
-BATCH_ROWS = 4096
+log = logging.getLogger(__name__)
+MOST_CONTEXTS = 8  # sets of context features for which a network is kept ready
 Allowed = Collection[str | type]  # users' own models that may be run, as classes or by name
 
 
@@ -129,9 +137,18 @@ class OpenBundle:
         counts, self.counts = self.counts, {name: Counts() for name in self.counts}
         return counts
 
-    def predictions(self, rows: pa.RecordBatch) -> dict[str, Array]:
+    def predictions(self, rows: Encoded) -> dict[str, Array]:
         """`probability`, and each other task's probability or number."""
         raise NotImplementedError
+
+    def predictions_in_context(
+        self, rows: EncodedRows, context: EncodedRows, shared: frozenset[str]
+    ) -> dict[str, Array]:
+        """The features in `shared` are those of the context's one row, and `rows` has the rest."""
+        repeated = as_arrow(context).take(np.zeros(len(rows), np.int64))
+        for key, column in rows.columns.items():
+            repeated = repeated.append_column(key, column.to_arrow())
+        return self.predictions(repeated)
 
 
 class Predictor(OpenBundle):
@@ -146,7 +163,6 @@ class Predictor(OpenBundle):
         refuse_unnamed_class(self.bundle, allow)
         config, tasks = self.config, task_specs(self.config, self.bundle.task_infos)
         self.network = build_network(config.model, config.features, self.bundle.fields, 0, tasks)
-        self.network.eval()
         weights = {name: torch.tensor(values) for name, values in self.arrays[NETWORK].items()}
         try:
             self.network.load_state_dict(weights)
@@ -155,60 +171,83 @@ class Predictor(OpenBundle):
                 f"The weights at {self.bundle.url} do not fit {config.model.name} as it is now. "
                 f"Use the code that it was trained with. {' '.join(str(error).split())[:300]}"
             ) from None
-        for module in self.network.modules():
-            if isinstance(module, CIN):
-                module.kernels = kernels
-                module.freeze()
+        freeze(self.network, kernels)
+        _prepare_process(self.network, kernels)
         self.layout, self.tables = self.network.input_layout(), self.arrays[TABLES]
-        self.first_rows = {name: _first_rows(group) for name, group in self.network.groups.items()}
+        self._rows_of = {
+            name: StoredTable.among(self.tables, name).rows for name in self.network.groups
+        }
+        self._pooling = Pooling(self.network, self._rows_of)
+        self._for_context = functools.lru_cache(MOST_CONTEXTS)(self._prepare_context)
         self.shift = math.log(config.data.keep_negatives)  # undoes the down-sampling
 
-    def predictions(self, rows: pa.RecordBatch) -> dict[str, Array]:
-        main, *others = self.scores(rows).T
-        found = {PROBABILITY: sigmoid(main)}
-        for task, own in zip(self.network.tasks, others, strict=True):
-            found[task.name] = sigmoid(own) if task.is_binary else own.astype(np.float64)
-        return found
+    def predictions(self, rows: Encoded) -> dict[str, Array]:
+        return self._named(self.scores(rows))
 
-    def logits(self, rows: pa.RecordBatch) -> Array:
+    def predictions_in_context(
+        self, rows: EncodedRows, context: EncodedRows, shared: frozenset[str]
+    ) -> dict[str, Array]:
+        if self.forest or not rows.columns:
+            return super().predictions_in_context(rows, context, shared)
+        network, pooling = self._for_context(shared)
+        return self._named(self._scores(network, pooling.batches(rows, context)))
+
+    def logits(self, rows: Encoded) -> Array:
         """Of the main task."""
         return self.scores(rows)[:, 0]
 
-    @torch.inference_mode()
-    def scores(self, rows: pa.RecordBatch) -> Array:
+    def scores(self, rows: Encoded) -> Array:
         """(B, T), as model/tasks.py gives them."""
-        none = torch.zeros(0, len(self.network.bias))
-        outputs = torch.cat([none, *map(self.network.outputs, self.batches(rows))])
-        return scores(outputs, self.network.tasks, self.shift).numpy()
+        return self._scores(self.network, self.batches(rows))
 
-    def batches(self, rows: pa.RecordBatch) -> Iterator[dict[str, Tensor]]:
+    def batches(self, rows: Encoded) -> Iterator[dict[str, Tensor]]:
         """The network's inputs for encoded rows."""
-        width = sum(group.width * len(group.lookups()) for group in self.network.groups.values())
-        step = max(1, min(BATCH_ROWS, BATCH_VALUES // max(1, width)))
-        return (self._inputs(rows.slice(start, step)) for start in range(0, len(rows), step))
+        if not self.forest:
+            return self._pooling.batches(rows)
+        whole, leaves = as_arrow(rows), self.forest.leaves
+        parts = (whole.slice(start, BATCH_ROWS) for start in range(0, len(whole), BATCH_ROWS))
+        return (inputs for part in parts for inputs in self._pooling.batches(leaves(part)))
 
-    def _inputs(self, rows: pa.RecordBatch) -> dict[str, Tensor]:
-        if self.forest:
-            rows = self.forest.leaves(rows)
-        inputs = {DENSE: torch.from_numpy(dense_values(rows, self.layout.dense_widths))}
-        for name, group in self.network.groups.items():
-            inputs[name] = self._pool(name, group, rows)
-        return inputs
+    def _scores(self, network: Network, batches: Iterable[Inputs]) -> Array:
+        with torch.inference_mode():
+            parts = list(map(network.outputs, batches)) or [torch.zeros(0, len(network.bias))]
+            outputs = parts[0] if len(parts) == 1 else torch.cat(parts)
+            return scores(outputs, network.tasks, self.shift).numpy()
 
-    def _pool(self, name: str, group: TableGroup, rows: pa.RecordBatch) -> Tensor:
-        """(B, lookups, width)"""
-        bags = group_lookups(rows, group)
-        first_rows = [self.first_rows[name][member.name] for member in group.lookups().values()]
-        ids = bags.ids + np.repeat(first_rows, bags.lengths.sum(1))
-        pooled = torch.nn.functional.embedding_bag(
-            torch.arange(len(ids)),
-            torch.from_numpy(self.tables[name].take(ids, 0)),
-            offsets=torch.from_numpy(np.append(0, np.cumsum(bags.lengths))),
-            mode="sum",
-            per_sample_weights=torch.from_numpy(bags.weights),
-            include_last_offset=True,
-        )
-        return pooled.view(len(first_rows), len(rows), -1).transpose(0, 1)
+    def _named(self, scored: Array) -> dict[str, Array]:
+        found = {PROBABILITY: sigmoid(scored[:, 0])}
+        for at, task in enumerate(self.network.tasks, 1):
+            own = scored[:, at]
+            found[task.name] = sigmoid(own) if task.is_binary else own.astype(np.float64)
+        return found
+
+    def _prepare_context(self, shared: frozenset[str]) -> tuple[Network, Pooling]:
+        return in_context(self.network, shared), Pooling(self.network, self._rows_of, shared)
+
+
+def _prepare_process(network: Network, kernels: Kernels | None) -> None:
+    _use_one_thread_after_fork()
+    # Building a kernel now spares the first request the wait.
+    needed = {"cin" for module in network.modules() if isinstance(module, CIN)}
+    needed |= {"sparse" for module in network.modules() if isinstance(module, Linear)}
+    if kernels is None and not all(map(build.library, needed)):
+        _say_that_kernels_are_missing()
+
+
+@functools.cache
+def _use_one_thread_after_fork() -> None:
+    """A child has none of OpenMP's threads, and would wait for them for ever."""
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+
+
+@functools.cache
+def _say_that_kernels_are_missing() -> None:
+    log.warning(
+        "Scoring runs in plain PyTorch, which is slower: no C compiler with OpenMP works here, and "
+        "%s has no kernels built for this processor. Install gcc, or copy that folder from a "
+        "machine with the same processor.",
+        build.cache_folder(),
+    )
 
 
 def _open(url: str) -> tuple[Bundle, dict[str, dict[str, Array]]]:
@@ -224,13 +263,3 @@ def _open(url: str) -> tuple[Bundle, dict[str, dict[str, Array]]]:
             opened, bundle = bundle, find_bundle(url)
             if bundle == opened:  # or else an export replaced it just now
                 raise
-
-
-def _first_rows(group: TableGroup) -> dict[str, int]:
-    """Where each field's table starts. A group's tables are stored end to end."""
-    first_rows: dict[str, int] = {}
-    start = 0
-    for members in group.tables().values():
-        first_rows |= {member.name: start for member in members}
-        start += members[0].rows
-    return first_rows

@@ -1,27 +1,28 @@
 """Scoring from Python."""
 
+import functools
 import logging
 import math
 import numbers
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from xdeepfm.configs.errors import UserError, nearest
 from xdeepfm.configs.tasks import PROBABILITY
-from xdeepfm.pipelines.evaluation.coverage import describe_gaps, gaps_at_scoring
-from xdeepfm.pipelines.features.kinds.base import Counts
+from xdeepfm.pipelines.features.bags import EncodedRows
+from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.extras import naming_missing_extras
 from xdeepfm.pipelines.io.readers.objects import Columns, columns_of
 from xdeepfm.pipelines.io.readers.records import Array, Records
 from xdeepfm.pipelines.scoring import onnx as onnx_graph
-from xdeepfm.pipelines.scoring.lookups import STALE
+from xdeepfm.pipelines.scoring.lookups import STALE, OpenedLookups
 from xdeepfm.pipelines.scoring.predictor import Allowed, OpenBundle, Predictor, read_as
+from xdeepfm.pipelines.scoring.watch import Watch
 
 log = logging.getLogger(__name__)
-WATCHED_ROWS = 200  # the fewest from which a feature is judged to be mostly unknown or missing
 
 
 class Ranked(NamedTuple):
@@ -40,7 +41,7 @@ class Scorer:
     """Scores raw rows with the bundle at a URL, or that of the run or current version there.
 
     Rows are a list of dicts, an Arrow table or a DataFrame. Input that cannot be read raises
-    UserError. Threads may share a Scorer.
+    UserError. Threads may share a Scorer, and it may be forked or pickled.
 
     A user's own model runs only if `allow` has its class, or that class's name. With `onnx`, the
     path of the model's graph, onnxruntime scores in its place, and no class is needed.
@@ -50,8 +51,9 @@ class Scorer:
         self, url: object, *, allow: Allowed | str | type = (), onnx: object = None
     ) -> None:
         self._model: OpenBundle
+        allowed = [allow] if isinstance(allow, str | type) else list(allow)
+        self._options = {"allow": allowed, "onnx": onnx and os.path.abspath(str(onnx))}
         if onnx is None:
-            allowed = [allow] if isinstance(allow, str | type) else allow
             self._model = Predictor(str(url), allow=allowed)
         else:
             with naming_missing_extras():
@@ -60,7 +62,14 @@ class Scorer:
         self._data = read_as(self._model.config.data, "jsonl")
         self._plan = self._model.lookups.plan
         self._nested = [name for name in self._model.wanted.required if "." in name]
-        self._warned_of: set[str] = set()
+        self._url = storage.absolute(self._model.bundle.url)
+        self._features = list(self._encoder.features)
+        self._sources = {name: self._sources_of(name) for name in self._features}
+        self._watch = Watch(self._model)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The other process maps the same files, so no table is copied."""
+        return _reopened, (type(self), self._url, self._options, self._model.bundle.identity)
 
     @property
     def columns(self) -> list[str]:
@@ -79,7 +88,7 @@ class Scorer:
     def predict(self, rows: Any) -> dict[str, Array]:
         """Each row's `probability`, and its prediction for each other task."""
         given = columns_of(rows, "rows", self._nested)
-        self._model.lookups.follow()
+        self._follow_lookups()
         if not given.count:
             return {name: np.zeros(0) for name in (PROBABILITY, *self.tasks)}
         return self._model.predictions(self._encode(given))
@@ -104,20 +113,11 @@ class Scorer:
         if not own.count:
             return []
         shared = columns_of([context], "context", self._nested)
-        self._model.lookups.follow()
+        self._follow_lookups()
         varying = {name for name in self._model.wanted.required if own.find(name)}
         if twice := [name for name in varying if shared.find(name)]:
             raise UserError(f"{min(twice)!r} is in both the context and the candidates.")
-        features = self._model.config.features
-        each = [name for name in features if varying.intersection(self._sources([name]))]
-        once = [name for name in features if name not in each]
-        encoded = self._encode(own, each, shared)
-        first = np.zeros(own.count, np.int64)
-        repeated = self._encode(shared, once, own).take(first) if once else pa.record_batch({})
-        rows = pa.record_batch(
-            [*encoded.columns, *repeated.columns], [*encoded.schema.names, *repeated.schema.names]
-        )
-        predicted = self._model.predictions(rows)
+        predicted = self._predict_in_context(own, shared, varying)
         probabilities = predicted[PROBABILITY]
         if weights is None:
             best = np.argsort(-probabilities, kind="stable")[:top_k]
@@ -135,7 +135,7 @@ class Scorer:
 
     def onnx_inputs(self, rows: Any) -> dict[str, Array]:
         """What the graph from `xdeepfm onnx` takes for these rows."""
-        self._model.lookups.follow()
+        self._follow_lookups()
         encoded = self._encode(columns_of(rows, "rows", self._nested))
         return onnx_graph.inputs(self._model, encoded)
 
@@ -151,24 +151,45 @@ class Scorer:
                 raise UserError(f"blend: the weight of {name!r} must be a number, not {weight!r}.")
         return [(names[name], float(weight)) for name, weight in blend.items()]
 
+    def _follow_lookups(self) -> None:
+        self._model.lookups.follow()
+
+    def _predict_in_context(
+        self, candidates: Columns, context: Columns, varying: set[str]
+    ) -> dict[str, Array]:
+        """`varying` has the columns that the candidates give."""
+        each = [name for name in self._features if not varying.isdisjoint(self._sources[name])]
+        once = [name for name in self._features if varying.isdisjoint(self._sources[name])]
+        lookups = self._model.lookups.opened
+        rows = self._encode(candidates, each, context, lookups)
+        if not once:
+            return self._model.predictions(rows)
+        shared = self._encode(context, once, candidates, lookups)
+        return self._model.predictions_in_context(rows, shared, frozenset(once))
+
     def _encode(
-        self, given: Columns, features: Sequence[str] | None = None, context: Columns | None = None
-    ) -> pa.RecordBatch:
+        self,
+        given: Columns,
+        features: Sequence[str] | None = None,
+        context: Columns | None = None,
+        opened: OpenedLookups | None = None,
+    ) -> EncodedRows:
         """A column that `given` lacks is repeated from the context, for a cross that needs it."""
         records = Records({}, np.arange(given.count), given.count)
         sources = [given, context] if context else [given]
-        read = self._encoder.columns(features)
-        for name in self._sources(features):
+        chosen = self._features if features is None else features
+        for name in {column: None for each in chosen for column in self._sources[each]}:
             if found := given.find(name):
                 records.columns[name] = given.convert(found, records.problems)
             elif context and (found := context.find(name)):
                 single = context.convert(found, records.problems)
                 records.columns[name] = single.take(np.zeros(given.count, np.int64))
-            elif name in read and name not in self._plan.outputs:
+            elif name not in self._plan.outputs and name in self._encoder.columns(features):
                 raise _absent(name, sources)
         if self._plan.lookups:
-            lookups = self._model.lookups
-            records = lookups.added(records, self._data, read, lambda name: _absent(name, sources))
+            lookups, read = self._model.lookups, self._encoder.columns(features)
+            absent = functools.partial(_absent, sources=sources)
+            records = lookups.added(records, self._data, read, absent, opened)
             if stale := lookups.take_warnings().get(STALE):
                 log.warning("%s", stale)
         parsed = self._encoder.parse(records, self._data, features)
@@ -178,30 +199,26 @@ class Scorer:
                 f"{len(records.problems):,} of the {given.count:,} rows of {given.label} cannot be "
                 f"read. In row {row}, {records.problems[row]}."
             )
-        rows = pa.record_batch(self._encoder.encode(parsed, self._model.learned, features))
-        self._watch(rows, list(self._encoder.features) if features is None else features)
+        columns = self._encoder.encode_in_numpy(parsed, self._model.learned, features)
+        rows = EncodedRows(columns, given.count)
+        self._watch.add(rows, chosen)
         return rows
 
-    def _sources(self, features: Sequence[str] | None) -> list[str]:
-        """The features' columns, and those by which any of them are looked up."""
-        columns = list(self._encoder.columns(features))
+    def _sources_of(self, feature: str) -> list[str]:
+        """Its columns, and those by which any of them are looked up."""
+        columns = list(self._encoder.columns([feature]))
         for lookup in self._plan.behind(columns):
             columns += [*lookup.keys, *([str(self._data.time)] if lookup.needs_time else [])]
-        return list(dict.fromkeys(columns))
+        return columns
 
-    def _watch(self, rows: pa.RecordBatch, features: Sequence[str]) -> None:
-        """Warns once of each feature. Counting starts anew, so that a late change shows too."""
-        model = self._model
-        model.count(rows, features)
-        ready = {
-            name: model.counts[name] for name in features if model.counts[name].rows >= WATCHED_ROWS
-        }
-        model.counts |= {name: Counts() for name in ready}
-        gaps = gaps_at_scoring(model.bundle.fields, ready)
-        gaps = [gap for gap in gaps if gap.feature not in self._warned_of]
-        self._warned_of.update(gap.feature for gap in gaps)
-        for warning in describe_gaps(gaps, "at scoring"):
-            log.warning("%s", warning)
+
+def _reopened(kind: type[Scorer], url: str, options: dict[str, Any], identity: object) -> Scorer:
+    scorer = kind(url, **options)
+    if scorer._model.bundle.identity != identity:
+        raise UserError(
+            f"The model at {url} has been replaced since this Scorer was pickled. Make a new one."
+        )
+    return scorer
 
 
 def _absent(name: str, sources: Iterable[Columns]) -> UserError:

@@ -1,11 +1,10 @@
 """A feature kind is one class and one line, even if it has no ids."""
 
 import numpy as np
-import pyarrow as pa
 from support import config_of, write_csv
 
 import xdeepfm
-from xdeepfm.pipelines.features.bags import VALUE
+from xdeepfm.pipelines.features.bags import VALUE, Column
 from xdeepfm.pipelines.features.kinds import KINDS
 from xdeepfm.pipelines.features.kinds.base import Kind, ModelInputs, Parsed
 from xdeepfm.pipelines.features.numbers import to_numbers
@@ -25,9 +24,9 @@ def test_it_goes_from_raw_rows_to_scores(spark, one_rank, tmp_path, monkeypatch)
         def parse(self, name, cells, source):
             return Parsed(numbers=to_numbers(cells, source))
 
-        def encode(self, names, parsed, learned):
+        def encode(self, names, parsed, learned, ids):
             signs = {name: np.sign(parsed[name].numbers).astype(np.float32) for name in names}
-            return {f"{VALUE}:{name}": pa.array(values) for name, values in signs.items()}
+            return {f"{VALUE}:{name}": Column(values) for name, values in signs.items()}
 
     monkeypatch.setitem(KINDS, "sign", Sign)
     draw = np.random.default_rng(0)

@@ -137,14 +137,14 @@ def test_rank_orders_as_score_does(scorer, rows, shared, monkeypatch):
     context = {name: rows[5][name] for name in shared}
     candidates = [{k: v for k, v in row.items() if k not in shared} for row in rows[:50]]
     expected = scorer.score([context | candidate for candidate in candidates])
-    sizes, encode = {}, Encoder.encode
+    sizes, encode = {}, Encoder.encode_in_numpy
 
     def counting(*given):
         columns = encode(*given)
-        sizes.update({name: len(column) for name, column in columns.items()})
+        sizes.update({name: len(column.values) for name, column in columns.items()})
         return columns
 
-    monkeypatch.setattr(Encoder, "encode", counting)
+    monkeypatch.setattr(Encoder, "encode_in_numpy", counting)
     for given in (candidates, pa.Table.from_pylist(candidates)):
         ranked = scorer.rank(context, given, 7)
         assert [each.candidate for each in ranked] == np.argsort(-expected)[:7].tolist()

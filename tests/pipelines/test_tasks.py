@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 import pytest
 from histories import matching_log
 from hypothesis import given
@@ -19,7 +18,7 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Gate
 from xdeepfm.jobs import cli
 from xdeepfm.pipelines.config import load_config
-from xdeepfm.pipelines.features.bags import Bag, places_of
+from xdeepfm.pipelines.features.bags import Bag, EncodedRows, as_arrow, places_of
 from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.retraining.gate import task_faults
 from xdeepfm.pipelines.training import stages
@@ -221,7 +220,8 @@ def test_a_sequence_keeps_its_newest_values_in_order(outcomes):
 @given(st.lists(st.lists(st.integers(2, 99), max_size=4), min_size=2), st.integers(0, 1))
 def test_each_place_is_a_bag_of_one_id_or_none(histories, start):
     ids = np.array([id for history in histories for id in history], int)
-    rows = pa.record_batch(Bag(ids, np.array(list(map(len, histories)))).columns("h")).slice(start)
+    bag = Bag(ids, np.array(list(map(len, histories))))
+    rows = as_arrow(EncodedRows(bag.columns("h"), len(histories))).slice(start)
     padded = [[None] * (4 - len(history)) + history for history in histories[start:]]
     by_place = [history[place] for place in range(4) for history in padded]
     bags = places_of(rows, "h", 4)

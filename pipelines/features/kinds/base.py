@@ -10,8 +10,17 @@ import pyarrow as pa
 
 from xdeepfm.configs.checks import require_defaults
 from xdeepfm.configs.schema import MAX_ROWS, Feature
-from xdeepfm.pipelines.features import hashing, spellings
-from xdeepfm.pipelines.features.bags import FIRST_ID, IDS, MISSING, UNKNOWN, Bag, flat
+from xdeepfm.pipelines.features import hashing
+from xdeepfm.pipelines.features.bags import (
+    FIRST_ID,
+    IDS,
+    MISSING,
+    UNKNOWN,
+    Bag,
+    Column,
+    Encoded,
+    column_of,
+)
 from xdeepfm.pipelines.features.cells import Source, Text
 from xdeepfm.pipelines.features.sketch import Sketch
 from xdeepfm.pipelines.features.vectors import Vectors
@@ -22,6 +31,7 @@ VOCABULARY_OPTIONS = frozenset({"min_count", "max_size"})
 
 Fitted = dict[str, Any]  # what a feature learns from the training rows, besides a vocabulary
 Lookup = Callable[[Array], Array]  # vocabulary keys to ids
+Ids = Mapping[str, Array]  # by feature: the id of each cell of its text
 Findings = Counter[Any]  # what some rows say about the options that a config leaves to the data
 
 
@@ -177,30 +187,12 @@ class Kind:
         return {}
 
     def encode(
-        self, names: Sequence[str], parsed: Mapping[str, Parsed], learned: Learned
-    ) -> dict[str, pa.Array]:
-        """The stored columns of all these features. Their values are hashed and found at once."""
-        texts = [text for name in names if (text := parsed[name].text)]
-        sizes = [len(text.values) for text in texts]
-        values = pa.concat_arrays([text.values for text in texts])
-        hashes = hashing.hash_text(values)
-        ids = np.empty(len(hashes), np.int64)
-
-        buckets = np.repeat([self.hash_buckets(name) or 0 for name in names], sizes)
-        hashed = buckets > 0
-        ids[hashed] = hashed_ids(hashes[hashed], buckets[hashed])
-        tables = np.repeat(hashing.hash_text(pa.array(map(self.table, names))), sizes)
-        ids[~hashed] = learned.lookup(hashing.vocabulary_keys(hashes[~hashed], tables[~hashed]))
-        if learned.is_whole and (unknown := ids == UNKNOWN).any():
-            exact = np.repeat([self.is_exact(name) for name in names], sizes)
-            ids[unknown] = _ids_if_respelt(
-                values.filter(unknown), tables[unknown], exact[unknown], learned.lookup
-            )
-
-        columns: dict[str, pa.Array] = {}
-        for name, text, own in zip(names, texts, np.split(ids, np.cumsum(sizes)[:-1]), strict=True):
-            cells = parsed[name]
-            columns |= Bag(text.spread(own, MISSING), cells.lengths, cells.weights).columns(name)
+        self, names: Sequence[str], parsed: Mapping[str, Parsed], learned: Learned, ids: Ids
+    ) -> dict[str, Column]:
+        """The stored columns of all these features."""
+        columns: dict[str, Column] = {}
+        for name in names:
+            columns |= Bag(ids[name], parsed[name].lengths, parsed[name].weights).columns(name)
         return columns
 
     def cross_hashes(self, name: str, parsed: Mapping[str, Parsed], learned: Learned) -> Bag:
@@ -217,15 +209,14 @@ class Kind:
             return 0
         return FIRST_ID + (self.hash_buckets(name) or vocabulary_size)
 
-    def count(self, name: str, rows: pa.RecordBatch) -> Counts:
+    def count(self, name: str, rows: Encoded) -> Counts:
         if IDS not in self.stored_columns(name):
             return Counts(values=len(rows), rows=len(rows))
-        column = rows[f"{IDS}:{name}"]
-        ids = flat(column)
-        missing = (ids == MISSING).sum()
-        if pa.types.is_list(column.type):
-            missing += (np.diff(column.offsets.to_numpy()) == 0).sum()
-        return Counts(len(ids), int(missing), int((ids == UNKNOWN).sum()), len(rows))
+        ids, lengths = column_of(rows, f"{IDS}:{name}")
+        missing = np.count_nonzero(ids == MISSING)
+        if lengths is not None:
+            missing += np.count_nonzero(lengths == 0)
+        return Counts(len(ids), int(missing), int(np.count_nonzero(ids == UNKNOWN)), len(rows))
 
     def can_slice(self, name: str) -> bool:
         """Whether its ids stand for something that the report can name."""
@@ -242,15 +233,6 @@ class Kind:
     def longest_bag(self, name: str) -> int:
         """For the same estimate."""
         return self.features[name].max_length or 1
-
-
-def _ids_if_respelt(values: pa.Array, tables: Array, exact: Array, lookup: Lookup) -> Array:
-    """Of values that are unknown as they stand."""
-    ids = np.full(len(values), UNKNOWN)
-    for places, spelt in spellings.alternatives(values, exact):
-        found = lookup(hashing.vocabulary_keys(hashing.hash_text(spelt), tables[places]))
-        ids[places] = np.where(ids[places] == UNKNOWN, found, ids[places])
-    return ids
 
 
 def hashed_ids(hashes: Array, buckets: Array | int) -> Array:

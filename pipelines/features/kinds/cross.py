@@ -4,13 +4,13 @@ import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import pyarrow as pa
 
 from xdeepfm.configs.checks import require, require_features
 from xdeepfm.pipelines.features import hashing
-from xdeepfm.pipelines.features.bags import IDS, WEIGHTS, Bag
+from xdeepfm.pipelines.features.bags import IDS, WEIGHTS, Bag, Column
 from xdeepfm.pipelines.features.kinds.base import (
     MAX_VALUES,
+    Ids,
     Kind,
     Learned,
     ModelInputs,
@@ -63,17 +63,17 @@ class Cross(Kind):
             )
 
     def encode(
-        self, names: Sequence[str], parsed: Mapping[str, Parsed], learned: Learned
-    ) -> dict[str, pa.Array]:
+        self, names: Sequence[str], parsed: Mapping[str, Parsed], learned: Learned, ids: Ids
+    ) -> dict[str, Column]:
         @functools.cache  # a feature is often in several crosses
         def hashes(part: str) -> Bag:
             return self.kinds[part].cross_hashes(part, parsed, learned)
 
-        columns: dict[str, pa.Array] = {}
+        columns: dict[str, Column] = {}
         for name in names:
             crossed = functools.reduce(_pairs, map(hashes, self.parts(name)))
-            ids = hashed_ids(crossed.ids, self.hash_buckets(name))
-            columns |= Bag(ids, crossed.lengths, crossed.weights).columns(name)
+            buckets = hashed_ids(crossed.ids, self.hash_buckets(name))
+            columns |= Bag(buckets, crossed.lengths, crossed.weights).columns(name)
         return columns
 
 

@@ -8,11 +8,12 @@ import pyarrow as pa
 
 from xdeepfm.configs.checks import require, require_defaults
 from xdeepfm.pipelines.features import hashing
-from xdeepfm.pipelines.features.bags import FIRST_ID, IDS, MISSING, VALUE, WEIGHTS, Bag
+from xdeepfm.pipelines.features.bags import FIRST_ID, IDS, MISSING, VALUE, WEIGHTS, Bag, Column
 from xdeepfm.pipelines.features.cells import Source, whole_numbers
 from xdeepfm.pipelines.features.kinds.base import (
     VOCABULARY_OPTIONS,
     Fitted,
+    Ids,
     Kind,
     Learned,
     ModelInputs,
@@ -78,15 +79,15 @@ class Numeric(Kind):
         }
 
     def encode(
-        self, names: Sequence[str], parsed: Mapping[str, Parsed], learned: Learned
-    ) -> dict[str, pa.Array]:
+        self, names: Sequence[str], parsed: Mapping[str, Parsed], learned: Learned, ids: Ids
+    ) -> dict[str, Column]:
         looked_up = [name for name in names if self.has_vocabulary(name)]
-        columns = super().encode(looked_up, parsed, learned) if looked_up else {}
+        columns = super().encode(looked_up, parsed, learned, ids)
         for name in names:
             numbers, fitted = parsed[name].numbers, learned.fitted[name]
             assert numbers is not None
             scores = self._standard_scores(name, numbers, fitted)
-            columns[f"{VALUE}:{name}"] = pa.array(scores.astype(np.float32))
+            columns[f"{VALUE}:{name}"] = Column(scores.astype(np.float32))
             if self._is_continuous(name):
                 columns |= _one_row(numbers, scores).columns(name)
             elif self._is_interpolated(name):
@@ -134,7 +135,7 @@ class Numeric(Kind):
     def _standard_scores(self, name: str, numbers: Array, fitted: Fitted) -> Array:
         """Missing is 0, the mean."""
         values = numbers if self.features[name].encoding == "scaled" else signed_log(numbers)
-        scores = np.clip((values - fitted["mean"]) / fitted["deviation"], -CLIP, CLIP)
+        scores = ((values - fitted["mean"]) / fitted["deviation"]).clip(-CLIP, CLIP)
         return np.where(np.isnan(scores), 0, scores)
 
 
@@ -170,7 +171,7 @@ def _blend(numbers: Array, knots: list[float]) -> Bag:
     lower = place.astype(np.int32)
     upper_share = np.where(missing, 0, place - lower)
     lengths = 1 + (upper_share > 0)
-    last = np.cumsum(lengths) - 1
+    last = lengths.cumsum() - 1
     first = last - (lengths - 1)
     ids, weights = np.empty(lengths.sum(), np.int32), np.empty(lengths.sum())
     ids[last], weights[last] = FIRST_ID + lower + 1, upper_share  # overwritten if it is also first

@@ -8,12 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-import pyarrow as pa
 
 from xdeepfm.configs.checks import require, require_features
 from xdeepfm.configs.schema import MAX_SEQUENCE, Feature
-from xdeepfm.pipelines.features.bags import IDS, VALUE, WEIGHTS
-from xdeepfm.pipelines.features.kinds.base import Learned, ModelInputs, Parsed
+from xdeepfm.pipelines.features.bags import IDS, VALUE, WEIGHTS, Column
+from xdeepfm.pipelines.features.kinds.base import Ids, Learned, ModelInputs, Parsed
 from xdeepfm.pipelines.features.kinds.multi import Multi
 
 DEFAULT_LENGTH = 50
@@ -63,9 +62,9 @@ class History(Multi):
         return replace(self.features[name], max_length=length, keep="last", pooling="mean")
 
     def encode(
-        self, names: Sequence[str], parsed: Mapping[str, Parsed], learned: Learned
-    ) -> dict[str, pa.Array]:
-        columns = super().encode(names, parsed, learned)
+        self, names: Sequence[str], parsed: Mapping[str, Parsed], learned: Learned, ids: Ids
+    ) -> dict[str, Column]:
+        columns = super().encode(names, parsed, learned, ids)
         for name in names:
-            columns[f"{VALUE}:{name}"] = pa.array(np.asarray(parsed[name].lengths, np.float32))
+            columns[f"{VALUE}:{name}"] = Column(np.asarray(parsed[name].lengths, np.float32))
         return columns

@@ -12,11 +12,12 @@ import pyarrow as pa
 
 from xdeepfm.configs.checks import require
 from xdeepfm.configs.schema import MAX_VECTOR
-from xdeepfm.pipelines.features.bags import FIRST_ID, IDS, MISSING, VALUE
+from xdeepfm.pipelines.features.bags import FIRST_ID, IDS, MISSING, VALUE, Column
 from xdeepfm.pipelines.features.cells import Source
 from xdeepfm.pipelines.features.kinds.base import (
     Findings,
     Fitted,
+    Ids,
     Kind,
     Learned,
     ModelInputs,
@@ -90,8 +91,8 @@ class Vector(Kind):
         return {"mean": moments.mean.tolist(), "deviation": moments.deviation}
 
     def encode(
-        self, names: Sequence[str], parsed: Mapping[str, Parsed], learned: Learned
-    ) -> dict[str, pa.Array]:
+        self, names: Sequence[str], parsed: Mapping[str, Parsed], learned: Learned, ids: Ids
+    ) -> dict[str, Column]:
         """A missing vector is stored as an empty list."""
         columns = {}
         for name in names:
@@ -102,11 +103,9 @@ class Vector(Kind):
             scores[(np.cumsum(present) - 1)[vectors.rows], vectors.places] = vectors.values
             scores -= fitted["mean"]
             scores /= fitted["deviation"]
-            values = pa.array(scores.clip(-CLIP, CLIP, out=scores).astype(np.float32).ravel())
-            offsets = np.append(0, np.cumsum(vectors.lengths)).astype(np.int32)
-            ids = np.where(present, FIRST_ID, MISSING).astype(np.int32)
-            columns[f"{IDS}:{name}"] = pa.array(ids)
-            columns[f"{VALUE}:{name}"] = pa.ListArray.from_arrays(offsets, values)
+            values = scores.clip(-CLIP, CLIP, out=scores).astype(np.float32).ravel()
+            columns[f"{IDS}:{name}"] = Column(np.where(present, FIRST_ID, MISSING).astype(np.int32))
+            columns[f"{VALUE}:{name}"] = Column(values, vectors.lengths)
         return columns
 
     def table_rows(self, name: str, fitted: Fitted, vocabulary_size: int) -> int:

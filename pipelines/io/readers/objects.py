@@ -1,6 +1,7 @@
 """Rows that a Python program holds: dicts, an Arrow table or a DataFrame."""
 
 import contextlib
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +14,7 @@ import pyarrow as pa
 from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines.io.readers import jsonl
 from xdeepfm.pipelines.io.readers.conversion import bytes_as_text
-from xdeepfm.pipelines.io.readers.records import Problems, find_column
+from xdeepfm.pipelines.io.readers.records import Problems, find_column, simplify
 from xdeepfm.pipelines.io.readers.structs import SPARK_VECTOR, flattened
 
 _ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64()}
@@ -29,11 +30,20 @@ class Columns:
     convert: Callable[[str, Problems], pa.Array]
     label: str  # for messages
 
+    def __post_init__(self) -> None:
+        self._exact = set(self.names)
+
     def find(self, name: str) -> str | None:
-        if name in self.names:
+        if name in self._exact:
             return name
+        if simplify(name) not in self._simplified:
+            return None
         at = find_column(name, self.names, self.label)
         return None if at is None else self.names[at]
+
+    @functools.cached_property
+    def _simplified(self) -> set[str]:
+        return set(map(simplify, self.names))
 
 
 def columns_of(rows: Any, label: str, nested: Sequence[str] = ()) -> Columns:
@@ -47,13 +57,18 @@ def columns_of(rows: Any, label: str, nested: Sequence[str] = ()) -> Columns:
         return Columns(
             len(table), table.column_names, lambda n, _: table[n].combine_chunks(), label
         )
-    if not (isinstance(rows, Sequence) and all(isinstance(row, Mapping) for row in rows)):
+    if not isinstance(rows, Sequence) or isinstance(rows, str | bytes):
         raise UserError(
             f"{label} must be a list of dicts, an Arrow table or a DataFrame, "
             f"not this {type(rows).__name__}."
         )
+    for at, row in enumerate(rows):
+        if type(row) is not dict and not isinstance(row, Mapping):
+            raise UserError(
+                f"{label} must be a list of dicts, and row {at} is this {type(row).__name__}."
+            )
     names = [str(key) for key in set().union(*rows)]
-    if not all(type(key) is str for row in rows[:1] for key in row):
+    if set(map(type, rows)) != {dict} or set(map(type, rows[0])) != {str}:
         rows = [{str(key): value for key, value in row.items()} for row in rows]
     inner = [
         name
@@ -62,7 +77,11 @@ def columns_of(rows: Any, label: str, nested: Sequence[str] = ()) -> Columns:
     ]
 
     def convert(name: str, problems: Problems) -> pa.Array:
-        return from_values(name, jsonl.values_of(rows, name, label), problems)
+        try:
+            values = [row[name] for row in rows]
+        except KeyError:
+            values = jsonl.values_of(rows, name, label)
+        return from_values(name, values, problems)
 
     return Columns(len(rows), sorted([*names, *inner]), convert, label)
 

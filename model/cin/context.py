@@ -1,0 +1,80 @@
+"""A folded CIN for candidates that share a context.
+
+The context's values are put into the polynomial once. That leaves, for each of the D coordinates,
+a polynomial in the candidates' own fields alone, which has far fewer terms.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from xdeepfm.model.cin.kernels import Evaluate
+from xdeepfm.model.cin.products import pair_count
+from xdeepfm.model.cin.quartic import cells_of
+
+# What making one coordinate's polynomial costs, in a kernel's multiply-adds.
+FIXED_COST, TERM_COST = 2_000_000, 40
+
+
+class InContext:
+    """Takes columns (m, B * D) that end in 1, and whose fields at `shared` are alike in all rows.
+
+    With too few rows to repay the substitution, it calls `whole`.
+    """
+
+    def __init__(
+        self,
+        coefficients: Tensor,
+        kernel: Callable[[Tensor, int], Evaluate],
+        whole: Evaluate,
+        is_shared: Sequence[bool],
+        dim: int,
+    ) -> None:
+        self.coefficients, self.kernel, self.whole, self.dim = coefficients, kernel, whole, dim
+        self.is_shared = torch.tensor([*is_shared, False])
+        self.own = (~self.is_shared).nonzero()[:, 0]  # the constant 1 is the last
+        m, own = len(self.is_shared), len(self.own)
+        self.degree = 3 if len(coefficients) == m else 4
+        self.shape = own if self.degree == 3 else pair_count(own), pair_count(own)
+        terms, left = (math.comb(size + self.degree - 1, self.degree) for size in (m, own))
+        self.fewest_rows = (FIXED_COST + TERM_COST * terms) / (terms - left)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        by_row = x.view(len(x), -1, self.dim)
+        if by_row.shape[1] < self.fewest_rows:
+            return self.whole(x)
+        factors, uses, offsets, weights = self._terms
+        products = by_row[:, 0][factors].prod(1)  # of the context's fields: (products, D)
+        summed = torch.embedding_bag(products, uses, offsets, per_sample_weights=weights)[0]
+        polynomials = summed.T.contiguous().view(self.dim, *self.shape)
+        columns = by_row.index_select(0, self.own).permute(2, 0, 1).contiguous()  # (D, own, B)
+        pairs = zip(polynomials, columns, strict=True)
+        return torch.stack([self.kernel(c, len(self.own))(z) for c, z in pairs], 1).flatten()
+
+    @functools.cached_property
+    def _terms(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Each term is a weight, times a product of shared fields, times one of own fields.
+
+        Returns the fields of each distinct shared product, and then the terms in the order of their
+        own products' cells: the shared product that each uses, where each cell starts, and weights.
+        """
+        m, own = len(self.is_shared), len(self.own)
+        rows, columns = self.coefficients.nonzero().T
+        left = torch.arange(m)[None] if self.degree == 3 else torch.tril_indices(m, m)
+        fields = torch.cat([left[:, rows], torch.triu_indices(m, m)[:, columns]]).T
+        is_shared = self.is_shared[fields]
+
+        own_places = (~self.is_shared).cumsum(0) - 1
+        cells = cells_of(torch.where(is_shared, own - 1, own_places[fields]), own)
+        shared = torch.where(is_shared, fields, m - 1)
+        distinct, uses = cells_of(shared, m).unique(return_inverse=True)
+        factors = shared.new_empty(len(distinct), self.degree)
+        factors[uses] = shared.sort(1).values
+
+        order = cells.argsort(stable=True)
+        counts = cells.bincount(minlength=math.prod(self.shape))
+        weights = self.coefficients[rows, columns]
+        return factors, uses[order], counts.cumsum(0) - counts, weights[order]

@@ -1,0 +1,75 @@
+"""A trained network made ready for scoring, and for ranking candidates that share a context."""
+
+import copy
+from collections.abc import Collection, Sequence
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from xdeepfm.model.cin.kernels import Kernels
+from xdeepfm.model.cin.module import CIN
+from xdeepfm.model.layers.gemm import affine
+from xdeepfm.model.layers.mlp import MLP, Layers
+from xdeepfm.model.network import Network
+
+
+def freeze(network: Network, kernels: Kernels | None = None) -> None:
+    """Its weights must be loaded, and it cannot be trained afterwards."""
+    network.eval().requires_grad_(False)
+    for module in list(network.modules()):
+        if isinstance(module, CIN):
+            module.kernels = kernels
+            module.freeze()
+        elif type(module) in (MLP, Layers):
+            for name, layer in list(module.named_children()):
+                if isinstance(layer, nn.Identity | nn.Dropout):  # each call takes microseconds
+                    delattr(module, name)
+
+
+def in_context(network: Network, context: Collection[str]) -> Network:
+    """Of a frozen network: one that gives the same results where those fields are alike in all the
+    rows, and does their share of its first layers once."""
+    shared = {
+        member.name
+        for member in network.fields
+        if member.name in context and (member.target is None or member.target in context)
+    }
+    twin = _with_own_children(network)
+    for name, view in network.field_readers().items():
+        reader, is_shared = getattr(network, name), [each in shared for each in view.names]
+        if isinstance(reader, CIN):
+            reader = reader.in_context(is_shared, view.width)
+        elif any(is_shared) and len(reader) > 1:  # or else it is only a head
+            reader = _with_own_children(reader)
+            reader[0] = _FirstLayer(reader[0], is_shared)
+        setattr(twin, name, reader)
+    return cast(Network, twin)
+
+
+def _with_own_children(module: nn.Module) -> nn.Module:
+    """A copy that shares the weights, and whose children can be replaced."""
+    twin = copy.copy(module)
+    twin._modules = dict(module._modules)
+    return twin
+
+
+class _FirstLayer(nn.Module):
+    """A linear layer on flattened fields. The shared ones' product is a part of its bias."""
+
+    def __init__(self, layer: nn.Linear, is_shared: Sequence[bool]) -> None:
+        super().__init__()
+        mask = torch.tensor(is_shared)
+        self.fields, self.bias = len(mask), layer.bias
+        self.shared, self.own = mask.nonzero()[:, 0], (~mask).nonzero()[:, 0]
+        self.shared_weight = self._take(layer.weight, self.shared)
+        self.own_weight = self._take(layer.weight, self.own)
+
+    def _take(self, values: Tensor, fields: Tensor) -> Tensor:
+        return values.unflatten(1, (self.fields, -1)).index_select(1, fields).flatten(1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        once = nn.functional.linear(self._take(x[:1], self.shared), self.shared_weight, self.bias)
+        if not len(self.own):
+            return once.expand(len(x), -1)
+        return affine(self._take(x, self.own), self.own_weight.T, once[0])

@@ -1,0 +1,106 @@
+"""A network's inputs for encoded rows, on one machine and without TorchRec."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xdeepfm.model.fields import DENSE, Field, TableGroup
+from xdeepfm.model.network import Network
+from xdeepfm.pipelines.features.bags import Encoded, as_arrow, dense_values
+from xdeepfm.pipelines.io.readers.records import Array
+from xdeepfm.pipelines.networks import group_lookups
+
+BATCH_VALUES = 2**21  # of pooled vectors
+BATCH_ROWS = 4096
+Tables = Mapping[str, Callable[[Array], Array]]  # by group: the float32 rows at some places
+
+
+def first_rows(group: TableGroup) -> dict[str, int]:
+    """Where each field's table starts. A group's tables are stored end to end."""
+    found: dict[str, int] = {}
+    start = 0
+    for members in group.tables().values():
+        found |= {member.name: start for member in members}
+        start += members[0].rows
+    return found
+
+
+class _Lookups:
+    """Those of some of a group's fields."""
+
+    def __init__(self, group: TableGroup, fields: list[Field]) -> None:
+        self.group, self.fields = group, fields
+        own, starts = group.lookups(fields), first_rows(group)
+        self.places = [at for at, name in enumerate(group.lookups()) if name in own]
+        self.starts = np.array([starts[member.name] for member in own.values()], np.int64)
+
+    def pool(self, rows: Encoded, table: Callable[[Array], Array]) -> Array:
+        """(lookups, B, width)"""
+        bags = group_lookups(rows, self.group, self.fields)
+        vectors = table(bags.ids + self.starts.repeat(bags.lengths.sum(1)))
+        lengths = bags.lengths.ravel()
+        if len(vectors) == len(lengths) and lengths.all():  # one id in each bag
+            pooled = vectors * bags.weights[:, None]
+        else:
+            pooled = torch.embedding_bag(
+                torch.from_numpy(vectors),
+                torch.arange(len(vectors)),
+                torch.from_numpy(lengths.cumsum() - lengths),
+                per_sample_weights=torch.from_numpy(bags.weights),
+            )[0].numpy()
+        return pooled.reshape(len(self.starts), len(rows), self.group.width)
+
+
+class Pooling:
+    """The fields in `shared` come from a context of one row, and are looked up once."""
+
+    def __init__(self, network: Network, tables: Tables, shared: Collection[str] = ()) -> None:
+        self.tables = tables
+        self._lookups = {
+            name: (
+                _Lookups(group, [each for each in group.fields if each.name not in shared]),
+                _Lookups(group, [each for each in group.fields if each.name in shared]),
+            )
+            for name, group in network.groups.items()
+        }
+        widths = network.input_layout().dense_widths
+        self._own_widths = {name: size for name, size in widths.items() if name not in shared}
+        self._shared_widths = {name: size for name, size in widths.items() if name in shared}
+        self._is_shared_value = np.repeat([n in shared for n in widths], list(widths.values()))
+        width = sum(group.width * len(group.lookups()) for group in network.groups.values())
+        self._batch_rows = max(1, min(BATCH_ROWS, BATCH_VALUES // max(1, width)))
+
+    def batches(self, rows: Encoded, context: Encoded | None = None) -> Iterator[dict[str, Tensor]]:
+        step = self._batch_rows
+        if 0 < len(rows) <= step:
+            yield self._inputs(rows, context)
+        else:
+            whole = as_arrow(rows)
+            for start in range(0, len(rows), step):
+                yield self._inputs(whole.slice(start, step), context)
+
+    def _inputs(self, rows: Encoded, context: Encoded | None) -> dict[str, Tensor]:
+        inputs = {DENSE: torch.from_numpy(self._dense(rows, context))}
+        for name, (own, shared) in self._lookups.items():
+            table = self.tables[name]
+            if shared.fields:
+                shape = len(own.places) + len(shared.places), len(rows), own.group.width
+                pooled = np.empty(shape, np.float32)
+                pooled[shared.places] = shared.pool(context, table)
+                if own.fields:
+                    pooled[own.places] = own.pool(rows, table)
+            else:
+                pooled = own.pool(rows, table)
+            inputs[name] = torch.from_numpy(pooled.transpose(1, 0, 2))
+        return inputs
+
+    def _dense(self, rows: Encoded, context: Encoded | None) -> Array:
+        own = dense_values(rows, self._own_widths)
+        if not self._shared_widths:
+            return own
+        values = np.empty((len(rows), len(self._is_shared_value)), np.float32)
+        values[:, ~self._is_shared_value] = own
+        values[:, self._is_shared_value] = dense_values(context, self._shared_widths)
+        return values

@@ -1,0 +1,1 @@
+"""An HTTP server around a Scorer. It needs neither Spark nor TorchRec."""
