@@ -130,7 +130,7 @@ class Network(nn.Module):
                     fields[name] = projection(fields[name], inputs[DENSE])
             if self.gains and name == "deep":
                 fields[name] = self.gains(fields[name])
-            if group.optimizer == "deep":
+            if group.optimizer == "deep" and self.training:
                 fields[name] = self.embedding_dropout(fields[name])
         towers = self.towers(fields)
         return self.task_heads(towers) if self.task_heads else main_logits(towers)

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from xdeepfm.model.cin.kernels import Kernels
 from xdeepfm.model.cin.module import CIN
 from xdeepfm.model.layers.gemm import affine
-from xdeepfm.model.layers.mlp import MLP, Layers
+from xdeepfm.model.layers.hidden import Hidden
+from xdeepfm.model.layers.mlp import MLP
 from xdeepfm.model.network import Network
 
 
@@ -21,10 +22,25 @@ def freeze(network: Network, kernels: Kernels | None = None) -> None:
         if isinstance(module, CIN):
             module.kernels = kernels
             module.freeze()
-        elif type(module) in (MLP, Layers):
-            for name, layer in list(module.named_children()):
-                if isinstance(layer, nn.Identity | nn.Dropout):  # each call takes microseconds
-                    delattr(module, name)
+    for name in network.field_readers():
+        if isinstance(module := getattr(network, name), MLP):
+            setattr(network, name, FrozenMLP(module))
+
+
+class FrozenMLP(nn.Module):
+    """Calls only the layers that do something, and without the hooks that cost a row most."""
+
+    def __init__(self, mlp: MLP) -> None:
+        super().__init__()
+        self.mlp = mlp  # an exported graph finds the weights here
+        *layers, head = mlp
+        self.layers = [each for each in layers if not isinstance(each, nn.Identity | nn.Dropout)]
+        self.head = cast(nn.Linear, head)
+
+    def forward(self, input: Tensor) -> Hidden:
+        for layer in self.layers:
+            input = layer.forward(input)
+        return Hidden(input, self.head.weight[0])
 
 
 def in_context(network: Network, context: Collection[str]) -> Network:
@@ -35,22 +51,17 @@ def in_context(network: Network, context: Collection[str]) -> Network:
         for member in network.fields
         if member.name in context and (member.target is None or member.target in context)
     }
-    twin = _with_own_children(network)
+    twin = copy.copy(network)
+    twin._modules = dict(network._modules)  # so that its towers can be replaced
     for name, view in network.field_readers().items():
         reader, is_shared = getattr(network, name), [each in shared for each in view.names]
         if isinstance(reader, CIN):
             reader = reader.in_context(is_shared, view.width)
-        elif any(is_shared) and len(reader) > 1:  # or else it is only a head
-            reader = _with_own_children(reader)
-            reader[0] = _FirstLayer(reader[0], is_shared)
+        elif any(is_shared) and reader.layers:
+            first, *later = reader.layers
+            reader = copy.copy(reader)
+            reader.layers = [_FirstLayer(first, is_shared), *later]
         setattr(twin, name, reader)
-    return cast(Network, twin)
-
-
-def _with_own_children(module: nn.Module) -> nn.Module:
-    """A copy that shares the weights, and whose children can be replaced."""
-    twin = copy.copy(module)
-    twin._modules = dict(module._modules)
     return twin
 
 

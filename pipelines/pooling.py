@@ -8,12 +8,13 @@ from torch import Tensor
 
 from xdeepfm.model.fields import DENSE, Field, TableGroup
 from xdeepfm.model.network import Network
-from xdeepfm.pipelines.features.bags import Encoded, as_arrow, dense_values
+from xdeepfm.pipelines.features.bags import Bags, Encoded, as_arrow, dense_values
 from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.networks import group_lookups
 
 BATCH_VALUES = 2**21  # of pooled vectors
 BATCH_ROWS = 4096
+FEW_IDS = 200  # up to which NumPy sums them sooner than torch starts to
 Tables = Mapping[str, Callable[[Array], Array]]  # by group: the float32 rows at some places
 
 
@@ -27,6 +28,28 @@ def first_rows(group: TableGroup) -> dict[str, int]:
     return found
 
 
+class _Gathered:
+    def __init__(self, bags: Bags) -> None:
+        self.ids, self.weights, self.sizes = bags.ids, bags.weights, bags.lengths.sum(1)
+        self.lengths = bags.lengths.ravel()
+        self.starts, self.filled = self.lengths.cumsum() - self.lengths, self.lengths > 0
+
+    def sums(self, vectors: Array) -> Array:
+        """Each bag's weighted sum of its ids' vectors."""
+        if len(vectors) > FEW_IDS:
+            given = map(torch.from_numpy, (vectors, np.arange(len(vectors)), self.starts))
+            weights = torch.from_numpy(self.weights)
+            return torch.embedding_bag(*given, per_sample_weights=weights)[0].numpy()
+        sums = np.zeros((len(self.lengths), vectors.shape[1]), np.float32)
+        sums[self.filled] = np.add.reduceat(
+            vectors * self.weights[:, None], self.starts[self.filled]
+        )
+        return sums
+
+
+Gathered = dict[tuple[str, ...], _Gathered]
+
+
 class _Lookups:
     """Those of some of a group's fields."""
 
@@ -35,22 +58,16 @@ class _Lookups:
         own, starts = group.lookups(fields), first_rows(group)
         self.places = [at for at, name in enumerate(group.lookups()) if name in own]
         self.starts = np.array([starts[member.name] for member in own.values()], np.int64)
+        # Groups mostly look up the same bags, which are then gathered once.
+        self.key = tuple(own)
 
-    def pool(self, rows: Encoded, table: Callable[[Array], Array]) -> Array:
+    def pool(self, rows: Encoded, table: Callable[[Array], Array], seen: Gathered) -> Array:
         """(lookups, B, width)"""
-        bags = group_lookups(rows, self.group, self.fields)
-        vectors = table(bags.ids + self.starts.repeat(bags.lengths.sum(1)))
-        lengths = bags.lengths.ravel()
-        if len(vectors) == len(lengths) and lengths.all():  # one id in each bag
-            pooled = vectors * bags.weights[:, None]
-        else:
-            pooled = torch.embedding_bag(
-                torch.from_numpy(vectors),
-                torch.arange(len(vectors)),
-                torch.from_numpy(lengths.cumsum() - lengths),
-                per_sample_weights=torch.from_numpy(bags.weights),
-            )[0].numpy()
-        return pooled.reshape(len(self.starts), len(rows), self.group.width)
+        if self.key not in seen:
+            seen[self.key] = _Gathered(group_lookups(rows, self.group, self.fields))
+        bags = seen[self.key]
+        vectors = table(bags.ids + self.starts.repeat(bags.sizes))
+        return bags.sums(vectors).reshape(len(self.starts), len(rows), self.group.width)
 
 
 class Pooling:
@@ -83,16 +100,17 @@ class Pooling:
 
     def _inputs(self, rows: Encoded, context: Encoded | None) -> dict[str, Tensor]:
         inputs = {DENSE: torch.from_numpy(self._dense(rows, context))}
+        seen: Gathered = {}
         for name, (own, shared) in self._lookups.items():
             table = self.tables[name]
             if shared.fields:
                 shape = len(own.places) + len(shared.places), len(rows), own.group.width
                 pooled = np.empty(shape, np.float32)
-                pooled[shared.places] = shared.pool(context, table)
+                pooled[shared.places] = shared.pool(context, table, seen)
                 if own.fields:
-                    pooled[own.places] = own.pool(rows, table)
+                    pooled[own.places] = own.pool(rows, table, seen)
             else:
-                pooled = own.pool(rows, table)
+                pooled = own.pool(rows, table, seen)
             inputs[name] = torch.from_numpy(pooled.transpose(1, 0, 2))
         return inputs
 

@@ -152,7 +152,15 @@ def _staircase(coefficients: Tensor, shape: Shape) -> Evaluate:
     packed = {"weight": _packed(coefficients)}
     if torch.is_grad_enabled():
         packed["transposed"] = _packed(coefficients.T)
-    return lambda x: _Quartic.apply(x, coefficients, shape, packed)
+
+    def evaluate(x: Tensor) -> Tensor:
+        if torch.is_inference_mode_enabled():  # autograd's own work would be most of one row's
+            return _call(
+                "quartic", shape, a=x, out=x.new_empty(x.shape[1]), weight=packed["weight"]
+            )
+        return _Quartic.apply(x, coefficients, shape, packed)
+
+    return evaluate
 
 
 def _quartic(coefficients: Tensor, m: int) -> Evaluate:

@@ -126,8 +126,8 @@ class CIN(nn.Module):
     def forward(self, x: Tensor, order: str | None = None) -> Tensor:
         """`order` names one of `folded.multiply_adds`; the default is the cheapest."""
         if self._frozen and torch.is_inference_mode_enabled():  # so no derivative can be asked for
-            x = self._checked(x)
-            return self._sum_columns(self._frozen, x) + self._pooled_input(x, self.head)
+            logits = self._sum_columns(self._frozen, x := self._checked(x))
+            return logits + self._pooled_input(x, self.head) if self._pooled[0] else logits
         return self._logit(self._checked(x), self.head, order)
 
     def hidden(self, x: Tensor) -> Hidden:
@@ -173,7 +173,8 @@ class CIN(nn.Module):
         (evaluate, height, dtype), (rows, _, dim) = prepared, x.shape
         fields = (pad(x, (0, 0, 0, 1), value=1) if self._folds else x).to(dtype)
         logits = [evaluate(tiled.as_columns(tile)) for tile in _tiles(fields, height)]
-        return torch.cat(logits).view(rows, dim).sum(1, dtype=x.dtype)
+        joined = logits[0] if len(logits) == 1 else torch.cat(logits)
+        return joined.view(rows, dim).sum(1, dtype=x.dtype)
 
     def _evaluate(
         self,

@@ -23,7 +23,7 @@ _DENSEST = 0.4 if _WIDE else 0.65  # the share of non-zero values up to which sk
 
 
 def _is_large(a: Tensor, columns: int) -> bool:
-    return devices.is_cpu(a) and a.numel() * columns >= _SMALLEST and columns > 1
+    return columns > 1 and devices.is_cpu(a) and a.numel() * columns >= _SMALLEST
 
 
 def _suits_onednn(a: Tensor, columns: int) -> bool:
@@ -101,4 +101,4 @@ class Linear(nn.Linear):
             or not input.dtype == self.weight.dtype == torch.float32
             or input.shape[1] != self.in_features  # for torch to say so
         )
-        return super().forward(input) if plain else _Linear.apply(input, self.weight, self.bias)
+        return (nn.functional.linear if plain else _Linear.apply)(input, self.weight, self.bias)

@@ -120,8 +120,9 @@ def bags_of(rows: Encoded, fields: Sequence[str]) -> Bags:
         )
     keys, columns = set(rows.column_names), [column_of(rows, f"{IDS}:{name}") for name in fields]
     ids = np.concatenate([column.values for column in columns], dtype=np.int64)
-    weights = np.ones(len(ids), np.float32)
-    lengths = np.ones((len(fields), len(rows)), np.int32)
+    weights, lengths = np.empty(len(ids), np.float32), np.empty((len(fields), len(rows)), np.int32)
+    weights.fill(1)
+    lengths.fill(1)
     start = 0
     for at, (name, column) in enumerate(zip(fields, columns, strict=True)):
         stop = start + len(column.values)

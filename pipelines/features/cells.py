@@ -17,7 +17,7 @@ from xdeepfm.pipelines.io.readers.records import Array, Problems
 # A call to Arrow costs as much as Python's work on this many cells, and one that compiles a pattern
 # far more. So for a request's few cells, Python first checks whether there is anything to do.
 FEW = 32
-_STRING = pa.string()
+_ONLY_CELL = np.broadcast_to(np.int32(0), 1)  # the index of one cell that has a value
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,30 @@ class Source:
             )
 
 
-@dataclass
 class Text:
     """Dictionary-coded text, so that work is done once for each distinct value."""
 
-    values: pa.Array
-    index: Array  # into `values`, or -1 for a missing cell
+    def __init__(self, values: "pa.Array | list[str]", index: Array) -> None:
+        self.given = values  # a few may be a list, which is made an array only if one is needed
+        self.index = index  # into `values`, or -1 for a missing cell
+
+    @classmethod
+    def of(cls, cells: Sequence[str | None]) -> "Text":
+        if len(cells) == 1 and cells[0] is not None:
+            return cls([cells[0]], _ONLY_CELL)
+        places: dict[str, int] = {}
+        index = [-1 if cell is None else places.setdefault(cell, len(places)) for cell in cells]
+        return cls(list(places), np.array(index, np.int32))
+
+    @property
+    def values(self) -> pa.Array:
+        if isinstance(self.given, list):
+            self.given = pa.array(self.given, pa.string())
+        return self.given
 
     def spread(self, per_value: Array, missing: object) -> Array:
+        if self.index is _ONLY_CELL:
+            return per_value
         padded = np.empty(len(per_value) + 1, per_value.dtype)
         padded[:-1], padded[-1] = per_value, missing
         return padded[self.index]
@@ -113,8 +129,6 @@ def as_strings(column: pa.Array, name: str) -> pa.Array:
 
 def to_text(column: pa.Array, name: str, missing: Sequence[str] = ()) -> Text:
     """Trims space. Cells that are null, empty or in `missing` are missing."""
-    if len(column) <= FEW and (text := _untrimmed_text(column, missing)):
-        return text
     coded = as_strings(column, name).dictionary_encode()
     index = _indices(coded)
     values = pc.utf8_trim_whitespace(coded.dictionary)
@@ -130,29 +144,10 @@ def to_text(column: pa.Array, name: str, missing: Sequence[str] = ()) -> Text:
     return Text(recoded.dictionary, np.append(_indices(recoded), -1)[index])
 
 
-def _untrimmed_text(column: pa.Array, missing: Sequence[str]) -> Text | None:
-    """Of whole numbers, or of text that has no space to trim."""
-    if column.type == _STRING:
-        cells = column.to_pylist()
-        if any(cell and cell != cell.strip() for cell in cells):
-            return None
-    elif pa.types.is_integer(column.type):
-        cells = [None if cell is None else str(cell) for cell in column.to_pylist()]
-    else:
-        return None
-    return _coded([cell if cell and cell not in missing else None for cell in cells])
-
-
-def _coded(cells: Sequence[str | None]) -> Text:
-    places: dict[str, int] = {}
-    index = [-1 if cell is None else places.setdefault(cell, len(places)) for cell in cells]
-    return Text(pa.array(list(places), _STRING), np.array(index, np.int32))
-
-
 def whole_numbers(numbers: Array) -> Text:
     """NaN is missing."""
     if len(numbers) <= FEW:
-        return _coded([None if math.isnan(each) else str(int(each)) for each in numbers.tolist()])
+        return Text.of([None if math.isnan(each) else str(int(each)) for each in numbers.tolist()])
     integers = pa.array(np.nan_to_num(numbers).astype(np.int64), mask=np.isnan(numbers))
     coded = integers.dictionary_encode()
     return Text(coded.dictionary.cast(pa.string()), _indices(coded))

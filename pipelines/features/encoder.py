@@ -17,6 +17,7 @@ from xdeepfm.pipelines.features.cells import Source
 from xdeepfm.pipelines.features.ids import IdFinder
 from xdeepfm.pipelines.features.kinds import KINDS
 from xdeepfm.pipelines.features.kinds.base import MAX_VALUES, Kind, Learned, Parsed
+from xdeepfm.pipelines.io.readers.objects import from_values
 from xdeepfm.pipelines.io.readers.records import Array, Records
 
 # Raise this with any change to what raw files become: in a reader, a parser, a kind or the split.
@@ -85,8 +86,17 @@ class Encoder:
         ]
         return self.columns(numeric).keys() - self.columns(others).keys()
 
-    def parse(self, records: Records, data: Data, names: Names = None) -> dict[str, Parsed]:
-        """Adds the rows that cannot be read to `records.problems`."""
+    def parse(
+        self,
+        records: Records,
+        data: Data,
+        names: Names = None,
+        objects: Mapping[str, list[Any]] | None = None,
+    ) -> dict[str, Parsed]:
+        """Adds the rows that cannot be read to `records.problems`.
+
+        `objects` has more columns of those rows, as Python values.
+        """
         parsed = {}
         for name, column in self._raw_columns(names).items():
             source = Source(column, data, records.problems)
@@ -96,7 +106,14 @@ class Encoder:
                 source = dataclasses.replace(
                     source, data=dataclasses.replace(data, missing=missing)
                 )
-            parsed[name] = self.kinds[name].parse(name, records.columns[column], source)
+            kind = self.kinds[name]
+            if objects and column in objects:
+                values = objects[column]
+                parsed[name] = kind.parse_plain(name, values, source) or kind.parse(
+                    name, from_values(column, values, records.problems), source
+                )
+            else:
+                parsed[name] = kind.parse(name, records.columns[column], source)
         for name in self._chosen(names):
             self.kinds[name].check_rows(name, parsed, records.problems)
         return parsed

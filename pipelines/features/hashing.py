@@ -10,11 +10,14 @@ _GOLDEN = np.array(0x9E3779B97F4A7C15, np.uint64)
 _SHIFTS = [np.array(bits, np.uint64) for bits in (30, 27, 31)]
 _FACTORS = [np.array(factor, np.uint64) for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)]
 _LOW_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
+# Strings as words padded with zeros, each word's place in its string, and each string's first word
+# and its length in bytes.
+Words = tuple[Array, Array, Array, Array]
 
 
 def mix(values: Array) -> Array:
     """SplitMix64's output function: a bijection in which each bit depends on all the others."""
-    z = values.astype(np.uint64) + _GOLDEN
+    z = values.astype(np.uint64, copy=False) + _GOLDEN
     z ^= z >> _SHIFTS[0]
     z *= _FACTORS[0]
     z ^= z >> _SHIFTS[1]
@@ -25,7 +28,7 @@ def mix(values: Array) -> Array:
 
 def combine(first: Array, second: Array | int) -> Array:
     """A hash of an ordered pair."""
-    return mix(mix(first) ^ np.asarray(second).astype(np.uint64))
+    return mix(mix(first) ^ np.asarray(second).astype(np.uint64, copy=False))
 
 
 def uniform(hashes: Array) -> Array:
@@ -33,30 +36,46 @@ def uniform(hashes: Array) -> Array:
     return (hashes >> np.uint64(11)) * 2.0**-53
 
 
-def hash_text(strings: pa.Array) -> Array:
+def hash_text(strings: "pa.Array | list[str]") -> Array:
     """Sums a hash of each 8-byte word and its position, then mixes in the length."""
-    is_narrow = pa.types.is_string(strings.type)
-    if not is_narrow:
-        strings = strings.cast(pa.large_binary())
     if not len(strings):
         return np.zeros(0, np.uint64)
+    split = _words_of_list if isinstance(strings, list) else _words_of_array
+    words, places, firsts, lengths = split(strings)
+    return combine(np.add.reduceat(combine(places, words), firsts), lengths)
+
+
+def _words_of_array(strings: pa.Array) -> Words:
+    strings = strings.cast(pa.large_binary())
     _, offset_buffer, data = strings.buffers()
-    stored = np.frombuffer(offset_buffer, np.int32 if is_narrow else np.int64)
-    offsets = stored[strings.offset : strings.offset + len(strings) + 1].astype(np.int64)
+    offsets = np.frombuffer(offset_buffer, np.int64)[
+        strings.offset : strings.offset + len(strings) + 1
+    ]
     content = np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]]
     padded = np.concatenate([content, np.zeros(8, np.uint8)])
     word_at = np.ndarray(len(content) + 1, "<u8", padded, strides=(1,))
-    lengths = offsets[1:] - offsets[:-1]
+    lengths = np.diff(offsets)
     counts = np.maximum(1, (lengths + 7) // 8)
-    first = counts.cumsum() - counts
-    place = np.arange(counts.sum()) - first.repeat(counts)
-    words = word_at[(offsets[:-1] - offsets[0]).repeat(counts) + 8 * place]
-    words &= _LOW_BYTES[np.minimum(8, lengths.repeat(counts) - 8 * place)]
-    return combine(np.add.reduceat(combine(place, words), first), lengths)
+    firsts = np.cumsum(counts) - counts
+    places = np.arange(counts.sum()) - np.repeat(firsts, counts)
+    words = word_at[np.repeat(offsets[:-1] - offsets[0], counts) + 8 * places]
+    words &= _LOW_BYTES[np.minimum(8, np.repeat(lengths, counts) - 8 * places)]
+    return words, places, firsts, lengths
+
+
+def _words_of_list(strings: list[str]) -> Words:
+    content, places, firsts, lengths = bytearray(), list[int](), [], []
+    for text in map(str.encode, strings):
+        count = max(1, (len(text) + 7) // 8)
+        content += text.ljust(8 * count, b"\0")
+        firsts.append(len(places))
+        places += range(count)
+        lengths.append(len(text))
+    return np.frombuffer(content, "<u8"), np.array(places), np.array(firsts), np.array(lengths)
 
 
 def hash_name(name: str) -> int:
-    return int(hash_text(pa.array([name]))[0])
+    return int(hash_text([name])[0])
 
 
 def vocabulary_keys(value_hashes: Array, table_hashes: Array | int) -> Array:

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -64,12 +65,26 @@ def to_numbers(column: pa.Array, source: Source) -> Array:
     column, weights = single(column, source)
     column = column if weights is None else weights
     if pa.types.is_integer(column.type) or pa.types.is_float64(column.type):
-        numbers = column.to_numpy(zero_copy_only=False).astype(np.float64, copy=False)
+        numbers = column.to_numpy(zero_copy_only=False).astype(np.float64)
     else:  # a float32 goes through its shortest text, so that 0.1 is the same in any file
         numbers = _from_text(column, source)
+    return _usable(numbers, source)
+
+
+def plain_numbers(cells: list[Any], source: Source) -> Array | None:
+    """The same for Python values, if each is a number or None."""
+    for cell in cells:
+        if not (cell is None or type(cell) is float or (type(cell) is int and abs(cell) < 2**63)):
+            return None
+    return _usable(np.array(cells, np.float64), source)
+
+
+def _usable(numbers: Array, source: Source) -> Array:
     for spelling in source.data.missing:
         with contextlib.suppress(ValueError):
             numbers = np.where(numbers == float(spelling), np.nan, numbers)
+    if np.abs(numbers).max(initial=0) <= LARGEST:
+        return numbers
     return np.where(np.isfinite(numbers), numbers.clip(-LARGEST, LARGEST), np.nan)
 
 

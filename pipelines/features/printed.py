@@ -30,6 +30,10 @@ _NULLS = {"None", "null", "NULL", "nan", "NaN", "<NA>"}
 _TRUTHS = {"True": "true", "False": "false"}
 
 
+def may_be_printed(cell: str) -> bool:
+    return bool(re.match(_MAY_BE_PRINTED, cell))
+
+
 def printed_lists(cells: pa.Array, source: Source, separator: str) -> tuple[Lists, Array] | None:
     """The entries of the cells that are printed lists, and which cells those are. None if none is.
 

@@ -7,7 +7,7 @@ tool's `true` is another's `True`, and its null is another's `\\N`. The plain sp
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
 import numpy as np
@@ -29,11 +29,12 @@ _UUID = r"[0-9A-F]{8}(?:-[0-9A-F]{4}){3}-[0-9A-F]{12}"
 _WRAPPED = r"\[[^\[\]{},]+\]|\{[^\[\]{},]+\}|b'[^'\\]*'"  # a list of one, or Python's bytes
 _RARE = "|".join([_TIME, _UUID, _WRAPPED, *map(re.escape, _WORDS)])
 _ANY = f"^(?:{_TRAILING_ZEROS}|{_EXPONENT}|{_RARE})$"
+_NOT_PLAIN = re.compile(rf"{_ANY}| |.* $|-?[0-9]+,")  # also space to trim, or a decimal comma
 _LOOKS_ALIKE = r"[\p{M}\x{1161}-\x{11c2}\x{a0}\x1b]|\x00$"  # marks, and Hangul in parts
 _SIGNS = re.compile(rb"[-.+[{'nNTF]")  # each spelling above has one of these
 
 # Tried at scoring. They cannot be merged beforehand, since `f` and `0` mean other things too.
-_OTHER_TRUTHS = (
+OTHER_TRUTHS = (
     {"t": "true", "f": "false", "1": "true", "0": "false", "true": "1", "false": "0"},
     {"true": "t", "false": "f"},
 )
@@ -50,6 +51,23 @@ def plain(values: pa.Array) -> pa.Array:
     if not odd.true_count:
         return values
     return pc.replace_with_mask(values, odd, _respelt(values.filter(odd)))
+
+
+def plain_text(cells: Sequence[object], missing: Sequence[str]) -> Text | None:
+    """Of Python values, if reading would change none of them: whole numbers, and plain words."""
+    words: list[str | None] = []
+    for cell in cells:
+        if type(cell) is int and abs(cell) < 2**63:
+            cell = str(cell)
+        elif cell is not None and not (type(cell) is str and _is_plain(cell)):
+            return None
+        words.append(cell if cell and cell not in missing else None)  # type: ignore[arg-type]
+    return Text.of(words)
+
+
+def _is_plain(word: str) -> bool:
+    looks_plain = word.isprintable() and unicodedata.is_normalized("NFC", word)
+    return looks_plain and not _NOT_PLAIN.match(word)
 
 
 def _as_it_looks(values: pa.Array) -> pa.Array:
@@ -129,24 +147,18 @@ def two_spellings(written: Text, merged: Text, files: Array) -> tuple[str, str] 
     return first, second
 
 
-def alternatives(values: pa.Array, exact: Array) -> Iterator[tuple[Array, pa.Array]]:
-    """For values that a vocabulary lacks: the places of some, and another spelling of each.
+def has_alternatives(word: str) -> bool:
+    return word in ("true", "false") or word.removeprefix("-").isdigit() or not _is_plain(word)
 
-    An exact feature's vocabulary has its values as they were written, so more are tried there.
+
+def alternatives(values: pa.Array) -> Iterator[tuple[Array, pa.Array]]:
+    """For values that an exact feature lacks: the places of some, and another spelling of each.
+
+    Its vocabulary has its values as they were written.
     """
-    if exact.any():
-        places = np.flatnonzero(exact)
-        spelt = plain(values.filter(exact))
-        yield places, spelt
-        whole = flags(pc.match_substring_regex(spelt, r"^-?[0-9]+$"))
-        yield places[whole], pc.binary_join_element_wise(spelt.filter(whole), ".0", "")
-        truths = flags(pc.is_in(spelt, pa.array(["true", "false"])))
-        yield places[truths], pc.ascii_capitalize(spelt.filter(truths))
-    for others in _OTHER_TRUTHS:
-        found = pc.index_in(values, pa.array(others))
-        if found.null_count == len(found):
-            return
-        yield (
-            np.flatnonzero(flags(found.is_valid())),
-            pa.array(others.values()).take(found.drop_null()),
-        )
+    places, spelt = np.arange(len(values)), plain(values)
+    yield places, spelt
+    whole = flags(pc.match_substring_regex(spelt, r"^-?[0-9]+$"))
+    yield places[whole], pc.binary_join_element_wise(spelt.filter(whole), ".0", "")
+    truths = flags(pc.is_in(spelt, pa.array(["true", "false"])))
+    yield places[truths], pc.ascii_capitalize(spelt.filter(truths))

@@ -13,6 +13,7 @@ import numpy as np
 from xdeepfm.configs.errors import UserError, nearest
 from xdeepfm.configs.tasks import PROBABILITY
 from xdeepfm.pipelines.features.bags import EncodedRows
+from xdeepfm.pipelines.features.cells import FEW
 from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.extras import naming_missing_extras
 from xdeepfm.pipelines.io.readers.objects import Columns, columns_of
@@ -65,6 +66,10 @@ class Scorer:
         self._url = storage.absolute(self._model.bundle.url)
         self._features = list(self._encoder.features)
         self._sources = {name: self._sources_of(name) for name in self._features}
+        keys = (key for lookup in self._plan.lookups for key in lookup.keys)
+        self._lookup_columns = {*keys, *self._plan.outputs}
+        if self._plan.lookups:
+            self._lookup_columns.add(str(self._data.time))
         self._watch = Watch(self._model)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -178,8 +183,12 @@ class Scorer:
         records = Records({}, np.arange(given.count), given.count)
         sources = [given, context] if context else [given]
         chosen = self._features if features is None else features
+        objects = {}
         for name in {column: None for each in chosen for column in self._sources[each]}:
-            if found := given.find(name):
+            found = given.find(name)
+            if found and given.values and given.count <= FEW and name not in self._lookup_columns:
+                objects[name] = given.values(found)
+            elif found:
                 records.columns[name] = given.convert(found, records.problems)
             elif context and (found := context.find(name)):
                 single = context.convert(found, records.problems)
@@ -192,7 +201,7 @@ class Scorer:
             records = lookups.added(records, self._data, read, absent, opened)
             if stale := lookups.take_warnings().get(STALE):
                 log.warning("%s", stale)
-        parsed = self._encoder.parse(records, self._data, features)
+        parsed = self._encoder.parse(records, self._data, features, objects)
         if records.problems:
             row = min(records.problems)
             raise UserError(

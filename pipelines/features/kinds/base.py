@@ -165,6 +165,10 @@ class Kind:
         """Reports the cells that cannot be read to `source`."""
         raise NotImplementedError
 
+    def parse_plain(self, name: str, cells: list[Any], source: Source) -> Parsed | None:
+        """What `parse` would give for a few Python values that need no cleaning, or else None."""
+        return None
+
     def check_rows(self, name: str, parsed: Mapping[str, Parsed], problems: Problems) -> None:
         """Rejects rows for what their features are together."""
 
@@ -199,7 +203,7 @@ class Kind:
         """What the feature gives a cross: a hash of each value, even a rare one."""
         cells = parsed[name]
         assert cells.text is not None
-        hashes = cells.text.spread(hashing.hash_text(cells.text.values), 0)
+        hashes = cells.text.spread(hashing.hash_text(cells.text.given), 0)
         return Bag(hashes, cells.lengths, cells.weights)
 
     # Describing it

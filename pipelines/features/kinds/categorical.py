@@ -1,6 +1,7 @@
 """One value a row."""
 
 from collections import Counter
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +16,7 @@ from xdeepfm.pipelines.features.kinds.base import (
     Settled,
 )
 from xdeepfm.pipelines.features.numbers import to_numbers
-from xdeepfm.pipelines.features.spellings import in_plain_spelling, two_spellings
+from xdeepfm.pipelines.features.spellings import in_plain_spelling, plain_text, two_spellings
 from xdeepfm.pipelines.io.readers.records import Array
 
 TABLE_OPTIONS = VOCABULARY_OPTIONS | {"hash_buckets", "vectors", "exact"}
@@ -43,6 +44,10 @@ class Categorical(Kind):
             weighted = np.nan_to_num(to_numbers(weights, source), nan=1) != 1
             source.reject(weighted, "a value with a weight. Use `kind: multi`, or `kind: numeric`")
         return self.parse_ids(name, values, source, np.arange(len(values)))
+
+    def parse_plain(self, name: str, cells: list[Any], source: Source) -> Parsed | None:
+        text = plain_text(cells, source.data.missing)
+        return text and Parsed(text)
 
     def parse_ids(self, name: str, values: pa.Array, source: Source, rows: Array) -> Parsed:
         """`rows` has each value's row."""

@@ -1,6 +1,7 @@
 """A bag of values a row, each with a weight."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +22,8 @@ from xdeepfm.pipelines.features.cells import (
 from xdeepfm.pipelines.features.kinds.base import MAX_VALUES, Parsed
 from xdeepfm.pipelines.features.kinds.categorical import Categorical
 from xdeepfm.pipelines.features.numbers import to_numbers
-from xdeepfm.pipelines.features.printed import printed_lists
+from xdeepfm.pipelines.features.printed import may_be_printed, printed_lists
+from xdeepfm.pipelines.features.spellings import plain_text
 
 MAX_WEIGHT = 1e9
 _LIST_OPTIONS = {"separator", "weight_separator", "pooling", "max_length", "keep"}
@@ -51,11 +53,26 @@ class Multi(Categorical):
         return self.features[name]
 
     def parse(self, name: str, cells: pa.Array, source: Source) -> Parsed:
-        feature = self.as_bag(name)
-        lists = to_entries(cells, source, feature)
-        rows = lists.rows()
-        ids = self.parse_ids(name, lists.items, source, rows)
-        text = ids.text
+        lists = to_entries(cells, source, self.as_bag(name))
+        return self._bags(
+            name, lists, self.parse_ids(name, lists.items, source, lists.rows()), source
+        )
+
+    def parse_plain(self, name: str, cells: list[Any], source: Source) -> Parsed | None:
+        feature, items, lengths = self.as_bag(name), [], []
+        for cell in cells:
+            if type(cell) is str and feature.weight_separator is None and not may_be_printed(cell):
+                cell = cell.split(feature.separator)
+            if cell is not None and type(cell) is not list:
+                return None
+            items += cell or []
+            lengths.append(len(cell or []))
+        text = plain_text(items, source.data.missing)
+        return text and self._bags(name, Lists(items, np.array(lengths)), Parsed(text), source)
+
+    def _bags(self, name: str, lists: Lists, ids: Parsed, source: Source) -> Parsed:
+        """Drops the missing entries and those past `max_length`, and weighs the rest."""
+        feature, rows, text = self.as_bag(name), lists.rows(), ids.text
         assert text is not None
         usable = text.index >= 0
         weights = np.ones(len(rows))
@@ -65,8 +82,8 @@ class Multi(Categorical):
             entries.reject(np.abs(weights) > MAX_WEIGHT, f"a weight beyond {MAX_WEIGHT:g}")
             usable &= np.abs(weights) <= MAX_WEIGHT  # and drops entries whose weight is missing
 
-        kept = np.flatnonzero(usable)
-        lengths = np.bincount(rows[kept], minlength=len(cells))
+        kept = usable.nonzero()[0]
+        lengths = np.bincount(rows[kept], minlength=len(lists.lengths))
         if feature.max_length is not None:
             place = np.arange(len(kept)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
             if feature.keep == "last":
@@ -80,7 +97,7 @@ class Multi(Categorical):
         if feature.pooling == "mean":
             # A sum with weights of 1/n stays right when a bag spans row shards.
             weights = weights / lengths[rows[kept]]
-        return Parsed(Text(text.values, text.index[kept]), lengths, weights, respelt=ids.respelt)
+        return Parsed(Text(text.given, text.index[kept]), lengths, weights, respelt=ids.respelt)
 
 
 def to_entries(cells: pa.Array, source: Source, feature: Feature) -> Lists:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,11 +20,13 @@ from xdeepfm.pipelines.features.kinds.base import (
     ModelInputs,
     Parsed,
 )
-from xdeepfm.pipelines.features.numbers import to_numbers
+from xdeepfm.pipelines.features.numbers import plain_numbers, to_numbers
 from xdeepfm.pipelines.features.sketch import Sketch, signed_log
 from xdeepfm.pipelines.io.readers.records import Array
 
 CLIP = 10.0  # standard deviations
+VALUES_AT_ONCE = 2**14  # features of few rows are encoded together
+_SIDES, _KNOT_IDS = np.array([0.0, 1.0]), np.array([FIRST_ID, FIRST_ID + 1], np.int32)
 _ENCODING_OPTIONS = {
     "interpolated": {"buckets"},
     "quantile": {"buckets"},
@@ -57,7 +60,13 @@ class Numeric(Kind):
         return self.features[name].encoding == "log_squared"
 
     def parse(self, name: str, cells: pa.Array, source: Source) -> Parsed:
-        numbers = to_numbers(cells, source)
+        return self._parsed(name, to_numbers(cells, source))
+
+    def parse_plain(self, name: str, cells: list[Any], source: Source) -> Parsed | None:
+        numbers = plain_numbers(cells, source)
+        return None if numbers is None else self._parsed(name, numbers)
+
+    def _parsed(self, name: str, numbers: Array) -> Parsed:
         if not self.has_vocabulary(name):
             return Parsed(numbers=numbers)
         squared_logs = np.log(np.maximum(numbers, 2)) ** 2
@@ -83,17 +92,32 @@ class Numeric(Kind):
     ) -> dict[str, Column]:
         looked_up = [name for name in names if self.has_vocabulary(name)]
         columns = super().encode(looked_up, parsed, learned, ids)
-        for name in names:
-            numbers, fitted = parsed[name].numbers, learned.fitted[name]
-            assert numbers is not None
-            scores = self._standard_scores(name, numbers, fitted)
-            columns[f"{VALUE}:{name}"] = Column(scores.astype(np.float32))
-            if self._is_continuous(name):
-                columns |= _one_row(numbers, scores).columns(name)
-            elif self._is_interpolated(name):
-                columns |= _blend(numbers, fitted["edges"]).columns(name)
-            elif not self.has_vocabulary(name):
-                columns |= Bag(_bucket_ids(numbers, fitted["edges"])).columns(name)
+        for encoding in dict.fromkeys(self.features[name].encoding for name in names):
+            own = [name for name in names if self.features[name].encoding == encoding]
+            numbers: list[Any] = [parsed[name].numbers for name in own]
+            step = max(1, VALUES_AT_ONCE // max(1, len(numbers[0])))
+            for at in range(0, len(own), step):
+                columns |= self._encode(
+                    own[at : at + step], np.array(numbers[at : at + step]), learned
+                )
+        return columns
+
+    def _encode(self, names: list[str], numbers: Array, learned: Learned) -> dict[str, Column]:
+        """Of features with one encoding. `numbers` is (features, rows)."""
+        fitted, first = [learned.fitted[name] for name in names], names[0]
+        scores = _standard_scores(numbers, fitted, self.features[first].encoding)
+        if self._is_continuous(first):
+            bags = list(map(_one_row, numbers, scores))
+        elif self._is_interpolated(first):
+            bags = _blend(numbers, [each["edges"] for each in fitted])
+        elif self.has_vocabulary(first):
+            bags = []
+        else:
+            bags = [Bag(_bucket_ids(x, f["edges"])) for x, f in zip(numbers, fitted, strict=True)]
+        values = zip(names, scores.astype(np.float32), strict=True)
+        columns = {f"{VALUE}:{name}": Column(own) for name, own in values}
+        for name, bag in zip(names, bags, strict=False):
+            columns |= bag.columns(name)
         return columns
 
     def cross_hashes(self, name: str, parsed: Mapping[str, Parsed], learned: Learned) -> Bag:
@@ -132,11 +156,14 @@ class Numeric(Kind):
     def _is_interpolated(self, name: str) -> bool:
         return self.features[name].encoding == "interpolated"
 
-    def _standard_scores(self, name: str, numbers: Array, fitted: Fitted) -> Array:
-        """Missing is 0, the mean."""
-        values = numbers if self.features[name].encoding == "scaled" else signed_log(numbers)
-        scores = ((values - fitted["mean"]) / fitted["deviation"]).clip(-CLIP, CLIP)
-        return np.where(np.isnan(scores), 0, scores)
+
+def _standard_scores(numbers: Array, fitted: list[Fitted], encoding: str) -> Array:
+    """Missing is 0, the mean."""
+    moments = np.array([(each["mean"], each["deviation"]) for each in fitted])
+    values = numbers if encoding == "scaled" else signed_log(numbers)
+    scores = np.minimum(np.maximum((values - moments[:, :1]) / moments[:, 1:], -CLIP), CLIP)
+    scores[np.isnan(scores)] = 0
+    return scores
 
 
 def _knots(sketch: Sketch, buckets: int) -> Array:
@@ -164,16 +191,15 @@ def _one_row(numbers: Array, scores: Array) -> Bag:
     return Bag(np.where(missing, MISSING, FIRST_ID), weights=np.where(missing, 1, scores))
 
 
-def _blend(numbers: Array, knots: list[float]) -> Bag:
+def _blend(numbers: Array, knots: list[list[float]]) -> list[Bag]:
     """The rows of the two knots around each number, weighted by how near it is to each."""
-    missing = np.isnan(numbers)
-    place = np.interp(np.where(missing, knots[0], numbers), knots, np.arange(len(knots)))
-    lower = place.astype(np.int32)
-    upper_share = np.where(missing, 0, place - lower)
-    lengths = 1 + (upper_share > 0)
-    last = lengths.cumsum() - 1
-    first = last - (lengths - 1)
-    ids, weights = np.empty(lengths.sum(), np.int32), np.empty(lengths.sum())
-    ids[last], weights[last] = FIRST_ID + lower + 1, upper_share  # overwritten if it is also first
-    ids[first], weights[first] = np.where(missing, MISSING, FIRST_ID + lower), 1 - upper_share
-    return Bag(ids, lengths, weights)
+    pairs = zip(numbers, knots, strict=True)
+    place = np.array([np.interp(own, edges, np.arange(len(edges))) for own, edges in pairs])
+    place[np.isnan(numbers)] = MISSING - FIRST_ID
+    lower = place.astype(np.int32)[..., None]
+    weights = np.abs(_SIDES[::-1] - (place[..., None] - lower))  # the lower knot's, and the upper's
+    kept = weights > 0
+    ids, lengths = (lower + _KNOT_IDS)[kept], 1 + kept[..., 1]
+    weights = weights[kept].astype(np.float32)
+    spans = itertools.pairwise([0, *itertools.accumulate(lengths.sum(1).tolist())])
+    return [Bag(ids[a:b], own, weights[a:b]) for (a, b), own in zip(spans, lengths, strict=True)]

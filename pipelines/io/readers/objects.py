@@ -29,6 +29,7 @@ class Columns:
     names: Sequence[str]
     convert: Callable[[str, Problems], pa.Array]
     label: str  # for messages
+    values: Callable[[str], list[Any]] | None = None  # unconverted, if the rows are dicts
 
     def __post_init__(self) -> None:
         self._exact = set(self.names)
@@ -76,14 +77,16 @@ def columns_of(rows: Any, label: str, nested: Sequence[str] = ()) -> Columns:
         if name not in names and any(v is not None for v in jsonl.values_of(rows, name, label))
     ]
 
-    def convert(name: str, problems: Problems) -> pa.Array:
+    def values(name: str) -> list[Any]:
         try:
-            values = [row[name] for row in rows]
+            return [row[name] for row in rows]
         except KeyError:
-            values = jsonl.values_of(rows, name, label)
-        return from_values(name, values, problems)
+            return jsonl.values_of(rows, name, label)
 
-    return Columns(len(rows), sorted([*names, *inner]), convert, label)
+    def convert(name: str, problems: Problems) -> pa.Array:
+        return from_values(name, values(name), problems)
+
+    return Columns(len(rows), sorted([*names, *inner]), convert, label, values)
 
 
 def _of_frame(frame: Any, label: str, nested: Sequence[str]) -> Columns:
