@@ -7,7 +7,7 @@ SPARK ?= 3.5
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(DEVICE)
 
-.PHONY: docs install demo wheel test test-cluster test-gpu test-package test-python test-quality test-releases test-schedulers test-spark lint bench bench-preprocess bench-scale
+.PHONY: docs install demo wheel test test-cluster test-gpu test-mlflow test-package test-python test-quality test-releases test-schedulers test-spark lint bench bench-preprocess bench-scale bench-serve
 
 install: $(INSTALLED)
 
@@ -25,7 +25,7 @@ demo: install
 	$(BIN)/xdeepfm run demo overwrite=true
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m 'not cluster and not gpu and not package and not python and not quality and not releases and not schedulers and not spark'
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m 'not cluster and not gpu and not mlflow and not package and not python and not quality and not releases and not schedulers and not spark'
 
 test-quality: install
 	$(BIN)/pytest -m quality
@@ -37,6 +37,14 @@ test-gpu:
 	@nvidia-smi -L >/dev/null 2>&1 || { echo 'There is no GPU here: nvidia-smi finds none.' >&2; exit 1; }
 	$(MAKE) install DEVICE=cuda
 	$(BIN)/pytest -v -m gpu tests/gpu
+
+# The server has an environment of its own, since it asks for other versions of our libraries.
+.tools/mlflow/bin/mlflow:
+	$(PYTHON) -m venv .tools/mlflow
+	.tools/mlflow/bin/pip install -q --no-compile 'mlflow==3.19.0'
+
+test-mlflow: install .tools/mlflow/bin/mlflow
+	$(BIN)/pytest -m mlflow tests/journeys/test_mlflow.py
 
 test-package: install
 	$(BIN)/pytest -m package
@@ -94,6 +102,9 @@ bench: install .peers/installed
 
 bench-scale: install
 	$(BIN)/python benchmarks/scale.py
+
+bench-serve: install
+	$(BIN)/python benchmarks/serving.py
 
 bench-preprocess: install .peers/installed
 	$(BIN)/python benchmarks/preprocess.py --peers .peers/bin/python

@@ -13,7 +13,7 @@ RUN apt-get update \
 
 COPY . /opt/xdeepfm
 RUN cd /opt/xdeepfm \
- && pip install --no-cache-dir -c constraints.txt ".[spark,s3,${DEVICE}]" \
+ && pip install --no-cache-dir -c constraints.txt ".[spark,s3,serve,mlflow,${DEVICE}]" \
  && pip install --no-cache-dir -c constraints.txt --no-deps torchrec
 
 RUN useradd --create-home --uid 1000 xdeepfm

@@ -28,6 +28,35 @@ def _date(text: str) -> datetime.date:
         raise argparse.ArgumentTypeError(f"{text!r} is not a date like 2026-03-31") from None
 
 
+def _add_serving(serve: argparse.ArgumentParser) -> None:
+    serve.epilog = "If XDEEPFM_TOKEN is set, requests need it as a bearer token."
+    serve.add_argument("output", metavar="OUTPUT_DIR", help="a run's or retraining's output")
+    serve.add_argument("--host", default="127.0.0.1", help="to listen on (default: 127.0.0.1)")
+    serve.add_argument("--port", type=int, default=8080, help="0 takes a free one (default: 8080)")
+    serve.add_argument(
+        "--threads", type=int, metavar="N", help="that score (default: the cores, up to 4)"
+    )
+    serve.add_argument(
+        "--max-requests",
+        type=int,
+        default=32,
+        metavar="N",
+        help="in flight; one more gets status 503 (default: 32)",
+    )
+    serve.add_argument(
+        "--max-body", type=float, default=8, metavar="MB", help="of a request (default: 8)"
+    )
+    serve.add_argument(
+        "--poll",
+        type=float,
+        metavar="SECONDS",
+        help="between looks for a new model (default: 1, or 10 in an object store)",
+    )
+    serve.add_argument(
+        "--wait", action="store_true", help="start with no model, and be ready once there is one"
+    )
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="xdeepfm",
@@ -85,6 +114,9 @@ def build_parser() -> argparse.ArgumentParser:
             metavar="SHARE",
             help="of rows that may be unreadable (default: the run's data.max_rejected)",
         )
+
+    serve = command("serve", "Answer POST /score and POST /rank with the current model.")
+    _add_serving(serve)
 
     onnx = command("onnx", "Write a model's tables and towers as an ONNX graph.")
     onnx.add_argument("output", metavar="OUTPUT_DIR", help="a run's output folder, or a bundle")
@@ -175,7 +207,7 @@ def build_parser() -> argparse.ArgumentParser:
     for each in (versions, rollback):
         each.add_argument("output", metavar="OUTPUT_DIR", help="the config's `output`")
     rollback.add_argument("--to", metavar="VERSION", help="a name that `xdeepfm versions` shows")
-    for each in (predict, compare, onnx, rollback):
+    for each in (predict, compare, serve, onnx, rollback):
         each.add_argument(
             "--allow",
             action="append",

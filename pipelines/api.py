@@ -27,6 +27,7 @@ from xdeepfm.pipelines.resume import runs
 from xdeepfm.pipelines.resume.datasets import locked_dataset
 from xdeepfm.pipelines.retraining import cycle
 from xdeepfm.pipelines.retraining.attempt import Attempt
+from xdeepfm.pipelines.tracking.tracker import require_client, send_export
 from xdeepfm.pipelines.training.distributed.launch import RankTask, launch
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ class TrainResult:
 class ExportResult:
     model: str
     report: str | None  # None until training has finished
+    rounding: Json | None = None  # what tables smaller than float32 cost
 
 
 @dataclass(frozen=True)
@@ -125,21 +127,23 @@ def export(config: Config | ConfigSource) -> ExportResult:
         from xdeepfm.pipelines.scoring.predictor import Predictor
         from xdeepfm.pipelines.training.export import export as write_bundle
 
+        require_client(config)
         model = write_bundle(config)
         with locked_dataset(config) as dataset:
-            report = write_report(
-                config.output, dataset, Predictor(model, allow=[config.model.name])
-            )
+            predictor = Predictor(model, allow=[config.model.name])
+            report = write_report(config.output, dataset, predictor)
         if report:
             log.info("The report is at %s", report)
         else:
             log.info("There is no report until `xdeepfm train` has finished.")
-    return ExportResult(model, report)
+        send_export(config, config.output, {})
+    return ExportResult(model, report, predictor.bundle.rounding)
 
 
 def run(config: Config | ConfigSource, *, spark: "SparkSession | None" = None) -> RunResult:
     """Preprocesses, trains, evaluates and exports. Finished stages are not run again."""
     with _stage(config) as config:
+        require_client(config)
         layouts.RUN.refuse_others(config.output)
         if config.data.has_lookups:
             layouts.LOOKUPS.refuse_others(folder_in(config.output))

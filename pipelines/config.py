@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from xdeepfm.configs import checks, own_models
 from xdeepfm.configs.loader import ConfigSource, read_config
-from xdeepfm.configs.schema import Config, Data
+from xdeepfm.configs.schema import Config, Data, Mlflow
 from xdeepfm.configs.tasks import check_tasks
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.io import storage
@@ -44,6 +44,10 @@ def config_to_run(source: Config | ConfigSource, overrides: Sequence[str] = ()) 
 def check_config(config: Config) -> None:
     checks.check_limits(config)
     checks.require(bool(config.output.strip()), "output is empty. Name a folder for the run.")
+    checks.require(
+        bool(config.mlflow.uri) or config.mlflow == Mlflow(),
+        "mlflow.experiment needs mlflow.uri, the address of the server.",
+    )
     check_data(config.data)
     checks.check_feature_count(len(config.features))
     check_tasks(config.tasks, config.data)

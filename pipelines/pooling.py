@@ -28,6 +28,12 @@ def first_rows(group: TableGroup) -> dict[str, int]:
     return found
 
 
+def table_places(rows: Encoded, group: TableGroup) -> Array:
+    """Which of the group's table rows these rows look up."""
+    bags = group_lookups(rows, group)
+    return bags.ids + _Lookups(group, group.fields).starts.repeat(bags.lengths.sum(1))
+
+
 class _Gathered:
     def __init__(self, bags: Bags) -> None:
         self.ids, self.weights, self.sizes = bags.ids, bags.weights, bags.lengths.sum(1)
@@ -37,9 +43,12 @@ class _Gathered:
     def sums(self, vectors: Array) -> Array:
         """Each bag's weighted sum of its ids' vectors."""
         if len(vectors) > FEW_IDS:
-            given = map(torch.from_numpy, (vectors, np.arange(len(vectors)), self.starts))
-            weights = torch.from_numpy(self.weights)
-            return torch.embedding_bag(*given, per_sample_weights=weights)[0].numpy()
+            return torch.embedding_bag(
+                torch.from_numpy(vectors),
+                torch.arange(len(vectors)),
+                torch.from_numpy(self.starts),
+                per_sample_weights=torch.from_numpy(self.weights),
+            )[0].numpy()
         sums = np.zeros((len(self.lengths), vectors.shape[1]), np.float32)
         sums[self.filled] = np.add.reduceat(
             vectors * self.weights[:, None], self.starts[self.filled]

@@ -68,10 +68,12 @@ __all__ = [
     "DenseOptimizer",
     "Dnn",
     "Experts",
+    "Export",
     "Feature",
     "Fusion",
     "Gate",
     "Join",
+    "Mlflow",
     "Model",
     "Report",
     "Retrain",
@@ -97,6 +99,21 @@ class Report:
 
 
 @dataclass
+class Export:
+    tables: str = option(
+        "float32",
+        "How the bundle stores its tables. The export measures what a smaller type costs.",
+        choices=("float32", "float16", "int8"),
+    )
+
+
+@dataclass
+class Mlflow:
+    uri: str | None = option(None, "The MLflow server that runs are logged to. Null logs nothing.")
+    experiment: str = option("xdeepfm", "Its experiment, which is made if it does not exist.")
+
+
+@dataclass
 class Spark:
     master: str | None = option(
         None, "Null is spark-submit's master, or else `local[*]`, or no Spark for small files."
@@ -117,6 +134,8 @@ class Config:
     train: Train = option(Train(), "")
     retrain: Retrain = option(Retrain(), "")
     report: Report = option(Report(), "")
+    export: Export = option(Export(), "")
+    mlflow: Mlflow = option(Mlflow(), "")
     spark: Spark = option(Spark(), "")
     storage: dict[str, Any] = option(
         {}, "fsspec options by protocol, as in `{s3: {endpoint_url: ...}}`."

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -88,6 +89,14 @@ class Bundle:
             return map_arrays(os.path.join(downloads, name))
         except FileNotFoundError:
             raise _damaged(url) from None
+
+    def copy_to(self, url: str) -> None:
+        for path in [*map(self._file_path, self.files), MANIFEST]:
+            with (
+                storage.open_file(storage.join(self.url, path)) as source,
+                storage.create(storage.join(url, path)) as target,
+            ):
+                shutil.copyfileobj(source, target)
 
     def require_whole(self) -> None:
         for name in self.files:

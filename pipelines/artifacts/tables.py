@@ -30,7 +30,7 @@ class StoredTable:
         stored = _stored_dtype(dtype, rows.shape[1])
         if stored == np.float32:
             return cls(rows)
-        largest = np.abs(rows).max(1)
+        largest = np.abs(rows).max(1, initial=0)
         if stored == np.int8:
             scales = largest / np.float32(127)
             steps = rows / np.where(scales > 0, scales, 1)[:, None]

@@ -151,7 +151,8 @@ class Encoder:
             by_kind.setdefault(self.kinds[name], []).append(name)
             if name in parsed and (text := parsed[name].text):
                 texts[name] = text
-        ids, columns = self._id_finder.find(texts, learned), {}
+        ids = self._id_finder.find(texts, learned)
+        columns: dict[str, Column] = {}
         for kind, own in by_kind.items():
             columns |= kind.encode(own, parsed, learned, ids)
         return columns

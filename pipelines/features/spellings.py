@@ -61,7 +61,7 @@ def plain_text(cells: Sequence[object], missing: Sequence[str]) -> Text | None:
             cell = str(cell)
         elif cell is not None and not (type(cell) is str and _is_plain(cell)):
             return None
-        words.append(cell if cell and cell not in missing else None)  # type: ignore[arg-type]
+        words.append(cell if cell and cell not in missing else None)
     return Text.of(words)
 
 

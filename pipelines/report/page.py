@@ -55,6 +55,7 @@ def write_report(
         split=split,
         training=training,
         learned=learned,
+        rounding=model.bundle.rounding,
         aggregated=explain.aggregated_features(model),
         spent=spent,
         plots=plots,

@@ -5,7 +5,7 @@ import logging
 from xdeepfm.configs.errors import RefusedError, UserError
 from xdeepfm.configs.schema import RANKING_METRICS, Gate
 from xdeepfm.pipelines.artifacts.run import RunFolder
-from xdeepfm.pipelines.artifacts.versions import PROMOTED, REFUSED, Plan, Version, timestamp
+from xdeepfm.pipelines.artifacts.versions import PROMOTED, REFUSED, Day, Plan, Version, timestamp
 from xdeepfm.pipelines.evaluation.comparison import Comparison
 from xdeepfm.pipelines.evaluation.metrics import Z95
 from xdeepfm.pipelines.evaluation.ranking import describe_ranking
@@ -22,6 +22,7 @@ from xdeepfm.pipelines.retraining.attempt import Attempt
 from xdeepfm.pipelines.retraining.scores import score_rows
 from xdeepfm.pipelines.scoring.predictor import Predictor
 from xdeepfm.pipelines.scoring.together import CommonTasks
+from xdeepfm.pipelines.tracking.tracker import send_export
 from xdeepfm.pipelines.training.export import export
 
 log = logging.getLogger(__name__)
@@ -181,6 +182,7 @@ def gate(attempt: Attempt, lock: Lock) -> None:
         history.trim_refused(registry, name)
         day.outcome = REFUSED
         registry.write_day(day)
+        send_export(attempt.config, None, _tags(day))
         raise RefusedError(
             f"The candidate for {day.date} is refused: {'; '.join(day.reasons)}. The current "
             "model stays."
@@ -198,6 +200,11 @@ def gate(attempt: Attempt, lock: Lock) -> None:
         day.outcome = PROMOTED
         registry.write_day(day)
     log.info("Promoted %s.", name)
+    send_export(attempt.config, registry.output, _tags(day))
+
+
+def _tags(day: Day) -> Json:
+    return {"date": day.date, "outcome": day.outcome, "reasons": "; ".join(day.reasons)}
 
 
 def _copy_report(source: RunFolder, target: RunFolder) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import math
 import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,6 +13,7 @@ from xdeepfm.configs.errors import UserError, nearest
 from xdeepfm.configs.tasks import PROBABILITY
 from xdeepfm.pipelines.features.bags import EncodedRows
 from xdeepfm.pipelines.features.cells import FEW
+from xdeepfm.pipelines.features.numbers import LARGEST
 from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.extras import naming_missing_extras
 from xdeepfm.pipelines.io.readers.objects import Columns, columns_of
@@ -152,7 +152,7 @@ class Scorer:
         for name, weight in blend.items():
             if name not in names:
                 raise UserError(f"blend: there is no task {name!r}. {nearest(str(name), names)}")
-            if not (isinstance(weight, numbers.Real) and math.isfinite(weight)):
+            if not (isinstance(weight, numbers.Real) and abs(weight) <= LARGEST):
                 raise UserError(f"blend: the weight of {name!r} must be a number, not {weight!r}.")
         return [(names[name], float(weight)) for name, weight in blend.items()]
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,6 +14,7 @@ import torch
 from xdeepfm.configs.schema import Config
 from xdeepfm.model.fields import TableGroup
 from xdeepfm.model.network import Network
+from xdeepfm.model.scoring import freeze
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.arrays import BlockedArray
 from xdeepfm.pipelines.artifacts.bundle import NETWORK, TABLES, VOCABULARY, Bundle
@@ -20,6 +23,7 @@ from xdeepfm.pipelines.artifacts.dataset import SPLITS, StoredDataset
 from xdeepfm.pipelines.artifacts.dataset_files import vocabulary_parts
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
 from xdeepfm.pipelines.artifacts.run import RunFolder
+from xdeepfm.pipelines.artifacts.tables import table_arrays
 from xdeepfm.pipelines.artifacts.tensors import BLOCK_VALUES, Part, TensorReader
 from xdeepfm.pipelines.features.bags import FIRST_ID
 from xdeepfm.pipelines.features.encoder import Encoder
@@ -30,6 +34,7 @@ from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.networks import network_for, require_same_towers
 from xdeepfm.pipelines.resume import runs
 from xdeepfm.pipelines.resume.datasets import locked_dataset
+from xdeepfm.pipelines.training import rounding
 
 log = logging.getLogger(__name__)
 TINY = 1e-15  # products of smaller values are subnormal, which a CPU is very slow at
@@ -74,13 +79,21 @@ def _write_bundle(url: str, checkpoint: Checkpoint, dataset: StoredDataset, conf
     reader = TensorReader(checkpoint.url)
     bundle = Bundle(url, source, settings, dataset.fields, forest.description if forest else None)
     bundle.lookups, bundle.task_infos = dataset.lookups, dataset.task_infos
-    bundle.write(
-        {
-            NETWORK: _towers(reader, network),
-            TABLES: {name: _tables(reader, name, group) for name, group in network.groups.items()},
-            VOCABULARY: _vocabulary(dataset),
-        }
-    )
+    towers, dtype = _towers(reader, network), config.export.tables
+    tables: dict[str, BlockedArray] = {}
+    blocks, float32_size = {}, 0
+    for name, group in network.groups.items():
+        shape = sum(members[0].rows for members in group.tables().values()), group.width
+        blocks[name] = functools.partial(_table_blocks, reader, name, group)
+        tables |= table_arrays(name, shape, blocks[name], dtype)
+        float32_size += 4 * math.prod(shape)
+    if dtype != "float32":
+        freeze(network)
+        bundle.rounding = rounding.measure(network, blocks, dtype, dataset, forest)
+    bundle.write({NETWORK: towers, TABLES: tables, VOCABULARY: _vocabulary(dataset)})
+    if bundle.rounding:
+        level = logging.WARNING if rounding.is_notable(bundle.rounding) else logging.INFO
+        log.log(level, rounding.describe(bundle.rounding, bundle.files[TABLES], float32_size))
 
 
 def _towers(reader: TensorReader, network: Network) -> dict[str, BlockedArray]:
@@ -92,20 +105,15 @@ def _towers(reader: TensorReader, network: Network) -> dict[str, BlockedArray]:
     return {name: BlockedArray.of(value.numpy()) for name, value in values.items()}
 
 
-def _tables(reader: TensorReader, name: str, group: TableGroup) -> BlockedArray:
+def _table_blocks(reader: TensorReader, name: str, group: TableGroup) -> Iterator[Array]:
     """A group's tables, end to end."""
-    sizes = {table: members[0].rows for table, members in group.tables().items()}
     block_rows = max(1, BLOCK_VALUES // group.width)
-
-    def blocks() -> Iterator[Array]:
-        for table, rows in sizes.items():
-            stored = reader.exported(f"tables/{name}/{table}")
-            for start in range(0, rows, block_rows):
-                block = torch.empty(min(block_rows, rows - start), group.width)
-                reader.load([(stored, Part(block, (start, 0), (rows, group.width)))])
-                yield block.masked_fill_(block.abs() < TINY, 0).numpy()
-
-    return BlockedArray(np.float32, (sum(sizes.values()), group.width), blocks())
+    for table, members in group.tables().items():
+        stored, rows = reader.exported(f"tables/{name}/{table}"), members[0].rows
+        for start in range(0, rows, block_rows):
+            block = torch.empty(min(block_rows, rows - start), group.width)
+            reader.load([(stored, Part(block, (start, 0), (rows, group.width)))])
+            yield block.masked_fill_(block.abs() < TINY, 0).numpy()
 
 
 def _vocabulary(dataset: StoredDataset) -> dict[str, BlockedArray]:

@@ -12,6 +12,7 @@ from xdeepfm.pipelines.artifacts.checkpoint import Progress
 from xdeepfm.pipelines.evaluation.ranking import describe_ranking
 from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.resume.schedule import Schedule
+from xdeepfm.pipelines.tracking.tracker import Tracker
 from xdeepfm.pipelines.training.distributed.sharded_model import ShardedModel
 from xdeepfm.pipelines.training.traces import Curves
 
@@ -52,9 +53,11 @@ class Monitor:
         curves: Curves,
         step_taken: Callable[[], None],
         is_leader: bool,
+        tracker: Tracker | None,
     ) -> None:
         self.schedule, self.progress, self.curves = schedule, progress, curves
         self.step_taken = step_taken  # tells the profiler
+        self._tracker = tracker
         self._bar: tqdm | None = None
         self._on_terminal = is_leader and sys.stdout.isatty()
         self._line_at = time.monotonic()
@@ -75,11 +78,15 @@ class Monitor:
             progress.seconds[name] = progress.seconds.get(name, 0) + spent
         point = {"logloss": loss / rows, "rows_per_second": rows / seconds, "rate": progress.rate}
         self.curves.add(progress.step, "train", point)
+        if self._tracker:
+            self._tracker.follow(progress)
         self._show(f"loss {loss / rows:.4f}, {self._speed()}")
 
     def log_validation(self, metrics: Json) -> None:
         progress, entry = self.progress, self.progress.history[-1]
         self.curves.add(progress.step, "valid", metrics)
+        if self._tracker:
+            self._tracker.follow(progress)
         self.close()
         shown = ("auc", "logloss", "top_k", self.schedule.train.monitor)
         valid = describe_metrics({key: metrics.get(key) for key in shown})

@@ -26,6 +26,7 @@ from xdeepfm.pipelines.networks import network_for
 from xdeepfm.pipelines.resume import runs, warm_start
 from xdeepfm.pipelines.resume.datasets import locked_dataset, mismatch
 from xdeepfm.pipelines.resume.schedule import Schedule
+from xdeepfm.pipelines.tracking.tracker import Tracker, require_client
 from xdeepfm.pipelines.training import checkup, memory, start, traces, trainer
 from xdeepfm.pipelines.training.data import hiding
 from xdeepfm.pipelines.training.data.batch import Batches
@@ -69,7 +70,13 @@ def train(
         held.callback(lock.close)
         ranks.from_leader(lock.acquire)
 
-        trained = _train(config, dataset, ranks, lock, stop_requested, parent)
+        ranks.from_leader(lambda: require_client(config))
+        tracker = None
+        if config.mlflow.uri and ranks.is_leader:
+            run = storage.fingerprint(runs.run_settings(config, dataset))
+            tracker = held.enter_context(Tracker(config, run).running())
+
+        trained = _train(config, dataset, ranks, lock, stop_requested, parent, tracker)
         metrics = _evaluate(trained.model, trained.batches, trained.best, trained.last, config)
 
         def finish() -> None:
@@ -78,6 +85,9 @@ def train(
             _replace_earlier_training(config, trained)
 
         ranks.from_leader(finish)
+        if tracker:
+            tracker.follow(trained.last)
+            tracker.metrics = metrics
     return metrics
 
 
@@ -115,6 +125,7 @@ def _train(
     lock: Lock,
     stop_requested: Callable[[], bool],
     parent: Parent | None,
+    tracker: Tracker | None = None,
 ) -> Trained:
     if not dataset.splits["train"].weight:  # which the first release's preprocessing let pass
         raise UserError(f"Every training row has the weight 0 in {dataset.data.weight!r}.")
@@ -165,7 +176,7 @@ def _train(
         settings = runs.run_settings(config, dataset)
         saver = CheckpointSaver(series, settings, config.train.checkpoint, ranks, lock)
         with traces.profiled(config.output, config.train.profile_steps, ranks.rank) as step_taken:
-            monitor = Monitor(schedule, progress, curves, step_taken, ranks.is_leader)
+            monitor = Monitor(schedule, progress, curves, step_taken, ranks.is_leader, tracker)
             with contextlib.closing(monitor):
                 trainer.fit(model, batches, schedule, progress, monitor, saver, stop_requested)
 

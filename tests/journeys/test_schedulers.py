@@ -33,11 +33,11 @@ def config(tmp_path):
     return tmp_path / "ads.yaml"
 
 
-def test_the_kubernetes_manifests_fit_the_schemas():
-    done = command(
-        TOOLS / "kubernetes-validate", "--strict", ROOT / "deploy/kubernetes/retrain.yaml"
-    )
-    assert done.stdout.count("passed for resource") == 4
+@pytest.mark.parametrize(("name", "resources"), [("retrain", 4), ("serve", 3)])
+def test_the_kubernetes_manifests_fit_the_schemas(name, resources):
+    manifest = ROOT / f"deploy/kubernetes/{name}.yaml"
+    done = command(TOOLS / "kubernetes-validate", "--strict", manifest)
+    assert done.stdout.count("passed for resource") == resources
 
 
 def test_airflow_promotes_a_day_and_skips_a_refused_one(config, tmp_path):

@@ -109,6 +109,7 @@ class Kind:
     sliced_by_default: ClassVar[bool] = False
     can_be_crossed: ClassVar[bool] = True
     tree_input: ClassVar[str] = "id"  # see forest.py
+    json_types: ClassVar[tuple[str, ...]] = ("string", "number", "boolean")  # of a request's cell
     most_values: ClassVar[int] = MAX_ROWS  # that a vocabulary can reach
 
     def __init__(self, features: Mapping[str, Feature], kinds: Mapping[str, "Kind"]) -> None:

@@ -47,7 +47,7 @@ class Categorical(Kind):
 
     def parse_plain(self, name: str, cells: list[Any], source: Source) -> Parsed | None:
         text = plain_text(cells, source.data.missing)
-        return text and Parsed(text)
+        return None if text is None else Parsed(text)
 
     def parse_ids(self, name: str, values: pa.Array, source: Source, rows: Array) -> Parsed:
         """`rows` has each value's row."""

@@ -32,6 +32,7 @@ _LIST_OPTIONS = {"separator", "weight_separator", "pooling", "max_length", "keep
 class Multi(Categorical):
     options = Categorical.options | _LIST_OPTIONS
     sliced_by_default = False
+    json_types = ("array", "object", "string", "number")
     tree_input = "member"
 
     def check(self, name: str) -> None:
@@ -68,7 +69,9 @@ class Multi(Categorical):
             items += cell or []
             lengths.append(len(cell or []))
         text = plain_text(items, source.data.missing)
-        return text and self._bags(name, Lists(items, np.array(lengths)), Parsed(text), source)
+        if text is None:
+            return None
+        return self._bags(name, Lists(items, np.array(lengths)), Parsed(text), source)
 
     def _bags(self, name: str, lists: Lists, ids: Parsed, source: Source) -> Parsed:
         """Drops the missing entries and those past `max_length`, and weighs the rest."""

@@ -37,6 +37,7 @@ _ENCODING_OPTIONS = {
 
 class Numeric(Kind):
     options = VOCABULARY_OPTIONS | {"column", "missing", "encoding", "buckets", "edges"}
+    json_types = ("number", "string", "boolean")
     tree_input = "value"
     most_values = 2000
 

@@ -20,6 +20,7 @@ _VALUES = {
 class Time(Kind):
     options = VOCABULARY_OPTIONS | {"column", "missing", "part", "format"}
     sliced_by_default = True
+    json_types = ("string", "number")
     most_values = 7 * 24
 
     def fixed_values(self, name: str) -> list[str]:

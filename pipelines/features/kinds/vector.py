@@ -32,6 +32,7 @@ from xdeepfm.pipelines.io.readers.records import Array
 
 class Vector(Kind):
     options = frozenset({"column", "length", "separator", "missing"})
+    json_types = ("array", "string")
     can_be_crossed = False
 
     def check(self, name: str) -> None:

@@ -1,0 +1,69 @@
+"""Reads a request's JSON, and refuses one that is too large or too deep as soon as that shows."""
+
+import asyncio
+import json
+from typing import Any
+
+import numpy as np
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+
+MAX_DEPTH = 20  # of objects and arrays
+READ_SECONDS = 10
+_OTHER_BYTES = bytes(set(range(256)) - set(b'"[]{}'))
+_STEPS = np.zeros(256, np.int32)
+_STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
+
+
+class Nesting:
+    """Follows the depth of JSON text that comes in pieces. Brackets in strings do not count."""
+
+    def __init__(self) -> None:
+        self.deepest = self._depth = self._quotes = 0
+        self._escape = b""  # a backslash whose character is in the next piece
+
+    def add(self, piece: bytes) -> None:
+        piece, self._escape = self._escape + piece, b""
+        if b"\\" in piece:
+            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"_")
+            self._escape = b"\\" if piece.endswith(b"\\") else b""
+        # Two quotes in a row change no bracket's being within a string.
+        marks = np.frombuffer(piece.translate(None, _OTHER_BYTES).replace(b'""', b""), np.uint8)
+        if len(marks):
+            quotes = self._quotes + np.cumsum(marks == ord('"'))
+            depths = self._depth + np.cumsum(_STEPS[marks] * (quotes % 2 == 0))
+            self._quotes, self._depth = int(quotes[-1]), int(depths[-1])
+            self.deepest = max(self.deepest, int(depths.max()))
+
+
+async def read_body(request: Request, most_bytes: int) -> bytearray:
+    too_large = HTTPException(413, f"The body is over the limit of {most_bytes:,} bytes.")
+    if int(request.headers.get("content-length", 0)) > most_bytes:
+        raise too_large
+    if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
+        raise HTTPException(415, f"The body has the encoding {encoding!r}. Send plain JSON.")
+    body, nesting = bytearray(), Nesting()
+    try:
+        async with asyncio.timeout(READ_SECONDS):
+            async for piece in request.stream():
+                body += piece
+                if len(body) > most_bytes:
+                    raise too_large
+                nesting.add(piece)
+                if nesting.deepest > MAX_DEPTH:
+                    raise HTTPException(400, f"The body is nested over {MAX_DEPTH} deep.")
+    except TimeoutError:
+        raise HTTPException(408, f"The body did not arrive within {READ_SECONDS} s.") from None
+    except ClientDisconnect:
+        raise HTTPException(400, "The connection closed before the body had arrived.") from None
+    return body
+
+
+def parse_object(body: bytearray) -> dict[str, Any]:
+    try:
+        content = json.loads(body.decode("utf-8-sig"))
+    except ValueError as error:
+        raise HTTPException(400, f"The body is not JSON in UTF-8: {error}.") from None
+    if not isinstance(content, dict):
+        raise HTTPException(400, 'The body must be a JSON object, as in {"rows": [...]}.')
+    return content

@@ -1,0 +1,97 @@
+"""The model that answers requests, and how it follows promotions, rollbacks and new lookups."""
+
+import logging
+import posixpath
+import threading
+import time
+
+import numpy as np
+
+from xdeepfm.configs.errors import UserError
+from xdeepfm.pipelines.artifacts.bundle import Bundle, find_bundle
+from xdeepfm.pipelines.features.kinds.base import Counts
+from xdeepfm.pipelines.io import storage
+from xdeepfm.pipelines.io.storage import DamagedError
+from xdeepfm.pipelines.scoring.predictor import Allowed, OpenBundle
+from xdeepfm.pipelines.scoring.scorer import Scorer
+from xdeepfm.pipelines.scoring.watch import Watch
+
+log = logging.getLogger(__name__)
+RETRY_SECONDS = 30  # before a version that did not load is tried again
+
+
+def version_of(bundle: Bundle) -> str:
+    """A promoted version's name, or else a fingerprint of the export."""
+    versions, name = posixpath.split(posixpath.dirname(storage.absolute(bundle.url).rstrip("/")))
+    if posixpath.basename(versions) == "versions":
+        return name
+    return storage.fingerprint(bundle.identity)[:12]
+
+
+class ServedModel(Scorer):
+    """It has scored a row, and no request waits for it to open anything."""
+
+    def __init__(self, url: str, allow: Allowed) -> None:
+        super().__init__(url, allow=allow)
+        self.version = version_of(self._model.bundle)
+        self._model.lookups.open()
+        trial = self.predict([dict.fromkeys(self.columns)])
+        if not np.isfinite(list(trial.values())).all():
+            raise UserError(f"The model at {url} gives scores that are not numbers.")
+        self._watch = Watch(self._model)  # without that row
+
+    @property
+    def opened(self) -> OpenBundle:
+        return self._model
+
+    def counts(self) -> dict[str, Counts]:
+        return self._watch.totals()
+
+    def _follow_lookups(self) -> None:
+        """`CurrentModel` does, in its own thread."""
+
+
+def _opened(url: str, allow: Allowed) -> ServedModel:
+    try:
+        return ServedModel(url, allow)
+    except (ValueError, KeyError, TypeError, IndexError, OSError) as error:
+        raise DamagedError(f"The model at {url} is damaged: {error!r}.") from None
+
+
+class CurrentModel:
+    """A request reads `model` once, so one model answers all of it."""
+
+    def __init__(self, url: str, allow: Allowed) -> None:
+        self.url, self._allow = url, allow
+        self.model: ServedModel | None = None
+        self.problem: str | None = None  # why the last look did not end with the current model
+        self._failed: tuple[object, float] = None, 0.0  # which bundle, and when to try it again
+
+    def load(self) -> None:
+        """Takes up the current model, if it is another one."""
+        bundle, served = find_bundle(self.url), self.model
+        wanted = bundle.url, bundle.identity
+        if not served or wanted != (served.opened.bundle.url, served.opened.bundle.identity):
+            if wanted == self._failed[0] and time.monotonic() < self._failed[1]:
+                return
+            self._failed = wanted, time.monotonic() + RETRY_SECONDS
+            self.model = _opened(bundle.url, self._allow)
+            log.info("Serving version %s.", self.model.version)
+        self.problem, self._failed = None, (None, 0.0)
+
+    def look(self) -> None:
+        """As `load`, but whatever fails, the model that answers now goes on answering."""
+        try:
+            if self.model:
+                self.model.opened.lookups.follow()
+            self.load()
+        except Exception as error:  # a damaged file fails in many ways
+            problem = str(error) if isinstance(error, UserError) else repr(error)
+            if problem != self.problem:
+                kept = f"Version {self.model.version} stays" if self.model else "Still waiting"
+                log.warning("%s, since the current model did not load. %s", kept, problem)
+            self.problem = problem
+
+    def follow(self, seconds: float, stopped: threading.Event) -> None:
+        while not stopped.wait(seconds):
+            self.look()

@@ -1,0 +1,93 @@
+"""What float16 or int8 tables cost: the same validation rows, scored before and after rounding."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+import torch
+
+from xdeepfm.model.network import Network
+from xdeepfm.pipelines.artifacts.dataset import StoredDataset
+from xdeepfm.pipelines.artifacts.tables import StoredTable
+from xdeepfm.pipelines.evaluation.metrics import Scores, sigmoid
+from xdeepfm.pipelines.features.forest import Forest
+from xdeepfm.pipelines.io.readers.records import Array
+from xdeepfm.pipelines.io.storage import Json
+from xdeepfm.pipelines.pooling import Pooling, Tables, table_places
+from xdeepfm.pipelines.training.data.loader import Loader
+
+MOST_ROWS = 100_000
+MOST_VALUES = 2**26  # in the vectors that those rows look up
+NOTABLE_AUC = 0.001
+Blocks = Callable[[], Iterator[Array]]  # a group's float32 rows, in order
+
+
+def measure(
+    network: Network,
+    blocks: Mapping[str, Blocks],
+    dtype: str,
+    dataset: StoredDataset,
+    forest: Forest | None,
+) -> Json:
+    """Only the table rows that the sample looks up are held."""
+    split = dataset.splits["valid"]
+    width = sum(group.width * len(group.lookups()) for group in network.groups.values())
+    count = max(1, min(split.rows, MOST_ROWS, MOST_VALUES // width))
+    rows = next(Loader(dataset.url, split, count).read()).table
+    rows = forest.leaves(rows) if forest else rows
+    labels = rows["label"].to_numpy()
+    weights = rows["weight"].to_numpy() if dataset.data.weight else np.ones(len(rows))
+
+    exact, rounded = {}, {}
+    for name, group in network.groups.items():
+        places = np.unique(table_places(rows, group))
+        values = _rows_at(places, blocks[name])
+        exact[name] = _among(places, StoredTable(values))
+        rounded[name] = _among(places, StoredTable.of(values, dtype))
+
+    def score(tables: Tables) -> tuple[Json, Array]:
+        with torch.inference_mode():
+            logits = torch.cat(list(map(network, Pooling(network, tables).batches(rows)))).numpy()
+        logits, scores = logits + math.log(dataset.data.keep_negatives), Scores()
+        scores.add(logits, labels, weights)
+        return {key: scores.metrics()[key] for key in ("auc", "logloss")}, sigmoid(logits)
+
+    (before, expected), (after, found) = score(exact), score(rounded)
+    return {
+        "tables": dtype,
+        "rows": count,
+        "float32": before,
+        "stored": after,
+        "largest_change": float(np.abs(found - expected).max()),
+    }
+
+
+def describe(cost: Json, size: int, float32_size: int) -> str:
+    before, after = cost["float32"], cost["stored"]
+    changes = [
+        f"{title} {before[key]:.5f} to {after[key]:.5f}"
+        for key, title in (("auc", "AUC"), ("logloss", "logloss"))
+        if before[key] is not None
+    ]
+    return (
+        f"As {cost['tables']} the tables take {size / 1e6:,.2f} MB, {size / float32_size:.0%} of "
+        f"float32's. On {cost['rows']:,} validation rows that takes {' and '.join(changes)}, and "
+        f"moves no probability by more than {cost['largest_change']:.2g}."
+    )
+
+
+def is_notable(cost: Json) -> bool:
+    return (cost["float32"]["auc"] or 0) - (cost["stored"]["auc"] or 0) > NOTABLE_AUC
+
+
+def _rows_at(places: Array, blocks: Blocks) -> Array:
+    parts, start = [], 0
+    for block in blocks():
+        first, last = places.searchsorted([start, start + len(block)])
+        parts.append(block[places[first:last] - start])
+        start += len(block)
+    return np.concatenate(parts)
+
+
+def _among(places: Array, table: StoredTable) -> Callable[[Array], Array]:
+    return lambda wanted: table.rows(places.searchsorted(wanted))
