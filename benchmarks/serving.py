@@ -158,7 +158,7 @@ def smaller_tables(folder: Path, data: Path) -> list[Verdict]:
         result = folder / f"{dtype}.json"
         words = ["compare", files["test"], model, "--json", result]
         subprocess.run([sys.executable, "-m", "xdeepfm.jobs.cli", *words], check=True)
-        aucs[dtype] = json.loads(result.read_text())["models"][0]["auc"]
+        aucs[dtype] = json.loads(result.read_text())["metrics"][0]["auc"]
         print(f"  {dtype}: {sizes[dtype]:,} bytes, test AUC {aucs[dtype]:.6f}")
     return [
         verdict("int8's size over float32's", sizes["int8"] / sizes["float32"], most=1 / 3),

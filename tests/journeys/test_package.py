@@ -1,16 +1,18 @@
-"""The README's own commands, in a new environment outside the checkout."""
+"""The README's and the tutorial's own commands, in a new environment outside the checkout."""
 
+import json
 import re
 import sys
 
 import pyarrow.csv
 import pytest
-from support import BIN, ROOT, command, environment, probabilities
+from support import BIN, ROOT, command, environment, free_port, probabilities
 
 from xdeepfm.pipelines.generate import click_log
 
 pytestmark = pytest.mark.package
 README = (ROOT / "README.md").read_text()
+TUTORIAL = (ROOT / "docs/tutorial.md").read_text()
 
 
 def example(language, start):
@@ -33,8 +35,30 @@ def install(folder, source, extras):
     return shell
 
 
-def test_the_wheel_runs_the_demo_and_the_readmes_examples(wheel, tmp_path):
-    shell = install(tmp_path, wheel.as_uri(), "spark,cpu")
+@pytest.fixture(scope="module")
+def everything(wheel, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("user")
+    return folder, install(folder, wheel.as_uri(), "spark,cpu,serve")
+
+
+def test_the_tutorial(everything):
+    folder, shell = everything
+    installing, *steps = re.findall(r"```sh\n(.*?)```", TUTORIAL, re.DOTALL)
+    assert f"`{installing.splitlines()[1]}`" in README  # so it is what the fixture ran
+    script = "".join(steps).replace("8080", str(free_port()))
+    shown = shell(f"trap 'kill $SERVER 2>/dev/null || true' EXIT\n{script}").stdout
+
+    auc = json.loads((folder / "runs/first/metrics.json").read_text())["test"]["auc"]
+    assert abs(auc - 0.75) < 0.02
+    answers = [json.loads(line) for line in shown.splitlines() if line.startswith('{"version"')]
+    days = [answer["version"][:10] for answer in answers]
+    assert days == [*3 * ["2026-03-01"], "2026-03-02", "2026-03-01"]
+    assert 0 < answers[1]["probability"][0] < 1 and len(answers[2]["ranking"]) == 2
+    assert shown.count("xdeepfm_feature_unknown_rate{") == 6
+
+
+def test_the_wheel_runs_the_demo_and_the_readmes_examples(everything):
+    tmp_path, shell = everything
     assert "The report is at" in shell("xdeepfm run demo data.generate=10000 train.epochs=1").stdout
     rows = click_log(6000).drop_columns("true_probability")
     pyarrow.csv.write_csv(rows, tmp_path / "clicks.csv")

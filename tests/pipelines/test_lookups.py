@@ -23,6 +23,7 @@ from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.preprocess.lookups import storing
 from xdeepfm.pipelines.retraining.rollback import rollback
 from xdeepfm.pipelines.scoring.predictor import Predictor
+from xdeepfm.pipelines.serving.current import CurrentModel
 from xdeepfm.pipelines.training import stages
 
 TEST_DAY = shop.DAYS[2]
@@ -133,6 +134,9 @@ def test_a_day_replayed_through_refresh_scores_as_in_training(run, copy, tmp_pat
     write_csv(stream / "first.csv", [TEST_DAY[in_order[0]]])  # its slate is cut in two
     scorer = Scorer(copy)
     scorer.score(TEST_DAY[:1])
+    server = CurrentModel(str(copy), allow=())
+    server.load()
+    caplog.clear()  # its trial row has today's time
 
     xdeepfm.refresh(config, until=shop.DATES[2], rebuild=True)
     for period in range(3):
@@ -140,6 +144,8 @@ def test_a_day_replayed_through_refresh_scores_as_in_training(run, copy, tmp_pat
         own = [at for at in in_order if end - shop.REFRESH <= TEST_DAY[at]["time"] < end]
         rows = [TEST_DAY[at] for at in own]
         np.testing.assert_allclose(scorer.score(rows), run.scores[own], atol=1e-6)
+        server.look()
+        np.testing.assert_allclose(server.model.score(rows[:5]), run.scores[own[:5]], atol=1e-6)
         if period == 0:
             delayed = [row for row in shop.DAYS[1] if row["time"] % shop.DAY >= 23 * shop.HOUR]
             assert xdeepfm.refresh(config).rows == 1 + len(delayed)
