@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from xdeepfm.model.cin.kernels import Kernels
 from xdeepfm.model.cin.module import CIN
+from xdeepfm.model.fields import View
 from xdeepfm.model.layers.gemm import affine
 from xdeepfm.model.layers.hidden import Hidden
 from xdeepfm.model.layers.mlp import MLP
@@ -22,9 +23,14 @@ def freeze(network: Network, kernels: Kernels | None = None) -> None:
         if isinstance(module, CIN):
             module.kernels = kernels
             module.freeze()
-    for name in network.field_readers():
+    for name in _field_readers(network):
         if isinstance(module := getattr(network, name), MLP):
             setattr(network, name, FrozenMLP(module))
+
+
+def _field_readers(network: Network) -> dict[str, View]:
+    """Not those that a class inherits, since its towers may give them other inputs."""
+    return network.field_readers() if "field_readers" in vars(type(network)) else {}
 
 
 class FrozenMLP(nn.Module):
@@ -53,7 +59,7 @@ def in_context(network: Network, context: Collection[str]) -> Network:
     }
     twin = copy.copy(network)
     twin._modules = dict(network._modules)  # so that its towers can be replaced
-    for name, view in network.field_readers().items():
+    for name, view in _field_readers(network).items():
         reader, is_shared = getattr(network, name), [each in shared for each in view.names]
         if isinstance(reader, CIN):
             reader = reader.in_context(is_shared, view.width)

@@ -1,7 +1,6 @@
 """Rows that a Python program holds: dicts, an Arrow table or a DataFrame."""
 
 import contextlib
-import functools
 import itertools
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -33,18 +32,16 @@ class Columns:
 
     def __post_init__(self) -> None:
         self._exact = set(self.names)
+        self._simplified: set[str] = set()  # filled only if a name is not found as it is
 
     def find(self, name: str) -> str | None:
         if name in self._exact:
             return name
+        self._simplified = self._simplified or set(map(simplify, self.names))
         if simplify(name) not in self._simplified:
             return None
         at = find_column(name, self.names, self.label)
         return None if at is None else self.names[at]
-
-    @functools.cached_property
-    def _simplified(self) -> set[str]:
-        return set(map(simplify, self.names))
 
 
 def columns_of(rows: Any, label: str, nested: Sequence[str] = ()) -> Columns:
@@ -124,6 +121,8 @@ def from_values(name: str, values: list[Any], problems: Problems) -> pa.Array:
 def _common_type(values: list[Any]) -> pa.DataType | None:
     """A type in which Arrow takes the values as they are, which is many times faster."""
     kinds = set(map(type, values)) - {type(None)}
+    if kinds == {int, float}:  # as JSON gives 4 beside 9.5. Arrow refuses an int that would round
+        return pa.float64()
     if len(kinds) != 1:
         return None
     (kind,) = kinds
