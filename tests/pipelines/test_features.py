@@ -257,7 +257,7 @@ def test_criteos_buckets():
 def test_interpolation_blends_the_knots_back_into_the_number(numbers):
     kind = Encoder(config_of(features={"x": {"kind": "numeric", "buckets": 4}}).features).kinds["x"]
     fitted = kind.fit("x", Sketch.of(np.array(numbers)))
-    bag = numeric._blend(np.array(numbers), fitted["edges"])
+    (bag,) = numeric._blend(np.array([numbers]), [fitted["edges"]])
     assert bag.ids.max() < kind.table_rows("x", fitted, 0)
     blended = np.add.reduceat(
         np.array(fitted["edges"])[bag.ids - 2] * bag.weights, np.cumsum(bag.lengths) - bag.lengths

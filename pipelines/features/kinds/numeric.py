@@ -201,6 +201,6 @@ def _blend(numbers: Array, knots: list[list[float]]) -> list[Bag]:
     weights = np.abs(_SIDES[::-1] - (place[..., None] - lower))  # the lower knot's, and the upper's
     kept = weights > 0
     ids, lengths = (lower + _KNOT_IDS)[kept], 1 + kept[..., 1]
-    weights = weights[kept].astype(np.float32)
+    weights = weights[kept]
     spans = itertools.pairwise([0, *itertools.accumulate(lengths.sum(1).tolist())])
     return [Bag(ids[a:b], own, weights[a:b]) for (a, b), own in zip(spans, lengths, strict=True)]
