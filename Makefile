@@ -6,6 +6,8 @@ DEVICE ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 SPARK ?= 3.5
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(DEVICE)
+# Container images often set this. Each of the tests' many processes would then compile its imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: docs install demo wheel test test-cluster test-gpu test-mlflow test-package test-python test-quality test-releases test-schedulers test-spark lint bench bench-preprocess bench-scale bench-serve
 

@@ -37,6 +37,7 @@ def auc_of(output):
     return json.loads((output / "metrics.json").read_text())["test"]["auc"]
 
 
+@pytest.mark.quality
 def test_the_demo_from_raw_rows_to_predictions(tmp_path):
     done = command("xdeepfm", "run", "demo", cwd=tmp_path)
     output = tmp_path / "runs/demo"
