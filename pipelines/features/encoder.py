@@ -118,11 +118,12 @@ class Encoder:
             self.kinds[name].check_rows(name, parsed, records.problems)
         return parsed
 
-    def row_sizes(self, parsed: Mapping[str, Parsed], rows: int) -> Array:
+    def row_sizes(self, parsed: Mapping[str, Parsed], rows: int, names: Names = None) -> Array:
         """About how many values each row will have once it is encoded."""
         sizes, single_valued = np.zeros(rows, np.int64), 0
-        for name, kind in self.kinds.items():
-            bags = [each for part in kind.parts(name) if (each := parsed[part].lengths) is not None]
+        for name in self._chosen(names):
+            parts = self.kinds[name].parts(name)
+            bags = [each for part in parts if (each := parsed[part].lengths) is not None]
             if bags:
                 sizes += np.clip(np.prod(bags, 0, float), 1, MAX_VALUES).astype(np.int64)
             else:

@@ -38,6 +38,13 @@ class Blended(NamedTuple):
     tasks: dict[str, float]  # each other task's prediction
 
 
+class SizeLimits(NamedTuple):
+    """A cross multiplies lists, and repeats the context, so a small request can grow very large."""
+
+    values: int  # in all the rows, once they are encoded
+    repeated_bytes: int  # of a context's column, times the candidates
+
+
 class Scorer:
     """Scores raw rows with the bundle at a URL, or that of the run or current version there.
 
@@ -47,6 +54,8 @@ class Scorer:
     A user's own model runs only if `allow` has its class, or that class's name. With `onnx`, the
     path of the model's graph, onnxruntime scores in its place, and no class is needed.
     """
+
+    _limits: SizeLimits | None = None  # the server has some
 
     def __init__(
         self, url: object, *, allow: Allowed | str | type = (), onnx: object = None
@@ -192,6 +201,11 @@ class Scorer:
                 records.columns[name] = given.convert(found, records.problems)
             elif context and (found := context.find(name)):
                 single = context.convert(found, records.problems)
+                if self._limits and single.nbytes * given.count > self._limits.repeated_bytes:
+                    raise UserError(
+                        f"The column {name!r} of {context.label} is repeated for {given.count:,} "
+                        f"rows, which is over the limit of {self._limits.repeated_bytes:,} bytes."
+                    )
                 records.columns[name] = single.take(np.zeros(given.count, np.int64))
             elif name not in self._plan.outputs and name in self._encoder.columns(features):
                 raise _absent(name, sources)
@@ -208,6 +222,13 @@ class Scorer:
                 f"{len(records.problems):,} of the {given.count:,} rows of {given.label} cannot be "
                 f"read. In row {row}, {records.problems[row]}."
             )
+        if self._limits:
+            values = self._encoder.row_sizes(parsed, given.count, features).sum()
+            if values > self._limits.values:
+                raise UserError(
+                    f"The {given.label} have {values:,} values, counting those of crosses, and "
+                    f"the limit is {self._limits.values:,}. Send fewer, or shorter lists."
+                )
         columns = self._encoder.encode_in_numpy(parsed, self._model.learned, features)
         rows = EncodedRows(columns, given.count)
         self._watch.add(rows, chosen)

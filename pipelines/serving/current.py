@@ -13,7 +13,7 @@ from xdeepfm.pipelines.features.kinds.base import Counts
 from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.storage import DamagedError
 from xdeepfm.pipelines.scoring.predictor import Allowed, OpenBundle
-from xdeepfm.pipelines.scoring.scorer import Scorer
+from xdeepfm.pipelines.scoring.scorer import Scorer, SizeLimits
 from xdeepfm.pipelines.scoring.watch import Watch
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,8 @@ def version_of(bundle: Bundle) -> str:
 
 class ServedModel(Scorer):
     """It has scored a row, and no request waits for it to open anything."""
+
+    _limits = SizeLimits(values=5_000_000, repeated_bytes=32_000_000)
 
     def __init__(self, url: str, allow: Allowed) -> None:
         super().__init__(url, allow=allow)

@@ -13,7 +13,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
-from support import command, environment, read_csv
+from support import command, environment, read_csv, write_csv
 
 import xdeepfm
 from xdeepfm import Scorer, UserError
@@ -27,7 +27,10 @@ from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.kinds.base import Learned
 from xdeepfm.pipelines.io.readers.objects import from_values
 from xdeepfm.pipelines.io.readers.records import Records
+from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.scoring.onnx import write_onnx
+from xdeepfm.pipelines.serving.current import ServedModel
+from xdeepfm.pipelines.training import stages
 from xdeepfm.pipelines.training.export import export
 
 
@@ -181,6 +184,27 @@ def test_each_kind_of_network_ranks_as_it_scores(name, train_here, trees, rows, 
         expected = scorer.score([shared | each for each in candidates])
         ranked = sorted(scorer.rank(shared, candidates))
         np.testing.assert_allclose([p for _, p in ranked], expected, atol=1e-6)
+
+
+def test_the_server_refuses_a_small_request_that_a_cross_would_blow_up(one_rank, tmp_path):
+    log = [{"seen": f"a{n % 5}|b", "tags": f"c{n % 3}|d", "label": n % 2} for n in range(400)]
+    features = {"seen": {"kind": "multi"}, "tags": {"kind": "multi"}}
+    features["both"] = {"kind": "cross", "of": ["seen", "tags"]}
+    data = {"train": write_csv(tmp_path / "log.csv", log)}
+    tree = {"output": str(tmp_path / "run"), "data": data, "features": features}
+    config = xdeepfm.load_config(tree, ["train.epochs=1", "train.device=cpu"])
+    preprocess(config)
+    stages.train(config, one_rank)
+    export(config)
+    model, hundred = ServedModel(config.output, ()), "|".join(map(str, range(100)))
+
+    assert len(model.rank({"seen": hundred}, 50 * [{"tags": hundred}])) == 50
+    with pytest.raises(UserError, match="candidates have 5,050,000 values, counting those of"):
+        model.rank({"seen": hundred}, 500 * [{"tags": hundred}])
+    with pytest.raises(UserError, match="rows have 5,100,000 values"):
+        model.score(500 * [{"seen": hundred, "tags": hundred}])
+    with pytest.raises(UserError, match="'seen' of context is repeated for 10,000 rows"):
+        model.rank({"seen": "x" * 10**6}, 10_000 * [{"tags": "d"}])
 
 
 @given(st.integers(0, 99), st.sampled_from([0, 1e-12, 1, 1e30]))

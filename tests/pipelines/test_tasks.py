@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import jsonschema
 import numpy as np
 import pytest
 from histories import matching_log
@@ -21,6 +22,8 @@ from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.features.bags import Bag, EncodedRows, as_arrow, places_of
 from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.retraining.gate import task_faults
+from xdeepfm.pipelines.serving import answers, openapi
+from xdeepfm.pipelines.serving.current import ServedModel
 from xdeepfm.pipelines.training import stages
 
 
@@ -96,6 +99,26 @@ def test_the_scorer_onnx_and_a_blend_agree(run, outcomes, trained, tmp_path):
     assert {at for at, _ in scorer.rank(context, items, top_k=2)} == {1, 2}
     with pytest.raises(UserError, match=r"no task 'lik'\. Did you mean 'like'"):
         scorer.rank(context, items, blend={"lik": 1})
+
+
+@pytest.mark.parametrize("shared", [["user", "history"], ["item"], ["item", "history"]])
+def test_the_server_ranks_as_it_scores_each_task(run, outcomes, shared):
+    model, rows = ServedModel(run[0], ()), read_csv(outcomes.test)[:40]
+    context = {"user": "u3", "item": "i4", "history": ["i1", "i2"]}
+    context = {key: context[key] for key in shared}
+    candidates = [{key: row[key] for key in model.columns if key not in shared} for row in rows]
+    scored = answers.score(model, {"rows": [context | each for each in candidates]})
+    request = {"context": context, "candidates": candidates, "blend": {"like": 1}}
+    ranked = answers.rank(model, request)
+
+    in_order = sorted(ranked["ranking"], key=lambda each: each["candidate"])
+    for name in CONFIG["tasks"]:
+        found = [each["tasks"][name] for each in in_order]
+        np.testing.assert_allclose(found, scored["tasks"][name], rtol=1e-4)
+    paths = openapi.describe(model, needs_token=False)["paths"]
+    for path, answer in {"/score": scored, "/rank": ranked}.items():
+        schema = paths[path]["post"]["responses"]["200"]["content"]["application/json"]["schema"]
+        jsonschema.validate(json.loads(json.dumps(answer, allow_nan=False)), schema)
 
 
 def test_a_file_that_is_no_graph_is_refused(run, tmp_path):
