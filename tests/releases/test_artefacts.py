@@ -230,8 +230,9 @@ def test_its_versions_are_listed_and_rolled_back(registry, output, new):
 def test_the_next_day_starts_warm_from_its_version(registry, output, new):
     """With learning all but off, only a model that took over every row scores as its parent."""
     frozen = [f"train.{part}.lr=1e-9" for part in ("dense", "deep", "wide")]
+    in_spark = "spark.master=local[2]"  # so small a day would be built without it
     new.run(
-        ["retrain", registry.config, f"output={output}", *frozen, "--date", DATES[2]],
+        ["retrain", registry.config, f"output={output}", *frozen, in_spark, "--date", DATES[2]],
         through=["Spark worker", "rank"],
     )
     third = new.run(["versions", output]).splitlines()[3]
