@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pyarrow.csv
 import pytest
+import torch
 import yaml
 from hypothesis import Phase, settings
 from outcomes import CONFIG, outcome_rows
@@ -33,6 +34,8 @@ settings.register_profile(
 )  # shrinking can take many minutes
 settings.load_profile("seeded")
 os.environ.update(LOOPBACK)
+# Test processes run side by side, and OpenMP's threads would spin while one waits for a core.
+torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

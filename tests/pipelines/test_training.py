@@ -369,3 +369,11 @@ def test_a_small_gain_is_not_kept_if_a_larger_one_is_asked_for(train_here, train
     config, metrics = train_here(tmp_path, "train.least_gain=0.5")
     assert metrics["best_epoch"] == 1
     assert Predictor(export(config)).bundle.source["step"] == metrics["best_step"]
+
+
+def test_the_kernels_threads_change_a_model_only_by_rounding(
+    train_here, trained, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    train_here(tmp_path)
+    assert_same_weights(tmp_path, trained)
