@@ -219,8 +219,8 @@ class Scorer:
         if records.problems:
             row = min(records.problems)
             raise UserError(
-                f"{len(records.problems):,} of the {given.count:,} rows of {given.label} cannot be "
-                f"read. In row {row}, {records.problems[row]}."
+                f"{len(records.problems):,} of the {given.count:,} rows in {given.label!r} cannot "
+                f"be read. In row {row}, {records.problems[row]}."
             )
         if self._limits:
             values = self._encoder.row_sizes(parsed, given.count, features).sum()
