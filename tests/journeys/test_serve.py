@@ -112,7 +112,12 @@ def test_a_bad_request_is_named(client, served, rows, ranking):
         ("/score", {"rows": row}, 422, "needs 'rows'"),
         ("/score", {"rows": [{}] * 10_001}, 422, "limit is 10,000"),
         ("/score", {"rows": [{str(n): 0} for n in range(5001)]}, 422, "over 5,000 columns"),
-        ("/rank", ranking | {"candidates": dear}, 422, "candidates cannot be read. In row 3, col"),
+        (
+            "/rank",
+            ranking | {"candidates": dear},
+            422,
+            "'candidates' cannot be read. In row 3, col",
+        ),
         ("/rank", ranking | {"top_k": "3"}, 422, "top_k"),
         ("/rank", ranking | {"context": []}, 422, "context must be"),
         ("/rank", ranking | {"blend": {"like": 1}}, 422, "no task 'like'"),
