@@ -9,7 +9,7 @@ INSTALLED := .venv/installed-$(DEVICE)
 # Container images often set this. Each of the tests' many processes would then compile its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: docs install demo wheel test test-cluster test-gpu test-mlflow test-package test-python test-quality test-releases test-schedulers test-spark lint bench bench-preprocess bench-scale bench-serve
+.PHONY: docs install demo wheel test test-cluster test-gpu test-mlflow test-package test-python test-quality test-releases test-schedulers test-spark lint bench bench-gpu bench-preprocess bench-scale bench-serve
 
 install: $(INSTALLED)
 
@@ -101,6 +101,11 @@ lint: install
 
 bench: install .peers/installed
 	$(BIN)/python benchmarks/speed.py --peers .peers/bin/python
+
+bench-gpu:
+	@nvidia-smi -L >/dev/null 2>&1 || { echo 'There is no GPU here: nvidia-smi finds none. `$(BIN)/python benchmarks/gpu.py --size tiny` runs on a CPU.' >&2; exit 1; }
+	$(MAKE) install .peers/installed DEVICE=cuda
+	$(BIN)/python benchmarks/gpu.py --peers .peers/bin/python
 
 bench-scale: install
 	$(BIN)/python benchmarks/scale.py

@@ -71,7 +71,7 @@ class FuxiXDeepFM(nn.Module):
         return (self.linear(columns) + self.cin(x) + self.dnn(x.flatten(1))).sigmoid()
 
 
-def network(library: str, maps: list[int], units: list[int]) -> nn.Module:
+def network(library: str, maps: list[int], units: list[int], device: str = "cpu") -> nn.Module:
     if library == "fuxictr":
         model = FuxiXDeepFM(maps, units)
     else:
@@ -80,11 +80,11 @@ def network(library: str, maps: list[int], units: list[int]) -> nn.Module:
         from deepctr_torch.models import xDeepFM
 
         columns = [SparseFeat(name, TABLE_ROWS // FIELDS, DIM) for name in NAMES]
-        model = xDeepFM(columns, columns, units, maps, False, "linear")
+        model = xDeepFM(columns, columns, units, maps, False, "linear", device=device)
     for module in model.modules():
         if isinstance(module, nn.Embedding):  # their 1e-4 would give slow, subnormal gradients
             nn.init.normal_(module.weight, std=0.01)
-    return model
+    return model.to(device)
 
 
 def whole(library: str, task: str, shape: str, batches: list[int]) -> dict[int, float]:
