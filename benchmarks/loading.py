@@ -1,25 +1,23 @@
-"""One rank's loader at a global batch of 65,536, from Parquet to TorchRec's batches.
+"""One rank's loader at a global batch of 65,536, from Parquet to the batches that it sends."""
 
-The loader's own thread is the limit where its readers have cores of their own, as beside a GPU.
-"""
-
+import functools
 import itertools
 import json
 import sys
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import SimpleNamespace
 
 import pyarrow.parquet as pq
-from harness import Verdict, first_release, measure, verdict
+from harness import measure
 from preprocess import COUNTS, IDS, criteo_shaped, write_log
 
 BATCH, BLOCK_ROWS, SHARD_BLOCKS, SHARDS = 65_536, 8192, 40, 10_000
-SKIPPED_ROWS, TIMED_ROWS = 2**19, 2**21
+SKIPPED_ROWS, TIMED_ROWS = 2**22, 2**23
 
 
 def write_shard(folder: Path) -> Path:
-    """A full-sized one of Criteo's columns. A split of billions of rows names it many times."""
+    """Writes a full-sized shard of Criteo's columns. A split of billions names it many times."""
     import xdeepfm
     from xdeepfm.pipelines.artifacts import dataset_files
 
@@ -32,48 +30,48 @@ def write_shard(folder: Path) -> Path:
     return folder / "train/part-00000.parquet"
 
 
-def one(version: str, path: str, ranks: str) -> dict[str, float]:
-    shard = SimpleNamespace(path=Path(path).name, rows=BLOCK_ROWS * SHARD_BLOCKS)
-    split = SimpleNamespace(
-        rows=SHARDS * shard.rows, block_rows=BLOCK_ROWS, shards=[shard] * SHARDS
-    )
-    given = str(Path(path).parent), split, BATCH, 0, int(ranks)
-    if version == "first":
-        from xdeepfm.pipelines.training.batch import Batch
-        from xdeepfm.pipelines.training.loader import Loader
+def one(path: str, ranks: str) -> dict[str, float]:
+    """Times the first of so many ranks, by the clock and by the CPU time of its threads."""
+    from xdeepfm.model.fields import InputLayout
+    from xdeepfm.pipelines.artifacts.dataset import Shard, SplitInfo
+    from xdeepfm.pipelines.training.data.batch import Batch, prefetched, unread_columns
+    from xdeepfm.pipelines.training.data.loader import Loader
 
-        batches = (Batch.of(rows, [*COUNTS, *IDS], []) for rows in Loader(*given).read((0, 0)))
-    else:
-        from xdeepfm.model.fields import InputLayout
-        from xdeepfm.pipelines.training.data.batch import Batch, unread_columns
-        from xdeepfm.pipelines.training.data.loader import Loader
+    shard = Shard(Path(path).name, BLOCK_ROWS * SHARD_BLOCKS)
+    split = SplitInfo(SHARDS * shard.rows, 0, 0, BLOCK_ROWS, [shard] * SHARDS)
+    layout = InputLayout([*COUNTS, *IDS], {}, {})
+    loader = Loader(str(Path(path).parent), split, BATCH, 0, int(ranks))
+    ordering_seconds = 0.0
 
-        layout = InputLayout([*COUNTS, *IDS], {}, {})
-        stream = Loader(*given).read((0, 0), unread=unread_columns(layout.bags, layout))
-        batches = (Batch.of(rows, layout) for rows in stream)
-    share = BATCH // int(ranks)
+    def jobs() -> Iterator[Callable[[], Batch]]:
+        nonlocal ordering_seconds
+        for rows in loader.read((0, 0), unread=unread_columns(layout.bags, layout)):
+            ordering_seconds = time.thread_time()
+            yield functools.partial(Batch.of, rows, layout)
+
+    def clocks() -> dict[str, float]:
+        in_order = ordering_seconds + time.thread_time()
+        return {"clock": time.perf_counter(), "core": time.process_time(), "in_order": in_order}
+
+    batches, share = prefetched(jobs(), lambda seconds: None), len(loader.slots)
     for rows in (SKIPPED_ROWS, TIMED_ROWS):
-        start = time.perf_counter(), time.thread_time()
-        for _ in itertools.islice(batches, rows // share):
-            pass
-    spent = time.perf_counter(), time.thread_time()
-    names = ("rows", "thread_rows")
-    return {name: TIMED_ROWS / (b - a) for name, a, b in zip(names, start, spent, strict=True)}
+        start = clocks()
+        sent = sum(batch.sparse.nbytes for batch in itertools.islice(batches, rows // share))
+    speeds = {name: TIMED_ROWS / (now - start[name]) for name, now in clocks().items()}
+    batches.close()
+    return speeds | {"bytes": sent / TIMED_ROWS}
 
 
-def beside_first_release(folder: Path) -> list[Verdict]:
-    path, found = write_shard(folder), []
-    for ranks in (8, 64):
-        first = measure(sys.executable, __file__, "first", path, ranks, **first_release(folder))
-        now = measure(sys.executable, __file__, "now", path, ranks)
-        for name, speeds in (("the first release", first), ("now", now)):
-            print(
-                f"  one of {ranks}, {name}: {speeds['thread_rows']:,.0f} rows a second of the "
-                f"loader's thread; with its readers, {speeds['rows']:,.0f} a second here"
-            )
-        ratio = now["thread_rows"] / first["thread_rows"]
-        found.append(verdict(f"The loader's thread, as one of {ranks} ranks", ratio, least=4))
-    return found
+def speeds(folder: Path) -> None:
+    path = write_shard(folder)
+    for ranks in (1, 8, 64):
+        found = measure(sys.executable, __file__, path, ranks)
+        print(
+            f"Loader, as one of {ranks}, in millions of rows a second: {found['clock'] / 1e6:.2f} "
+            f"here, {found['core'] / 1e6:.2f} for each core, and {found['in_order'] / 1e6:.1f} in "
+            f"the threads that keep the order. A row's ids take {found['bytes']:.0f} bytes.",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ def small_run(folder: Path) -> list[Verdict]:
 
 PARTS = {
     "operations": operations.beside_first_release,
-    "loader": loading.beside_first_release,
+    "loader": lambda folder: loading.speeds(folder) or [],
     "planning": lambda folder: planning.growth(),
     "saving": saving.stall,
     "start": small_run,

@@ -1,46 +1,34 @@
-/* Copies rows of Arrow columns, which hold numbers or lists of numbers and no nulls.
+/* Shuffles and copies rows of Arrow columns, which hold numbers or lists of numbers and no nulls.
  *
- * pipelines/training/data/blocks.py calls this.
+ * pipelines/training/data/blocks.py calls this. A block is one buffer, which starts with a table
+ * of its columns.
  */
 #include <stdint.h>
 #include <string.h>
 
-#define SHORT 16 /* bytes that are copied with no call. Each column of `out` has so many to spare */
+#define SHORT 16 /* bytes that are copied with no call. Each column of a block has so many to spare */
+#define LINE 64  /* bytes in a cache line */
+#define AHEAD 4  /* runs that are fetched before they are copied */
 #define SIMD _Pragma("omp simd")
 
-typedef struct { char *values; int32_t *offsets; } column; /* only lists have offsets */
+/* An array in Arrow's C data interface, up to the last member that is read here. */
+typedef struct arrow {
+    int64_t length, null_count, offset, n_buffers, n_children;
+    void **buffers;
+    struct arrow **children;
+} arrow;
+
+typedef struct { char *values; int32_t *offsets; long size; } column; /* only lists have offsets */
 typedef struct { const column *columns; long first, count; } run;
 
-/* The values that the runs have in each column. */
-void count_values(long *counts, long columns, const run *runs, long run_count) {
-    for (const run *r = runs; r < runs + run_count; r++)
-        for (long c = 0; c < columns; c++) {
-            const int32_t *offsets = r->columns[c].offsets;
-            counts[c] += offsets ? offsets[r->first + r->count] - offsets[r->first] : r->count;
-        }
+static char *reserve(char **free, long bytes) {
+    char *start = (char *)(((uintptr_t)*free + LINE - 1) / LINE * LINE);
+    *free = start + bytes + SHORT;
+    return start;
 }
 
-/* Puts the runs end to end. `sizes` has the bytes of each column's values. */
-void join(const column *out, const long *sizes, long columns, const run *runs, long run_count) {
-    for (long c = 0; c < columns; c++) {
-        long rows = 0, values = 0;
-        if (out[c].offsets) out[c].offsets[0] = 0;
-        for (const run *r = runs; r < runs + run_count; r++) {
-            column in = r->columns[c];
-            long from = r->first, to = from + r->count;
-            if (in.offsets) {
-                int32_t shift = values - in.offsets[from], *ends = out[c].offsets + rows + 1;
-                SIMD for (long i = 0; i < r->count; i++) ends[i] = in.offsets[from + 1 + i] + shift;
-                from = in.offsets[from], to = in.offsets[to];
-            }
-            memcpy(out[c].values + values * sizes[c], in.values + from * sizes[c], (to - from) * sizes[c]);
-            rows += r->count, values += to - from;
-        }
-    }
-}
-
-static void take_lists(column out, column in, long size, long rows, const long *order, long count) {
-    long values = 0, end = in.offsets[rows] * size;
+static void take_lists(column out, column in, long rows, const long *order, long count) {
+    long values = 0, size = in.size, end = in.offsets[rows] * size;
     out.offsets[0] = 0;
     for (long i = 0; i < count; i++) {
         long from = in.offsets[order[i]], length = in.offsets[order[i] + 1] - from;
@@ -51,31 +39,62 @@ static void take_lists(column out, column in, long size, long rows, const long *
     }
 }
 
-/* Takes `count` different ones of a block's rows. */
-void take(const column *out, const long *sizes, long columns, const column *in, long rows,
-          const long *order, long count) {
-    for (long c = 0; c < columns; c++) {
-        char *target = out[c].values, *source = in[c].values;
+/* Makes a block of `count` different rows of a record batch that is no slice of another.
+ * `sizes` has the bytes of each column's values. */
+void take(column *block, const arrow *batch, const long *sizes, const long *order, long count) {
+    char *free = (char *)(block + batch->n_children);
+    for (long c = 0; c < batch->n_children; c++) {
+        const arrow *array = batch->children[c], *items = array->n_children ? array->children[0] : array;
         long size = sizes[c];
-        if (in[c].offsets) take_lists(out[c], in[c], size, rows, order, count);
-        else if (size == 4) for (long i = 0; i < count; i++) memcpy(target + 4 * i, source + 4 * order[i], 4);
+        if (array->n_children) {
+            column in = {items->buffers[1], array->buffers[1], size};
+            int32_t *offsets = (int32_t *)reserve(&free, (count + 1) * sizeof(int32_t));
+            block[c] = (column){reserve(&free, items->length * size), offsets, size};
+            take_lists(block[c], in, array->length, order, count);
+            continue;
+        }
+        char *target = reserve(&free, count * size), *source = items->buffers[1];
+        block[c] = (column){target, 0, size};
+        if (size == 4) for (long i = 0; i < count; i++) memcpy(target + 4 * i, source + 4 * order[i], 4);
         else for (long i = 0; i < count; i++) memcpy(target + size * i, source + size * order[i], size);
     }
 }
 
-/* A run's bags, field after field. `fields` has each one's column of ids, and of weights or -1. */
-void bags(int64_t *ids, float *weights, int32_t *lengths, const long *fields, long count, const run *r) {
-    for (long f = 0; f < count; f++, lengths += r->count) {
-        column in = r->columns[fields[2 * f]];
-        long from = r->first, rows = r->count, values = rows;
-        if (in.offsets) {
-            const int32_t *offsets = in.offsets + from;
-            SIMD for (long i = 0; i < rows; i++) lengths[i] = offsets[i + 1] - offsets[i];
-            from = offsets[0], values = offsets[rows] - from;
-        } else SIMD for (long i = 0; i < rows; i++) lengths[i] = 1;
-        SIMD for (long i = 0; i < values; i++) ids[i] = ((const int32_t *)in.values)[from + i];
-        if (fields[2 * f + 1] < 0) SIMD for (long i = 0; i < values; i++) weights[i] = 1;
-        else memcpy(weights, (float *)r->columns[fields[2 * f + 1]].values + from, values * sizeof(float));
-        ids += values, weights += values;
-    }
+/* Returns the place of a row's first value in a column. */
+static inline long place(const column *in, long row) { return in->offsets ? in->offsets[row] : row; }
+
+/* Counts the values that the runs have in each of the chosen columns. */
+void count_values(long *counts, const long *chosen, long columns, const run *runs, long run_count) {
+    memset(counts, 0, columns * sizeof(long));
+    for (const run *r = runs; r < runs + run_count; r++)
+        for (long c = 0; c < columns; c++) {
+            const column *in = r->columns + chosen[c];
+            counts[c] += place(in, r->first + r->count) - place(in, r->first);
+        }
+}
+
+/* Copies all the runs' values of the first chosen column, then those of the second, and so on. */
+void copy_values(char *out, const long *chosen, long columns, const run *runs, long run_count) {
+    for (long c = 0; c < columns; c++)
+        for (const run *r = runs; r < runs + run_count; r++) {
+            if (r + AHEAD < runs + run_count) { /* each run lies in another block, far from the last */
+                const column *next = r[AHEAD].columns + chosen[c];
+                const char *start = next->values + place(next, r[AHEAD].first) * next->size;
+                for (long at = 0; at < 8 * LINE; at += LINE) __builtin_prefetch(start + at);
+            }
+            const column *in = r->columns + chosen[c];
+            long from = place(in, r->first), bytes = (place(in, r->first + r->count) - from) * in->size;
+            memcpy(out, in->values + from * in->size, bytes);
+            out += bytes;
+        }
+}
+
+/* Copies the lengths of the chosen columns' lists, in the same order. */
+void copy_lengths(int32_t *out, const long *chosen, long columns, const run *runs, long run_count) {
+    for (long c = 0; c < columns; c++)
+        for (const run *r = runs; r < runs + run_count; r++) {
+            const int32_t *offsets = r->columns[chosen[c]].offsets + r->first;
+            SIMD for (long i = 0; i < r->count; i++) out[i] = offsets[i + 1] - offsets[i];
+            out += r->count;
+        }
 }

@@ -38,22 +38,34 @@ def _listed(build: str, path: str) -> str:
 def write_shard(
     build: str, split: str, number: int, schema: pa.Schema, blocks: Iterable[pa.Table]
 ) -> Shard:
+    """Ids are coded by dictionary and no column allows nulls, since those are quicker to read."""
     path, rows = f"{split}/part-{number:05}.parquet", 0
+    schema = pa.schema(map(_without_nulls, schema))
     with (
         storage.create(storage.join(build, path)) as file,
         pq.ParquetWriter(
             file,
             schema,
             compression="lz4",
-            use_dictionary=False,
+            use_dictionary=[
+                f"{field.name}.list.element" if pa.types.is_list(field.type) else field.name
+                for field in schema
+                if field.name.startswith("ids:")
+            ],
             write_statistics=False,
             write_page_checksum=True,
         ) as writer,
     ):
         for block in blocks:
-            writer.write_table(block)
+            writer.write_table(block.cast(schema))
             rows += len(block)
     return Shard(_listed(build, path), rows)
+
+
+def _without_nulls(field: pa.Field) -> pa.Field:
+    if pa.types.is_list(field.type):
+        field = field.with_type(pa.list_(field.type.value_field.with_nullable(False)))
+    return field.with_nullable(False)
 
 
 class ShardReader:
@@ -69,7 +81,8 @@ class ShardReader:
         try:
             file = self._open()
             rows = file.read_row_group(number, self._columns, use_threads=False)
-            return rows.combine_chunks().to_batches()[0]
+            batches = rows.to_batches()
+            return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
         except (OSError, ValueError, IndexError, pa.ArrowException) as error:
             raise UserError(
                 f"The dataset's shard {self.url} is damaged or gone ({error}). Restore it, or "

@@ -31,6 +31,7 @@ class TaskLabels:
     def __init__(self, tasks: Mapping[str, Task], data: Data) -> None:
         self.tasks, self.data = tasks, data
         self.conditions = conditions(tasks, data.label)
+        self.columns = ["label", *(f"{TASK}:{name}" for name in tasks)]  # as a dataset names them
 
     def read(
         self, records: Records, data: Data, main: Array
@@ -62,8 +63,7 @@ class TaskLabels:
 
     def matrix(self, rows: Mapping[str, Array] | pa.RecordBatch) -> Array:
         """(B, T) labels, the main task's first."""
-        names = ["label", *(f"{TASK}:{name}" for name in self.tasks)]
-        return np.stack([np.asarray(rows[name], np.float32) for name in names], 1)
+        return np.stack([np.asarray(rows[name], np.float32) for name in self.columns], 1)
 
     def reached(self, name: str, labels: Array) -> Array:
         """The rows in which a task's condition happened, or all if it has none."""

@@ -1,3 +1,7 @@
+import functools
+import itertools
+import time
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -5,11 +9,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from xdeepfm.model.fields import InputLayout
 from xdeepfm.pipelines.artifacts.dataset import Shard, SplitInfo
 from xdeepfm.pipelines.artifacts.dataset_files import ShardReader
-from xdeepfm.pipelines.features.bags import bags_of
-from xdeepfm.pipelines.training.data import blocks
+from xdeepfm.pipelines.features.bags import bags_of, joined, places_of
+from xdeepfm.pipelines.training.data.batch import prefetched
 from xdeepfm.pipelines.training.data.loader import Loader
+from xdeepfm.pipelines.training.data.sparse import CompactBags
 
 
 def split_of(folder, sizes, block_rows):
@@ -121,5 +127,24 @@ def test_lists_and_bags_follow_their_rows(tmp_path, monkeypatch, is_compiled, se
             expected = table.drop_columns("value:c").take(rows.table["n"]).combine_chunks()
             rows.table.validate(full=True)
             assert rows.table.to_pydict() == expected.to_pydict()
-            found = blocks.bags_of(rows.run, fields)
-            np.testing.assert_equal(vars(found), vars(bags_of(expected.to_batches()[0], fields)))
+            sent = CompactBags.of(rows.rows, InputLayout(fields, {"a.b": 3}, {}), pinned=False)
+            found, table_rows = sent.to("cpu", False), expected.to_batches()[0]
+            bags = joined([bags_of(table_rows, fields), places_of(table_rows, "a.b", 3)])
+            assert found.values().tolist() == bags.ids.tolist()
+            assert found.weights().tolist() == bags.weights.tolist()
+            assert found.lengths().tolist() == bags.lengths.flatten().tolist()
+            assert found.length_per_key() == bags.lengths.sum(1).tolist()
+            # Only `a.b` has weights, and `c` has no lengths.
+            weights = len(table_rows["weights:a.b"].flatten())
+            assert sent.nbytes == 4 * (len(bags.ids) + weights + 5 * len(table_rows))
+
+
+def test_batches_keep_their_order_and_a_failure_arrives_in_its_turn():
+    def job(number):
+        time.sleep(0.01 * (number % 3 == 0))
+        return 1 / (9 - number)
+
+    batches = prefetched((functools.partial(job, n) for n in range(20)), lambda seconds: None)
+    assert list(itertools.islice(batches, 9)) == [1 / (9 - n) for n in range(9)]
+    with pytest.raises(ZeroDivisionError):
+        next(batches)

@@ -114,7 +114,7 @@ def test_table_updates_match_a_step_by_step_reference(clicks, one_rank, optimize
     }
     plain = [
         (
-            b.sparse["item"].values().numpy(),
+            b.sparse.to(one_rank.device, False)["item"].values().numpy(),
             b.labels.numpy(),
             b.weights.numpy() / source.mean_weight / config.train.batch_size,
         )

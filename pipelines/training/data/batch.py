@@ -1,11 +1,12 @@
 """Arrow rows as the batches that TorchRec's pipeline moves, made ahead of the step."""
 
-import itertools
 import queue
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,21 +17,23 @@ from torchrec.streamable import Pipelineable
 from xdeepfm.model.fields import InputLayout
 from xdeepfm.model.network import Network
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
-from xdeepfm.pipelines.features.bags import IDS, VALUE, dense_values, joined, places_of
+from xdeepfm.pipelines.features.bags import VALUE, dense_values
 from xdeepfm.pipelines.features.forest import Forest
 from xdeepfm.pipelines.features.tasks import TaskLabels
-from xdeepfm.pipelines.networks import lookup_names
-from xdeepfm.pipelines.training.data import blocks, hiding
+from xdeepfm.pipelines.io.readers.records import Array
+from xdeepfm.pipelines.training.data import hiding
 from xdeepfm.pipelines.training.data.loader import Loader, RankRows
+from xdeepfm.pipelines.training.data.sparse import CompactBags
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
 
-AHEAD = 4  # batches
+AHEAD = 4  # batches, each made by a thread of its own
 MOST_BATCH_ROWS = 2**25
+CLOSING_SECONDS = 10
 
 
 @dataclass
 class Batch(Pipelineable):  # type: ignore[misc]
-    sparse: KeyedJaggedTensor  # ids, each with a weight
+    sparse: CompactBags | KeyedJaggedTensor  # the ids, which `to` turns into TorchRec's form
     dense: Tensor  # (B, values): see model/fields.py
     labels: Tensor
     weights: Tensor
@@ -38,42 +41,37 @@ class Batch(Pipelineable):  # type: ignore[misc]
     tasks: Tensor | None = None  # (2, B, T - 1): the other tasks' labels, and their weights
 
     @classmethod
-    def of(cls, rows: RankRows, layout: InputLayout) -> "Batch":
-        histories = (f"{IDS}:{name}" for name in layout.sequences)
-        table = rows.run.to_arrow(
-            ["label", *histories, *(f"{VALUE}:{n}" for n in layout.dense_widths)]
+    def of(
+        cls, rows: RankRows, layout: InputLayout, tasks: Array | None = None, pinned: bool = False
+    ) -> "Batch":
+        def tensor(values: Array) -> Tensor:
+            made = torch.from_numpy(values.astype(np.float32, order="C", copy=False))
+            return made.pin_memory() if pinned else made
+
+        numbers = rows.rows.columns([f"{VALUE}:{name}" for name in layout.dense_widths])
+        return cls(
+            CompactBags.of(rows.rows, layout, pinned),
+            tensor(dense_values(numbers, layout.dense_widths)),
+            tensor(rows.column("label")),
+            tensor(rows.weights()),
+            rows,
+            None if tasks is None else tensor(tasks),
         )
-        places = (places_of(table, name, length) for name, length in layout.sequences.items())
-        bags = joined(
-            [blocks.bags_of(rows.run, layout.bags), *places]
-        )  # as `lookup_names` has them
-        jagged = KeyedJaggedTensor(
-            keys=lookup_names(layout),
-            values=torch.from_numpy(bags.ids),
-            weights=torch.from_numpy(bags.weights),
-            lengths=torch.from_numpy(bags.lengths).flatten(),
-            stride=len(table),
-            length_per_key=bags.lengths.sum(1).tolist(),
-        )
-        values = torch.from_numpy(dense_values(table, layout.dense_widths))
-        labels = torch.tensor(table["label"].to_numpy(), dtype=torch.float32)
-        return cls(jagged, values, labels, torch.from_numpy(rows.weights()), rows)
 
     def to(self, device: torch.device, non_blocking: bool) -> "Batch":
-        return self._map(lambda part: part.to(device, non_blocking=non_blocking))
+        def send(part: Tensor) -> Tensor:
+            return part.to(device, non_blocking=non_blocking)
 
-    def pin_memory(self) -> "Batch":
-        return self._map(lambda part: part.pin_memory())
+        sparse, tasks = self.sparse.to(device, non_blocking), self.tasks
+        dense, labels, weights = map(send, (self.dense, self.labels, self.weights))
+        return Batch(
+            sparse, dense, labels, weights, self.rows, None if tasks is None else send(tasks)
+        )
 
     def record_stream(self, stream: torch.Stream) -> None:
         for part in (self.sparse, self.dense, self.labels, self.weights, self.tasks):
-            if part is not None:
+            if isinstance(part, Tensor | KeyedJaggedTensor):
                 part.record_stream(stream)
-
-    def _map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
-        sparse, dense = move(self.sparse), move(self.dense)
-        tasks = None if self.tasks is None else move(self.tasks)
-        return Batch(sparse, dense, move(self.labels), move(self.weights), self.rows, tasks)
 
 
 class Batches:
@@ -116,15 +114,24 @@ class Batches:
                 yield from self._loaders["train"].read((self.seed, epoch), start, unread)
                 start = 0
 
-        def hiding_ids(step: int, rows: RankRows) -> RankRows:
-            places = step * MOST_BATCH_ROWS + self._loaders["train"].slots
-            return RankRows.of(hiding.hidden(rows.table, self.hidden, self.seed, places), rows.real)
+        def batch(step: int, rows: RankRows) -> Batch:
+            if self.hidden:
+                places = step * MOST_BATCH_ROWS + self._loaders["train"].slots
+                table = hiding.hidden(rows.table, self.hidden, self.seed, places)
+                rows = RankRows.of(table, rows.real)
+            return self._batch(rows)
 
-        stream = map(hiding_ids, itertools.count(first_step), epochs()) if self.hidden else epochs()
-        return _prefetched(map(self._batch, stream), self._note_wait)
+        jobs = (partial(batch, step, rows) for step, rows in enumerate(epochs(), first_step))
+        return prefetched(jobs, self._note_wait)
 
     def in_order(self, split: str) -> Generator[Batch, None, None]:
-        return _prefetched(map(self._batch, self._loaders[split].read()), lambda seconds: None)
+        def batch(rows: RankRows) -> Batch:
+            made = self._batch(rows)
+            _ = made.rows.table  # the metrics need it, and should not have to make it
+            return made
+
+        jobs = (partial(batch, rows) for rows in self._loaders[split].read())
+        return prefetched(jobs, lambda seconds: None)
 
     def take_wait(self) -> float:
         """The seconds that training has waited for data since the last call."""
@@ -137,58 +144,62 @@ class Batches:
     def _batch(self, rows: RankRows) -> Batch:
         if self.forest:
             rows = RankRows.of(self.forest.leaves(rows.table), rows.real)
-        batch = Batch.of(rows, self._layout)
-        if self.tasks.tasks:
-            batch.tasks = self._task_targets(rows)
-        return batch.pin_memory() if self.ranks.device.type == "cuda" else batch
+        tasks = self._task_targets(rows) if self.tasks.tasks else None
+        return Batch.of(rows, self._layout, tasks, pinned=self.ranks.device.type == "cuda")
 
-    def _task_targets(self, rows: RankRows) -> Tensor:
+    def _task_targets(self, rows: RankRows) -> Array:
         """The main task undoes the sampling of its negatives by a shift. The others cannot, so for
         them a negative row weighs as many as it stands for, and the mean weight stays 1."""
-        labels, split = self.tasks.matrix(rows.table), self.dataset.splits["train"]
+        labels = self.tasks.matrix({name: rows.column(name) for name in self.tasks.columns})
+        split = self.dataset.splits["train"]
         log_rows = (
             split.positives + (split.rows - split.positives) / self.dataset.data.keep_negatives
         )
         own = rows.weights() * self.tasks.unsampled(labels) * (split.rows / log_rows)
         weights = own[:, None] * self.tasks.weights(labels, self.dataset.task_infos)
-        return torch.tensor(
-            np.stack([np.nan_to_num(labels), weights])[:, :, 1:], dtype=torch.float32
-        )
+        return np.stack([np.nan_to_num(labels), weights])[:, :, 1:]
 
 
 def unread_columns(fields: Iterable[str], layout: InputLayout) -> set[str]:
     return {f"{VALUE}:{name}" for name in fields if name not in layout.dense_widths}
 
 
-def _prefetched(
-    source: Iterable[Batch], waited: Callable[[float], None]
+def prefetched(
+    jobs: Iterable[Callable[[], Batch]], waited: Callable[[float], None]
 ) -> Generator[Batch, None, None]:
-    """Draws on `source` in a thread, and tells `waited` how long each batch was waited for."""
-    ready: queue.Queue[Batch | BaseException | None] = queue.Queue(AHEAD)
+    """Yields each job's batch in order, and tells `waited` how long each was waited for.
+
+    One thread draws on `jobs`, which only says where the rows lie. Others make the batches.
+    """
+    ready: queue.Queue[Future[Batch] | BaseException | None] = queue.Queue(AHEAD)
     closed = threading.Event()
 
     def fill() -> None:
         try:
-            for batch in source:
-                ready.put(batch)
-                if closed.is_set():
-                    return
+            with ThreadPoolExecutor(AHEAD) as makers:
+                for job in jobs:
+                    ready.put(makers.submit(job))
+                    if closed.is_set():
+                        return
             ready.put(None)
         except BaseException as error:
             ready.put(error)
 
-    threading.Thread(target=fill, daemon=True).start()
+    filler = threading.Thread(target=fill, daemon=True)
+    filler.start()
     try:
         while True:
             start = time.perf_counter()
             item = ready.get()
-            waited(time.perf_counter() - start)
             if isinstance(item, BaseException):
                 raise item
             if item is None:
                 return
-            yield item
+            batch = item.result()
+            waited(time.perf_counter() - start)
+            yield batch
     finally:
         closed.set()
         while not ready.empty():
             ready.get()
+        filler.join(CLOSING_SECONDS)  # a thread that frees a tensor as Python exits aborts it

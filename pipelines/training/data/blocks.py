@@ -1,85 +1,58 @@
-"""Shuffles a block's rows, and joins runs of them from many blocks into a batch.
+"""Shuffles a block's rows, and copies runs of them from many blocks into a batch's arrays.
 
-Arrow takes microseconds to slice and join each column of each run, and a large batch has thousands.
-So a block is kept as plain addresses, for native/gather.c. With no compiler, Arrow does the same.
+Arrow takes microseconds to slice and join each column of each run, with Python's lock held, and a
+large batch has thousands. So native/gather.c does both, and takes no lock. With no compiler, Arrow
+does the same.
 """
 
+import abc
 import ctypes
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from xdeepfm.model.native import build
-from xdeepfm.pipelines.features import bags
+from xdeepfm.pipelines.features.bags import Column, EncodedRows, column_of
 from xdeepfm.pipelines.io.readers.records import Array
 
-ALIGNMENT = 64  # bytes, and more than gather.c needs to spare after a column
-OFFSET_BYTES = 4
+SPARE_BYTES = 256  # for each column: its entry in the block's table, and its alignment
+_capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
-@dataclass
-class Packed:
-    """Columns of numbers, or of lists of numbers, with no nulls."""
+class ColumnTypes:
+    """What the loader needs of a schema, which is slow to ask for each block."""
 
-    schema: pa.Schema
-    names: tuple[str, ...]  # as in the schema, which is slow to list them
-    sizes: Array  # by column: the bytes of a value
-    addresses: Array  # (columns, 2): of the values, and of a list's offsets or else 0
-    rows: int
-    memory: Any  # which the addresses point into
-
-    def __post_init__(self) -> None:
-        self.address = self.addresses.ctypes.data
-
-    def __len__(self) -> int:
-        return self.rows
-
-    @classmethod
-    def of(cls, rows: pa.RecordBatch) -> "Packed":
-        """Of rows that have just been read, and so are no slice."""
-        found = []
-        for column in rows.columns:
-            buffers, is_list = column.buffers(), isinstance(column, pa.ListArray)
-            size = (column.type.value_type if is_list else column.type).byte_width
-            values = buffers[-1].address if buffers[-1] else 0
-            found.append((size, values, buffers[1].address if is_list else 0))
-        table = np.array(found, np.int64)
-        sizes, addresses = table[:, 0].copy(), table[:, 1:].copy()
-        return cls(rows.schema, tuple(rows.schema.names), sizes, addresses, len(rows), rows)
-
-    def empty(self, rows: int, values: Array) -> "Packed":
-        """With the same columns, and room for so many values in each."""
-        is_list = self.addresses[:, 1] != 0
-        needed = np.stack([values * self.sizes, is_list * (rows + 1) * OFFSET_BYTES], 1)
-        given = (needed // ALIGNMENT + 2) * ALIGNMENT
-        memory = pa.py_buffer(np.empty(given.sum(), np.uint8))
-        addresses = memory.address + given.cumsum().reshape(-1, 2) - given
-        addresses[:, 1] *= is_list
-        return Packed(self.schema, self.names, self.sizes, addresses, rows, memory)
-
-    def to_arrow(self, names: Sequence[str]) -> pa.RecordBatch:
-        """Of rows that `empty` made room for."""
-        counts, columns = _count_values(_described([Run(self, 0, self.rows)]), self), {}
-        for name in names:
-            at = self.names.index(name)
-            kind, (values, offsets) = (
-                self.schema.field(at).type,
-                self.addresses[at] - self.memory.address,
-            )
-            item = kind.value_type if offsets >= 0 else kind
-            column = pa.Array.from_buffers(item, counts[at], [None, self.memory.slice(values)], 0)
-            if offsets >= 0:
-                buffers = [None, self.memory.slice(offsets)]
-                column = pa.Array.from_buffers(kind, self.rows, buffers, 0, children=[column])
-            columns[name] = column
-        return pa.record_batch(columns)
+    def __init__(self, schema: pa.Schema) -> None:
+        self.lists = {field.name for field in schema if pa.types.is_list(field.type)}
+        items = (f.type.value_type if f.name in self.lists else f.type for f in schema)
+        self.dtypes = {
+            name: np.dtype(item.to_pandas_dtype())
+            for name, item in zip(schema.names, items, strict=True)
+        }
+        self.sizes = np.array([dtype.itemsize for dtype in self.dtypes.values()])
+        places = {name: at for at, name in enumerate(self.dtypes)}
+        self.places = functools.cache(lambda names: np.array([places[n] for n in names], np.int64))
 
 
-Block: TypeAlias = Packed | pa.RecordBatch
+class PackedBlock:
+    """Some of a record batch's rows, in a given order that names none twice, in one buffer."""
+
+    def __init__(self, rows: pa.RecordBatch, order: Array, types: ColumnTypes) -> None:
+        self.types, self.num_rows = types, len(order)
+        size = rows.get_total_buffer_size() + SPARE_BYTES * len(types.sizes)
+        self._memory = pa.allocate_buffer(size)  # Arrow's pool reuses pages that are mapped already
+        self.address: int = self._memory.address
+        _, exported = rows.__arrow_c_array__()
+        source = _capsule_address(exported, b"arrow_array")
+        _call("take", self.address, source, types.sizes, order, len(order))
+
+
+Block: TypeAlias = PackedBlock | pa.RecordBatch
 
 
 class Run(NamedTuple):
@@ -89,74 +62,87 @@ class Run(NamedTuple):
     start: int
     rows: int
 
-    def to_arrow(self, names: Sequence[str] | None = None) -> pa.RecordBatch:
-        """With those of the named columns that there are, or with all."""
-        own = self.block.names if isinstance(self.block, Packed) else self.block.schema.names
-        chosen = own if names is None else [name for name in names if name in own]
-        whole = (
-            self.block.to_arrow(chosen)
-            if isinstance(self.block, Packed)
-            else self.block.select(chosen)
-        )
-        return whole.slice(self.start, self.rows)
+
+class Rows(abc.ABC):
+    """Encoded rows, whose columns can be copied end to end into arrays that the caller owns."""
+
+    types: ColumnTypes
+    count: int
+
+    @abc.abstractmethod
+    def count_values(self, names: tuple[str, ...]) -> list[int]:
+        """Returns the number of values in each of these columns."""
+
+    @abc.abstractmethod
+    def copy_values(self, names: tuple[str, ...], out: Array) -> None:
+        """Fills `out` with the values of these columns, which have its type."""
+
+    @abc.abstractmethod
+    def copy_lengths(self, names: tuple[str, ...], out: Array) -> None:
+        """Fills the int32 array `out` with the length of each row's list in these columns."""
+
+    def columns(self, names: Sequence[str]) -> EncodedRows:
+        columns = {}
+        for name, count in zip(names, self.count_values(tuple(names)), strict=True):
+            values, lengths = np.empty(count, self.types.dtypes[name]), None
+            self.copy_values((name,), values)
+            if name in self.types.lists:
+                lengths = np.empty(self.count, np.int32)
+                self.copy_lengths((name,), lengths)
+            columns[name] = Column(values, lengths)
+        return EncodedRows(columns, self.count)
 
 
-def taken(rows: pa.RecordBatch, order: Array) -> Block:
-    """`order` names no row twice."""
-    if build.library("gather") is None:
-        return rows.take(order)
-    block = Packed.of(rows)
-    out = block.empty(len(order), _count_values(_described([Run(block, 0, len(rows))]), block))
-    _call(
-        "take",
-        out.addresses,
-        out.sizes,
-        len(out.sizes),
-        block.addresses,
-        len(rows),
-        order,
-        len(order),
-    )
-    return out
+class PackedRows(Rows):
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self._runs = runs  # they keep the blocks' memory
+        self._described = np.array([(block.address, start, rows) for block, start, rows in runs])
+        self.types, self.count = runs[0].block.types, int(self._described[:, 2].sum())
+
+    def count_values(self, names: tuple[str, ...]) -> list[int]:
+        counts = np.empty(len(names), np.int64)
+        self._fill("count_values", names, counts)
+        return counts.tolist()
+
+    def copy_values(self, names: tuple[str, ...], out: Array) -> None:
+        self._fill("copy_values", names, out)
+
+    def copy_lengths(self, names: tuple[str, ...], out: Array) -> None:
+        self._fill("copy_lengths", names, out)
+
+    def _fill(self, function: str, names: tuple[str, ...], out: Array) -> None:
+        if names:
+            places = self.types.places(names)
+            _call(function, out, places, len(names), self._described, len(self._runs))
 
 
-def joined(runs: Sequence[Run]) -> Block:
-    first = runs[0].block
-    if not isinstance(first, Packed):
-        return pa.concat_batches([run.block.slice(run.start, run.rows) for run in runs])  # type: ignore[union-attr]
-    described = _described(runs)
-    out = first.empty(int(described[:, 2].sum()), _count_values(described, first))
-    _call("join", out.addresses, out.sizes, len(out.sizes), described, len(runs))
-    return out
+class ArrowRows(Rows):
+    def __init__(self, table: pa.RecordBatch) -> None:
+        self._table, self.types, self.count = table, ColumnTypes(table.schema), len(table)
+
+    def count_values(self, names: tuple[str, ...]) -> list[int]:
+        return [len(column_of(self._table, name).values) for name in names]
+
+    def copy_values(self, names: tuple[str, ...], out: Array) -> None:
+        if names:
+            np.concatenate([column_of(self._table, name).values for name in names], out=out)
+
+    def copy_lengths(self, names: tuple[str, ...], out: Array) -> None:
+        if names:
+            np.concatenate([np.diff(self._table[name].offsets) for name in names], out=out)
 
 
-def bags_of(run: Run, fields: Sequence[str]) -> bags.Bags:
-    block = run.block
-    if not isinstance(block, Packed):
-        return bags.bags_of(run.to_arrow(), fields)
-    columns, described = _columns_of(tuple(fields), block.names), _described([run])
-    count = _count_values(described, block)[columns[:, 0]].sum()
-    ids, weights = np.empty(count, np.int64), np.empty(count, np.float32)
-    lengths = np.empty((len(fields), run.rows), np.int32)
-    _call("bags", ids, weights, lengths, columns, len(fields), described)
-    return bags.Bags(ids, weights, lengths)
+def taken(rows: pa.RecordBatch, order: Array, types: ColumnTypes) -> Block:
+    """Returns a block of these rows, which have just been read, in an order that repeats none."""
+    return PackedBlock(rows, order, types) if build.library("gather") else rows.take(order)
 
 
-@functools.lru_cache(8)
-def _columns_of(fields: tuple[str, ...], names: tuple[str, ...]) -> Array:
-    places = {name: at for at, name in enumerate(names)}
-    found = [(places[f"{bags.IDS}:{n}"], places.get(f"{bags.WEIGHTS}:{n}", -1)) for n in fields]
-    return np.array(found, np.int64).reshape(-1, 2)
-
-
-def _described(runs: Sequence[Run]) -> Array:
-    return np.array([(block.address, start, rows) for block, start, rows in runs], np.int64)
-
-
-def _count_values(runs: Array, like: Packed) -> Array:
-    counts = np.zeros(len(like.sizes), np.int64)
-    _call("count_values", counts, len(counts), runs, len(runs))
-    return counts
+def joined(runs: Sequence[Run]) -> Rows:
+    if isinstance(runs[0].block, PackedBlock):
+        return PackedRows(runs)
+    tables: list[pa.RecordBatch] = [run.block for run in runs]
+    parts = (table.slice(run.start, run.rows) for table, run in zip(tables, runs, strict=True))
+    return ArrowRows(pa.concat_batches(list(parts)))
 
 
 def _call(name: str, *arguments: Array | int) -> None:

@@ -7,43 +7,58 @@ of slots, so it reads only the lanes that fill them.
 
 import functools
 import itertools
-from collections.abc import Collection, Generator, Iterator
+import os
+from collections.abc import Callable, Collection, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from xdeepfm.pipelines.artifacts.dataset import SplitInfo
 from xdeepfm.pipelines.artifacts.dataset_files import ShardReader
+from xdeepfm.pipelines.features.bags import as_arrow
 from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.training.data import blocks
-from xdeepfm.pipelines.training.data.blocks import Block, Run
+from xdeepfm.pipelines.training.data.blocks import ArrowRows, Block, ColumnTypes, Rows, Run
 
 MAX_LANES = 512  # each keeps a file open
-READERS = 8  # threads that read blocks ahead
-JOINED_ROWS = 8192  # smaller batches are made several at a time, up to a block's rows
+# The threads that read blocks ahead. On a small machine they still hide a store's latency.
+READERS = max(8, min(32, len(os.sched_getaffinity(0))))
 
 
-@dataclass
 class RankRows:
-    """One rank's rows of a global batch."""
+    """One rank's rows of a global batch. They are joined by the thread that first asks for them."""
 
-    run: Run
-    real: Array  # False for the repeated rows that fill a batch up; they get no weight
+    def __init__(self, join: Callable[[], Rows], real: Array) -> None:
+        self.real = real  # False for the repeated rows that fill a batch up; they get no weight
+        # Before Python 3.12, `cached_property` would make all instances share one lock.
+        self._join = join
+        self._rows: Rows | None = None
+        self._table: pa.RecordBatch | None = None
 
     @classmethod
     def of(cls, table: pa.RecordBatch, real: Array) -> "RankRows":
-        return cls(Run(table, 0, len(table)), real)
+        rows = cls(functools.partial(ArrowRows, table), real)
+        rows._table = table
+        return rows
 
-    @functools.cached_property
+    @property
+    def rows(self) -> Rows:
+        self._rows = self._rows or self._join()
+        return self._rows
+
+    @property
     def table(self) -> pa.RecordBatch:
-        return self.run.to_arrow()
+        if self._table is None:
+            self._table = _as_table(self.rows)
+        return self._table
+
+    def column(self, name: str) -> Array:
+        return self.rows.columns([name]).columns[name].values
 
     def weights(self) -> Array:
-        own = self.run.to_arrow(["weight"])
-        if "weight" in own.schema.names:
-            return self.real * own["weight"].to_numpy()
+        if "weight" in self.rows.types.dtypes:
+            return self.real * self.column("weight")
         return self.real.astype(np.float32)
 
 
@@ -88,25 +103,32 @@ class Loader:
                         first + start * width, (self.steps - start) * width, readers
                     )
                     mine.append((low, _in_runs(lane, width)))
-            places, repeats = slots - mine[0][0], self._uncapped[-1] >= self.batch_size
-            joined = self._joined([lane for _, lane in mine], self.steps - start)
-            for step, (block, first, rows) in enumerate(joined, start):
+            places = slots - mine[0][0]
+            for step in range(start, self.steps):
+                runs = [run for _, lane in mine for run in next(lane)]
                 real = self._uncapped < (
                     in_last_step if step == self.steps - 1 else self.batch_size
                 )
-                if repeats:
-                    yield RankRows.of(Run(block, first, rows).to_arrow().take(places), real)
-                else:
-                    yield RankRows(Run(block, first + int(places[0]), len(places)), real)
+                yield RankRows(functools.partial(_rows_at, runs, places), real)
 
-    def _joined(self, lanes: list[Iterator[list[Run]]], steps: int) -> Iterator[Run]:
-        """The lanes' rows of each step."""
-        at_once = max(1, min(JOINED_ROWS, self.split.block_rows) // len(self.slots))
-        for done in range(0, steps, at_once):
-            count = min(at_once, steps - done)
-            block = blocks.joined([run for lane in lanes * count for run in next(lane)])
-            rows = len(block) // count
-            yield from (Run(block, at * rows, rows) for at in range(count))
+
+def _as_table(rows: Rows) -> pa.RecordBatch:
+    return as_arrow(rows.columns(list(rows.types.dtypes)))
+
+
+def _rows_at(runs: list[Run], places: Array) -> Rows:
+    """Returns the rows at these places, which follow one another but may repeat the last."""
+    first, end = int(places[0]), int(places[-1]) + 1
+    kept, at = [], 0
+    for run in runs:
+        low, high = max(first - at, 0), min(end - at, run.rows)
+        if low < high:
+            kept.append(
+                run if high - low == run.rows else Run(run.block, run.start + low, high - low)
+            )
+        at += run.rows
+    rows = blocks.joined(kept)
+    return rows if rows.count == len(places) else ArrowRows(_as_table(rows).take(places - first))
 
 
 def _in_runs(lane: Iterator[Block], width: int) -> Iterator[list[Run]]:
@@ -114,7 +136,7 @@ def _in_runs(lane: Iterator[Block], width: int) -> Iterator[list[Run]]:
     runs, needed = [], width
     for block in lane:
         at = 0
-        while count := min(needed, len(block) - at):
+        while count := min(needed, block.num_rows - at):
             runs.append(Run(block, at, count))
             at, needed = at + count, needed - count
             if not needed:
@@ -131,6 +153,7 @@ class _Order:
         self.url, self.split, self.seed, self.unread = url, split, seed, unread
         self.shards = self._permutation(len(split.shards), 0)
         self.ends = np.cumsum([split.shards[number].rows for number in self.shards])
+        self._types: ColumnTypes | None = None  # every shard's are the same
 
     def _permutation(self, count: int, *place: int) -> Array:
         if self.seed is None:
@@ -146,9 +169,9 @@ class _Order:
                 files.clear()
                 files[number] = ShardReader(self.url, self.split.shards[number], self.unread)
             rows = files[number].block(block)
-            return blocks.taken(
-                rows, self._permutation(len(rows), number, block)[skip : skip + size]
-            )
+            self._types = self._types or ColumnTypes(rows.schema)
+            order = self._permutation(len(rows), number, block)[skip : skip + size]
+            return blocks.taken(rows, order, self._types)
 
         parts = self._parts(first, count)
         coming = [readers.submit(load, *part) for part in itertools.islice(parts, 1)]
