@@ -1,4 +1,4 @@
-# BARS's Avazu_x4_001 recipe for the whole Kaggle set. It has not been run here at that size.
+# BARS's Avazu_x4_001 recipe for the whole Kaggle set.
 base: avazu
 output: runs/avazu_full
 dataset:

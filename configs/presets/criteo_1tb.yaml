@@ -1,5 +1,5 @@
 # Criteo's terabyte logs, for `xdeepfm plan`. The sizes are those of MLPerf's DLRM benchmark, which
-# caps a table at 40 million rows. It has not been trained here.
+# caps a table at 40 million rows.
 base: criteo
 output: runs/criteo_1tb
 features:

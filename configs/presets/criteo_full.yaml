@@ -1,4 +1,4 @@
-# BARS's Criteo_x4_001 recipe for the whole Kaggle set. It has not been run here at that size.
+# BARS's Criteo_x4_001 recipe for the whole Kaggle set.
 base: criteo
 output: runs/criteo_full
 features:

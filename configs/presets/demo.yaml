@@ -19,4 +19,4 @@ features:
   price: {kind: numeric}
 train:
   nproc: 2
-  epochs: 8  # the third-order effect is found within four, by the luck of seed and rounding
+  epochs: 8  # the third-order effect takes up to four, depending on the seed and rounding
