@@ -5,12 +5,10 @@ from typing import Any
 
 from xdeepfm.configs.schema.data import (
     CATALOG_FORMAT,
-    ENCODINGS,
     MAX_FIELDS,
     MAX_ROWS,
     MAX_SEQUENCE,
     MAX_VECTOR,
-    TIME_PARTS,
     Data,
     Dataset,
     Feature,
@@ -35,7 +33,6 @@ from xdeepfm.configs.schema.retrain import Checks, Gate, Retrain
 from xdeepfm.configs.schema.tasks import MAX_TASKS, Task
 from xdeepfm.configs.schema.train import (
     RANKING_METRICS,
-    SHARDINGS,
     Checkpoints,
     DenseOptimizer,
     TableOptimizer,
@@ -46,7 +43,6 @@ from xdeepfm.configs.schema.train import (
 __all__ = [
     "ACTIVATIONS",
     "CATALOG_FORMAT",
-    "ENCODINGS",
     "MAX_FIELDS",
     "MAX_LOOKUPS",
     "MAX_ROWS",
@@ -54,8 +50,6 @@ __all__ = [
     "MAX_TASKS",
     "MAX_VECTOR",
     "RANKING_METRICS",
-    "SHARDINGS",
-    "TIME_PARTS",
     "Aggregate",
     "Attention",
     "Checkpoints",

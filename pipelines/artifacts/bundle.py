@@ -7,29 +7,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from xdeepfm.configs.errors import JobError, UserError
-from xdeepfm.configs.loader import build_config
 from xdeepfm.configs.schema import Config
-from xdeepfm.configs.stored import complete
-from xdeepfm.configs.syntax import literal
+from xdeepfm.configs.stored import stored_config
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.arrays import BlockedArray, map_arrays, write_arrays
 from xdeepfm.pipelines.artifacts.dataset import FieldInfo, LookupInfo, TaskInfo, read_task_infos
 from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.artifacts.versions import Registry
-from xdeepfm.pipelines.io import ownership, storage
+from xdeepfm.pipelines.io import ownership, storage, stores
 from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.io.storage import MANIFEST, DamagedError, Json
 
-
-def _from_version_1(content: Json) -> Json:
-    """Its vocabularies and hashes are of the values as they were written."""
-    config = content["config"]
-    features = {name: feature | {"exact": True} for name, feature in config["features"].items()}
-    return {**content, "generation": 1, "config": config | {"features": features}}
-
-
-FORMAT = ManifestFormat("bundle", 2, {1: _from_version_1})
+FORMAT = ManifestFormat("bundle", 2)
 NETWORK, TABLES, VOCABULARY = "network.safetensors", "tables.safetensors", "vocabulary.safetensors"
 
 
@@ -52,7 +42,7 @@ class Bundle:
         if content is None:
             return None
         content["fields"] = {name: FieldInfo(**info) for name, info in content["fields"].items()}
-        content["lookups"] = LookupInfo(**content.get("lookups", {}))
+        content["lookups"] = LookupInfo(**content["lookups"])
         content["task_infos"] = read_task_infos(content)
         return cls(url, **content)
 
@@ -83,8 +73,8 @@ class Bundle:
                 raise FileNotFoundError(url)
             if downloads is None:
                 return map_arrays(str(storage.local_path(url)))
-            filesystem, path = storage.locate(url)
-            with storage.accessing(url):
+            filesystem, path = stores.locate(url)
+            with stores.accessing(url):
                 filesystem.get_file(path, os.path.join(downloads, name))
             return map_arrays(os.path.join(downloads, name))
         except FileNotFoundError:
@@ -105,7 +95,7 @@ class Bundle:
 
     def settings(self) -> Config:
         """Stored text is no template: a bundle must not read the scorer's environment."""
-        return build_config(literal(complete(self.config)))
+        return stored_config(self.config)
 
     def _file_path(self, name: str) -> str:
         return ownership.generation_path(self.generation) + name

@@ -17,14 +17,7 @@ from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
 from xdeepfm.pipelines.io import ownership, storage
 from xdeepfm.pipelines.io.storage import MANIFEST, Json
 
-
-def _from_version_1(content: Json) -> Json:
-    """Its vocabularies and hashes are of the values as they were written."""
-    settled = {name: {"exact": True} for name in content["fields"]}
-    return {**content, "encoding_version": 1, "settled": settled}
-
-
-FORMAT = ManifestFormat("dataset", 2, {1: _from_version_1})
+FORMAT = ManifestFormat("dataset", 2)
 SPLITS = ("train", "valid", "test")
 DATAFRAME = "the DataFrame"  # among `sources`, for one that was given in place of `data.train`
 
@@ -119,7 +112,7 @@ class StoredDataset:
             shards = [Shard(**shard) for shard in split["shards"]]
             content["splits"][name] = SplitInfo(**{**split, "shards": shards})
         content["fields"] = {name: FieldInfo(**info) for name, info in content["fields"].items()}
-        content["lookups"] = LookupInfo(**content.get("lookups", {}))
+        content["lookups"] = LookupInfo(**content["lookups"])
         content["task_infos"] = read_task_infos(content)
         return cls(storage.absolute(url), **content)
 
@@ -170,7 +163,7 @@ class StoredDataset:
 
 
 def read_task_infos(manifest: Json) -> dict[str, TaskInfo]:
-    return {name: TaskInfo(**info) for name, info in manifest.get("task_infos", {}).items()}
+    return {name: TaskInfo(**info) for name, info in manifest["task_infos"].items()}
 
 
 def settled_features(

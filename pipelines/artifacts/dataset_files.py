@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.secrets import redact
+from xdeepfm.pipelines.artifacts import migrations
 from xdeepfm.pipelines.artifacts.dataset import Shard, StoredDataset
 from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
 from xdeepfm.pipelines.io import storage
@@ -118,12 +119,9 @@ def read_vocabulary(url: str, columns: list[str] | None = None) -> pa.Table:
 
 
 def vocabulary_batches(url: str) -> Iterator[pa.RecordBatch]:
-    """The first release did not count idle days, so its values have none."""
     with storage.open_file(url) as file:
         for batch in pq.ParquetFile(file).iter_batches(use_threads=False):
-            if "idle" not in batch.schema.names:
-                batch = batch.append_column("idle", pa.repeat(pa.scalar(0, pa.int32()), len(batch)))
-            yield batch
+            yield migrations.upgrade_vocabulary(batch)
 
 
 def write_freed(build: str, table_number: int, ids: Array) -> str:

@@ -1,9 +1,9 @@
 """A folder's manifest: written last, so that the folder is whole once it is there."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from xdeepfm.configs.errors import UserError
+from xdeepfm.pipelines.artifacts import migrations
 from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.storage import MANIFEST, DamagedError, Json
 
@@ -11,9 +11,7 @@ from xdeepfm.pipelines.io.storage import MANIFEST, DamagedError, Json
 @dataclass(frozen=True)
 class ManifestFormat:
     kind: str
-    version: int
-    # By version: turns that version's content into the next one's. Files are never rewritten.
-    upgrades: Mapping[int, Callable[[Json], Json]] = field(default_factory=dict)
+    version: int  # migrations.py has the steps up from each earlier one
 
     def write(self, folder: str, content: Json) -> None:
         """One small file is replaced whole, which is atomic on a disk and on an object store."""
@@ -28,11 +26,12 @@ class ManifestFormat:
         if not isinstance(content, dict) or content.pop("kind", None) != self.kind:
             raise DamagedError(f"{folder} is not an xdeepfm {self.kind}.")
         version = content.pop("format_version", None)
-        if version not in (self.version, *self.upgrades):
+        upgrades = migrations.MANIFESTS.get(self.kind, {})
+        if version not in (self.version, *upgrades):
             raise UserError(
                 f"{folder} has {self.kind} format {version}, and this xdeepfm reads up to "
                 f"{self.version}. Upgrade xdeepfm."
             )
         for earlier in range(version, self.version):
-            content = self.upgrades[earlier](content)
+            content = upgrades[earlier](content)
         return content

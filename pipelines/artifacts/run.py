@@ -6,6 +6,7 @@ import yaml
 
 from xdeepfm.configs.loader import dump_config
 from xdeepfm.configs.schema import Config
+from xdeepfm.pipelines.artifacts import migrations
 from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.storage import Json
 
@@ -33,7 +34,7 @@ class RunFolder:
         storage.write_text(self.config_url, dump_config(config))
 
     def read_config(self) -> Json | None:
-        """As it was saved, by whichever release."""
+        """Returns the config as it was saved, which may lack keys that were added since."""
         if not storage.exists(self.config_url):
             return None
         return yaml.safe_load(storage.read_bytes(self.config_url))
@@ -55,6 +56,6 @@ class RunFolder:
         url = storage.join(self.url, name)
         if not storage.exists(url):
             return None
-        content = storage.read_json(url)
-        found = content.pop("run", run)  # the first release did not say
+        content = migrations.upgrade_run_result(storage.read_json(url), run)
+        found = content.pop("run")
         return content if run in (None, found) else None

@@ -23,7 +23,7 @@ from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from xdeepfm.configs.errors import JobError, UserError
-from xdeepfm.pipelines.io import storage
+from xdeepfm.pipelines.io import storage, stores
 
 BLOCK_VALUES = 2**22
 # Python 3.13 alone has the second, and a checkpoint must open under any Python.
@@ -158,7 +158,7 @@ class _Unpickler(pickle.Unpickler):
 class TensorReader(FsspecReader):
     def __init__(self, url: str) -> None:
         super().__init__(os.curdir)  # given the URL, torch would connect with a client of its own
-        cast(Any, self.fs).fs, self.path = storage.locate(url)
+        cast(Any, self.fs).fs, self.path = stores.locate(url)
         self._index: dcp.Metadata = _Unpickler(
             io.BytesIO(storage.read_bytes(storage.join(url, ".metadata")))
         ).load()
@@ -182,7 +182,7 @@ class TensorReader(FsspecReader):
 
     def load(self, parts: Parts) -> None:
         """Fills the parts. Rows beyond the stored ones are left as they are."""
-        with storage.accessing(self.url), _own_errors():
+        with stores.accessing(self.url), _own_errors():
             dcp.load({}, storage_reader=self, planner=_LoadPlanner(parts), no_dist=True)
 
     def exported(self, name: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from xdeepfm.configs.errors import UserError
-from xdeepfm.pipelines.artifacts import layouts
+from xdeepfm.pipelines.artifacts import layouts, migrations
 from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, Series
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
@@ -16,9 +16,8 @@ from xdeepfm.pipelines.io import ownership, storage
 from xdeepfm.pipelines.io.lock import Lock
 from xdeepfm.pipelines.io.storage import DamagedError, Json
 
-# Version 2 of each only added keys, whose defaults mean what version 1 did.
-VERSION_FORMAT = ManifestFormat("version", 2, {1: dict})
-DAY_FORMAT = ManifestFormat("day", 2, {1: dict})
+VERSION_FORMAT = ManifestFormat("version", 2)
+DAY_FORMAT = ManifestFormat("day", 2)
 POINTER_FORMAT = ManifestFormat("pointer", 1)
 LAST_RUN_FORMAT = ManifestFormat("last-run", 1)
 PROMOTED, REFUSED, ROLLED_BACK = "promoted", "refused", "rolled_back"
@@ -187,7 +186,8 @@ class Registry:
 
     def rolled_back_at(self) -> str | None:
         """If it was a rollback that chose the current version."""
-        return (POINTER_FORMAT.read(storage.join(self.output, "current")) or {}).get("rolled_back")
+        content = POINTER_FORMAT.read(storage.join(self.output, "current"))
+        return migrations.upgrade_pointer(content)["rolled_back"] if content else None
 
     def make_current(self, name: str, is_rollback: bool = False) -> None:
         content = {"version": name, "rolled_back": timestamp() if is_rollback else None}

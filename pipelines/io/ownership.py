@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from xdeepfm.configs.errors import UserError
-from xdeepfm.pipelines.io import storage
+from xdeepfm.pipelines.io import storage, stores
 
 ANY_CONTENT = ""
 SIGNATURE_BYTES = 2**16
@@ -47,7 +47,7 @@ class Claim:
 
     name: str
     layout: Layout
-    # Format 1 had no marker. Its folders are known by one of our files at such a path.
+    # Folders of format version 1 have no marker, and are known by one of our files at such a path.
     proof: str
     neighbours: str = ".*"  # other names that may be there when the folder is first claimed
 
@@ -138,7 +138,7 @@ def with_generations(layout: Layout) -> Layout:
 
 def _entries(url: str) -> dict[str, bool]:
     """The names in a folder, and whether each is a folder too."""
-    filesystem, path = storage.locate(url)
+    filesystem, path = stores.locate(url)
     entries = {}
     for name, entry in storage.entries(filesystem, path, url):
         is_linked_folder = entry.get("islink", False) and filesystem.isdir(entry["name"])

@@ -21,9 +21,7 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.spec import AbstractBufferedFile
 
 from xdeepfm.configs.errors import JobError, UserError
-from xdeepfm.pipelines.io.stores import accessing as accessing
-from xdeepfm.pipelines.io.stores import locate as locate
-from xdeepfm.pipelines.io.stores import may_share_a_store as may_share_a_store
+from xdeepfm.pipelines.io.stores import accessing, locate, may_share_a_store
 
 Json = dict[str, Any]
 Details = dict[str, Any]  # of a file or folder, as fsspec gives them

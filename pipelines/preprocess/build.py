@@ -11,7 +11,7 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.models import model_spec
 from xdeepfm.configs.schema import Config
 from xdeepfm.configs.stored import differences
-from xdeepfm.pipelines.artifacts import dataset_files, layouts, staged
+from xdeepfm.pipelines.artifacts import dataset_files, layouts, migrations, staged
 from xdeepfm.pipelines.artifacts.dataset import DATAFRAME, Ageing, StoredDataset
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
 from xdeepfm.pipelines.features import encoder
@@ -102,8 +102,7 @@ def _fingerprint(config: Config, inputs: Inputs, encoding_version: int) -> str:
         [*map(stamp, inputs.vector_files.values()), *inputs.side_stamps],
         inputs.parent.fingerprint if inputs.parent else None,
     ]
-    # Format 1's fingerprints did not name the encoding, and must stay the same.
-    return storage.fingerprint(content if encoding_version == 1 else [*content, encoding_version])
+    return storage.fingerprint(migrations.dataset_fingerprint_parts(content, encoding_version))
 
 
 def _reusable(config: Config, inputs: Inputs) -> StoredDataset | None:

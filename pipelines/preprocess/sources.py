@@ -20,6 +20,7 @@ from xdeepfm.pipelines.features.splits import needed_columns
 from xdeepfm.pipelines.io import readers
 from xdeepfm.pipelines.io.readers import whole
 from xdeepfm.pipelines.io.readers.files import MissingError
+from xdeepfm.pipelines.io.readers.schemas import Needs, final_schema, merge_schemas
 from xdeepfm.pipelines.preprocess import query, rejects, summary
 from xdeepfm.pipelines.preprocess.rejects import Rejects
 from xdeepfm.pipelines.preprocess.summary import SUMMARY, Summary
@@ -43,7 +44,7 @@ class Source:
 
 @contextlib.contextmanager
 def opened(
-    tasks: Tasks, data: Data, needs: whole.Needs, names: Sequence[str], given: str
+    tasks: Tasks, data: Data, needs: Needs, names: Sequence[str], given: str
 ) -> Iterator[Source]:
     """The tables or files that are named for a split."""
     if data.in_catalog:
@@ -70,7 +71,7 @@ def of_tables(tasks: Tasks, names: Sequence[str], key: str) -> Source:
     return Source(", ".join(names), frame, frame.count)
 
 
-def needs_of(data: Data, encoder: Encoder) -> whole.Needs:
+def needs_of(data: Data, encoder: Encoder) -> Needs:
     mentioned = {*needed_columns(data, encoder, "train"), *data.lookup_columns(), *data.ids}
     inputs = {name: kind.model_inputs(name) for name, kind in encoder.kinds.items()}
     as_ids = [name for name, each in inputs.items() if not (each.dense or each.projected)]
@@ -78,12 +79,12 @@ def needs_of(data: Data, encoder: Encoder) -> whole.Needs:
     text.update(name for join in data.joins.values() for name in join.key or [])
     for aggregate in data.aggregates.values():
         text.update(aggregate.by or [], [str(aggregate.of)] if aggregate.kind == "last" else [])
-    return whole.Needs(frozenset(mentioned | query.identifiers(data.sql or "")), frozenset(text))
+    return Needs(frozenset(mentioned | query.identifiers(data.sql or "")), frozenset(text))
 
 
 @contextlib.contextmanager
 def _of_files(
-    tasks: Tasks, data: Data, needs: whole.Needs, patterns: Sequence[str], given: str
+    tasks: Tasks, data: Data, needs: Needs, patterns: Sequence[str], given: str
 ) -> Iterator[Source]:
     """A first pass finds the columns' types, and the rows that cannot be read."""
     name, portions = redact(", ".join(patterns)), Portions()
@@ -118,9 +119,7 @@ def _of_files(
         yield Source(name, frame, lambda: counts.read[given] - rejected, rejected, report_rejects)
 
 
-def _describe(
-    portions: Portions, number: int, data: Data, needs: whole.Needs, given: str
-) -> Batches:
+def _describe(portions: Portions, number: int, data: Data, needs: Needs, given: str) -> Batches:
     total, schemas, found = Summary(), [], []
     for piece in portions[number].pieces:
         described = whole.describe(piece, data, needs)
@@ -131,13 +130,13 @@ def _describe(
         found += own
     yield from rejects.to_rows(number, found, 0)
     yield total.to_rows(number)
-    merged = whole.merge_schemas(schemas, needs)
+    merged = merge_schemas(schemas, needs)
     # Its metadata names a file, so only the columns tell whether two portions are alike.
     alike = merged.remove_metadata().serialize().to_pybytes()
     yield one_row(portion=number, alike=alike, schema=merged.serialize().to_pybytes())
 
 
-def _schema(described: DataFrame, needs: whole.Needs) -> pa.Schema:
+def _schema(described: DataFrame, needs: Needs) -> pa.Schema:
     firsts = (
         described.where("schema is not null")
         .groupBy("alike")
@@ -145,4 +144,4 @@ def _schema(described: DataFrame, needs: whole.Needs) -> pa.Schema:
         .select("portion", "first")
     )
     schemas = (pa.ipc.read_schema(pa.py_buffer(row.first)) for row in sorted(firsts.collect()))
-    return whole.final_schema(whole.merge_schemas(schemas, needs))
+    return final_schema(merge_schemas(schemas, needs))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from xdeepfm.pipelines.io import storage
+from xdeepfm.pipelines.io import storage, stores
 from xdeepfm.pipelines.io.readers.files import File
 
 _DRAFT = re.compile(r"\.(tmp|part|inprogress|_COPYING_)$", re.IGNORECASE)
@@ -51,7 +51,7 @@ def why_unfinished(
 
 
 def _depth(url: str) -> int:
-    return storage.locate(url)[1].rstrip("/").count("/")
+    return stores.locate(url)[1].rstrip("/").count("/")
 
 
 def _folders_up_to(folder: str, depth: int) -> list[str]:

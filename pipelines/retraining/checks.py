@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from xdeepfm.configs.schema import Checks
+from xdeepfm.pipelines.artifacts import migrations
 from xdeepfm.pipelines.artifacts.samples import Sample
 from xdeepfm.pipelines.evaluation.metrics import Z95
 from xdeepfm.pipelines.io.storage import Json
@@ -49,8 +50,7 @@ class Examination:
         return [*found, *self._size()]
 
     def _size(self) -> Iterator[Fault]:
-        """The first release's records have only bytes."""
-        unit = "rows" if self.usual.band("rows") else "bytes"
+        unit = migrations.day_size_unit(self.usual.band("rows") is not None)
         size, band = self.health[unit], self.usual.band(unit)
         if band is None or not self.limits.least_size:
             return

@@ -127,7 +127,7 @@ def _train(
     parent: Parent | None,
     tracker: Tracker | None = None,
 ) -> Trained:
-    if not dataset.splits["train"].weight:  # which the first release's preprocessing let pass
+    if not dataset.splits["train"].weight:  # only a dataset of format version 1 can be so
         raise UserError(f"Every training row has the weight 0 in {dataset.data.weight!r}.")
     room = limits.USABLE * min(ranks.gather(limits.rank_bytes(sharding.topology_of(ranks))))
     memory.refuse_large_towers(lambda: network_for(config, dataset), config.train, room)

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from xdeepfm.configs.errors import JobError, UserError, nearest
-from xdeepfm.pipelines.io import storage
+from xdeepfm.pipelines.io import storage, stores
 from xdeepfm.pipelines.io.readers.files import File, MissingError
 from xdeepfm.pipelines.io.readers.folders import split_folder
 from xdeepfm.pipelines.io.readers.records import Array, find_column
@@ -101,7 +101,7 @@ def store_options(url: str) -> dict[str, str]:
     """fsspec's S3 options by deltalake's names. It reads the environment itself."""
     if not url.startswith(("s3://", "s3a://")):
         return {}
-    ours = storage.locate(url)[0].storage_options
+    ours = stores.locate(url)[0].storage_options
     client = ours.get("client_kwargs") or {}
     options = {
         "aws_endpoint_url": ours.get("endpoint_url") or client.get("endpoint_url"),

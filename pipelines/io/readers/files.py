@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.secrets import redact
-from xdeepfm.pipelines.io import storage
+from xdeepfm.pipelines.io import storage, stores
 from xdeepfm.pipelines.io.readers.walk import Glob, Walk
 from xdeepfm.pipelines.io.storage import Details
 
@@ -66,9 +66,9 @@ def revisions(files: Sequence[File]) -> dict[str, object]:
 
 def contains(place: str, file: File) -> bool:
     """Whether a file is at a URL or within it, under any spelling and through any link."""
-    if not storage.may_share_a_store(place, file.url):
+    if not stores.may_share_a_store(place, file.url):
         return False
-    outer, inner = storage.locate(place)[1], storage.locate(file.url)[1]
+    outer, inner = stores.locate(place)[1], stores.locate(file.url)[1]
     if storage.local_path(place):
         if os.path.exists(outer) and os.path.samefile(outer, inner):
             return True
@@ -77,7 +77,7 @@ def contains(place: str, file: File) -> bool:
 
 
 def _matching(pattern: str, key: str, pool: Executor) -> list[File]:
-    walk, path = Walk(pattern, key, pool), storage.locate(pattern)[1]
+    walk, path = Walk(pattern, key, pool), stores.locate(pattern)[1]
     found: dict[str, Details] = {}
     try:
         if details := storage.details(pattern):

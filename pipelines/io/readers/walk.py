@@ -9,7 +9,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 
 from xdeepfm.configs.errors import UserError
-from xdeepfm.pipelines.io import storage, urls
+from xdeepfm.pipelines.io import storage, stores, urls
 from xdeepfm.pipelines.io.readers import commits
 from xdeepfm.pipelines.io.storage import Details
 
@@ -67,7 +67,7 @@ class Walk:
     """Finds the committed files under one pattern. `key` names the pattern in errors."""
 
     def __init__(self, pattern: str, key: str, pool: Executor) -> None:
-        self.filesystem = storage.locate(pattern)[0]
+        self.filesystem = stores.locate(pattern)[0]
         self._pattern, self._key, self._pool = pattern, key, pool
         self._is_local = storage.local_path(pattern) is not None
         self.matched_a_folder = False

@@ -1,6 +1,6 @@
 """All of a source's columns, typed, for `data.sql` and for staging.
 
-It takes two passes. `describe` gives each piece's schema, and `merge_schemas` and `final_schema`
+It takes two passes. `describe` gives each piece's schema, and the functions of schemas.py
 make one of them. `read_whole` then gives each piece's rows in that schema.
 """
 
@@ -25,12 +25,9 @@ from xdeepfm.pipelines.io.readers.runs import in_runs
 from xdeepfm.pipelines.io.readers.schemas import (
     FILE,
     Needs,
-    final_schema,
     merge_schemas,
     spark_type,
 )
-
-__all__ = ["Description", "Needs", "describe", "final_schema", "merge_schemas", "read_whole"]
 
 BATCH_BYTES = 2**22
 JSON_BYTES = 2**20  # parsed at a time: as Python objects they are over ten times as large

@@ -18,8 +18,9 @@ from xdeepfm.pipelines.features.cells import Source, is_list, to_text
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.numbers import to_numbers
 from xdeepfm.pipelines.io import ownership, readers, storage
-from xdeepfm.pipelines.io.readers import files, whole
+from xdeepfm.pipelines.io.readers import files
 from xdeepfm.pipelines.io.readers.records import Records, Wanted, find_column, find_columns
+from xdeepfm.pipelines.io.readers.schemas import Needs
 from xdeepfm.pipelines.lookups.cells import NO_KEY, Cells
 from xdeepfm.pipelines.lookups.joins import KEY_TEXT, SideTable, reading_of, stored_name
 from xdeepfm.pipelines.preprocess import query, session, sources, staging, tables
@@ -124,9 +125,7 @@ def _opened(
 
     as_of = [own.time] if own.time else []
     mentioned = {*table.table_key, *as_of, *unprefixed(wanted), *query.identifiers(own.sql or "")}
-    needs = whole.Needs(
-        frozenset(mentioned), frozenset({*table.table_key, *unprefixed(in_use.ids)})
-    )
+    needs = Needs(frozenset(mentioned), frozenset({*table.table_key, *unprefixed(in_use.ids)}))
     with contextlib.ExitStack() as stack:
         given = f"joins.{table.name}.url"
         source = stack.enter_context(sources.opened(tasks, own, needs, own.train or [], given))
