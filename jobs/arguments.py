@@ -16,9 +16,3 @@ def add_config(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="overrides, such as train.epochs=3",
     )
-
-
-def parse_config_arguments(description: str | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description)
-    add_config(parser)
-    return parser.parse_args()

@@ -11,22 +11,15 @@ from collections.abc import Callable
 from typing import NoReturn, TextIO
 
 from xdeepfm.configs.errors import JobError, UserError, portable
-from xdeepfm.jobs.arguments import parse_config_arguments
 from xdeepfm.jobs.console import exit_status, logged_in, show_progress
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.run import RunFolder
-from xdeepfm.pipelines.config import config_to_run
 from xdeepfm.pipelines.io import extras, storage
 from xdeepfm.pipelines.io.logs import log_warnings
 from xdeepfm.pipelines.training.distributed.launch import LOST_CONTACT, RankTask
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 GetTask = Callable[[], RankTask | None]
-
-
-def task_from_arguments(stage: str, description: str | None) -> RankTask:
-    arguments = parse_config_arguments(description)
-    return RankTask(stage, config_to_run(arguments.config, arguments.overrides))
 
 
 def main(get_task: GetTask, warnings: TextIO | None = None, level: int = logging.INFO) -> NoReturn:
