@@ -27,16 +27,21 @@ static char *reserve(char **free, long bytes) {
     return start;
 }
 
-static void take_lists(column out, column in, long rows, const long *order, long count) {
-    long values = 0, size = in.size, end = in.offsets[rows] * size;
+static inline void take_lists(column out, column in, long size, long rows, const long *order, long count) {
+    long values = 0, end = in.offsets[rows];
     out.offsets[0] = 0;
     for (long i = 0; i < count; i++) {
         long from = in.offsets[order[i]], length = in.offsets[order[i] + 1] - from;
         char *target = out.values + values * size, *source = in.values + from * size;
-        if (length * size <= SHORT && from * size + SHORT <= end) memcpy(target, source, SHORT);
+        if (length * size <= SHORT && from + SHORT <= end) memcpy(target, source, SHORT);
         else memcpy(target, source, length * size);
         out.offsets[i + 1] = values += length;
     }
+}
+
+/* Reads memory in order, which is far quicker than fetching it in the order of a shuffle. */
+static inline void fetch(const void *start, long bytes) {
+    for (long at = 0; at < bytes; at += LINE) __builtin_prefetch((const char *)start + at);
 }
 
 /* Makes a block of `count` different rows of a record batch that is no slice of another.
@@ -50,11 +55,14 @@ void take(column *block, const arrow *batch, const long *sizes, const long *orde
             column in = {items->buffers[1], array->buffers[1], size};
             int32_t *offsets = (int32_t *)reserve(&free, (count + 1) * sizeof(int32_t));
             block[c] = (column){reserve(&free, items->length * size), offsets, size};
-            take_lists(block[c], in, array->length, order, count);
+            fetch(in.offsets, array->length * sizeof(int32_t)), fetch(in.values, items->length * size);
+            if (size == 4) take_lists(block[c], in, 4, array->length, order, count); /* as a constant */
+            else take_lists(block[c], in, size, array->length, order, count);
             continue;
         }
         char *target = reserve(&free, count * size), *source = items->buffers[1];
         block[c] = (column){target, 0, size};
+        fetch(source, array->length * size);
         if (size == 4) for (long i = 0; i < count; i++) memcpy(target + 4 * i, source + 4 * order[i], 4);
         else for (long i = 0; i < count; i++) memcpy(target + size * i, source + size * order[i], size);
     }
@@ -79,8 +87,7 @@ void copy_values(char *out, const long *chosen, long columns, const run *runs, l
         for (const run *r = runs; r < runs + run_count; r++) {
             if (r + AHEAD < runs + run_count) { /* each run lies in another block, far from the last */
                 const column *next = r[AHEAD].columns + chosen[c];
-                const char *start = next->values + place(next, r[AHEAD].first) * next->size;
-                for (long at = 0; at < 8 * LINE; at += LINE) __builtin_prefetch(start + at);
+                fetch(next->values + place(next, r[AHEAD].first) * next->size, 8 * LINE);
             }
             const column *in = r->columns + chosen[c];
             long from = place(in, r->first), bytes = (place(in, r->first + r->count) - from) * in->size;
