@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import fsspec
 import yaml
@@ -24,9 +24,11 @@ from xdeepfm.configs.syntax import (
     key_paths,
     leaves,
     literal,
+    merged,
     parse_override,
     parse_yaml,
 )
+from xdeepfm.configs.typed import is_reference, typed
 
 PRESETS = Path(__file__).parent / "presets"
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -89,25 +91,37 @@ def _model_defaults(name: str, given: list[Tree]) -> list[Tree]:
 
 def build_config(*layers: Tree) -> Config:
     """Merges trees over the defaults. A feature, task, join or aggregate set to null is dropped."""
-    merged = OmegaConf.structured(Config)
+    config = Config()
+    tree = dataclasses.asdict(config)
+    for layer in map(copy.deepcopy, layers):
+        for key, example in _DROPPABLE.items():
+            _drop_nulls(tree, layer, key, example)
+        tree = merged(tree, layer)
+        config = typed(tree, Config, keep_references=True)  # a later layer must not hide a fault
+    if not _has_references(tree):
+        return config
     try:
-        for layer in map(copy.deepcopy, layers):
-            for key, example in _DROPPABLE.items():
-                _drop_nulls(merged, layer, key, example)
-            merged = OmegaConf.merge(merged, layer)
-        return cast(Config, OmegaConf.to_object(merged))
+        template = OmegaConf.create(dataclasses.asdict(config))
+        resolved = OmegaConf.to_container(template, resolve=True)
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key or 'config'}: {str(error).splitlines()[0]}") from None
+    return typed(resolved, Config)
 
 
-def _drop_nulls(merged: Any, layer: Tree, key: str, example: str) -> None:
+def _has_references(tree: Any) -> bool:
+    if isinstance(tree, dict | list):
+        return any(map(_has_references, tree.values() if isinstance(tree, dict) else tree))
+    return is_reference(tree)
+
+
+def _drop_nulls(so_far: Tree, layer: Tree, key: str, example: str) -> None:
     """Takes the entries that a layer sets to null out of it, and out of what is merged so far."""
     outer, _, last = key.rpartition(".")
     section = (layer.get(outer) or {}) if outer else layer
     entries = section.pop(last, None) or {}
     for name in [name for name, value in entries.items() if value is None]:
         del entries[name]
-        if OmegaConf.select(merged, key).pop(name, None) is None:
+        if (so_far[outer] if outer else so_far)[last].pop(name, None) is None:
             raise UserError(f"{key}.{name} is empty. Give it {example}.")
     if entries:
         section[last] = entries

@@ -11,8 +11,9 @@ import yaml
 
 from xdeepfm.configs.loader import off_defaults
 from xdeepfm.configs.models import is_own_model
-from xdeepfm.configs.schema import Aggregate, Config, Data, Feature, Join, Split, Task
-from xdeepfm.configs.syntax import KeyPath, Tree, key_paths, leaves
+from xdeepfm.configs.schema import Aggregate, Config, Data, Feature, Join, Task
+from xdeepfm.configs.syntax import KeyPath, Tree, key_paths, leaves, merged
+from xdeepfm.configs.typed import typed
 
 STORED_DEFAULTS = Path(__file__).with_name("stored_defaults.yaml")
 _ENTRIES = {"joins": "join", "aggregates": "aggregate"}  # keys of `data` that hold named sections
@@ -24,7 +25,7 @@ def stored_defaults() -> Tree:
     today = dataclasses.asdict(Config())
     for entry in (Feature(), Task(), Join(), Aggregate()):
         today[type(entry).__name__.lower()] = dataclasses.asdict(entry)
-    return _merged(today, yaml.safe_load(STORED_DEFAULTS.read_text()))
+    return merged(today, yaml.safe_load(STORED_DEFAULTS.read_text()))
 
 
 def compact(section: Any, name: str) -> Tree:
@@ -43,22 +44,21 @@ def complete(stored: Tree) -> Tree:
     for name, section in stored.items():
         if name in ("features", "tasks"):
             entry = defaults[name.removesuffix("s")]
-            whole[name] = {key: _merged(entry, item) for key, item in section.items()}
+            whole[name] = {key: merged(entry, item) for key, item in section.items()}
         elif name in defaults and isinstance(section, dict):
-            whole[name] = _merged(defaults[name], section)
+            whole[name] = merged(defaults[name], section)
     for key, entry in _ENTRIES.items() if "data" in whole else ():
         entries = whole["data"][key].items()
-        whole["data"][key] = {name: _merged(defaults[entry], item) for name, item in entries}
+        whole["data"][key] = {name: merged(defaults[entry], item) for name, item in entries}
     return whole
 
 
 def stored_data(stored: Tree) -> Data:
-    """Of a stored `data` section."""
-    data = complete({"data": stored})["data"]
-    data["split"] = Split(**data["split"])
-    data["joins"] = {name: Join(**item) for name, item in data["joins"].items()}
-    data["aggregates"] = {name: Aggregate(**item) for name, item in data["aggregates"].items()}
-    return Data(**data)
+    return typed(complete({"data": stored})["data"], Data, "data")
+
+
+def stored_config(stored: Tree) -> Config:
+    return typed(merged(dataclasses.asdict(Config()), complete(stored)), Config)
 
 
 def differences(stored: Tree, wanted: Tree) -> list[str]:
@@ -93,11 +93,3 @@ def _assign(config: Config, path: KeyPath, value: Any) -> None:
         section[path[-1]] = value
     else:
         setattr(section, path[-1], value)
-
-
-def _merged(defaults: Tree, tree: Tree) -> Tree:
-    merged = dict(defaults)
-    for key, value in tree.items():
-        both_sections = isinstance(value, dict) and isinstance(defaults.get(key), dict)
-        merged[key] = _merged(defaults[key], value) if both_sections else value
-    return merged

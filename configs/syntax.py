@@ -11,6 +11,7 @@ import yaml
 
 from xdeepfm.configs.errors import UserError, nearest
 from xdeepfm.configs.schema import Config
+from xdeepfm.configs.typed import key_types
 
 Tree = dict[str, Any]
 KeyPath = tuple[str, ...]  # a feature's name may hold a dot, so a dotted key would be ambiguous
@@ -90,6 +91,15 @@ def literal(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
+def merged(base: Tree, tree: Tree) -> Tree:
+    """Returns the base with the tree's values in place of its own, section by section."""
+    result = dict(base)
+    for key, value in tree.items():
+        both_sections = isinstance(value, dict) and isinstance(base.get(key), dict)
+        result[key] = merged(base[key], value) if both_sections else value
+    return result
+
+
 def key_paths(tree: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     """Each key of a tree, with its value."""
     if isinstance(tree, dict):
@@ -123,9 +133,7 @@ def conform(value: Any, kind: Any = Config, key: str = "") -> Any:
         raise UserError(
             f"{key or 'The config'} must hold `key: value` pairs, not {str(value)[:80]!r}."
         )
-    kinds = (
-        dict.fromkeys(value, typing.get_args(kind)[1]) if origin else typing.get_type_hints(kind)
-    )
+    kinds = dict.fromkeys(value, typing.get_args(kind)[1]) if origin else key_types(kind)
     prefix = f"{key}." if key else ""
     for name in value:
         if name not in kinds:
