@@ -5,11 +5,14 @@ DEVICE ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 # The earlier Spark that `make test-spark` runs on: 3.5, 4.0 or 4.1.
 SPARK ?= 3.5
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+JOURNEYS := tests/integration/test_journeys.py
 INSTALLED := .venv/installed-$(DEVICE)
 # Container images often set this. Each of the tests' many processes would then compile its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: docs install demo wheel test test-cluster test-gpu test-mlflow test-package test-python test-quality test-releases test-schedulers test-spark lint bench bench-gpu bench-preprocess bench-scale bench-serve
+.PHONY: install demo wheel docs lint tools test test-integration test-spark test-gpu test-schedulers
+.PHONY: bench bench-gpu bench-preprocess bench-scale bench-serve
 
 install: $(INSTALLED)
 
@@ -27,13 +30,19 @@ demo: install
 	$(BIN)/xdeepfm run demo overwrite=true
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m 'not cluster and not gpu and not mlflow and not package and not python and not quality and not releases and not schedulers and not spark'
+	$(PYTEST) $(JOURNEYS) tests/unit
 
-test-quality: install
-	$(BIN)/pytest -m quality
+tools: .tools/mlflow/bin/mlflow .venv-newest/installed .tools/spark-$(SPARK)/pyspark
 
-test-cluster: install
-	$(BIN)/pytest -m cluster
+test-integration: install tools
+	$(PYTEST) -m 'not gpu and not spark' --deselect $(JOURNEYS) tests/stored tests/gpu tests/integration
+
+# `make test-integration` runs the same on the newest Spark.
+test-spark: install .tools/spark-$(SPARK)/pyspark
+	PYTHONPATH=$(CURDIR)/.tools/spark-$(SPARK):$(CURDIR)/.package $(PYTEST) \
+	  $(addprefix tests/integration/spark/,test_standalone_cluster.py test_versions.py test_session.py test_sources.py) \
+	  tests/integration/spark/test_lookups.py::test_the_dataset_is_that_of_rows_joined_and_counted_by_hand \
+	  tests/integration/spark/test_lookups.py::test_a_day_replayed_through_refresh_scores_as_in_training
 
 test-gpu:
 	@nvidia-smi -L >/dev/null 2>&1 || { echo 'There is no GPU here: nvidia-smi finds none.' >&2; exit 1; }
@@ -45,25 +54,8 @@ test-gpu:
 	$(PYTHON) -m venv .tools/mlflow
 	.tools/mlflow/bin/pip install -q --no-compile 'mlflow==3.19.0'
 
-test-mlflow: install .tools/mlflow/bin/mlflow
-	$(BIN)/pytest -m mlflow tests/journeys/test_mlflow.py
-
-test-package: install
-	$(BIN)/pytest -m package
-
 .tools/spark-%/pyspark: | $(INSTALLED)
 	$(BIN)/pip install -q --no-compile --no-deps --target $(@D) 'pyspark==$*.*'
-
-# `make test` and `make test-cluster` run the same journeys on the newest Spark.
-test-spark: install .tools/spark-$(SPARK)/pyspark
-	PYTHONPATH=$(CURDIR)/.tools/spark-$(SPARK):$(CURDIR)/.package $(BIN)/pytest \
-	  tests/journeys/test_spark_versions.py tests/pipelines/test_session.py \
-	  tests/pipelines/test_sources.py tests/journeys/test_spark_cluster.py \
-	  tests/pipelines/test_lookups.py::test_the_dataset_is_that_of_rows_joined_and_counted_by_hand \
-	  tests/pipelines/test_lookups.py::test_a_day_replayed_through_refresh_scores_as_in_training
-
-test-releases: install
-	$(BIN)/pytest -n 2 --dist loadfile -m releases tests/releases
 
 # Compiling every module would take longer than the test, which imports few of them.
 .venv-newest/installed: pyproject.toml constraints.txt
@@ -71,9 +63,6 @@ test-releases: install
 	.venv-newest/bin/pip install -q --no-compile -c constraints.txt -e '.[spark,cpu]'
 	.venv-newest/bin/pip install -q --no-compile -c constraints.txt --no-deps torchrec
 	touch $@
-
-test-python: install .venv-newest/installed
-	$(BIN)/pytest -m python tests/journeys/test_newest_python.py
 
 wheel: install
 	$(BIN)/pip wheel -q --no-deps -w dist .
@@ -86,7 +75,7 @@ wheel: install
 # As root, on Debian.
 test-schedulers: install .schedulers/installed
 	test -x /usr/sbin/slurmctld || { apt-get update -q && apt-get install -qy --no-install-recommends slurm-wlm iproute2; }
-	$(BIN)/pytest -m schedulers
+	$(BIN)/pytest tests/schedulers
 
 lint: install
 	$(BIN)/ruff check .

@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import yaml
-from drill import tensors
-from replay import DATES
+from rigs.days import DATES
+from rigs.kills import tensors
 
 import xdeepfm
 from xdeepfm.configs.errors import RefusedError

@@ -21,7 +21,8 @@ from typing import Any
 
 import torch
 from gpu_worker import REPORT_PREFIX
-from harness import SAME_FOR_ALL, SHAPES, TABLE_ROWS, hardware, kill_tree
+from harness import SAME_FOR_ALL, SHAPES, TABLE_ROWS, hardware
+from rigs.processes import kill_tree
 
 PEERS = {"fuxictr": "FuxiCTR", "deepctr": "DeepCTR-Torch"}
 LARGE_TABLE_ROWS = 15 * 10**9 // (128 * 4)  # 15 GB of float32 weights at width 128

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.csv
 import torch
 from gpu_worker import describe_error, report, report_versions, run_steps, wait_for_turn
-from preprocess import COUNTS, IDS
+from rigs.criteo import COUNTS, IDS
 from torch.profiler import ProfilerActivity
 
 import xdeepfm

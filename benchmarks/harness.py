@@ -6,7 +6,6 @@ import math
 import os
 import platform
 import re
-import signal
 import subprocess
 import sys
 import tempfile
@@ -16,8 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rigs.processes import descendants
+
 FIELDS, DIM, BATCH, TABLE_ROWS = 39, 10, 4096, 2_000_000
-FIRST_RELEASE = "e31d34d"
 PAPER = [200, 200, 200]
 SHAPES = {"paper": (PAPER, [400, 400]), "narrow": ([16, 16], [400, 400, 400])}  # CIN and DNN
 # The peers get the allocator settings that xdeepfm's ranks give themselves.
@@ -33,32 +33,9 @@ def hardware() -> str:
     return f"{model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores"
 
 
-def first_release(folder: Path) -> dict[str, str]:
-    """The variables under which Python imports it. It is taken from git history."""
-    root = folder / FIRST_RELEASE
-    if not root.exists():
-        root.mkdir()
-        command = ["git", "archive", FIRST_RELEASE]
-        archive = subprocess.check_output(command, cwd=Path(__file__).parent.parent)
-        subprocess.run(["tar", "-x", "-C", root], input=archive, check=True)
-    return {"PYTHONPATH": str(root / ".package")}
-
-
 def own_memory(field: str) -> int:
     """Bytes, from a field of /proc/self/status such as VmRSS, or VmHWM for its peak."""
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
-def descendants(pid: int) -> list[int]:
-    try:
-        children = [
-            int(child)
-            for task in Path(f"/proc/{pid}/task").iterdir()
-            for child in (task / "children").read_text().split()
-        ]
-    except OSError:
-        return []
-    return [found for child in children for found in (child, *descendants(child))]
 
 
 def cpu_seconds() -> float:
@@ -69,13 +46,6 @@ def cpu_seconds() -> float:
             fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
             ticks += sum(map(int, fields[11:15]))
     return ticks / os.sysconf("SC_CLK_TCK")
-
-
-def kill_tree(pid: int) -> None:
-    """Kills a process that the caller started, and those that it started."""
-    for each in [pid, *descendants(pid)]:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(each, signal.SIGKILL)
 
 
 def _resident(pid: int) -> int:
@@ -141,7 +111,7 @@ class Verdict:
     value: float
     target: float
     met: bool
-    speed: bool  # over a peer's
+    speed: bool  # whether it is a ratio to a peer's speed
 
     def __bool__(self) -> bool:
         return bool(self.met)

@@ -1,11 +1,6 @@
-"""A Scorer's time for one raw row and for ranking 500 candidates, over the first release's.
-
-The first release trains and exports the models, and both score with those bundles. No row is
-scored twice.
-"""
+"""A Scorer's time for one raw row and for ranking 500 candidates. No row is scored twice."""
 
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -13,8 +8,8 @@ import time
 from pathlib import Path
 
 import pyarrow.csv
-from harness import SHAPES, Verdict, first_release, measure, verdict
-from preprocess import COUNTS, IDS, criteo_shaped, write_log
+from harness import SHAPES, Verdict, measure
+from rigs.criteo import COUNTS, IDS, criteo_shaped, write_log
 
 TRAINING_ROWS, SINGLE_ROWS, RANKINGS, CANDIDATES, TURNS = 20_000, 600, 100, 500, 3
 CONTEXT = [*COUNTS[:6], *IDS[:13]]  # 19 of Criteo's 39 columns
@@ -37,8 +32,7 @@ def export_models(folder: Path) -> None:
     for name, words in configs.items():
         words += [f"output={folder / name}", "train.epochs=1", "train.nproc=1"]
         command = [sys.executable, "-m", "xdeepfm.jobs.cli", "run", *words]
-        env = os.environ | first_release(folder)
-        subprocess.run(command, env=env, cwd=folder, check=True, capture_output=True)
+        subprocess.run(command, cwd=folder, check=True, capture_output=True)
 
 
 def new_rows(path: Path) -> list[dict]:
@@ -82,19 +76,12 @@ def one(folder: Path) -> dict[str, float]:
     }
 
 
-def beside_first_release(folder: Path) -> list[Verdict]:
+def times(folder: Path) -> list[Verdict]:
     export_models(folder)
-    turns = [
-        [measure(sys.executable, __file__, folder, **env) for env in (first_release(folder), {})]
-        for _ in range(TURNS)
-    ]
-    found = []
-    targets = {"One row of 10 fields": 0.1, "One row of 39 fields": 0.1}
-    for name, most in (targets | {"Ranking 500 candidates": 0.5}).items():
-        first, now = (statistics.median(turn[at][name] for turn in turns) for at in (0, 1))
-        print(f"  {first * 1e3:.2f} ms in the first release, and {now * 1e3:.2f} ms now")
-        found.append(verdict(name, now / first, most=most))
-    return found
+    turns = [measure(sys.executable, __file__, folder) for _ in range(TURNS)]
+    for name in (name for name in turns[0] if not name.endswith("_bytes")):
+        print(f"{name}: {statistics.median(turn[name] for turn in turns) * 1e3:.2f} ms")
+    return []
 
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pyarrow.parquet as pq
-from harness import measure
-from preprocess import COUNTS, IDS, criteo_shaped, write_log
+from harness import Verdict, measure
+from rigs.criteo import COUNTS, IDS, criteo_shaped, write_log
 
 BATCH, BLOCK_ROWS, SHARD_BLOCKS, SHARDS = 65_536, 8192, 40, 10_000
 SKIPPED_ROWS, TIMED_ROWS = 2**22, 2**23
@@ -62,7 +62,7 @@ def one(path: str, ranks: str) -> dict[str, float]:
     return speeds | {"bytes": sent / TIMED_ROWS}
 
 
-def speeds(folder: Path) -> None:
+def speeds(folder: Path) -> list[Verdict]:
     path = write_shard(folder)
     for ranks in (1, 8, 64):
         found = measure(sys.executable, __file__, path, ranks)
@@ -72,6 +72,7 @@ def speeds(folder: Path) -> None:
             f"the threads that keep the order. A row's ids take {found['bytes']:.0f} bytes.",
             flush=True,
         )
+    return []
 
 
 if __name__ == "__main__":

@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 import yaml
 from harness import hardware, measure, verdict
-from preprocess import COUNTS, IDS, criteo_shaped, with_spark, write_log
+from preprocess import with_spark
+from rigs.criteo import COUNTS, IDS, criteo_shaped, write_log
 
 DAYS = 30
 # Half the rows have one value of C1. C3 has up to 10 million values, and C10 has 93,000.

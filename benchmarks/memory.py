@@ -12,7 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import descendants, hardware, verdict
+from harness import hardware, verdict
+from rigs.processes import descendants
 
 DIM = 64
 

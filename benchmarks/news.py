@@ -13,10 +13,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from broken_days import Columns, faults
 from harness import verdict
 from matplotlib.figure import Figure
-from replay import UNGATED, in_one_process, retrain
+from replay import in_one_process
+from rigs.broken_days import Columns, faults
+from rigs.days import UNGATED, retrain
 
 from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in

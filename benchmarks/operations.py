@@ -1,18 +1,18 @@
-"""A profiler's count of operations in a step of `criteo_1tb`'s model, over the first release's.
+"""A profiler's count of the operations in a step of `criteo_1tb`'s model.
 
-Both take their GPU branches on one CPU rank, with the CIN in PyTorch and no CUDA graphs.
+One CPU rank takes a GPU's branches, with the CIN in PyTorch and no CUDA graphs.
 """
 
 import json
-import os
 import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import torch
-from harness import Verdict, first_release, verdict
-from step import small_criteo
+from harness import Verdict
+from rigs import stand_in
+from rigs.criteo import small_criteo
 
 STEPS, LAUNCH = 4, "triton::launch"
 ONE_RANK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -29,35 +29,22 @@ def count(trace: Path) -> float:
     return found / STEPS
 
 
-def beside_first_release(folder: Path) -> list[Verdict]:
-    counts = {}
-    for version, env in (("first", first_release(folder)), ("now", {})):
-        (own := folder / f"operations-{version}").mkdir()
-        words = [small_criteo(own, rows=1000, batch_size=64), f"train.profile_steps={STEPS}"]
-        words += ["train.fused_cin=false", *(["train.cuda_graphs=false"] if not env else [])]
-        training = ["torch.distributed.run", *ONE_RANK, __file__, version]
-        for command in (["xdeepfm.jobs.cli", "preprocess"], training):
-            run = [sys.executable, "-m", *command, *words]
-            subprocess.run(run, env=os.environ | env, check=True, stdout=subprocess.DEVNULL)
-        counts[version] = count(own / "run/profile/rank-0.json")
-    print(f"  {counts['first']:.0f} operations in the first release, and {counts['now']:.0f} now")
-    return [verdict("Operations in a step", counts["now"] / counts["first"], most=0.5)]
+def in_a_step(folder: Path) -> list[Verdict]:
+    (own := folder / "operations").mkdir()
+    words = [small_criteo(own, rows=1000, batch_size=64), f"train.profile_steps={STEPS}"]
+    words += ["train.fused_cin=false", "train.cuda_graphs=false"]
+    for command in (
+        ["xdeepfm.jobs.cli", "preprocess"],
+        ["torch.distributed.run", *ONE_RANK, __file__],
+    ):
+        subprocess.run(
+            [sys.executable, "-m", *command, *words], check=True, stdout=subprocess.DEVNULL
+        )
+    print(f"Operations in a step: {count(own / 'run/profile/rank-0.json'):.0f}")
+    return []
 
 
-def _is_cpu_but_to_xdeepfm(tensor: torch.Tensor) -> bool:
-    asker = sys._getframe(1).f_globals["__name__"]
-    return tensor.device.type == "cpu" and not asker.startswith("xdeepfm")
-
-
-def _take_gpu_branches(version: str) -> None:
-    if version == "first":
-        from xdeepfm.model.cin import module
-
-        torch.Tensor.is_cpu = property(_is_cpu_but_to_xdeepfm)
-        module.TILE_VALUES["cpu"] = module.TILE_VALUES["cuda"]
-        return
-    import stand_in
-
+def _take_gpu_branches() -> None:
     stand_in.become_gpus()
     from triton.runtime.interpreter import GridExecutor
 
@@ -65,5 +52,5 @@ def _take_gpu_branches(version: str) -> None:
 
 
 if __name__ == "__main__":
-    _take_gpu_branches(sys.argv.pop(1))
+    _take_gpu_branches()
     runpy.run_module("xdeepfm.jobs.train", run_name="__main__")

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.json
 from harness import hardware, verdict
-from preprocess import criteo_shaped
+from rigs.criteo import criteo_shaped
 
 from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines.io import readers

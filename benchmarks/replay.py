@@ -11,41 +11,31 @@ import os
 import shutil
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
-import pyarrow.parquet as pq
 import torch
 from harness import verdict
+from rigs.days import DATES, GENERATED, UNGATED, ids_of, retrain, write_day
 
-from xdeepfm.configs.errors import RefusedError
 from xdeepfm.configs.schema import Config, Spark, Train
-from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.generate import click_log
 from xdeepfm.pipelines.preprocess.session import spark_session
-from xdeepfm.pipelines.retraining import cycle, days
-from xdeepfm.pipelines.retraining.attempt import Attempt
-from xdeepfm.pipelines.retraining.days import shifted
+from xdeepfm.pipelines.retraining import days
 from xdeepfm.pipelines.retraining.scores import score_rows
 from xdeepfm.pipelines.scoring.predictor import Predictor
-from xdeepfm.pipelines.training import stages
 from xdeepfm.pipelines.training.distributed.ranks import Ranks, join_ranks
 
-DATES = [shifted("2026-03-01", day) for day in range(8)]
 WAYS = ("warm", "from scratch", "never retrained")
-GENERATED = ["data.generate=null", "data.valid=null", "data.test=null"]
 UNCHECKED = [
     "retrain.checks={least_size: 0, label_change: 99, unknown_rise: 1, least_skill: 0, "
     "missing_rise: 1, repeat_rise: 1, unit_change: null}"
 ]
-UNGATED = ["retrain.gate={auc: 1, logloss: 9, calibration: 9}"]
 
 
 @contextlib.contextmanager
@@ -60,44 +50,6 @@ def in_one_process(spark: Spark | None = None) -> Iterator[tuple[Path, Ranks]]:
         join_ranks(Train(device="cpu")) as ranks,
     ):
         yield Path(name), ranks
-
-
-def write_day(folder: Path, day: int, rows: int, shuffled: bool = False) -> None:
-    table = click_log(rows, part=day, day=day)
-    if shuffled:
-        table = table.set_column(
-            0, "clicked", pa.array(np.random.default_rng(0).permutation(table["clicked"]))
-        )
-    pyarrow.csv.write_csv(table, folder / f"{DATES[day]}.csv")
-
-
-def retrain(config: Config, date: str, ranks: Ranks, **options: bool) -> float:
-    """The product's cycle, with this process as the one rank. Returns training's CPU seconds."""
-    spent = []
-
-    def train(attempt: Attempt) -> None:
-        start = time.process_time()
-        stages.train(attempt.config, ranks, parent=attempt.parent())
-        spent.append(time.process_time() - start)
-
-    try:
-        cycle.retrain(config, date, train, **options)
-    except RefusedError as error:
-        print(error, flush=True)
-    return sum(spent)
-
-
-def ids_of(version: str) -> dict[tuple[str, str], int]:
-    parts = (
-        pq.read_table(f"{version}/dataset/{path}")
-        for path in StoredDataset.read(f"{version}/dataset").vocabulary
-    )
-    return {
-        (row["table"], row["value"]): row["id"]
-        for part in parts
-        for row in part.to_pylist()
-        if row["id"]
-    }
 
 
 def aucs(

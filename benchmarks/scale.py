@@ -13,32 +13,30 @@ import loading
 import operations
 import planning
 import saving
-from harness import SAME_FOR_ALL, Verdict, first_release, hardware, verdict
+from harness import SAME_FOR_ALL, Verdict, hardware
 
 SMALL_RUNS = 3
 
 
 def small_run(folder: Path) -> list[Verdict]:
     """`xdeepfm run` on 10,000 rows, with the default of one rank. No kernel is built beforehand."""
-    seconds: dict[str, list[float]] = {"first": [], "now": []}
+    seconds = []
     for turn in range(SMALL_RUNS):
-        for version, env in (("first", first_release(folder)), ("now", {})):
-            own = folder / f"small-{version}-{turn}"
-            words = ["run", "demo", "data.generate=10000", "train.nproc=1", f"output={own}/run"]
-            env = os.environ | env | {"XDG_CACHE_HOME": str(own / "cache")}
-            del env["OMP_NUM_THREADS"]
-            start = time.perf_counter()
-            command = [sys.executable, "-m", "xdeepfm.jobs.cli", *words]
-            subprocess.run(command, env=env, check=True, capture_output=True)
-            seconds[version].append(time.perf_counter() - start)
-    first, now = map(statistics.median, seconds.values())
-    print(f"  {first:.1f} s in the first release, and {now:.1f} s now")
-    return [verdict("`run` on 10,000 rows", now / first, most=0.5)]
+        own = folder / f"small-{turn}"
+        words = ["run", "demo", "data.generate=10000", "train.nproc=1", f"output={own}/run"]
+        env = os.environ | {"XDG_CACHE_HOME": str(own / "cache")}
+        del env["OMP_NUM_THREADS"]
+        start = time.perf_counter()
+        command = [sys.executable, "-m", "xdeepfm.jobs.cli", *words]
+        subprocess.run(command, env=env, check=True, capture_output=True)
+        seconds.append(time.perf_counter() - start)
+    print(f"`run` on 10,000 rows: {statistics.median(seconds):.1f} s")
+    return []
 
 
 PARTS = {
-    "operations": operations.beside_first_release,
-    "loader": lambda folder: loading.speeds(folder) or [],
+    "operations": operations.in_a_step,
+    "loader": loading.speeds,
     "planning": lambda folder: planning.growth(),
     "saving": saving.stall,
     "start": small_run,

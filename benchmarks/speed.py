@@ -1,4 +1,4 @@
-"""Every speed target, side by side with the peers in one run, on one thread a process."""
+"""Every CPU speed, side by side with the peers in one run, on one thread a process."""
 
 import argparse
 import os
@@ -19,10 +19,7 @@ def plot(found: list[Verdict], path: Path) -> None:
     figure = Figure(figsize=(7, 0.9 + 0.4 * len(found)), layout="constrained")
     axes, names = figure.subplots(), [each.name for each in found]
     bars = axes.barh(names, [each.value for each in found], 0.6, color="#2b6cb0")
-    for name, each in zip(names, found, strict=True):
-        axes.text(max(each.value, each.target), name, f"  {each.value:.3g}x", va="center")
-    targets = axes.scatter([each.target for each in found], names, s=300, c="#d9730d", marker="|")
-    axes.legend([bars, targets], ["measured", "target"], frameon=False, markerscale=0.6)
+    axes.bar_label(bars, fmt=" {:.3g}x")
     axes.set(xlabel="speed over the faster peer at its best batch size, one CPU thread")
     axes.margins(x=0.12)
     axes.invert_yaxis()

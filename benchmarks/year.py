@@ -14,7 +14,8 @@ import pyarrow as pa
 import pyarrow.csv
 from harness import cpu_seconds, verdict
 from matplotlib.figure import Figure
-from replay import in_one_process, retrain
+from replay import in_one_process
+from rigs.days import retrain
 
 from xdeepfm.configs.schema import Spark
 from xdeepfm.pipelines.artifacts.versions import Registry

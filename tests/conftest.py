@@ -12,8 +12,8 @@ import pytest
 import torch
 import yaml
 from hypothesis import Phase, settings
-from outcomes import CONFIG, outcome_rows
-from support import LOOPBACK, ROOT, command, write_csv
+from rigs.outcomes import CONFIG, outcome_rows
+from support import LOOPBACK, ROOT, command, read_csv, write_csv
 
 from xdeepfm.configs.schema import Spark, Train
 from xdeepfm.pipelines.config import load_config
@@ -46,8 +46,9 @@ def plain_logging():
     logger.setLevel(logging.INFO)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def spark():
+    """It stops with its module, since a running Spark would take over every later small build."""
     with spark_session(Spark(master="local[2]")) as session:
         yield session
 
@@ -58,11 +59,12 @@ def one_rank():
     place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
     os.environ.update(place, MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     with join_ranks(Train(device="cpu")) as ranks:
+        torch.set_flush_denormal(False)  # a rank turns it on, and Hypothesis then refuses floats
         yield ranks
 
 
 @pytest.fixture(scope="session")
-def clicks(spark, tmp_path_factory):
+def clicks(tmp_path_factory):
     """A small dataset with every kind of feature, in several shards, and a config for it."""
     folder = tmp_path_factory.mktemp("clicks")
     draw = np.random.default_rng(0)
@@ -132,8 +134,14 @@ def clicks(spark, tmp_path_factory):
     return SimpleNamespace(config=str(path), url=tree["dataset"]["url"], dataset=dataset, **paths)
 
 
+@pytest.fixture
+def rows(clicks):
+    """The test rows of `clicks`, as text."""
+    return read_csv(clicks.test)
+
+
 @pytest.fixture(scope="session")
-def outcomes(spark, tmp_path_factory):
+def outcomes(tmp_path_factory):
     """A dataset with several tasks and a history, and a config for it."""
     folder = tmp_path_factory.mktemp("outcomes")
     paths = {

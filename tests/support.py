@@ -16,8 +16,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from drill import tensors
-from harness import kill_tree
+from rigs.kills import tensors
+from rigs.processes import kill_tree
 
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.config import load_config
@@ -47,6 +47,11 @@ def environment(**more):
     return {**kept, **LOOPBACK, "PATH": f"{BIN}:{os.environ['PATH']}", **more}
 
 
+def rigs_environment(**more):
+    """Returns the variables of a process that imports from tests/rigs."""
+    return environment(PYTHONPATH=str(ROOT / "tests"), **more)
+
+
 def command(*words, status=0, env=None, cwd=None):
     words = [str(word) for word in words]
     done = subprocess.run(
@@ -74,11 +79,8 @@ def torchrun(ranks, *words):
 
 def train_all(ranks, config, runs, **variables):
     """Each run is a list of overrides. They share one launch."""
-    script, env = (
-        ROOT / "tests/journeys/many_runs.py",
-        environment(PYTHONPATH=str(ROOT / "benchmarks"), **variables),
-    )
-    return command(*torchrun(ranks, script, config, json.dumps(runs)), env=env)
+    words = torchrun(ranks, "-m", "rigs.many_runs", config, json.dumps(runs))
+    return command(*words, env=rigs_environment(**variables))
 
 
 def write_csv(path, rows, **options):

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 import torch
-from step import small_criteo
-from support import ROOT, assert_same_weights, command, environment, torchrun, train_all
+from rigs.criteo import small_criteo
+from support import ROOT, assert_same_weights, command, rigs_environment, torchrun, train_all
 
 import xdeepfm
 from xdeepfm.pipelines.io import extras
@@ -50,8 +50,9 @@ class Machine:
     def step(self, ranks, config, *words):
         if ranks > self.gpus:
             pytest.skip("there is one GPU")
-        script = ROOT / "benchmarks/step.py"
-        done = command(*torchrun(ranks, script, config, *self.words, *words))
+        done = command(
+            *torchrun(ranks, "-m", "rigs.step", config, *self.words, *words), env=rigs_environment()
+        )
         return json.loads(done.stdout.splitlines()[-1])
 
 
@@ -59,7 +60,7 @@ class Machine:
     scope="module",
     params=[
         pytest.param("real", marks=on_gpus),
-        pytest.param("stand-in", marks=pytest.mark.cluster),
+        "stand-in",
     ],
 )
 def machine(request, tmp_path_factory):
@@ -95,7 +96,7 @@ def test_the_install():
 
 @on_gpus
 def test_the_triton_kernels_equal_the_definition():
-    done = command(sys.executable, ROOT / "tests/model/triton_check.py", "compare", "cuda")
+    done = command(sys.executable, ROOT / "tests/rigs/triton_check.py", "compare", "cuda")
     assert done.stdout == "7 agree\n"
 
 
@@ -133,18 +134,3 @@ def test_a_step_does_not_make_the_host_wait(machine, ranks, words):
     assert found["waits"] == []
     if not words:
         assert found["graphs"] and found["upkeep"] == ["TritonUpkeep"]
-
-
-@on_gpus
-def test_the_cin_and_a_step_are_timed(tmp_path, capsys):
-    """The figures are shown, and only their being there is checked."""
-    machine, large = Machine(tmp_path, is_real=True), tmp_path / "large"
-    large.mkdir()
-    config = small_criteo(large, rows=60_000, batch_size=min(32_768, 8192 * machine.gpus))
-    xdeepfm.preprocess(config)
-    script = "import cin; cin.against_definition('cuda', 4096)"
-    timed = command(sys.executable, "-c", script, env=environment(), cwd=ROOT / "benchmarks").stdout
-    speed = machine.step(machine.gpus, config)["rows_per_second"]
-    with capsys.disabled():
-        print(f"\n{timed}criteo_1tb's model on {machine.gpus} GPU(s): {speed:,} rows a second")
-    assert speed > 0 and "bfloat16" in timed

@@ -1,0 +1,148 @@
+"""What a cluster does to a job."""
+
+import os
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import torch
+from rigs.kills import drill, tensors
+from rigs.processes import descendants
+from support import BIN, command, environment, needs_root, running, wait_until
+
+from xdeepfm.configs.errors import JobError
+from xdeepfm.jobs import cli
+from xdeepfm.pipelines.artifacts.checkpoint import Series
+from xdeepfm.pipelines.io import lock
+from xdeepfm.pipelines.io.lock import Lock
+from xdeepfm.pipelines.scoring.predictor import Predictor
+
+LONG = [
+    "train.nproc=2",
+    "train.epochs=9999",
+    "train.patience=9999",
+    "train.batch_size=16",
+    "train.checkpoint.steps=20",
+]
+
+
+def whole_steps(output):
+    return [
+        found.progress.step for found in Series(str(output)).checkpoints() if not found.damaged()
+    ]
+
+
+def test_a_short_drill(clicks, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", environment())
+    difference, _ = drill(tmp_path, [clicks.config, "train.batch_size=40"], kills=2, seed=0)
+    assert difference == 0
+
+
+def test_a_second_job_is_refused_and_sigterm_saves(clicks, tmp_path, capfd):
+    words = [
+        "train",
+        clicks.config,
+        f"output={tmp_path}",
+        *LONG,
+        "train.checkpoint.steps=null",
+        "train.batch_size=2",
+    ]
+    with running([BIN / "xdeepfm", *words], tmp_path / "log") as job:
+        wait_until(lambda: "Training xdeepfm" in (tmp_path / "log").read_text())
+        assert cli.main(["run", *words[1:]]) == 1
+        assert "Another job is working" in capfd.readouterr().err
+        job.terminate()
+        assert job.wait(30) == 1
+    (step,) = whole_steps(tmp_path)
+    assert f"saved at step {step}." in (tmp_path / "log").read_text().splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "cut off")]
+)
+def test_a_lost_peer_stops_the_rest(clicks, tmp_path, fault, message):
+    with running(
+        [BIN / "xdeepfm", "train", clicks.config, f"output={tmp_path}", *LONG, "train.timeout=8"],
+        tmp_path / "log",
+    ) as job:
+        wait_until(lambda: Series(str(tmp_path)).checkpoints())
+        _, survivor, lost = descendants(job.pid)
+        os.kill(lost, fault)
+        wait_until(lambda: not lock.is_running(survivor), 30)
+        if fault == signal.SIGSTOP:
+            os.kill(lost, signal.SIGKILL)  # as torchrun would, half a minute later
+        assert job.wait(45) == 1
+    assert message in (tmp_path / "log").read_text().splitlines()[-1] and whole_steps(tmp_path)
+
+
+def test_a_corrupt_shard_stops_all_ranks(clicks, trained_copy, tmp_path):
+    dataset = shutil.copytree(clicks.url, tmp_path / "dataset")
+    shard = dataset / clicks.dataset.splits["train"].shards[1].path
+    content = bytearray(shard.read_bytes())
+    content[100:104] = b"\xff\xfe\xfd\xfc"
+    shard.write_bytes(content)
+    done = command(
+        "xdeepfm",
+        "train",
+        clicks.config,
+        f"output={trained_copy}",
+        f"dataset.url={dataset}",
+        "train.nproc=2",
+        "train.epochs=3",
+        status=2,
+    )
+    assert f"{shard} is damaged" in done.stderr and whole_steps(trained_copy)[0] == 20
+
+
+@needs_root
+def test_a_full_disk_stops_all_ranks(clicks, tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    command("mount", "-t", "tmpfs", "-o", "size=3m", "tmpfs", disk)
+    try:
+        done = command(
+            "xdeepfm",
+            "train",
+            clicks.config,
+            f"output={disk}",
+            *LONG,
+            "train.checkpoint.keep=99",
+            status=1,
+        )
+        assert "No space left on device" in done.stderr.splitlines()[-1] and whole_steps(disk)
+    finally:
+        command("umount", disk)
+
+
+def test_a_silent_holder_loses_the_lock_and_is_fenced_off(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDEEPFM_LEASE_SECONDS", "0.5")
+    monkeypatch.setattr(lock._Lease, "_beat", lambda self: None)
+    with Lock(str(tmp_path)) as silent, Lock(str(tmp_path)) as successor:
+        successor.check()
+        with pytest.raises(JobError, match="taken over"):
+            silent.check()
+
+
+def test_half_precision_tables_and_traffic(clicks, trained, tmp_path):
+    options = ["train.table_dtype=float16", "train.communication=float16", "train.nproc=2"]
+    command("xdeepfm", "run", clicks.config, f"output={tmp_path}", *options)
+    found, expected = (Predictor(str(output)).tables["deep"] for output in (tmp_path, trained))
+    assert 0 < np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected)
+    assert tensors(tmp_path)["tables/deep/item/weight"].dtype == torch.float16
+
+
+def test_a_lock_that_failed_to_be_taken_is_not_held(tmp_path, monkeypatch):
+    def fail(url):
+        raise JobError("out of reach")
+
+    monkeypatch.setenv("XDEEPFM_LEASE_SECONDS", "0.5")
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.05)
+    for _ in range(2):
+        with Lock(str(tmp_path)):
+            pass
+    with monkeypatch.context() as patch, pytest.raises(JobError, match="out of reach"):
+        patch.setattr(lock.storage, "remove_file", fail)
+        Lock(str(tmp_path)).acquire()
+    with Lock(str(tmp_path)) as taken:
+        taken.check()

@@ -1,0 +1,1 @@
+"""Generated logs, stand-ins and drivers that the tests share. The benchmarks borrow some."""

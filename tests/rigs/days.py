@@ -1,0 +1,61 @@
+"""Writes days of the demo's log, and retrains on them with this process as the one rank."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from xdeepfm.configs.errors import RefusedError
+from xdeepfm.configs.schema import Config
+from xdeepfm.pipelines.artifacts.dataset import StoredDataset
+from xdeepfm.pipelines.generate import click_log
+from xdeepfm.pipelines.retraining import cycle
+from xdeepfm.pipelines.retraining.attempt import Attempt
+from xdeepfm.pipelines.retraining.days import shifted
+from xdeepfm.pipelines.training import stages
+from xdeepfm.pipelines.training.distributed.ranks import Ranks
+
+DATES = [shifted("2026-03-01", day) for day in range(8)]
+GENERATED = ["data.generate=null", "data.valid=null", "data.test=null"]
+UNGATED = ["retrain.gate={auc: 1, logloss: 9, calibration: 9}"]
+
+
+def write_day(folder: Path, day: int, rows: int, shuffled: bool = False) -> None:
+    table = click_log(rows, part=day, day=day)
+    if shuffled:
+        table = table.set_column(
+            0, "clicked", pa.array(np.random.default_rng(0).permutation(table["clicked"]))
+        )
+    pyarrow.csv.write_csv(table, folder / f"{DATES[day]}.csv")
+
+
+def retrain(config: Config, date: str, ranks: Ranks, **options: bool) -> float:
+    """The product's cycle, with this process as the one rank. Returns training's CPU seconds."""
+    spent = []
+
+    def train(attempt: Attempt) -> None:
+        start = time.process_time()
+        stages.train(attempt.config, ranks, parent=attempt.parent())
+        spent.append(time.process_time() - start)
+
+    try:
+        cycle.retrain(config, date, train, **options)
+    except RefusedError as error:
+        print(error, flush=True)
+    return sum(spent)
+
+
+def ids_of(version: str) -> dict[tuple[str, str], int]:
+    parts = (
+        pq.read_table(f"{version}/dataset/{path}")
+        for path in StoredDataset.read(f"{version}/dataset").vocabulary
+    )
+    return {
+        (row["table"], row["value"]): row["id"]
+        for part in parts
+        for row in part.to_pylist()
+        if row["id"]
+    }

@@ -1,0 +1,140 @@
+"""A bad model says so, and a good one does not."""
+
+import html
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from support import config_of, read_csv, write_csv
+
+import xdeepfm
+from xdeepfm import Scorer, UserError
+from xdeepfm.pipelines.scoring.files import predict
+from xdeepfm.pipelines.training import stages
+
+ROWS = 3000
+
+
+def clicks(seed, effect=2.0):
+    draw = np.random.default_rng(seed)
+    item, slot = draw.integers(30, size=ROWS), draw.integers(4, size=ROWS)
+    label = draw.random(ROWS) < 1 / (1 + np.exp(-effect * np.sin(item) + effect * (slot - 1.5) / 4))
+    return pd.DataFrame({"label": label.astype(int), "item": item, "slot": slot})
+
+
+def config_for(folder, train, valid, kinds=None, data=None, **settings):
+    train.to_csv(folder / "train.csv", index=False)
+    valid.to_csv(folder / "valid.csv", index=False)
+    paths = {split: str(folder / f"{split}.csv") for split in ("train", "valid")}
+    names = set(train.columns) - {"label", *(data or {}).values()}
+    return config_of(
+        output=str(folder / "run"),
+        data={**paths, "split": {"test": 0}, **(data or {})},
+        features={name: (kinds or {}).get(name, {}) for name in sorted(names)},
+        model={"name": "lr"},
+        train={"device": "cpu", "batch_size": 100, "epochs": 4, "wide": {"lr": 0.5}} | settings,
+    )
+
+
+@pytest.fixture
+def warnings_of(one_rank, tmp_path):
+    def run(*arguments, **options):
+        config = config_for(tmp_path, *arguments, **options)
+        xdeepfm.preprocess(config)
+        return stages.train(config, one_rank)["warnings"]
+
+    return run
+
+
+def test_a_good_model_has_none(warnings_of):
+    assert warnings_of(clicks(0), clicks(1)) == []
+
+
+def test_features_that_say_nothing(warnings_of):
+    first, *_ = warnings_of(clicks(0, effect=0), clicks(1, effect=0))
+    assert "no better than a constant prediction" in first and "may say nothing" in first
+
+
+def with_new_items():
+    train, valid = clicks(0), clicks(1)
+    valid["item"] += 100 * valid.label + 100 * (valid.index % 2)  # the clicked ones are all new
+    train.loc[:300, ["item", "label"]] = [[1000 + n, 0] for n in range(301)]
+    for frame in (train, valid):
+        frame["request"] = frame.index // 6
+    return train, valid
+
+
+def test_hiding_ids_keeps_new_items_from_ranking_below_chance(warnings_of):
+    found = warnings_of(*with_new_items(), data={"group": "request"}, epochs=2)
+    assert not any("below chance" in text for text in found)
+
+
+def test_new_items_rank_below_chance_and_everything_says_why(tmp_path, caplog):
+    train, valid = with_new_items()
+    config = config_for(tmp_path, train, valid, data={"group": "request"}, epochs=2, hide_ids=0)
+    result = xdeepfm.run(config)
+    warnings = result.metrics["warnings"]
+    assert "ranks below chance within each request" in warnings[0]
+    assert "of the values of item there are unknown" in warnings[0]
+    assert any(text.startswith("item (") and "mostly unknown" in text for text in warnings)
+    assert caplog.messages[-len(warnings) :] == warnings and caplog.messages.count(warnings[0]) == 1
+    assert json.loads((tmp_path / "run/metrics.json").read_text())["warnings"] == warnings
+    page = html.unescape(Path(result.report).read_text())
+    assert page.index(warnings[0]) < page.index("<table")
+
+
+def test_rates_that_differ_and_a_column_that_went_missing(warnings_of):
+    valid = clicks(1).assign(slot=None)
+    calibration, missing = warnings_of(
+        clicks(0), valid[(valid.label == 0) | (valid.index % 3 == 0)]
+    )[-2:]
+    assert "far off in calibration" in calibration and "keep_negatives" in calibration
+    assert missing.startswith("slot (100%, against 0% in training) is mostly missing")
+
+
+def test_a_leak(warnings_of):
+    train, valid = (
+        each.assign(seconds=each.label * (each.index % 90)) for each in map(clicks, (0, 1))
+    )
+    (warning,) = warnings_of(train, valid, {"seconds": {"kind": "numeric"}})
+    assert warning.startswith("seconds alone gives an AUC of 0.99")
+
+
+def test_a_run_that_stopped_too_soon(warnings_of):
+    found = warnings_of(clicks(0), clicks(1), epochs=1, batch_size=1000)
+    assert "still improving" in found[-1] and "train.epochs" in found[-1]
+
+
+def test_memorised_rows(warnings_of):
+    train, valid = (clicks(seed, 0.4) for seed in (0, 1))
+    for at, frame in enumerate((train, valid)):
+        for name in range(3):
+            frame[f"noise{name}"] = np.random.default_rng([at, name]).integers(900, size=ROWS)
+    assert any("far better on training rows" in text for text in warnings_of(train, valid))
+
+
+@pytest.mark.parametrize(
+    ("weight", "message"),
+    [(lambda rows: 0, "Every train row has the weight 0"), (lambda rows: rows.label, "one class")],
+)
+def test_nothing_to_learn_from(warnings_of, weight, message):
+    with pytest.raises(UserError, match=message) as raised:
+        warnings_of(clicks(0).assign(w=weight), clicks(1).assign(w=1), data={"weight": "w"})
+    assert raised.value.status == 2
+
+
+def test_unknown_values_at_scoring(trained, request, tmp_path, caplog):
+    rows = read_csv(request.getfixturevalue("clicks").test)
+    scorer = Scorer(trained)
+    scorer.score(rows)
+    assert not caplog.messages
+    rows = [row | {"slot": row["slot"].upper()} for row in rows]
+    predict(str(trained), write_csv(tmp_path / "a.csv", rows), str(tmp_path / "p.csv"))
+    assert "slot (100%, against 0% in training) is mostly unknown" in caplog.messages[-1]
+    caplog.clear()
+    for start in range(0, 600, 50):
+        scorer.score(rows[start : start + 50])
+    (message,) = caplog.messages
+    assert "mostly unknown to the model at scoring" in message
