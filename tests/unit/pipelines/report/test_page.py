@@ -94,10 +94,11 @@ def test_the_learning_curve_stays_short_and_loses_nothing():
     assert steps[-1] == 50_000 and rows.sum() == sum(all_steps) and (losses / rows == 0.5).all()
 
 
-def test_users_text_stays_text(one_rank, tmp_path):
+def test_users_text_stays_text_and_unused_cells_stay_out(one_rank, tmp_path):
     name, value, cell = '"><img src=x onerror=a()>', "</td><script>b()</script>", "{{ 7 * 7 }}<i>"
     rows = [
         {"label": at % 3 // 2, name: value if at % 2 else "plain", "n": at if at != 50 else cell}
+        | {"email": f"private{at}@example.org"}
         for at in range(600)
     ]
     config = config_of(
@@ -110,6 +111,7 @@ def test_users_text_stays_text(one_rank, tmp_path):
     stages.train(config, one_rank)
     page = Page(xdeepfm.export(config).report)
     assert all(text in page.text for text in (name, value, cell, "<u>run", "<s>.csv", "1 rejected"))
+    assert "private" not in page.text  # the rejected row's other cells
     assert not page.tags & {"script", "i", "u", "s", "link"}
     assert not [key for key, _ in page.attributes if key.startswith("on") or key == "href"]
     sources = [text for key, text in page.attributes if key == "src"]
