@@ -95,10 +95,13 @@ def check_data(data: Data) -> None:
     if data.sql is not None:
         reads_log = re.search(r"\blog\b", data.sql, re.IGNORECASE) is not None
         require(reads_log, "data.sql must read from `log`, as in SELECT * FROM log WHERE ...")
-    split = data.split
+    split = data.effective_split
     if data.valid and data.test:
-        unused = ["by", "column", "valid", "test"]
-        require_defaults(split, unused, "data.split", "is unused: all splits are given")
+        unused = "is unused: all splits are given"
+        require(split.by != "time", f"data.split.by {unused}.")
+        require_defaults(split, ["column", "valid", "test"], "data.split", unused)
+    if data.split.whole_groups:
+        require(data.group is not None, "data.split.whole_groups needs data.group.")
     if split.by == "time":
         needs = "data.split.by=time needs data.split.column or data.time."
         require(data.split_column is not None, needs)

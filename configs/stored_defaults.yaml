@@ -24,7 +24,8 @@ data:
   missing: []
   max_rejected: 0.01
   keep_negatives: 1.0
-  split: {by: hash, column: null, format: null, valid: 0.1, test: 0.1, seed: 0}
+  split: {by: hash, column: null, format: null, valid: 0.1, test: 0.1, seed: 0,
+    whole_groups: false}
   generate: null
   time: null
   time_format: null

@@ -1,6 +1,6 @@
 """The keys under `data`, `features` and `dataset`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdeepfm.configs.schema.lookups import Aggregate, Join
 from xdeepfm.configs.schema.option import option
@@ -16,13 +16,19 @@ MAX_ROWS = 2**31 - 3  # ids are int32, and two are reserved
 
 @dataclass
 class Split:
-    by: str = option(
-        "hash", "How missing splits are cut from `data.train`.", choices=("hash", "time")
+    by: str | None = option(
+        None,
+        "How missing splits are cut from `data.train`. Null is `time` if there is a `data.time` "
+        "and `column` names no other, or else `hash`.",
+        choices=("hash", "time"),
     )
     column: str | None = option(
         None,
         "The time column, or for `hash` a column whose values each stay in one split. Null "
-        "takes `data.time`, or hashes the row's position.",
+        "takes `data.time`, or hashes `data.group`, or else the row's position.",
+    )
+    whole_groups: bool | None = option(
+        None, "Whether each `data.group` stays in one split. Null is true if there is a group."
     )
     format: str | None = option(None, "The time column's `strptime` format, if it is ambiguous.")
     valid: float = option(0.1, "Share cut off when `data.valid` is null.", above=0, below=1)
@@ -105,8 +111,22 @@ class Data:
         return bool(self.joins or self.aggregates)
 
     @property
+    def cuts_splits(self) -> bool:
+        """Whether any rows of `train` are held out."""
+        return not (self.valid and (self.test or not self.split.test))
+
+    @property
+    def effective_split(self) -> Split:
+        """`split`, with what follows from the time and the group in place of its nulls."""
+        split = self.split
+        by_time = self.cuts_splits and self.time and split.column in (None, self.time)
+        whole_groups = self.cuts_splits and bool(self.group) and split.whole_groups is not False
+        by = split.by or ("time" if by_time else "hash")
+        return replace(split, by=by, whole_groups=whole_groups)
+
+    @property
     def split_column(self) -> str | None:
-        return self.split.column or (self.time if self.split.by == "time" else None)
+        return self.split.column or (self.time if self.effective_split.by == "time" else None)
 
     def lookup_columns(self) -> dict[str, str]:
         """Those that the joins and the aggregates read, each with a key that asks for it."""

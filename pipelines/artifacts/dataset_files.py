@@ -6,7 +6,7 @@ A writer takes the build's URL, and returns the file's path as the manifest list
 import itertools
 import json
 import posixpath
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.io.storage import Json
 
 TREES_FORMAT = ManifestFormat("forest", 1)
+MOVED_GROUPS = pa.schema({"group": pa.uint64(), "split": pa.int8()})
 
 
 class Reject(NamedTuple):
@@ -134,6 +135,18 @@ def write_freed(build: str, table_number: int, ids: Array) -> str:
 
 def read_freed(url: str) -> Array:
     return storage.read_parquet(url)["id"].to_numpy()
+
+
+def write_moved_groups(build: str, by_set: Mapping[str, pa.Table]) -> None:
+    for name, groups in by_set.items():
+        if len(groups):
+            with storage.create(storage.join(build, f"groups/{name}.parquet")) as file:
+                pq.write_table(groups, file)
+
+
+def read_moved_groups(dataset: StoredDataset, set_name: str) -> pa.Table:
+    url = storage.join(dataset.build_url, f"groups/{set_name}.parquet")
+    return storage.read_parquet(url) if storage.exists(url) else MOVED_GROUPS.empty_table()
 
 
 def vocabulary_parts(dataset: StoredDataset, columns: list[str]) -> Iterator[pa.Table]:

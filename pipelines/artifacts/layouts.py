@@ -51,6 +51,7 @@ BUILD = SHARDS | Layout(
         "vocabulary": _PARTS,
         "vectors": _files(r"\d+-\d+\.parquet"),
         "free": _PARTS,
+        "groups": _files(r"(train|\d{4}-\d\d-\d\d)\.parquet"),
         "rejects": _REJECTS,
         LOOKUPS_NAME: LOOKUPS.layout,
         r"trees-[0-9a-f]{16}": _manifest("forest"),

@@ -143,7 +143,7 @@ class Registry:
 
     def remove(self, name: str) -> None:
         folder = self.folder(name)
-        is_ours = layouts.RUN.is_ours(folder) or layouts.DATASET.is_ours(self._dataset(name))
+        is_ours = layouts.RUN.is_ours(folder) or layouts.DATASET.is_ours(self.dataset_url(name))
         # A removal that was killed may have left only empty folders, with no marker.
         ownership.remove(folder, layouts.VERSION, keep=lambda path: not is_ours)
         storage.remove_empty_folder(folder)
@@ -158,15 +158,15 @@ class Registry:
         )
 
     def dataset(self, name: str) -> StoredDataset:
-        dataset = StoredDataset.read(self._dataset(name))
+        dataset = StoredDataset.read(self.dataset_url(name))
         if dataset is None:
             raise DamagedError(
-                f"{self._dataset(name)} is gone, and the vocabularies with it. Roll back, or add "
-                "--rebuild."
+                f"{self.dataset_url(name)} is gone, and the vocabularies with it. Roll back, or "
+                "add --rebuild."
             )
         return dataset
 
-    def _dataset(self, name: str) -> str:
+    def dataset_url(self, name: str) -> str:
         return storage.join(self.folder(name), "dataset")
 
     def verdict(self, name: str) -> Json | None:

@@ -11,6 +11,7 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data
 from xdeepfm.configs.tasks import label_columns
 from xdeepfm.pipelines.artifacts.dataset import SPLITS
+from xdeepfm.pipelines.artifacts.dataset_files import MOVED_GROUPS
 from xdeepfm.pipelines.artifacts.staged import ROW_HASH, StagedRows
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.added import AddedColumns
@@ -48,6 +49,8 @@ class FileSet:
     destinations: tuple[int, ...] = (TRAIN, VALID, TEST)
     counted: tuple[bool, ...] = (True, True, True)
     cuts: list[float] = field(default_factory=list)  # the times at which valid and test start
+    # The groups with rows on both sides of a cut, in order, and the split that each goes to.
+    moved_groups: pa.Table = field(default_factory=MOVED_GROUPS.empty_table)
     staged: StagedRows | None = None  # if the files hold a table's or a query's rows
 
     def stamp(self) -> str:
@@ -111,7 +114,7 @@ class RawRows:
     ) -> None:
         """`also` names more columns to read, where they exist."""
         self.data, self.encoder, self.also = data, encoder, frozenset(also)
-        self.tasks = TaskLabels(encoder.tasks, data)
+        self.tasks, self.split = TaskLabels(encoder.tasks, data), data.effective_split
         self.sets = [replace(each, files=[]) for each in sets]  # the portions list the files
         self.portions, self.added = Portions(), AddedColumns(frozenset(data.aggregates))
         for each in sets:
@@ -150,7 +153,7 @@ class RawRows:
         return self._resized_runs(portion, self._only(self.set_of(portion), columns, also))
 
     def destinations(self, run: Run, files: FileSet) -> Array:
-        """Each row's split, before any is rejected or sampled out. It reads `data.split_column`."""
+        """Each row's split, before any is rejected or sampled out. It reads `split_columns`."""
         return np.array(files.destinations)[self._falls_in(run, files)]
 
     def no_rows(self) -> LabelledRows:
@@ -160,10 +163,21 @@ class RawRows:
         run = Run(records, np.zeros(0, np.uint64), np.zeros(0, object))
         return self._label(run, FileSet("valid", "valid", []))
 
-    def times(self, portion: int) -> Iterator[Array]:
-        """Only the times that a portion is split by."""
-        columns = {str(self.data.split_column): "data.split"}
-        return (self._times(run.records) for run in self.runs(portion, columns))
+    def split_columns(self) -> dict[str, str]:
+        """The columns that decide a row's split, each with a config key that asks for it."""
+        group = self.data.group if self.split.whole_groups else None
+        by_column = {group: "data.group", self.data.split_column: "data.split"}
+        return {column: key for column, key in by_column.items() if column}
+
+    def positions(self, portion: int) -> Iterator[tuple[Array, Array]]:
+        """Reads only what a portion is split by: each row's position, and its group."""
+        for run in self.runs(portion, self.split_columns()):
+            groups = self._groups(run)
+            yield self._positions(run, groups), groups
+
+    def cuts(self, files: FileSet) -> list[float]:
+        """The positions at which valid and test start."""
+        return files.cuts if self.split.by == "time" else self.shares()
 
     def shares(self) -> list[float]:
         """The shares of `data.train` at which valid and test start."""
@@ -252,16 +266,32 @@ class RawRows:
 
     def _falls_in(self, run: Run, files: FileSet) -> Array:
         """Whether each row falls in train, valid or test."""
-        split, records, hashes = self.data.split, run.records, run.hashes
         if files.given != "train":
-            return np.full(len(records), SPLITS.index(files.given))
-        if split.by == "time":
-            return np.searchsorted(files.cuts, self._times(records), "right")
-        if split.column:
-            keys = hash_column(split.column, records, self.data)
-            hashes = np.where(keys == 0, hashes, hashing.combine(keys, split.seed))
-        draws = hashing.uniform(hashing.combine(hashes, _SPLIT))
-        return np.searchsorted(self.shares(), draws, "right")
+            return np.full(len(run), SPLITS.index(files.given))
+        groups = self._groups(run)
+        falls_in = np.searchsorted(self.cuts(files), self._positions(run, groups), "right")
+        if len(files.moved_groups):
+            moved, splits = (column.to_numpy() for column in files.moved_groups.columns)
+            at = np.searchsorted(moved, groups) % len(moved)
+            falls_in = np.where(moved[at] == groups, splits[at], falls_in)
+        return falls_in
+
+    def _groups(self, run: Run) -> Array:
+        """A hash of each row's group, or 0 for a row that need not stay with any other."""
+        if not self.split.whole_groups:
+            return np.zeros(len(run), np.uint64)
+        return hash_column(str(self.data.group), run.records, self.data)
+
+    def _positions(self, run: Run, groups: Array) -> Array:
+        """Each row's time, or else a draw between 0 and 1."""
+        if self.split.by == "time":
+            return self._times(run.records)
+        keys = groups
+        if self.split.column:
+            own = hash_column(self.split.column, run.records, self.data)
+            keys = np.where(own == 0, groups, own)
+        hashes = np.where(keys == 0, run.hashes, hashing.combine(keys, self.split.seed))
+        return hashing.uniform(hashing.combine(hashes, _SPLIT))
 
     def _times(self, records: Records) -> Array:
         data, source = self.data, self._source(str(self.data.split_column), records)

@@ -89,10 +89,7 @@ def assign_roles(guesses: dict[str, Guess], labels: Array, data: Data) -> dict[s
     if requests:
         grouping, evidence = requests[0]
         data.group = grouping.name
-        comments["group"] = f"{evidence}, so GAUC ranks within each"
-        if data.split.by == "hash":
-            data.split = Split(column=grouping.name)
-            comments["split"] = "a request's rows stay together"
+        comments["group"] = f"{evidence}, so each stays in one split, and GAUC ranks within it"
     return comments
 
 
@@ -124,7 +121,7 @@ def _split_by(name: str, guess: Guess, labels: Array) -> Split | None:
     _, place, counts = np.unique(guess.seconds[known], return_inverse=True, return_counts=True)
     if len(counts) < 3:
         return None
-    split, shares = Split("time", name, guess.time_format), counts / counts.sum()
+    split, shares = Split("time", name, format=guess.time_format), counts / counts.sum()
     ends = np.cumsum(shares)
     if shares[ends > 0.8].max() > 0.03:
         test = min(max(2, int(np.searchsorted(ends, 0.9, "right"))), len(counts) - 1)

@@ -70,7 +70,7 @@ def allow_rejects(share: float, data: Data) -> bool:
 
 def try_split(guesses: dict[str, Guess], rows: float, data: Data) -> None:
     """For few rows: finds a seed with which every split gets some, and training both classes."""
-    if rows > FEW_ROWS or data.split.by == "time" or is_staged(data):
+    if rows > FEW_ROWS or data.effective_split.by == "time" or is_staged(data):
         return
     features = {
         key: _feature(each) for own in guesses.values() for key, each in own.features.items()

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from xdeepfm.configs.schema import Data
+from xdeepfm.configs.schema import Data, Task
+from xdeepfm.configs.tasks import label_columns
 from xdeepfm.pipelines.lookups import aggregates
 from xdeepfm.pipelines.lookups.base import Lookup
 from xdeepfm.pipelines.lookups.joins import SideTable
@@ -51,6 +52,13 @@ class LookupPlan:
                 wanted.update(lookup.keys)
                 found.append(lookup)
         return found[::-1]
+
+    def of_labels(self, tasks: Mapping[str, Task]) -> list[str]:
+        """Returns the names of the aggregates that read the label, or a task's."""
+        labels = label_columns(tasks).keys()
+        return [
+            each.name for each in self.aggregates if each.reads_label or labels & {*each.reads()}
+        ]
 
     def rounds(self, lookups: Iterable[Lookup]) -> list[list[Lookup]]:
         """Each needs only the columns of earlier rounds. The aggregates all share one."""

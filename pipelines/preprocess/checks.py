@@ -73,11 +73,9 @@ def _check_splits(data: Data, total: Summary) -> None:
     needed = (TRAIN, VALID, TEST) if data.split.test else (TRAIN, VALID)
     for split in needed:
         if not total.rows[split]:
-            by_time = data.split.by == "time"
-            cause = "Too many rows have the same time" if by_time else "There are too few rows"
             raise UserError(
-                f"The split left no {SPLITS[split]} rows. {cause}: change data.split, or give "
-                "data.valid and data.test."
+                f"The split left no {SPLITS[split]} rows. {_why_empty(data)}, or give data.valid "
+                "and data.test."
             )
     for split, name in enumerate(SPLITS):
         if total.rows[split] and not total.weights[split].any():
@@ -88,3 +86,13 @@ def _check_splits(data: Data, total: Summary) -> None:
                 f"Every {label} training row has the weight 0 in the column {data.weight!r}, so "
                 "there is only one class to learn from."
             )
+
+
+def _why_empty(data: Data) -> str:
+    split = data.effective_split
+    if split.by == "time":
+        what = "groups end at" if split.whole_groups else "rows have"
+        return f"Too many {what} the same time in {data.split_column!r}: set data.split.by=hash"
+    if split.whole_groups and not split.column:
+        return f"{data.group!r} has too few groups: set data.split.whole_groups=false"
+    return "There are too few rows: change data.split"

@@ -21,6 +21,7 @@ from xdeepfm.pipelines.preprocess import (
     rejects,
     session,
     shards,
+    splitting,
     summary,
     survey,
     task_labels,
@@ -41,9 +42,9 @@ def build(tasks: Tasks, raw: RawRows, inputs: Inputs, config: Config, url: str) 
     with contextlib.ExitStack() as stack:
         options = {**session.SQL, session.BATCH_ROWS: str(blobs.batch_blobs(len(config.features)))}
         stack.enter_context(tasks.options(options, config.spark.conf))
-        for number, files in enumerate(raw.sets):
-            if raw.data.split.by == "time" and files.given == "train":
-                files.cuts = survey.time_cuts(tasks, raw, number)
+        for number in range(len(raw.sets)):
+            splitting.find_cuts(tasks, raw, number)
+        dataset_files.write_moved_groups(url, {each.name: each.moved_groups for each in raw.sets})
 
         lookup_info = stack.enter_context(columns_added(tasks, raw, inputs, config, url))
 

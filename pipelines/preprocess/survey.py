@@ -9,7 +9,6 @@ from pyspark.sql import DataFrame
 from xdeepfm.pipelines.artifacts.dataset_files import Reject
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.features.sketch import Sketch
 from xdeepfm.pipelines.features.splits import TRAIN, UNUSED, FileSet, LabelledRows, RawRows
 from xdeepfm.pipelines.preprocess import blobs, entries, rejects, summary, task_labels
 from xdeepfm.pipelines.preprocess.summary import SUMMARY, Summary
@@ -18,23 +17,6 @@ from xdeepfm.pipelines.preprocess.tasks import Batches, Tasks, in_sql, padded
 # A row holds a part of a summary, some rejects, or a blob of vocabulary entries.
 SEEN = pa.schema([*SUMMARY, ("rejects", pa.binary()), ("rows", pa.int32()), ("blob", pa.binary())])
 SPAN_BYTES = 20 * 2**20  # of entries that a task adds up before it passes them on
-_NEVER = 1e300  # a time at which an empty split starts
-
-
-def time_cuts(tasks: Tasks, raw: RawRows, set_number: int) -> list[float]:
-    """The times at which valid and test start. This takes a pass of its own."""
-    portions = raw.portions.of_set[set_number]
-
-    def task(place: int) -> Batches:
-        found = Summary()
-        for times in raw.times(portions[place]):
-            found.add(Summary(sketches={"time": Sketch.of(times, len(times))}))
-        yield found.to_rows(place)
-
-    sketched = tasks.for_each(len(portions), summary.reporting_bad_input(task), in_sql(SUMMARY))
-    times = summary.total(tasks, sketched, len(portions)).sketches.get("time", Sketch())
-    shares = np.array(raw.shares())
-    return np.where(shares < 1, times.quantiles(shares), _NEVER).tolist()
 
 
 def scan(tasks: Tasks, raw: RawRows) -> DataFrame:

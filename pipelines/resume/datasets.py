@@ -1,6 +1,7 @@
 """Matches a config to the dataset in its folder."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Iterator
 
@@ -22,7 +23,8 @@ _REASONS_SHOWN = 4
 
 def dataset_settings(config: Config) -> Json:
     """Everything in a config that decides what a dataset holds, but for the input files."""
-    data, features, options = config.data, config.features, config.dataset
+    data = dataclasses.replace(config.data, split=config.data.effective_split)
+    features, options = config.features, config.dataset
     sizes = {key: getattr(options, key) for key in _ALWAYS_STORED} | compact(options, "dataset")
     own = {key: item for key, item in compact(data, "data").items() if key not in NOT_STORED}
     for join in own.get("joins", {}).values():

@@ -17,6 +17,7 @@ from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.resume import datasets
 from xdeepfm.pipelines.resume.schedule import Schedule, validation_score
+from xdeepfm.pipelines.resume.splits import with_stored_split
 
 log = logging.getLogger(__name__)
 # These keys of `train` may change between one attempt and the next.
@@ -58,10 +59,14 @@ def resumed_config(config: Config) -> Config:
     dataset = None if config.overwrite else StoredDataset.read(config.dataset_url)
     if dataset is None:
         return config
+    config = with_stored_split(config, dataset.data, f"The dataset at {config.dataset_url}")
     dataset_values = complete({k: dataset.settings[k] for k in ("data", "features", "dataset")})
     for key in datasets.NOT_STORED:
         del dataset_values["data"][key]
     del dataset_values["dataset"]["url"]
+    split = dataclasses.asdict(config.data.effective_split)  # whose nulls stand for values
+    stored_split = dataset_values["data"]["split"]
+    dataset_values["data"]["split"] = {k: v for k, v in stored_split.items() if v != split[k]}
 
     choices = []
     for checkpoint in reversed(_newest_checkpoints(config.output).values()):

@@ -10,6 +10,7 @@ from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
 from xdeepfm.pipelines.artifacts.versions import REFUSED, Day, Parent, Plan, Registry, Version
 from xdeepfm.pipelines.features.splits import TEST, TRAIN, UNUSED, VALID, FileSet
 from xdeepfm.pipelines.resume import warm_start
+from xdeepfm.pipelines.resume.splits import with_stored_split
 from xdeepfm.pipelines.resume.trained import TrainedModel
 from xdeepfm.pipelines.retraining import days
 
@@ -51,7 +52,7 @@ class Attempt:
         plan = day.plan
         _require_same_current(registry, plan)
 
-        own, warm_from = copy.deepcopy(config), None
+        own, warm_from = copy.deepcopy(with_folders_split(config, date)), None
         if plan.warm and plan.parent and not registry.verdict(plan.name):
             warm_from = registry.existing_version(plan.parent)
             own, _ = warm_start.inherited(own, TrainedModel.of_version(registry, plan.parent))
@@ -114,6 +115,18 @@ class Attempt:
         before = self.plan.counted.get(date, [])
         counted = tuple(part not in before for part in ("body", "held", "held"))
         return replace(files, destinations=_DESTINATIONS[self.plan.days[date]], counted=counted)
+
+
+def with_folders_split(config: Config, date: str, says_so: bool = False) -> Config:
+    """Returns the config with the split that its folder's days have had."""
+    registry = Registry(config.output)
+    name = registry.current_name()
+    if name is None and (day := registry.day(date)) and day.plan:
+        name = day.plan.name
+    dataset = StoredDataset.read(registry.dataset_url(name)) if name else None
+    if dataset is None:
+        return config
+    return with_stored_split(config, dataset.data, config.output if says_so else None)
 
 
 def _require_same_current(registry: Registry, plan: Plan) -> None:

@@ -4,6 +4,7 @@ import logging
 
 from xdeepfm.configs.errors import RefusedError, UserError
 from xdeepfm.configs.schema import RANKING_METRICS, Gate
+from xdeepfm.pipelines.artifacts.dataset_files import read_moved_groups
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.artifacts.versions import PROMOTED, REFUSED, Day, Plan, Version, timestamp
 from xdeepfm.pipelines.evaluation.comparison import Comparison
@@ -124,6 +125,7 @@ def _judge(attempt: Attempt) -> Json:
         models.insert(0, Predictor(registry.folder(plan.parent), draft=draft, allow=allow))
     files = attempt.files(plan.date)
     files.cuts = dataset.cuts.get(plan.date, [])
+    files.moved_groups = read_moved_groups(dataset, plan.date)
     limits = config.retrain.gate
     tasks = CommonTasks(models, config.data, config.train.top_k)
     scored = score_rows(

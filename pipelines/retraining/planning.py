@@ -18,6 +18,7 @@ from xdeepfm.pipelines.resume.datasets import dataset_settings
 from xdeepfm.pipelines.resume.runs import model_settings
 from xdeepfm.pipelines.resume.trained import TrainedModel
 from xdeepfm.pipelines.retraining import checks, days, health, outcomes
+from xdeepfm.pipelines.retraining.attempt import with_folders_split
 
 if TYPE_CHECKING:  # it needs Spark
     from xdeepfm.pipelines.retraining.lookups import Draft
@@ -41,7 +42,7 @@ def check(
         registry.write_day(day)
     if outcomes.is_decided(config, date, registry, force, get_spark):
         return _as_it_stands(registry, date, accept)
-    current = registry.current()
+    config, current = with_folders_split(config, date, says_so=True), registry.current()
     parent = _parent(registry, current, date)
     warm_config = None if rebuild else _warm_config(config, date, parent, registry)
     config = warm_config or config

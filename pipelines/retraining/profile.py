@@ -165,7 +165,7 @@ def other_columns(data: Data) -> set[str]:
 
 
 def _own_times(data: Data) -> set[str]:
-    split_by = data.split_column if data.split.by == "time" else None
+    split_by = data.split_column if data.effective_split.by == "time" else None
     return {name for name in (data.time, split_by) if name}
 
 

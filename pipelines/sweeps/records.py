@@ -1,5 +1,6 @@
 """The runs in a sweep's folder, known by their settings and not by the grid that asked for them."""
 
+import dataclasses
 import json
 import re
 from dataclasses import dataclass
@@ -8,8 +9,8 @@ import yaml
 
 from xdeepfm.configs.loader import dump_config
 from xdeepfm.configs.models import model_spec
-from xdeepfm.configs.schema import Config
-from xdeepfm.configs.stored import complete
+from xdeepfm.configs.schema import Config, Data
+from xdeepfm.configs.stored import complete, stored_data
 from xdeepfm.configs.syntax import leaves
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
@@ -39,11 +40,18 @@ class Record:
     def of(cls, config: Config, point: Point) -> "Record":
         return cls(config.output, complete(yaml.safe_load(dump_config(config))), point)
 
+    def data(self) -> Data:
+        """Returns its `data` section, with the split that was in effect."""
+        data = stored_data(self.saved["data"])
+        return dataclasses.replace(data, split=data.effective_split)
+
     def settings(self) -> Json:
         """By dotted key: all that decides its scores."""
+        sections = {name: self.saved.get(name, {}) for name in _SECTIONS}
+        sections["data"] = sections["data"] | {"split": dataclasses.asdict(self.data().split)}
         return {
             key: value
-            for key, value in leaves({name: self.saved.get(name, {}) for name in _SECTIONS})
+            for key, value in leaves(sections)
             if not any(key == other or key.startswith(f"{other}.") for other in _NO_EFFECT)
         }
 

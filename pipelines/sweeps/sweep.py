@@ -19,6 +19,7 @@ from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.preprocess.new_session import JobNeeds
 from xdeepfm.pipelines.preprocess.session import spark_on_demand
 from xdeepfm.pipelines.resume import datasets, runs
+from xdeepfm.pipelines.resume.splits import with_stored_split
 from xdeepfm.pipelines.sweeps import grid, table
 from xdeepfm.pipelines.sweeps.records import Record, stored_records, table_keys
 from xdeepfm.pipelines.training.distributed.launch import RankTask, launch
@@ -37,7 +38,8 @@ def plan_trials(source: str, overrides: Sequence[str]) -> tuple[Config, list[Tri
     fixed, varied = grid.split_overrides(overrides)
     base = load_config(source, [*fixed, *(f"{key}={values[0]}" for key, values in varied.items())])
     storage.configure(base.storage)
-    trials = []
+    earlier = stored_records(base.output)
+    trials: list[Trial] = []
     for point in grid.points(base.sweep, varied, {text.partition("=")[0] for text in fixed}):
         if "output" in point or "dataset.url" in point:
             raise UserError(
@@ -46,6 +48,8 @@ def plan_trials(source: str, overrides: Sequence[str]) -> tuple[Config, list[Tri
         own = [f"{key}={value}" for key, value in point.items()]
         config = load_config(source, [*fixed, "sweep=[]", *own])
         config.output = storage.join(base.output, "runs", _folder_name(point))
+        if earlier and not config.overwrite:  # so that all runs in the table have the same split
+            config = with_stored_split(config, earlier[0].data(), None if trials else base.output)
         config.dataset.url = storage.join(base.dataset_url, _dataset_name(config))
         trials.append(Trial(point, config))
     return base, trials

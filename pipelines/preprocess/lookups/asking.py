@@ -80,8 +80,8 @@ class Round:
         needs_time = any(each.needs_time for each in self.lookups)
         if needs_time:
             columns[str(data.time)] = "data.time"
-        if self.rates and files.given == "train" and data.split_column:
-            columns.setdefault(data.split_column, "data.split.column")
+        if self.rates and files.given == "train":
+            columns = raw.split_columns() | columns
 
         sums = np.zeros(
             (len(self.rates), 2)

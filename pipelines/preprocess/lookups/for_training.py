@@ -10,7 +10,6 @@ import numpy as np
 from xdeepfm.configs.durations import duration
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Config, Data
-from xdeepfm.configs.tasks import label_columns
 from xdeepfm.pipelines.artifacts.dataset import LookupInfo
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
 from xdeepfm.pipelines.features.splits import RawRows, needed_columns
@@ -87,13 +86,8 @@ def _warn(job: LookupJob, data: Data, total: Account | None) -> None:
     for lookup in job.plan.lookups:
         if lookup not in needed:
             log.warning("No feature reads what %s adds. Name it under `features`.", lookup.setting)
-    labels = label_columns(job.raw.encoder.tasks).keys()
-    of_label = [
-        each.name for each in job.plan.aggregates if each.reads_label or labels & set(each.reads())
-    ]
-    is_cut_by_hash = data.split.by == "hash" and not (
-        data.valid and (data.test or not data.split.test)
-    )
+    of_label = job.plan.of_labels(job.raw.encoder.tasks)
+    is_cut_by_hash = data.cuts_splits and job.raw.split.by == "hash"
     if of_label and (is_cut_by_hash or (total and _splits_overlap(total))):
         log.warning(
             f"The label is in the aggregates {', '.join(of_label)}, and the splits are not by "

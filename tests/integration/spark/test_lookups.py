@@ -219,6 +219,6 @@ def test_init_proposes_aggregates_that_run_and_a_random_split_is_warned_of(
     logging.getLogger("xdeepfm").propagate = True
     config = xdeepfm.load_config(tmp_path / "my.yaml", [f"output={tmp_path}/run"])
     assert {"item_rate_24h", "item_age", "user_count_7d"} <= config.data.aggregates.keys()
-    config.data.split = Split()
+    config.data.split = Split(by="hash")
     assert preprocess(config).fields["item_age"].missing_rate["train"] < 0.2
     assert "the splits are not by time" in caplog.text
