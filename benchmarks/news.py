@@ -1,7 +1,7 @@
 """EB-NeRD's 13 days through `retrain`, with its preset's query and aggregates and default checks.
 
 `replay FOLDER` plots each next day's GAUC for daily retraining, training from scratch and never
-retraining. `checks FOLDER` breaks each day but the first in nine ways, and counts the refusals.
+retraining. `checks FOLDER` breaks each day but the first in 11 ways, and counts the refusals.
 """
 
 import argparse

@@ -34,7 +34,7 @@ from xdeepfm.pipelines.training.distributed.ranks import Ranks, join_ranks
 WAYS = ("warm", "from scratch", "never retrained")
 UNCHECKED = [
     "retrain.checks={least_size: 0, label_change: 99, unknown_rise: 1, least_skill: 0, "
-    "missing_rise: 1, repeat_rise: 1, unit_change: null}"
+    "missing_rise: 1, repeat_rise: 1, unit_change: null, leak_rise: 1}"
 ]
 
 

@@ -43,6 +43,13 @@ class Checks:
         least=0,
         most=1,
     )
+    leak_rise: float = option(
+        0.1,
+        "The largest rise in the share of a label's variance that one column alone explains. That "
+        "column's AUC may rise by 1.5 times as much. Set to 1 to disable this check.",
+        least=0,
+        most=1,
+    )
 
 
 @dataclass

@@ -10,6 +10,7 @@ from xdeepfm.pipelines.artifacts import migrations
 from xdeepfm.pipelines.artifacts.samples import Sample
 from xdeepfm.pipelines.evaluation.metrics import Z95
 from xdeepfm.pipelines.io.storage import Json
+from xdeepfm.pipelines.retraining.leaks import MAIN_LABEL
 from xdeepfm.pipelines.retraining.profile import WHOLE_ROWS
 from xdeepfm.pipelines.retraining.usual import Reference, Usual
 
@@ -20,6 +21,10 @@ SKILL_MARGINS = {"skill": 3.3, "group_skill": 3.3, "model_skill": 2.0}
 FEW_ROWS = 100  # fewer may all be empty, or all come twice, by chance
 # What was wrong with a column. After the last two, a number's scaler and edges no longer fit.
 EMPTY, NEW_VALUES, COPIED, SWAPPED, UNIT = "empty", "new_values", "copied", "swapped", "unit"
+LEAK = "leak"
+# The standard errors by which a rise in a column's AUC or R² is beyond chance.
+AUC_ERRORS, R2_ERRORS = 3.0, 4.5
+GIVES_AWAY = 0.95  # the AUC from which a column with no earlier measure may be a leak
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class Fault:
 @dataclass
 class Examination:
     health: Json
+    signals: Json  # as `SignalSample` measures them
     samples: Mapping[str, Sample]
     references: Mapping[str, Reference]
     usual: Usual
@@ -45,9 +51,12 @@ class Examination:
             if name not in swapped:
                 found += itertools.islice(own, 1)
         found += self._rate()
+        repeats = list(self._repeats())
+        # A row's repeat predicts its label, and a swapped column predicts as the other one did.
+        leaks = [] if repeats and not found else list(self._leaks(swapped))
         if not found:  # a broken column or label would set these off too, under the wrong name
-            found += [*self._repeats(), *self._skill()]
-        return [*found, *self._size()]
+            found += [*repeats, *self._skill()]
+        return [*leaks, *found, *self._size()]
 
     def _size(self) -> Iterator[Fault]:
         unit = migrations.day_size_unit(self.usual.band("rows") is not None)
@@ -131,6 +140,47 @@ class Examination:
                 f"{who} {'GAUC' if key == 'group_skill' else 'AUC'} {0.5 + health[key]:.3f}, where "
                 f"{0.5 + usual[key]:.3f} is usual, so the labels may be broken or shuffled"
             )
+
+    def _leaks(self, excused: set[str]) -> Iterator[Fault]:
+        """Names each column that alone predicts a label far better than it used to, once."""
+        named = set(excused)
+        for label, signals in self.signals.items() if self.limits.leak_rise < 1 else ():
+            for name in signals["columns"]:
+                if name not in named and (evidence := self._leak_evidence(label, name)):
+                    named.add(name)
+                    whose = "the label" if label == MAIN_LABEL else f"the label of {label}"
+                    yield Fault(f"{name} seems to leak {whose}: alone it {evidence}", (name,), LEAK)
+
+    def _leak_evidence(self, label: str, name: str) -> str | None:
+        """A weak leak in all rows shows in the AUC, and a plain one in a few rows in the R²."""
+        signals, rise = self.signals[label], self.limits.leak_rise
+        own, rows = signals["columns"][name], signals["rarer_class"]
+        auc, r2 = (self.usual.band("signals", label, "columns", name, key) for key in ("auc", "r2"))
+        usual_rows = self.usual.band("signals", label, "rarer_class")
+        error = (1 / rows + 1 / (usual_rows.low if usual_rows else rows)) ** 0.5
+
+        def exceeds(value: float, limit: float, errors: float = AUC_ERRORS) -> bool:
+            """The error of a share's arcsine depends only on the rows that it was measured on."""
+            angles = [2 * math.asin(min(1.0, share) ** 0.5) for share in (value, limit)]
+            return angles[0] - angles[1] > errors * error
+
+        if not (auc and r2):  # the column is new, or earlier days were checked by an older release
+            best = self._best_earlier_auc() if label == MAIN_LABEL else None
+            if best and own["auc"] >= GIVES_AWAY and exceeds(own["auc"], best + 1.5 * rise):
+                return f"scores AUC {own['auc']:.3f}, where all columns together scored {best:.3f}"
+            return None
+        if exceeds(own["auc"], auc.high + max(1.5 * rise, auc.spread)):
+            return f"scores AUC {own['auc']:.3f}, where {auc.high:.3f} is usual"
+        allowed = max(rise, r2.spread, min(r2.high, (1 - r2.high) / 2))
+        if exceeds(own["r2"], r2.high + allowed, R2_ERRORS):
+            return f"explains {own['r2']:.0%} of its variance, where {r2.high:.0%} is usual"
+        return None
+
+    def _best_earlier_auc(self) -> float | None:
+        """Returns the AUC of all columns together, by earlier days' counts or by the model."""
+        if (band := self.usual.band("skill")) is None:
+            return None
+        return 0.5 + max(0.0, band.high, self.health.get("model_record", 0.0))
 
     def _empty(self, name: str) -> Iterator[Fault]:
         missing = self.health["columns"][name]["missing"]

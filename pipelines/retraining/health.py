@@ -2,22 +2,26 @@
 
 from typing import TYPE_CHECKING
 
-from xdeepfm.configs.schema import Config
+from xdeepfm.configs.schema import Config, Data
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
 from xdeepfm.pipelines.artifacts.samples import Sample, write_samples
 from xdeepfm.pipelines.artifacts.versions import Day, Registry, Version
 from xdeepfm.pipelines.evaluation.comparison import Comparison
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.labels import check_binary
-from xdeepfm.pipelines.features.splits import REJECTED, FileSet
+from xdeepfm.pipelines.features.splits import REJECTED, FileSet, LabelledRows
+from xdeepfm.pipelines.io.readers.records import Records
 from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.retraining import scores
-from xdeepfm.pipelines.retraining.checks import Examination, Fault
+from xdeepfm.pipelines.retraining.checks import LEAK, Examination, Fault
+from xdeepfm.pipelines.retraining.leaks import MAIN_LABEL, Views, views_of
 from xdeepfm.pipelines.retraining.profile import WHOLE_ROWS, Profile, other_columns
 from xdeepfm.pipelines.retraining.usual import Reference, Usual
 
 if TYPE_CHECKING:
     from xdeepfm.pipelines.scoring.predictor import Predictor
+
+MOST_GROWTH = 1.5  # of the rows on which a leak is looked for, from the usual number
 
 
 def examine(
@@ -51,8 +55,14 @@ def examine(
     if version and scored.rows:
         _add_model(health, models[0], scored, version)
 
+    signals = profile.signals.measures()
     if not (faults := _unreadable(profile, config.data.max_rejected)):
-        faults = Examination(health, samples, references, usual, config.retrain.checks).faults()
+        comparable = _at_usual_size(profile, usual) or signals
+        limits = config.retrain.checks
+        faults = Examination(health, comparable, samples, references, usual, limits).faults()
+    # If a day with an empty column or broken labels is forced, the next must not seem to leak.
+    if not faults or any(fault.kind == LEAK for fault in faults):
+        health["signals"] = signals
     health["faulty_columns"] = {name: fault.kind for fault in faults for name in fault.columns}
     write_samples(registry.day_folder(files.name), samples)
     return Day(files.name, files.stamp(), health, [fault.text for fault in faults])
@@ -69,12 +79,36 @@ def _read(
     profile, scored = Profile(raw), Comparison(len(models), data.group is not None)
     for read, number in enumerate(scores.portion_order(raw), 1):
         for rows in raw.read(number):
-            profile.add(rows)
+            profile.add(rows, _joined_views(models[0], rows, raw.data) if models else {})
             if models and scored.rows < enough:
                 scores.add_scores(scored, models, rows, rows.split < REJECTED, raw.data)
         if profile.rows >= enough:
             return profile, scored, read / len(raw.portions)
     return profile, scored, 1.0
+
+
+def _joined_features(model: "Predictor") -> dict[str, str]:
+    """Returns the column of each of a model's features that reads a side table."""
+    joined = {name for names in model.bundle.lookups.joined.values() for name in names}
+    columns = {name: kind.raw_column(name) for name, kind in model.encoder.kinds.items()}
+    return {name: column for name, column in columns.items() if column and column in joined}
+
+
+def _joined_views(model: "Predictor", rows: LabelledRows, data: Data) -> Views:
+    if not (names := list(_joined_features(model))):
+        return {}
+    data = model.own_settings(data)
+    records = Records(dict(rows.records.columns), rows.records.lines, 0)  # with its own problems
+    parsed = model.encoder.parse(model.with_lookups(records, data, names), data, names)
+    return views_of(model.encoder, parsed)
+
+
+def _at_usual_size(profile: Profile, usual: Usual) -> Json | None:
+    """Measures an unusually large day on fewer rows, since an id predicts better from more."""
+    band = usual.band("signals", MAIN_LABEL, "rows")
+    if band is None or len(profile.signals) <= MOST_GROWTH * band.high:
+        return None
+    return profile.signals.measures(int(MOST_GROWTH * band.high))
 
 
 def _compare(health: Json, samples: dict[str, Sample], references: dict[str, Reference]) -> None:
@@ -100,10 +134,9 @@ def _add_model(health: Json, model: "Predictor", scored: Comparison, version: Ve
         health["model_skill"] = metrics["auc"] - 0.5
         health["model_skill_margin"] = interval[1] - metrics["auc"]
         health["model_record"] = version.gate["candidate"]["auc"] - 0.5
-    joined = {name for names in model.bundle.lookups.joined.values() for name in names}
-    for name, counts in model.counts.items():
-        if (column := model.encoder.kinds[name].raw_column(name)) in joined:
-            health["columns"].setdefault(column, {"missing": counts.missing / max(1, counts.rows)})
+    for name, column in _joined_features(model).items():
+        counts = model.counts[name]
+        health["columns"].setdefault(column, {"missing": counts.missing / max(1, counts.rows)})
 
 
 def _unreadable(profile: Profile, allowed: float) -> list[Fault]:
@@ -114,4 +147,5 @@ def _unreadable(profile: Profile, allowed: float) -> list[Fault]:
             f"allows a share of {allowed:g} (for example, {profile.first_problem})"
         )
         return [Fault(text if total else "it has no rows")]
-    return []
+    excess = profile.classes.excess(allowed)
+    return [Fault(excess)] if excess else []

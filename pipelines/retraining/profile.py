@@ -10,13 +10,14 @@ import pyarrow.compute as pc
 from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines.artifacts.samples import Sample
 from xdeepfm.pipelines.features import hashing
-from xdeepfm.pipelines.features.cells import Source, Text, single, to_text
+from xdeepfm.pipelines.features.cells import Source, Text, to_text
+from xdeepfm.pipelines.features.classes import ClassCounts
 from xdeepfm.pipelines.features.kinds.base import Parsed
-from xdeepfm.pipelines.features.numbers import to_numbers
-from xdeepfm.pipelines.features.spellings import in_plain_spelling
 from xdeepfm.pipelines.features.splits import REJECTED, LabelledRows, RawRows
+from xdeepfm.pipelines.features.values import Values
 from xdeepfm.pipelines.io.readers.records import Array, Problems
 from xdeepfm.pipelines.io.storage import Json
+from xdeepfm.pipelines.retraining.leaks import SignalSample, Views, view_of, views_of
 from xdeepfm.pipelines.retraining.skill import LabelSkill
 
 WHOLE_ROWS = ""  # among the samples, in place of a column's name
@@ -76,18 +77,21 @@ class Profile:
     def __init__(self, raw: RawRows) -> None:
         self.raw, self.data = raw, raw.data
         self.rows = self.unreadable = self.positives = 0
-        self.first_problem = ""
+        self.first_problem, self.classes = "", ClassCounts()
         self.negatives: Counter[str] = Counter()
         self.columns: dict[str, ColumnProfile] = {}
         self.whole_rows = Sample()
         self._skill = LabelSkill(is_grouped=raw.data.group is not None)
+        self.signals = SignalSample(raw.tasks)
 
-    def add(self, rows: LabelledRows) -> None:
+    def add(self, rows: LabelledRows, joined: Views) -> None:
+        """`joined` has the features that only a model's lookups can give."""
         readable, labels = rows.split != REJECTED, rows.columns["label"]
         self.rows += int(readable.sum())
         self.unreadable += int((~readable).sum())
         self.positives += int(labels[readable].sum())
         self.negatives.update(rows.negatives)
+        self.classes.add(ClassCounts.of(rows.records, self.data, self.raw.encoder.tasks))
         self.first_problem = self.first_problem or next(iter(rows.records.problems.values()), "")
 
         times, row_hashes, inputs = self._time_columns(), hashing.mix(labels), []
@@ -103,6 +107,7 @@ class Profile:
         self.whole_rows.add(row_hashes[readable], np.ones(readable.sum(), np.int64))
         groups = rows.columns.get("group", np.zeros(len(labels), np.int64))
         self._skill.add(inputs, labels[readable], groups[readable], row_hashes[readable])
+        self.signals.add(self._views(rows, features) | joined, rows.columns, readable)
 
     def samples(self) -> dict[str, Sample]:
         found = {name: each.sample for name, each in self.columns.items()}
@@ -117,6 +122,13 @@ class Profile:
             **self._skill.measures(),
             "columns": {name: each.measures(self.rows) for name, each in self.columns.items()},
         }
+
+    def _views(self, rows: LabelledRows, features: dict[str, Parsed]) -> Views:
+        """Returns what a model may learn from: the log's features, and the keys of lookups."""
+        views = views_of(self.raw.encoder, rows.parsed)
+        views = {key: cells for key, cells in views.items() if key[0] not in self.raw.added.names}
+        keys = sorted(features.keys() - {column for column, _ in views})
+        return views | {(column, ""): view_of(features[column]) for column in keys}
 
     def _time_columns(self) -> set[str]:
         """Each day has new values of these."""
@@ -137,7 +149,7 @@ class Profile:
         keys += [aggregate.by for aggregate in self.data.aggregates.values()]
         for column in (column for key in keys for column in key or []):
             if column not in found and column not in left_out:
-                found[column] = self._as_ids(rows, column)
+                found[column] = Parsed(self._values(rows, column).ids())
         return found
 
     def _other_cells(self, rows: LabelledRows, known: dict[str, Parsed]) -> dict[str, Parsed]:
@@ -147,16 +159,14 @@ class Profile:
         names = {*data.lookup_columns(), *self._time_columns(), data.group or data.label}
         for column in sorted(names - {data.label, *self.raw.added.names, *known}):
             if column in summed:
-                source = Source(column, data, Problems())
-                found[column] = Parsed(numbers=to_numbers(rows.records.columns[column], source))
+                found[column] = Parsed(numbers=self._values(rows, column).numbers())
             else:
-                found[column] = self._as_ids(rows, column)
+                found[column] = Parsed(self._values(rows, column).ids())
         return found
 
-    def _as_ids(self, rows: LabelledRows, column: str) -> Parsed:
-        cells, _ = single(rows.records.columns[column], Source(column, self.data, Problems()))
-        text = to_text(cells, column, self.data.missing)
-        return Parsed(in_plain_spelling(text, self.data.missing, self.data.decimal))
+    def _values(self, rows: LabelledRows, column: str) -> Values:
+        """Measuring a column rejects no row."""
+        return Values(rows.records.columns[column], Source(column, self.data, Problems()))
 
 
 def other_columns(data: Data) -> set[str]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from xdeepfm.pipelines.evaluation.comparison import Comparison
+from xdeepfm.pipelines.evaluation.label_signal import CodedColumn, held_out_effects
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.io.storage import Json
@@ -48,13 +49,11 @@ class LabelSkill:
             return {}
         rows: Array = np.concatenate(self._parts)
         labels, rate = rows["label"].astype(np.float64), rows["label"].mean()
+        variance = rate * (1 - rate) or 1.0
         logits = np.zeros(len(rows))
-        for half in (rows["half"], ~rows["half"]):
-            surprises = labels[~half] - rate
-            for values in rows["values"].T:
-                counts = np.bincount(values[~half], minlength=BUCKETS)
-                totals = np.bincount(values[~half], surprises, BUCKETS)
-                logits[half] += (totals / (counts * rate * (1 - rate) + PRIOR))[values[half]]
+        for values in rows["values"].T:
+            effects = held_out_effects(CodedColumn(values), labels, rows["half"], PRIOR / variance)
+            logits += effects / variance
 
         comparison = Comparison(1, self.is_grouped)
         comparison.add(logits[None], labels, 1, rows["group"])

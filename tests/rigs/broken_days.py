@@ -48,6 +48,17 @@ def faults(names: Columns) -> dict[str, tuple[Callable[[pa.Table], pa.Table], st
     def other_unit(day: pa.Table) -> pa.Table:
         return replaced(day, names.number, day[names.number].to_numpy() * 100)
 
+    def leaking(day: pa.Table) -> pa.Table:
+        """The positive rows get the largest numbers, so the column's values stay as they were."""
+        places = np.argsort(np.argsort(day[names.label].to_numpy(), kind="stable"))
+        return replaced(day, names.number, np.sort(day[names.number].to_numpy())[places])
+
+    def emptied_by_a_click(day: pa.Table) -> pa.Table:
+        is_emptied = (day[names.label].to_numpy() == 1) & (draw.random(len(day)) < 0.6)
+        return replaced(
+            day, names.key, pc.if_else(is_emptied, None, day[names.key].combine_chunks())
+        )
+
     def unreadable(day: pa.Table) -> pa.Table:
         text = day[names.needed].combine_chunks().cast(pa.string())
         return replaced(day, names.needed, pc.if_else(draw.random(len(day)) < 0.5, text, "#?"))
@@ -59,6 +70,8 @@ def faults(names: Columns) -> dict[str, tuple[Callable[[pa.Table], pa.Table], st
         "two columns swapped": (swapped, "seem to be swapped"),
         "ids in a new spelling": (respelt, f"values of {names.key} are unknown"),
         "a number in another unit": (other_unit, f"the numbers in {names.number} are"),
+        "a number leaks the label": (leaking, f"{names.number} seems to leak the label"),
+        "an empty cell leaks the label": (emptied_by_a_click, f"{names.key} seems to leak"),
         "half the rows lost": (lambda day: day[: len(day) // 2], "rows, where"),
         "half the rows unreadable": (unreadable, "rows cannot be read"),
         "every row twice": (lambda day: pa.concat_tables([day, day]), "there twice"),

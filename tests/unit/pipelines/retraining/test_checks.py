@@ -77,6 +77,97 @@ def test_a_broken_day_is_refused_by_name(fortnight, name, day):
     assert not fortnight.check(day)
 
 
+def with_hint(log, day, told, rows=None):
+    """`device` gives the label in this share of the rows, and is a coin toss in the others."""
+    table, draw = log.rows(day)[:rows], np.random.default_rng(day)
+    is_told, toss = draw.random(len(table)) < told, draw.integers(2, size=len(table))
+    return replaced(table, "device", np.where(is_told, table["clicked"].to_numpy(), toss))
+
+
+def test_a_leak_is_refused_until_it_is_accepted(tmp_path):
+    log = Log(tmp_path)
+    assert not log.check(0, with_hint(log, 0, 0))
+    for day in (1, 2):
+        refusal = log.check(day, with_hint(log, day, 0.6))
+        assert "device seems to leak the label: alone it scores AUC 0." in refusal
+    assert not log.check(2, with_hint(log, 2, 0.6), accept=True)
+    assert not log.check(3, with_hint(log, 3, 0.6))
+
+
+@pytest.mark.parametrize(("told", "rows"), [(0.95, None), (0.9, 150), (0, 150)])
+def test_a_column_that_stays_as_strong_is_no_leak(tmp_path, told, rows):
+    log = Log(tmp_path)
+    assert not any("leak" in log.check(day, with_hint(log, day, told, rows)) for day in range(4))
+
+
+def test_a_value_that_gives_away_some_positives_is_a_leak(tmp_path):
+    log = Log(tmp_path)
+    rows = log.rows(1)
+    is_marked = (rows["clicked"].to_numpy() == 1) & (np.arange(len(rows)) % 7 < 2)
+    tags = np.array(rows["tags"].to_pylist(), object) + np.where(is_marked, "|opened", "")
+    assert not log.check(0)
+    assert "tags seems to leak the label: alone it" in log.check(1, replaced(rows, "tags", tags))
+
+
+def test_an_id_that_predicts_better_on_a_larger_day_is_no_leak(tmp_path):
+    def rows(day, count):
+        users = np.random.default_rng(day).integers(4000, size=count)
+        table = replaced(click_log(count, part=day), "user", users)
+        return replaced(table, "clicked", users % 3 == 0)
+
+    log = Log(tmp_path)
+    assert not log.check(0, rows(0, 1500)) + log.check(1, rows(1, 15_000))
+
+
+def test_a_history_that_starts_to_hold_the_clicked_item(tmp_path):
+    def rows(day, is_late):
+        table, draw = log.rows(day), np.random.default_rng(day)
+        items = draw.integers(3000, size=len(table))
+        last = np.where(is_late & table["clicked"].to_numpy(), items, draw.permutation(items))
+        return replaced(replaced(table, "item", items), "tags", [[each] for each in last])
+
+    log = Log(tmp_path)
+    log.config.features["tags"].share = "item"
+    assert not log.check(0, rows(0, False)) and "tags seems to leak" in log.check(1, rows(1, True))
+
+
+@pytest.mark.parametrize("kind", ["binary", "regression"])
+def test_a_leak_of_a_tasks_label(tmp_path, kind):
+    def rows(day, leaks):
+        table, draw = log.rows(day), np.random.default_rng(day)
+        seconds = draw.lognormal(3, 0.8, len(table))
+        table = table.append_column("later", [seconds > 30 if kind == "binary" else seconds])
+        return replaced(table, "price", seconds if leaks else draw.permutation(seconds))
+
+    log = Log(tmp_path, tasks={"later": {"kind": kind, "given": "clicked"}})
+    assert not log.check(0, rows(0, False)) + log.check(1, rows(1, False))
+    assert "price seems to leak the label of tasks.later" in log.check(2, rows(2, True))
+
+
+@pytest.mark.parametrize(("told_before", "is_refused"), [(0, True), (1, False)])
+def test_a_leak_after_days_that_have_no_signals(tmp_path, told_before, is_refused):
+    log = Log(tmp_path)
+    assert not log.check(0, with_hint(log, 0, told_before))
+    registry = Registry(log.config.output)
+    day = registry.day(MONDAY)
+    del day.health["signals"]
+    registry.write_day(day)
+    assert ("device seems to leak" in log.check(1, with_hint(log, 1, 1))) == is_refused
+
+
+@pytest.mark.parametrize("label", ["clicked", "bought"])
+def test_the_limit_on_rejected_rows_holds_for_each_class(tmp_path, label):
+    log = Log(tmp_path, tasks={"bought": {}})
+    rows = log.rows(0)
+    rows = rows.append_column("bought", [np.arange(len(rows)) % 60 == 0])
+    positives = np.flatnonzero(rows[label].to_numpy())
+    prices = np.where(np.isin(np.arange(len(rows)), positives[:40]), "9.5 EUR", "9.5")
+    refusal = log.check(0, replaced(rows, "price", prices))
+    assert (
+        f"40 of the {len(positives):,} rows whose {label!r} is positive cannot be read" in refusal
+    )
+
+
 def test_two_columns_of_the_same_few_values_are_known_to_be_swapped(tmp_path):
     def rows(day, first, second):
         draw = np.random.default_rng(day)
