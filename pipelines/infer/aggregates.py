@@ -5,21 +5,22 @@ import numpy as np
 from xdeepfm.configs.schema import Aggregate, Data
 from xdeepfm.pipelines.features.cells import Text
 from xdeepfm.pipelines.infer.guess import Guess
+from xdeepfm.pipelines.infer.roles import share_moved
 from xdeepfm.pipelines.infer.times import DAY, HOUR
 from xdeepfm.pipelines.io.readers.records import Array, simplify
 
 LEAST_ROWS, LEAST_IDS, LEAST_ROWS_AN_ID = 2000, 30, 5
 BUSY_ROWS_AN_HOUR = 200
 LEAST_PERIODS = 20  # of `data.refresh`, that the log spans
+MOST_MOVED = 0.05  # half the share of rows at which preprocessing refuses a label's aggregate
 TURNOVER = 0.05  # the share of the newest rows' ids that are new, from which an age is proposed
 
 
 def propose_aggregates(guesses: dict[str, Guess], rows: float, data: Data) -> dict[str, str]:
     """Sets them in `data`, adds their features to `guesses`, and returns comments by key."""
-    time = data.split.column if data.split.by == "time" else None
-    if time is None or rows < LEAST_ROWS:
+    if data.time is None or rows < LEAST_ROWS:
         return {}
-    seconds = guesses[time].seconds
+    seconds = guesses[data.time].seconds
     assert seconds is not None
     turnovers = {
         name: _turnover(guess.ids, seconds)
@@ -29,17 +30,18 @@ def propose_aggregates(guesses: dict[str, Guess], rows: float, data: Data) -> di
     }
     if not turnovers or not (periods := _periods(seconds, rows)):
         return {}
-    data.time, data.time_format = time, data.split.format
     data.refresh, *windows = periods
 
     taken = set(
         map(simplify, [data.label, *guesses, *(n for g in guesses.values() for n in g.features)])
     )
+    # Training rows would see the labels of the old rows that are held out with their groups.
+    has_rates = share_moved(guesses, data) <= MOST_MOVED
     keys = sorted(turnovers, key=lambda name: -turnovers[name])[:2]
     for key, own_windows in zip(keys, (windows, windows[1:]), strict=False):
         proposed = {
             f"{key}_{kind}_{window}": Aggregate(kind, [key], window=window)
-            for kind in ("count", "rate")
+            for kind in (("count", "rate") if has_rates else ("count",))
             for window in own_windows
         }
         if turnovers[key] > TURNOVER:
@@ -50,7 +52,9 @@ def propose_aggregates(guesses: dict[str, Guess], rows: float, data: Data) -> di
                 guesses[name] = Guess({name: {"kind": "numeric"}})
     return {
         "refresh": "how often you will run `xdeepfm refresh` for the model in service",
-        "aggregates": "of earlier rows; set data.label_delay if labels arrive late",
+        "aggregates": "of earlier rows; set data.label_delay if labels arrive late"
+        if has_rates
+        else "of earlier rows; no label rates, since they would show held-out groups' labels",
     }
 
 

@@ -5,12 +5,11 @@ value has a rate of its own. Taking a code for a quantity loses nearly all that 
 column that shows signs of both is used as both.
 """
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
 
-from xdeepfm.pipelines.infer.guess import words_of
+from xdeepfm.pipelines.infer import names
 from xdeepfm.pipelines.io.readers.records import Array
 
 SIGNIFICANT = 3.0  # standard errors
@@ -20,10 +19,6 @@ FEW_VALUES = 8  # so few numbers are categories, whatever they mean
 # What looks like a quantity is also a code only if its single values explain this share of the
 # label's variance, and this share of what their order does.
 LEAST_EXPLAINED, WORTH_BOTH = 0.004, 0.25
-_QUANTITY_NAME = re.compile(
-    r"(^|[\W_])(price|cost|amount|age|count|cnt|num|total|sum|score|days|hours|seconds|minutes|ms"
-    r"|duration|length|size|views|clicks|balance|income|position|rank|float)($|[\W_])"
-)
 
 
 @dataclass(frozen=True)
@@ -46,12 +41,13 @@ def read_whole_numbers(name: str, numbers: Array, labels: Array) -> Reading:
     values, place, counts = np.unique(numbers[present], return_inverse=True, return_counts=True)
     usual = counts[place] < DOMINANT * len(place)
     trend, own = _effects(place[usual], labels[present][usual].astype(float))
-    is_named = bool(_QUANTITY_NAME.search(words_of(name)))
+    is_named = name in names.QUANTITIES
     shape = _shape(values, counts)
-    looks_like_quantity = is_named or shape in ("long tail", "smooth")
+    may_be_quantity = is_named or shape in ("long tail", "smooth")
+    looks_like_quantity = is_named or (may_be_quantity and _thins_out(numbers[present][usual]))
     is_short_scale = shape == "flat" and len(values) <= 100  # as ages or percentages are
     is_slight = own.explained < max(LEAST_EXPLAINED, WORTH_BOTH * trend.explained)
-    if is_slight and (looks_like_quantity or is_short_scale):
+    if is_slight and (may_be_quantity or is_short_scale):
         own = Effect()
 
     if own:
@@ -120,10 +116,32 @@ def _shape(values: Array, counts: Array) -> str:
     steps = (np.diff(counts) ** 2 / sums)[sums >= 10]  # by chance alone, chi-squared
     if len(steps) and (np.median(steps) > 3 or np.quantile(steps, 0.95, method="lower") > 15):
         return "ranks" if _likeness(counts) > 0.7 else "rough"
-    if _likeness(counts) < 0.4:
+    if _likeness(counts) < max(0.4, 2 / len(counts) ** 0.5):
         return "flat"
     has_no_gap = len(values) > max(50, 0.95 * np.ptp(values))
     return "ranks" if has_no_gap and counts[0] > 5 * np.median(counts) else "smooth"
+
+
+def _thins_out(numbers: Array) -> bool:
+    """Whether the numbers lie as a measurement's do: around one peak, and ever sparser above it.
+
+    This needs far fewer rows than a histogram does. Ids are spread evenly or in blocks, repeat
+    more than their neighbours explain, or are numbered from the commonest down.
+    """
+    values, counts = np.unique(numbers, return_counts=True)
+    if len(numbers) < 50 or len(values) <= FEW_VALUES:
+        return False
+    *inner, top = np.diff(np.quantile(numbers, np.arange(0.08, 1, 0.1)))
+    has_tail = top >= max(2 * np.median(inner), *inner[1:])
+
+    steps = np.diff(values)
+    equal_pairs = (counts * (counts - 1) / 2).sum()
+    expected = (counts[1:] * counts[:-1])[steps == steps.min()].sum() / 2
+    is_smooth = equal_pairs <= 1.3 * expected + 3 * expected**0.5 + 0.02 * len(numbers)
+
+    head = counts[:3].sum()
+    is_ranked = head >= max(6, 0.01 * len(numbers), 0.6 * np.sort(counts)[-3:].sum())
+    return bool(has_tail and is_smooth and not is_ranked)
 
 
 def _likeness(counts: Array) -> float:

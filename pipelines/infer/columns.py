@@ -10,16 +10,11 @@ from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines.features.cells import Text, is_list, to_text
 from xdeepfm.pipelines.features.numbers import to_numbers
 from xdeepfm.pipelines.features.spellings import in_plain_spelling
+from xdeepfm.pipelines.features.values import Values
+from xdeepfm.pipelines.infer import names
 from xdeepfm.pipelines.infer.codes import FEW_VALUES, read_whole_numbers
-from xdeepfm.pipelines.infer.guess import (
-    MAX_UNREADABLE,
-    Guess,
-    is_named_as_id,
-    left_out,
-    new_source,
-    share,
-)
-from xdeepfm.pipelines.infer.lists import guess_lists, guess_lists_in_text
+from xdeepfm.pipelines.infer.guess import MAX_UNREADABLE, Guess, left_out, new_source, share
+from xdeepfm.pipelines.infer.lists import guess_lists, guess_lists_in_text, holds_comma_lists
 from xdeepfm.pipelines.infer.times import guess_time
 from xdeepfm.pipelines.io.readers.conversion import without_extension
 from xdeepfm.pipelines.io.readers.records import Array
@@ -35,7 +30,7 @@ def find_decimal(columns: dict[str, pa.Array], data: Data) -> str | None:
     for name, column in columns.items():
         text = to_text(column, name)
         is_numeric = len(text.values) and share(text, r"^[^a-zA-Z|\[{]*\d[^a-zA-Z|]*$") > 0.9
-        if is_numeric and share(text, r"\d[,.]\d") > 0:
+        if is_numeric and share(text, r"\d[,.]\d") > 0 and not holds_comma_lists(name, text):
             failures = {}
             for mark in unreadable:
                 source = new_source(name, replace(data, decimal=mark))
@@ -80,7 +75,7 @@ def _guess_scalars(name: str, column: pa.Array, labels: Array, data: Data, sampl
     repeats = present - distinct
     is_unique = present >= 20 and repeats < 0.05 * present * min(1, 5 * sampled)
     is_numeric = len(known) > 0 and len(source.problems) <= MAX_UNREADABLE * present
-    if not is_numeric or share(text, "^(true|false)$") == 1:
+    if not is_numeric or share(text, "^(true|false)$") == 1 or holds_comma_lists(name, written):
         if guess := guess_lists_in_text(name, column, written, data):
             return guess
         guess = _row_id(text) if is_unique else Guess({name: {"kind": "categorical"}}, ids=text)
@@ -88,7 +83,7 @@ def _guess_scalars(name: str, column: pa.Array, labels: Array, data: Data, sampl
             guess.features
             and source.problems
             and len(known) > 0.8 * present
-            and not is_named_as_id(name)
+            and name not in names.IDS
         ):
             guess.notes.append(f"numbers, but for {next(iter(source.problems.values()))!r}")
         return guess
@@ -96,8 +91,13 @@ def _guess_scalars(name: str, column: pa.Array, labels: Array, data: Data, sampl
     kinds: tuple[str, ...] = ("numeric",)
     notes = []
     if (known == np.floor(known)).all():
-        is_code = is_named_as_id(name) or share(text, r"^0\d+$") > 0 or np.abs(known).max() > 1e14
+        is_code = name in names.IDS or share(text, r"^0\d+$") > 0 or np.abs(known).max() > 1e14
         counts_rows = (np.diff(known) > 0).all() or np.ptp(known) < len(known)
+        as_ids = new_source(name, data)
+        if is_code:
+            Values(column, as_ids).ids()
+        if len(as_ids.problems) > MAX_UNREADABLE * present:  # it cannot name a group either
+            return left_out(next(iter(as_ids.problems.values())).partition(": ")[2])
         if is_unique and (is_code or counts_rows):
             return _row_id(text)
         if is_code or (distinct <= FEW_VALUES and present > 200):

@@ -1,20 +1,18 @@
 """What is inferred about one column."""
 
-import re
 from dataclasses import dataclass, field
 
 import pyarrow.compute as pc
 
 from xdeepfm.configs.schema import Data
+from xdeepfm.pipelines.evaluation.label_signal import CodedColumn
 from xdeepfm.pipelines.features.cells import Source, Text, flags
+from xdeepfm.pipelines.features.classes import FEWEST_REJECTED
 from xdeepfm.pipelines.io.readers.records import Array, Problems
 from xdeepfm.pipelines.io.storage import Json
 
 MAX_UNREADABLE = 0.005  # the share of a column's cells that may fail to be read as its kind
-_ID_NAME = re.compile(
-    r"(^|[\W_])(id|uid|uuid|key|code|zip|zipcode|postcode|sku|index|token)$"
-    r"|^(user|item|ad|app|site|row|qid|unnamed: 0)$"
-)
+MAX_OF_A_CLASS = 0.05  # the same among the positive rows, and among the negative ones
 
 
 @dataclass
@@ -32,9 +30,29 @@ class Guess:
     def leave_out(self, reason: str) -> None:
         self.features, self.notes = {}, [reason]
 
+    def is_numeric(self) -> bool:
+        return any(feature["kind"] == "numeric" for feature in self.features.values())
+
+    def coded(self) -> list[CodedColumn]:
+        """Returns its single values, in each way in which its features read them."""
+        kinds, columns = {feature["kind"] for feature in self.features.values()}, []
+        if self.ids is not None and kinds != {"numeric"}:
+            columns.append(CodedColumn(self.ids.index + 1))
+        if self.numbers is not None and "numeric" in kinds:
+            columns.append(CodedColumn.of_numbers(self.numbers))
+        return columns
+
 
 def left_out(reason: str) -> Guess:
     return Guess(notes=[reason])
+
+
+def are_too_many(rejected: Array, labels: Array) -> bool:
+    """Whether a column would cost too many rows, in all or of one class."""
+    if rejected.mean() > MAX_UNREADABLE:
+        return True
+    classes = rejected[labels], rejected[~labels]
+    return any(own.sum() >= max(FEWEST_REJECTED, MAX_OF_A_CLASS * len(own)) for own in classes)
 
 
 def new_source(name: str, data: Data) -> Source:
@@ -45,12 +63,3 @@ def share(text: Text, pattern: str) -> float:
     """The share that match, of the cells that are not missing."""
     matching = flags(pc.match_substring_regex(text.values, pattern))
     return float(matching[text.index[text.index >= 0]].mean())
-
-
-def words_of(name: str) -> str:
-    """In lower case, with `userId` as `user_id`."""
-    return re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()
-
-
-def is_named_as_id(name: str) -> bool:
-    return bool(_ID_NAME.search(words_of(name)))

@@ -2,12 +2,14 @@
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import MAX_FIELDS, Data
+from xdeepfm.pipelines.features.classes import FEWEST_REJECTED
 from xdeepfm.pipelines.infer import trial
 from xdeepfm.pipelines.infer.aggregates import propose_aggregates
 from xdeepfm.pipelines.infer.columns import find_decimal, guess_column
 from xdeepfm.pipelines.infer.config_text import config_text
 from xdeepfm.pipelines.infer.label import choose_classes, read_labels
 from xdeepfm.pipelines.infer.outcomes import leave_out_outcomes
+from xdeepfm.pipelines.infer.ranker import leave_out_ranker_choices
 from xdeepfm.pipelines.infer.roles import assign_roles
 from xdeepfm.pipelines.infer.sample import draw_sample
 from xdeepfm.pipelines.infer.sizes import choose_sizes
@@ -34,8 +36,9 @@ def infer_config(
     }
     leave_out_outcomes(guesses, labels)
     comments = assign_roles(guesses, labels, data)
+    leave_out_ranker_choices(guesses, labels, data)
     sizes = choose_sizes(guesses, sample.rows, sampled)
-    unreadable = trial.try_features(guesses, sample, data)
+    unreadable = trial.try_features(guesses, sample, labels, data)
 
     left_out = [
         f"{name!r}: {'; '.join(guess.notes)}"
@@ -51,9 +54,15 @@ def infer_config(
     comments |= propose_aggregates(guesses, sample.rows, data)
 
     rejected = sample.rejected + 1 - labelled.mean() * (1 - unreadable.mean())
-    if trial.allow_rejects(rejected, data):
+    classes = (
+        own for own in (unreadable[labels], unreadable[~labels]) if own.sum() >= FEWEST_REJECTED
+    )
+    of_a_class = max((own.mean() for own in classes), default=0.0)
+    if trial.allow_rejects(max(rejected, of_a_class), data):
         cause = "have no label" if labelled.mean() < 1 - rejected / 2 else "cannot be read"
         comments["max_rejected"] = f"{rejected:.1%} of the sample's rows {cause}, and are left out"
+        if of_a_class > rejected:
+            comments["max_rejected"] += f"; they are {of_a_class:.1%} of one class"
     row_ids = [name for name, guess in guesses.items() if guess.is_row_id and name != "probability"]
     data.ids = row_ids[:1]
     comments |= {

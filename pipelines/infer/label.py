@@ -8,8 +8,9 @@ import pyarrow as pa
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines.features.cells import Source, single, to_text
+from xdeepfm.pipelines.features.classes import ClassCounts
 from xdeepfm.pipelines.features.labels import canonical, check_binary, to_labels
-from xdeepfm.pipelines.io.readers.records import Array, Problems
+from xdeepfm.pipelines.io.readers.records import Array, Problems, Records
 from xdeepfm.pipelines.io.readers.text_types import NOT_AVAILABLE
 
 
@@ -47,6 +48,9 @@ def read_labels(column: pa.Array, data: Data) -> tuple[Array, Array]:
     if labels.all() or not labels.any():
         values = _commonest(_value_counts(column, data.label)) or "nothing"
         raise UserError(f"The label {data.label!r} has one class in the sample: it holds {values}.")
+    records = Records({data.label: column}, np.arange(len(column)), len(column), source.problems)
+    if excess := ClassCounts.of(records, data, {}).excess(data.max_rejected):
+        raise UserError(f"{excess}. Add --positive VALUE or --threshold X.")
     return labels, readable
 
 

@@ -16,6 +16,7 @@ from xdeepfm.pipelines.features.numbers import to_numbers
 from xdeepfm.pipelines.features.printed import printed_lists
 from xdeepfm.pipelines.features.spellings import in_plain_spelling
 from xdeepfm.pipelines.features.vectors import to_vectors
+from xdeepfm.pipelines.infer import names
 from xdeepfm.pipelines.infer.guess import MAX_UNREADABLE, Guess, left_out, new_source, share
 from xdeepfm.pipelines.io.readers import FORMATS
 from xdeepfm.pipelines.io.readers.sparse import MAX_INDEX_COLUMNS, Sparse
@@ -26,6 +27,7 @@ from xdeepfm.pipelines.io.storage import Json
 # those that prose has too. Hive writes the first.
 _SEPARATORS = {"\x02": 1.1, "|": 0.7, ";": 0.3, ",": 0.3, "^": 0.3, " ": 0.1}
 _PADDING = ("0", "-1", "pad", "PAD", "<pad>", "<PAD>")
+_WHOLE = r"(0|[1-9]\d*)"
 LONG_BAG = 1000  # what is kept of a bag near the limit
 
 
@@ -61,14 +63,41 @@ def guess_lists_in_text(name: str, column: pa.Array, text: Text, data: Data) -> 
         if len(source.problems) > MAX_UNREADABLE * len(text.values):
             return left_out(next(iter(source.problems.values())).partition(": ")[2])
         return _bag(name, column, {}, data)
-    settings = _separators(text)
+    settings = {"separator": ","} if holds_comma_lists(name, text) else _separators(text)
     return None if settings is None else _bag(name, column, settings, data)
 
 
+def holds_comma_lists(name: str, text: Text) -> bool:
+    """Whether cells such as `20,43` are lists of ids, and not numbers with a comma in them."""
+    if not share(text, ",") or share(text, rf"^{_WHOLE}(, ?{_WHOLE})*$") < 1 - MAX_UNREADABLE:
+        return False  # some decimals and some thousands start with a 0, and no id does
+    if name in names.LISTS:
+        return True
+    if name in names.QUANTITIES:
+        return False
+    cells = [cell.split(",") for cell in text.values.to_pylist()]
+    if any(len(cell) > 2 and {len(item) for item in cell[1:]} != {3} for cell in cells):
+        return True
+    before = {cell[0] for cell in cells}
+    after = {item.strip() for cell in cells for item in cell[1:]}
+    if sum(len(item) > 1 for item in after) >= 50:  # five of so many decimals would start with 0
+        return True
+    # A list draws all its items from one stock, and does not repeat one.
+    are_alike = len(before & after) >= 0.6 * len(after) and len(after) >= 0.3 * len(before)
+    repeats = any(len(set(cell)) < len(cell) for cell in cells)
+    return are_alike and len(after) > 2 and not repeats
+
+
 def _separators(text: Text) -> Json | None:
-    """A list's items recur far more than the lists do."""
+    """A list's items recur far more than the lists do, or are cells by themselves too."""
     for separator, most_distinct in _SEPARATORS.items():
-        if share(text, re.escape(separator)) < 0.1:
+        if not (lists_share := share(text, re.escape(separator))):
+            continue
+        lists = text.values.filter(pc.match_substring(text.values, separator))
+        listed = pc.utf8_trim_whitespace(pc.split_pattern(lists, separator).flatten())
+        are_cells = flags(pc.is_in(listed, text.values)).mean() > 0.8
+        are_cells &= separator != " " and len(lists) > 2
+        if lists_share < 0.1 and not are_cells:
             continue
         settings = {"separator": separator}
         items = pc.utf8_trim_whitespace(pc.split_pattern(text.values, separator).flatten())
@@ -76,7 +105,7 @@ def _separators(text: Text) -> Json | None:
             if flags(pc.match_substring_regex(items, rf"^.+{mark}[-+]?[\d.]+$")).mean() > 0.9:
                 settings["weight_separator"] = mark
                 items = pc.replace_substring_regex(items, f"{mark}[^{mark}]*$", "")
-        if len(items.unique()) < most_distinct * len(items):
+        if are_cells or len(items.unique()) < most_distinct * len(items):
             return settings
     return None
 

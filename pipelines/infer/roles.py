@@ -1,6 +1,5 @@
 """Finds the column that says when each row happened, and the one that names its request."""
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,23 +7,12 @@ import numpy as np
 from xdeepfm.configs.schema import Data, Split
 from xdeepfm.pipelines.features.cells import Text
 from xdeepfm.pipelines.features.times import time_part
-from xdeepfm.pipelines.infer.guess import MAX_UNREADABLE, Guess, words_of
+from xdeepfm.pipelines.infer import names
+from xdeepfm.pipelines.infer.guess import Guess, are_too_many
 from xdeepfm.pipelines.infer.times import DAY, YEAR
 from xdeepfm.pipelines.io.readers.records import Array
 
-# The likeliest request first.
-_REQUEST_NAMES = [
-    re.compile(rf"(^|[\W_])({words})([\W_]?(id|uuid|key|token))?$")
-    for words in (
-        "request|req|impression|imp|slate|auction|display|page_?view|qid",
-        "(search|query|list)[\\W_]?id",
-        "session",
-    )
-]
-_LASTING_NAME = re.compile(
-    r"(^|[\W_])(user|uid|customer|member|device|item|product|movie|video|article|ad|song)([\W_]|$)"
-)
-_ATTRIBUTE_NAME = re.compile(r"birth|sign_?up|regist|releas|publish|upload|launch|expir|join|last_")
+_ATTRIBUTE_NAMES = names.Names("birth|sign up|regist|releas|publish|upload|launch|expir|join|last_")
 LEAST_GROUPS, LARGEST_GROUP = 20, 1000
 SAME_TIME = 2  # seconds
 
@@ -65,8 +53,8 @@ class Grouping:
 
 
 def assign_roles(guesses: dict[str, Guess], labels: Array, data: Data) -> dict[str, str]:
-    """Sets `data.split` and `data.group`, takes out the features that those rule out, and returns
-    comments by key."""
+    """Sets `data.time` and `data.group`, takes out the features that those rule out, and returns
+    comments by key. It sets `data.split` only where the default would leave a split unusable."""
     groupings = [
         grouping
         for name, guess in guesses.items()
@@ -74,54 +62,89 @@ def assign_roles(guesses: dict[str, Guess], labels: Array, data: Data) -> dict[s
         if guess.numbers is None or not np.nansum(guess.numbers % 1)
     ]
     comments = {}
-    times = _event_times(guesses, groupings)
+    times = _event_times(guesses, groupings, labels)
     seconds = guesses[times[0]].seconds if times else None
-    if seconds is not None and (split := _split_by(times[0], guesses[times[0]], labels)):
-        data.split = split
-        comments["split"] = "the newest rows validate and test"
-        if times[1:]:
-            comments["split"] += f"; close call: {times[1]!r} could be the time too"
-        _keep_recurring_parts(guesses[times[0]], split)
-
     requests = _requests(groupings, seconds, labels)
     for grouping, _ in requests:
         guesses[grouping.name].leave_out("it names a request or a session, which never comes again")
     if requests:
         grouping, evidence = requests[0]
         data.group = grouping.name
-        comments["group"] = f"{evidence}, so each stays in one split, and GAUC ranks within it"
+        comments["group"] = f"{evidence}, so GAUC ranks within each"
+    if seconds is None:
+        return comments
+
+    if split := _split_by(_group_times(guesses, data.group, seconds)[1], labels):
+        comments["split"] = "the log has few distinct times, and each split needs whole ones"
+    elif data.group and (split := _split_by(seconds, labels)):
+        split.whole_groups = False
+        comments["split"] = "the groups last too long to be held out whole"
+    else:
+        return comments
+    data.time, data.time_format, data.split = times[0], guesses[times[0]].time_format, split
+    comments["time"] = "the newest rows validate and test"
+    if times[1:]:
+        comments["time"] += f"; close call: {times[1]!r} could be the time too"
+    _keep_recurring_parts(guesses[times[0]], split)
     return comments
 
 
-def _event_times(guesses: dict[str, Guess], groupings: list[Grouping]) -> list[str]:
+def share_moved(guesses: dict[str, Guess], data: Data) -> float:
+    """Returns the share of rows in groups that start in one split and go whole to a later one."""
+    seconds = guesses[data.time].seconds if data.time else None
+    if seconds is None or not data.effective_split.whole_groups:
+        return 0.0
+    first, last = _group_times(guesses, data.group, seconds)
+    shares = [1 - data.split.valid - data.split.test, 1 - data.split.test]
+    cuts = np.nanquantile(last, shares, method="higher")
+    return float(
+        (np.searchsorted(cuts, first, "right") != np.searchsorted(cuts, last, "right")).mean()
+    )
+
+
+def _group_times(
+    guesses: dict[str, Guess], group: str | None, seconds: Array
+) -> tuple[Array, Array]:
+    """Returns, for each row, the first and the last time of its group."""
+    if group is None or (ids := guesses[group].ids) is None:
+        return seconds, seconds
+    first, last = np.full((2, len(ids.values) + 1), np.nan)
+    np.fmin.at(first, ids.index, seconds)
+    np.fmax.at(last, ids.index, seconds)
+    is_alone = ids.index < 0
+    return np.where(is_alone, seconds, first[ids.index]), np.where(
+        is_alone, seconds, last[ids.index]
+    )
+
+
+def _event_times(guesses: dict[str, Guess], groupings: list[Grouping], labels: Array) -> list[str]:
     """The likeliest first. A film's release or a user's birth is no such time."""
-    lasting = [each for each in groupings if _LASTING_NAME.search(words_of(each.name))]
+    lasting = [each for each in groupings if each.name in names.LASTING]
     scattered = [
-        each for each in groupings if not each.is_in_runs() and _name_rank(each.name) is None
+        each
+        for each in groupings
+        if not each.is_in_runs() and names.request_rank(each.name) is None
     ]
     found = {}
     for name, guess in guesses.items():
         seconds = guess.seconds
-        if seconds is None or np.isnan(seconds).mean() > MAX_UNREADABLE:
+        if seconds is None or are_too_many(np.isnan(seconds), labels):
             continue
         known = seconds[~np.isnan(seconds)]
         owners = lasting if (known % DAY).any() else lasting + scattered
-        is_attribute = _ATTRIBUTE_NAME.search(words_of(name)) or any(
-            o.fixes(seconds) for o in owners
-        )
+        is_attribute = name in _ATTRIBUTE_NAMES or any(o.fixes(seconds) for o in owners)
         if not is_attribute and np.ptp(known) < 25 * YEAR:
             found[name] = len(np.unique(known)), np.median(known)
     return sorted(found, key=found.__getitem__, reverse=True)
 
 
-def _split_by(name: str, guess: Guess, labels: Array) -> Split | None:
+def _split_by(seconds: Array, labels: Array) -> Split | None:
     """Rows of one time stay together, so a few long times get a whole one for each split."""
-    assert guess.seconds is not None
-    known = ~np.isnan(guess.seconds)
-    _, place, counts = np.unique(guess.seconds[known], return_inverse=True, return_counts=True)
+    known = ~np.isnan(seconds)
+    _, place, counts = np.unique(seconds[known], return_inverse=True, return_counts=True)
     if len(counts) < 3:
         return None
-    split, shares = Split("time", name, format=guess.time_format), counts / counts.sum()
+    split, shares = Split(), counts / counts.sum()
     ends = np.cumsum(shares)
     if shares[ends > 0.8].max() > 0.03:
         test = min(max(2, int(np.searchsorted(ends, 0.9, "right"))), len(counts) - 1)
@@ -152,11 +175,6 @@ def _keep_recurring_parts(guess: Guess, split: Split) -> None:
         guess.notes = ["it is the time to split by, and spans too little for its parts to recur"]
 
 
-def _name_rank(name: str) -> int | None:
-    words = words_of(name)
-    return next((at for at, names in enumerate(_REQUEST_NAMES) if names.search(words)), None)
-
-
 def _requests(
     groupings: list[Grouping], seconds: Array | None, labels: Array
 ) -> list[tuple[Grouping, str]]:
@@ -165,11 +183,11 @@ def _requests(
     has_clock = seconds is not None and bool(np.nansum(seconds % DAY))
     found = []
     for each in groupings:
-        rank = _name_rank(each.name)
+        rank = names.request_rank(each.name)
         shares_time = seconds is not None and each.fixes(seconds)
         if rank is not None:
             found.append((rank, each, "it names each request"))
-        elif _LASTING_NAME.search(words_of(each.name)):
+        elif each.name in names.LASTING:
             continue
         elif shares_time and has_clock and (each.is_in_runs() or each.sizes.mean() < 30):
             found.append((2, each, "close call: its rows share a time, as a request's do"))

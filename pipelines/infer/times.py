@@ -1,26 +1,17 @@
 """Which columns hold times, and which parts of them are features."""
 
-import re
-
 import numpy as np
 import pyarrow as pa
 
 from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines.features.cells import Text
 from xdeepfm.pipelines.features.times import time_part, to_times
-from xdeepfm.pipelines.infer.guess import (
-    MAX_UNREADABLE,
-    Guess,
-    is_named_as_id,
-    left_out,
-    new_source,
-    share,
-    words_of,
-)
+from xdeepfm.pipelines.infer import names
+from xdeepfm.pipelines.infer.guess import MAX_UNREADABLE, Guess, left_out, new_source, share
 from xdeepfm.pipelines.io.readers.records import Array
 
 HOUR, DAY, YEAR = 3600, 86400, 365 * 86400
-_TIME_NAME = re.compile(r"time|date|hour|(^|_)(ts|at|dt|day)$")
+_TIME_NAMES = names.Names("time|date|hour|(^|_)(ts|at|dt|day)$")
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
 _DATES = [
     *("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y"),
@@ -42,8 +33,8 @@ def guess_time(name: str, column: pa.Array, text: Text, data: Data) -> Guess | N
             return None  # a quick way to fail
         return _read_times(column, name, data, format, MAX_UNREADABLE)
 
-    if looks_numeric and not _TIME_NAME.search(words_of(name)):
-        seconds = None if is_named_as_id(name) or len(text.values) < 20 else read(None)
+    if looks_numeric and name not in _TIME_NAMES:
+        seconds = None if name in names.IDS or len(text.values) < 20 else read(None)
         if seconds is None or not _are_like_a_log(seconds):
             return None
         guess = _time_features(name, seconds, None)
@@ -62,7 +53,7 @@ def guess_time(name: str, column: pa.Array, text: Text, data: Data) -> Guess | N
         choices = " or ".join(map(repr, fitting))
         return left_out(
             f"a time whose format could be {choices}: add it as {{kind: time, format: ...}}, and "
-            "split by it if it says when each row happened"
+            "as data.time with data.time_format if it says when each row happened"
         )
     format, seconds = fitting.popitem()
     return _time_features(name, seconds, format)

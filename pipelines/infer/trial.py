@@ -11,7 +11,7 @@ from xdeepfm.configs.schema import Data, Feature
 from xdeepfm.pipelines.features.cells import is_list, to_lists
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.splits import TEST, TRAIN, VALID, FileSet, RawRows, is_staged
-from xdeepfm.pipelines.infer.guess import MAX_UNREADABLE, Guess
+from xdeepfm.pipelines.infer.guess import Guess, are_too_many
 from xdeepfm.pipelines.infer.sample import Sample
 from xdeepfm.pipelines.io import readers
 from xdeepfm.pipelines.io.readers.records import Array, Records
@@ -20,10 +20,10 @@ FEW_ROWS = 2000  # so few may leave a split empty, or the training rows with one
 SEEDS = 20
 
 
-def try_features(guesses: dict[str, Guess], sample: Sample, data: Data) -> Array:
+def try_features(guesses: dict[str, Guess], sample: Sample, labels: Array, data: Data) -> Array:
     """Leaves out those that cannot be read. Returns the rows that the others reject."""
-    count = len(sample.columns[data.label])
-    rejected = np.zeros(count, bool)
+    count, seconds = len(labels), guesses[data.time].seconds if data.time else None
+    rejected = np.zeros(count, bool) if seconds is None else np.isnan(seconds)
     for name, guess in guesses.items():
         encoder = Encoder({key: _feature(options) for key, options in guess.features.items()})
         if indexes := encoder.columns().keys() - sample.columns.keys():  # of a libffm field
@@ -37,13 +37,16 @@ def try_features(guesses: dict[str, Guess], sample: Sample, data: Data) -> Array
         except UserError as error:
             guess.leave_out(str(error).rstrip("."))
             continue
-        if len(records.problems) > MAX_UNREADABLE * count:
+        if are_too_many(unreadable := ~records.readable(), labels):
             reason = next(iter(records.problems.values())).removeprefix(f"column {name!r}: ")
-            guess.leave_out(f"{len(records.problems) / count:.1%} of it cannot be read: {reason!r}")
+            guess.leave_out(
+                f"it cannot be read in {unreadable[labels].mean():.1%} of the positive rows and "
+                f"{unreadable[~labels].mean():.1%} of the negative ones: {reason!r}"
+            )
         elif not all(cells.present() for cells in parsed.values()):
             guess.leave_out("it is empty")
         else:
-            rejected |= ~records.readable()
+            rejected |= unreadable
     return rejected
 
 

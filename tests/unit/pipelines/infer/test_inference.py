@@ -161,13 +161,89 @@ def test_the_time_the_request_and_other_outcomes(tmp_path, names):
     frame["z"] = (frame.index % 50).where((frame.label == 1) & (frame.index % 3 == 0))
     frame["w"] = [[b] if label else [999] for b, label in zip(frame.b, frame.label, strict=True)]
     config, text = from_frame(frame, tmp_path)
-    assert (config.data.split.by, config.data.split.column, config.data.group) == ("time", *names)
+    assert (config.data.time, config.data.group) == names and "split:" not in text
     of_times = {f"{time}_hour", f"{time}_weekday", "born_weekday"}
     assert set(config.features) == {*"abcd", *of_times, *config.data.aggregates}
     assert {tuple(each.by) for each in config.data.aggregates.values()} == {("a",), ("b",)}
     assert text.count("another outcome") == 3 and "it lists the row's 'b'" in text
     given = load_config(tmp_path / "my.yaml", ["data.valid=v.csv", "data.test=t.csv"])
-    assert given.data.split.column is None
+    assert given.data.split_column is None
+
+
+IDS_OF_FEW_ROWS = {
+    "even": lambda draw, rows: draw.integers(1, 900, rows),
+    "a dozen": lambda draw, rows: draw.choice(12, rows, p=draw.dirichlet([3] * 12)),
+    "ranked": lambda draw, rows: draw.zipf(1.3, rows) % 5000,
+    "scattered": lambda draw, rows: draw.choice(draw.lognormal(9, 1.5, 40).astype(int), rows),
+    "in blocks": lambda draw, rows: draw.integers(200, size=rows) + draw.choice([1000, 9000], rows),
+}
+
+
+@pytest.mark.parametrize("rows", [120, 400])
+@pytest.mark.parametrize("seed", range(3))
+def test_whole_numbers_of_few_rows_are_ids_without_evidence_of_a_quantity(tmp_path, rows, seed):
+    draw = np.random.default_rng(seed)
+    ids = {name: values(draw, rows) for name, values in IDS_OF_FEW_ROWS.items()}
+    ids |= {name: draw.lognormal(4, 0.5, rows).astype(int) for name in ("customer", "BRAND")}
+    label = draw.random(rows) < 0.4
+    quantities = {
+        "skewed": draw.lognormal(6, 1, rows).astype(int),
+        "Unit Price": draw.integers(1, 900, rows),
+    }
+    config, _ = from_frame(pd.DataFrame({"label": label} | ids | quantities), tmp_path)
+    expected = dict.fromkeys(ids, "categorical") | dict.fromkeys(quantities, "numeric")
+    assert kinds_of(config) == expected
+
+
+def test_sessions_that_last_stay_whole_and_get_no_label_rates(tmp_path):
+    frame = log()
+    frame["shown_at"] = 1_700_000_000 + 400 * frame.index
+    frame["session_id"] = np.random.default_rng(1).integers(1500, size=len(frame))
+    config, text = from_frame(frame, tmp_path)
+    assert (config.data.time, config.data.group) == ("shown_at", "session_id")
+    assert "split:" not in text
+    assert {each.kind for each in config.data.aggregates.values()} == {"count"}
+
+
+def test_a_column_that_would_cost_many_of_the_clicks_is_left_out(tmp_path):
+    frame = log().assign(label=lambda rows: rows.label * (rows.index % 30 == 0))
+    frame["c"] = frame.c.astype(str).mask(frame.label.eq(1) & (frame.index < 1000), "9.5 EUR")
+    config, text = from_frame(frame, tmp_path)
+    assert "c" not in config.features and config.data.max_rejected == 0.01
+    assert "of the positive rows and 0.0% of the negative ones" in text
+
+
+@pytest.mark.parametrize("mark", [",", "|"])
+@pytest.mark.parametrize("lengths", [[2], [1, 2], [1] * 20 + [2], [1, 2, 3]])
+def test_lists_of_numbers_get_their_separator(tmp_path, mark, lengths):
+    frame, draw = log(600), np.random.default_rng(0)
+    lists = [1 + draw.choice(45, draw.choice(lengths), replace=False) for _ in frame.index]
+    frame["e"] = [mark.join(map(str, items)) for items in lists]
+    frame["f"] = draw.random(len(frame)).round(2)
+    config, _ = from_frame(frame, tmp_path)
+    assert (config.features["e"].kind, config.features["e"].separator) == ("multi", mark)
+    assert config.data.decimal is None and config.features["f"].kind == "numeric"
+
+
+def test_a_short_weighted_list_gets_both_separators(tmp_path):
+    cells = [("a:1", "b:2", "c:1", "a:1;b:2", "b:2;c:1", "a:1;c:1")[n % 6] for n in range(600)]
+    feature = from_frame(log(600).assign(e=cells), tmp_path)[0].features["e"]
+    assert (feature.separator, feature.weight_separator) == (";", ":")
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        lambda n: f"{n % 89},{n % 97:02}",
+        lambda n: f"{n % 10},{n // 10 % 10}",
+        lambda n: f"{n % 60},{(99, 50, 95)[n % 7 % 3]}",
+        lambda n: ("1", "1,5", "2", "2,5", "3", "4,5", "5")[n % 7],
+    ],
+)
+def test_decimal_commas_are_no_lists(tmp_path, cell):
+    frame = log(600).drop(columns="c").assign(e=list(map(cell, range(600))))
+    config, _ = from_frame(frame, tmp_path)
+    assert (config.data.decimal, config.features["e"].kind) == (",", "numeric")
 
 
 def test_a_log_sorted_by_user_has_no_request(tmp_path):
@@ -215,6 +291,14 @@ def test_a_separator_that_must_be_named(tmp_path, capfd):
 AWKWARD = {
     "few rows": lambda frame: frame[:14],
     "four days": lambda frame: frame.assign(day=[f"2024-03-0{1 + n % 4}" for n in frame.index]),
+    "a request on many days": lambda frame: frame.assign(
+        day=[f"2024-03-0{1 + n % 4}" for n in frame.index], query_id=frame.index // 20
+    ),
+    "a few unreadable positives": lambda frame: frame.assign(
+        c=frame.c.astype(str).mask(frame.label.cumsum().le(3) & frame.label.eq(1), "9.5 EUR")
+    ),
+    "rounded requests": lambda frame: frame.assign(request_id=2.0**60 + frame.index // 4 * 1e6),
+    "lists with commas": lambda frame: frame.assign(tag=[f"{a % 9},{9 + a % 7}" for a in frame.a]),
     "unlabelled rows": lambda frame: frame.assign(label=frame.label.where(frame.index % 9 > 0)),
     "types": lambda frame: frame.assign(
         lists=[[[1], [2]]] * len(frame),
@@ -232,4 +316,4 @@ def test_its_config_is_never_refused(tmp_path, case):
     config, _ = inferred(tmp_path / "a.parquet")
     config.output = str(tmp_path / "run")
     assert len(xdeepfm.preprocess(config).splits) == 3
-    assert (config.data.split.by == "time") == (case == "four days")
+    assert (config.data.effective_split.by == "time") == ("days" in case)
