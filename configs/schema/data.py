@@ -78,7 +78,10 @@ class Data:
     )
     missing: list[str] = option([], "Values that mean missing, besides the empty one.")
     max_rejected: float = option(
-        0.01, "The job fails if a larger share of a split's rows cannot be read.", least=0, most=1
+        0.01,
+        "The job fails if a larger share of a split's rows, or of a class's, cannot be read.",
+        least=0,
+        most=1,
     )
     keep_negatives: float = option(
         1.0,
@@ -93,7 +96,7 @@ class Data:
         least=100,
     )
     time: str | None = option(None, "The column that says when each row happened.")
-    time_format: str | None = option(None, "Its `strptime` format, `unix` or `excel`, if needed.")
+    time_format: str | None = option(None, "Its format, if needed. See `features.NAME.format`.")
     refresh: str | None = option(
         None, "How often serving's lookups are brought up to date. Null is `1h` for aggregates."
     )
@@ -162,7 +165,9 @@ class Feature:
     )
     share: str | None = option(None, "Use this other feature's vocabulary and embedding table.")
     vectors: str | None = option(None, "A file of pretrained embeddings.")
-    separator: str = option("|", "Between the values in a text cell.")
+    separator: str = option(
+        "|", "Between the values in a text cell. If no training cell has `|`, it is detected."
+    )
     weight_separator: str | None = option(None, "Between a value and its weight, as in `a:0.5`.")
     pooling: str = option("sum", "How the values' vectors combine.", choices=("sum", "mean"))
     max_length: int | None = option(
@@ -180,9 +185,16 @@ class Feature:
     )
     part: str = option("hour", "The part of the time that is used.", choices=TIME_PARTS)
     format: str | None = option(
-        None, "A `strptime` format, `unix` or `excel`, if the time is ambiguous."
+        None,
+        "For an ambiguous time: a `strptime` format, `excel`, `unix`, or with its unit `unix_s`, "
+        "`unix_ms`, `unix_us` or `unix_ns`.",
     )
     of: list[str] | None = option(None, "The features that are crossed.")
+    legacy: bool = option(
+        False,
+        "Reads cells as releases up to c87a59b did. It is set for the features of what they "
+        "stored, so that those keep their scores.",
+    )
 
 
 @dataclass

@@ -18,6 +18,7 @@ from xdeepfm.pipelines.io.readers.records import Array, Problems
 # far more. So for a request's few cells, Python first checks whether there is anything to do.
 FEW = 32
 _ONLY_CELL = np.broadcast_to(np.int32(0), 1)  # the index of one cell that has a value
+_ENTRY_FORMATS, _ENTRY_COLUMN = ("libffm", "libsvm"), re.compile(r"[0-9]+|index_.+")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,12 @@ class Source:
     data: Data
     problems: Problems
     rows: Array | None = None  # the row of each cell, if cells are the entries of lists
+    legacy: bool = False  # see `Feature.legacy`
+
+    @property
+    def holds_entries(self) -> bool:
+        """Whether a cell may be libsvm's or libffm's `index:value`, which is one value."""
+        return self.data.format in _ENTRY_FORMATS or bool(_ENTRY_COLUMN.fullmatch(self.name))
 
     def reject(self, cells: Array, reason: str | Callable[[int], str]) -> None:
         for cell in cells.nonzero()[0].tolist():
@@ -66,7 +73,7 @@ class Text:
         return padded[self.index]
 
     def at(self, cell: int) -> str:
-        return self.values[self.index[cell]].as_py()[:60]
+        return excerpt(self.values[self.index[cell]].as_py())
 
 
 @dataclass
@@ -81,6 +88,14 @@ class Lists:
 
     def rows(self) -> Array:
         return np.arange(len(self.lengths)).repeat(self.lengths)
+
+
+def excerpt(cell: str) -> str:
+    """Returns what a rejected row's reason may quote of a cell. The report shows reasons.
+
+    Two stray quotes in a CSV file make one cell of all the cells and lines between them.
+    """
+    return "(several lines)" if "\n" in cell.strip() else cell[:60]
 
 
 def flags(array: pa.Array) -> Array:
@@ -202,10 +217,20 @@ def to_lists(column: pa.Array) -> Lists:
 
 
 def single(column: pa.Array, source: Source) -> tuple[pa.Array, pa.Array | None]:
-    """One value a row, and its weight if the column has weights."""
+    """Returns one value a row and, if the column has weights, that of each value that has one."""
     if not is_list(column):
         return column, None
     lists = to_lists(column)
-    source.reject(lists.lengths > 1, "several values where one is expected. Use `kind: multi`")
     first = pa.array(np.cumsum(lists.lengths) - lists.lengths, mask=lists.lengths == 0)
-    return lists.items.take(first), None if lists.weights is None else lists.weights.take(first)
+    weights = None
+    if lists.weights is not None:
+        text, _ = text_and_lists(column)
+        is_text = np.zeros(len(column), bool) if text is None else flags(text.is_valid())
+        weights = lists.weights.take(pc.if_else(is_text, None, first))
+        if not (source.holds_entries or source.legacy):
+            reason = (
+                f"an object where one value is expected. Its keys are read as {source.name}.KEY"
+            )
+            source.reject((lists.lengths > 0) & ~is_text, reason)
+    source.reject(lists.lengths > 1, "several values where one is expected. Use `kind: multi`")
+    return lists.items.take(first), weights

@@ -21,8 +21,9 @@ from xdeepfm.pipelines.io.readers.objects import from_values
 from xdeepfm.pipelines.io.readers.records import Array, Records
 
 # Raise this with any change to what raw files become: in a reader, a parser, a kind or the split.
-# Datasets record it, and one of another version is out of date.
-ENCODING_VERSION = 2
+# Datasets record it, and one of another version is out of date. Where a change would alter a stored
+# model's scores, `Feature.legacy` keeps the earlier reading.
+ENCODING_VERSION = 3
 Names = Sequence[str] | None  # of some features, or all
 
 
@@ -45,7 +46,7 @@ class Encoder:
         return Encoder(settled_features(self.features, options), self.tasks)
 
     def check(self, label: str) -> None:
-        keys = {field.name for field in dataclasses.fields(Feature)} - {"kind"}
+        keys = {field.name for field in dataclasses.fields(Feature)} - {"kind", "legacy"}
         labels = label_columns(self.tasks)
         for name, kind in self.kinds.items():
             feature, key = self.features[name], f"features.{name}"
@@ -99,7 +100,7 @@ class Encoder:
         """
         parsed = {}
         for name, column in self._raw_columns(names).items():
-            source = Source(column, data, records.problems)
+            source = Source(column, data, records.problems, None, name in self._legacy)
             # A log's mark for a missing value, such as 0, is no such thing in a count of ours.
             usual = [] if column in data.aggregates else data.missing
             if (missing := [*usual, *self.features[name].missing]) != data.missing:
@@ -161,6 +162,10 @@ class Encoder:
     @functools.cached_property
     def _id_finder(self) -> IdFinder:
         return IdFinder(self.kinds)
+
+    @functools.cached_property
+    def _legacy(self) -> frozenset[str]:
+        return frozenset(name for name, kind in self.kinds.items() if kind.is_legacy(name))
 
     @functools.cached_property
     def _all_raw_columns(self) -> dict[str, str]:

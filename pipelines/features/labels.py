@@ -9,7 +9,8 @@ import pyarrow as pa
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines.features.cells import Source, Text, single, to_text
-from xdeepfm.pipelines.features.numbers import to_numbers
+from xdeepfm.pipelines.features.floats import narrowed_number
+from xdeepfm.pipelines.features.values import Values
 from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.io.readers.text_types import NOT_AVAILABLE
 
@@ -28,23 +29,24 @@ def canonical(label: str) -> str:
 
 def to_labels(column: pa.Array, source: Source) -> tuple[Array, Counter[str]]:
     """Whether each row is positive, and how often each value was taken as negative."""
-    labels, negatives = _binary(column, source, "data", also_missing=())
-    source.reject(np.isnan(labels), "the label is missing")
+    labels, negatives = to_optional_labels(column, source, "data")
+    reason = "the label is missing"
+    if marks := [mark for mark in source.data.missing if canonical(mark) == "-1"]:
+        reason += f". If {marks[0]!r} in data.missing is a class here, list it in data.negative"
+    source.reject(np.isnan(labels), reason)
     return labels == 1, negatives
 
 
 def to_optional_labels(column: pa.Array, source: Source, key: str) -> tuple[Array, Counter[str]]:
-    """As `to_labels`, with NaN for a missing one. `key` is the section that says how to read it."""
-    return _binary(column, source, key, also_missing=(*NOT_AVAILABLE, *source.data.missing))
+    """As `to_labels`, with NaN for a missing one. `key` is the section that says how to read it.
 
-
-def _binary(
-    column: pa.Array, source: Source, key: str, also_missing: tuple[str, ...]
-) -> tuple[Array, Counter[str]]:
+    A value that the config lists as a class is that class. Any other in `data.missing` is missing,
+    but for 0 and 1 as the usual classes: a log that marks missing cells with 0 still has labels.
+    """
     data = source.data
     if data.threshold is not None:
-        numbers = to_numbers(column, source)
-        return np.where(np.isnan(numbers), np.nan, numbers >= data.threshold), Counter()
+        numbers, threshold = Values(column, source).numbers(), narrowed_number(data.threshold + 0.0)
+        return np.where(np.isnan(numbers), np.nan, numbers >= threshold), Counter()
     text = to_text(single(column, source)[0], source.name)
     values = np.array([canonical(value) for value in text.values.to_pylist()], object)
 
@@ -52,21 +54,17 @@ def _binary(
         known = set(map(canonical, spellings))
         return np.array([value in known for value in values], bool)
 
-    positive = among(data.positive or _POSITIVE)
+    classes = [*(data.positive or ["1"]), *(data.negative or ([] if data.positive else ["0"]))]
+    missing = among([*NOT_AVAILABLE, *data.missing]) & ~among(classes)
+    positive = among(data.positive or _POSITIVE) & ~missing
     if data.negative:
         negative = among(data.negative)
         positive &= ~negative
     else:
-        negative = (
-            ~positive & ~among([*NOT_AVAILABLE, *data.missing])
-            if data.positive
-            else among(_NEGATIVE)
-        )
+        negative = (~positive if data.positive else among(_NEGATIVE)) & ~missing
     known = positive | negative
     advice = f"is not a binary label. Set {key}.positive and {key}.negative, or {key}.threshold"
-    source.reject(
-        text.spread(~known & ~among(also_missing), False), lambda row: f"{text.at(row)!r} {advice}"
-    )
+    source.reject(text.spread(~known & ~missing, False), lambda row: f"{text.at(row)!r} {advice}")
     return text.spread(np.where(known, positive, np.nan), np.nan), _count(text, values, negative)
 
 
@@ -80,7 +78,8 @@ def _count(text: Text, values: Array, chosen: Array) -> Counter[str]:
 
 def check_binary(negatives: Counter[str], data: Data, key: str = "data") -> None:
     """Refuses a label with several other classes, unless the config says that all are negative."""
-    spellings_of_no = {"0", "-1"} if not data.positive else set(negatives)
+    zero_may_be_missing = "0" in negatives and "0" in map(canonical, data.missing)
+    spellings_of_no = set(negatives) if data.positive or zero_may_be_missing else {"0", "-1"}
     if data.negative or len(spellings_of_no & set(negatives)) < 2:
         return
     listed = ", ".join(
@@ -93,7 +92,7 @@ def check_binary(negatives: Counter[str], data: Data, key: str = "data") -> None
 
 
 def to_weights(column: pa.Array, source: Source) -> Array:
-    weights = to_numbers(column, source)
+    weights = Values(column, source).numbers()
     usable = (weights >= 0) & (weights <= 1e12)
     source.reject(~usable, "a weight must be a number from 0 to 1e12")
     return np.where(usable, weights, 0).astype(np.float32)

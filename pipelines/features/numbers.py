@@ -1,6 +1,7 @@
 """Numbers, however they are spelt. NaN stands for missing, and so do infinities."""
 
 import contextlib
+import math
 import re
 from typing import Any
 
@@ -8,13 +9,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from xdeepfm.pipelines.features.cells import FEW, Source, flags, single, to_text
+from xdeepfm.pipelines.features.cells import (
+    FEW,
+    Source,
+    excerpt,
+    flags,
+    single,
+    text_and_lists,
+    to_text,
+)
+from xdeepfm.pipelines.features.floats import narrowed, narrowed_number
 from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.io.readers.text_types import NOT_AVAILABLE
 
 LARGEST = 1e100  # squares of sums of these still fit a double
 _INFINITE = {"inf", "+inf", "-inf", "infinity", "+infinity", "-infinity"}
 _TRUTH = {"true": 1.0, "false": 0.0}
+# Full-width digits and signs, as East Asian keyboards type them, and a typographer's minus.
+_TO_ASCII = {0xFF00 + at: 0x20 + at for at in range(1, 0x20)} | {0x2212: ord("-")}
 _CURRENCY = "[$€£¥]"
 _PLAIN = r"^-?[0-9]+(\.[0-9]+)?$"
 
@@ -34,13 +46,15 @@ _GRAMMARS = {".": _grammar(".", ","), ",": _grammar(",", ".")}
 
 def parse_number(text: str, decimal: str | None) -> float:
     """Raises ValueError, with the reason, for text that is not a number or could be two."""
-    spelt = text.casefold().replace("\u2212", "-")
+    spelt = text.casefold() if text.isascii() else text.casefold().translate(_TO_ASCII)
     if spelt in NOT_AVAILABLE or spelt in _INFINITE:
         return np.nan
     if spelt in _TRUTH:
         return _TRUTH[spelt]
     if spelt.startswith("(") and spelt.endswith(")"):  # an accountant's negative
         spelt = "-" + spelt[1:-1]
+    elif spelt.endswith("-"):  # as SAP writes one
+        spelt = "-" + spelt[:-1]
     if decimal is None and re.fullmatch(r"[^,.\d]*[1-9]\d{0,2},\d{3}[^,.\d]*", spelt):
         raise ValueError(
             "could hold a decimal or a thousands comma. Set data.decimal to ',' or '.'"
@@ -61,36 +75,49 @@ def parse_number(text: str, decimal: str | None) -> float:
 
 
 def to_numbers(column: pa.Array, source: Source) -> Array:
-    """One float64 a cell. Of a weighted entry, such as libsvm's `index:value`, the value."""
-    column, weights = single(column, source)
-    column = column if weights is None else weights
-    if pa.types.is_integer(column.type) or pa.types.is_float64(column.type):
-        numbers = column.to_numpy(zero_copy_only=False).astype(np.float64)
+    """One float64 a cell. Of an entry, such as libsvm's `index:value`, the value."""
+    cells, weights = single(column, source)
+    if weights is not None:
+        text, _ = text_and_lists(column)
+        cells = weights if text is None else pc.coalesce(weights, text)
+    if pa.types.is_integer(cells.type):
+        return _unmarked(cells.to_numpy(zero_copy_only=False).astype(np.float64), source)
+    if pa.types.is_float64(cells.type):
+        numbers = cells.to_numpy(zero_copy_only=False).astype(np.float64)
     else:  # a float32 goes through its shortest text, so that 0.1 is the same in any file
-        numbers = _from_text(column, source)
-    return _usable(numbers, source)
-
-
-def plain_numbers(cells: list[Any], source: Source) -> Array | None:
-    """The same for Python values, if each is a number or None."""
-    for cell in cells:
-        if not (cell is None or type(cell) is float or (type(cell) is int and abs(cell) < 2**63)):
-            return None
-    return _usable(np.array(cells, np.float64), source)
-
-
-def _usable(numbers: Array, source: Source) -> Array:
-    for spelling in source.data.missing:
-        with contextlib.suppress(ValueError):
-            numbers = np.where(numbers == float(spelling), np.nan, numbers)
+        numbers = _from_text(cells, source)
+    numbers = _unmarked(numbers if source.legacy else narrowed(numbers), source)
     if np.abs(numbers).max(initial=0) <= LARGEST:
         return numbers
     return np.where(np.isfinite(numbers), numbers.clip(-LARGEST, LARGEST), np.nan)
 
 
+def plain_numbers(cells: list[Any], source: Source) -> Array | None:
+    """The same for Python values, if each is None or a number of an ordinary size."""
+    numbers = []
+    for cell in cells:
+        if type(cell) is float and (abs(cell) <= LARGEST or math.isnan(cell)):
+            cell = cell if source.legacy else narrowed_number(cell)
+        elif not (cell is None or (type(cell) is int and abs(cell) < 2**63)):
+            return None
+        numbers.append(cell)
+    return _unmarked(np.array(numbers, np.float64), source)
+
+
+def _unmarked(numbers: Array, source: Source) -> Array:
+    """Returns the numbers with NaN for each that `data.missing` lists."""
+    for spelling in source.data.missing:
+        with contextlib.suppress(ValueError):
+            mark = float(spelling) if source.legacy else narrowed_number(float(spelling))
+            numbers = np.where(numbers == mark, np.nan, numbers)
+    return numbers
+
+
 def _from_text(column: pa.Array, source: Source) -> Array:
     text = to_text(column, source.name, source.data.missing)
-    decimal = source.data.decimal if pa.types.is_string(column.type) else "."
+    stored = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+    is_typed = pa.types.is_floating(stored) or pa.types.is_decimal(stored)
+    decimal = "." if is_typed else source.data.decimal
     values = np.full(len(text.values), np.nan)
     places, others = np.arange(len(values)), text.values
     if len(values) > FEW:  # Arrow reads the plain ones faster
@@ -102,7 +129,7 @@ def _from_text(column: pa.Array, source: Source) -> Array:
         try:
             values[at] = parse_number(spelling, decimal)
         except ValueError as error:
-            reasons[at] = f"{spelling[:60]!r} {error}"
+            reasons[at] = f"{excerpt(spelling)!r} {error}"
     if reasons:
         source.reject(np.isin(text.index, list(reasons)), lambda cell: reasons[text.index[cell]])
     return text.spread(values, np.nan)

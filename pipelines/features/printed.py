@@ -10,7 +10,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from xdeepfm.pipelines.features.cells import Lists, Source, flags, may_match, merge_lists, to_lists
+from xdeepfm.pipelines.features.cells import (
+    Lists,
+    Source,
+    excerpt,
+    flags,
+    may_match,
+    merge_lists,
+    to_lists,
+)
 from xdeepfm.pipelines.io.readers.records import Array
 
 Entry = tuple[str | None, str | None]  # a value, and its weight if it has one
@@ -60,7 +68,7 @@ def printed_lists(cells: pa.Array, source: Source, separator: str) -> tuple[List
         try:
             found = parse_printed(text.strip(), separator)
         except ValueError as error:
-            source.problems.add([row], f"column {source.name!r}: {text[:60]!r} {error}")
+            source.problems.add([row], f"column {source.name!r}: {excerpt(text)!r} {error}")
             found = []
         if found is not None:
             entries += found

@@ -5,6 +5,7 @@ tool's `true` is another's `True`, and its null is another's `\\N`. The plain sp
 `cells.as_strings` gives for the typed value.
 """
 
+import functools
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from xdeepfm.pipelines.features.cells import Text, as_strings, flags, may_match
+from xdeepfm.pipelines.features.cells import Source, Text, as_strings, flags, may_match
+from xdeepfm.pipelines.features.floats import narrowed
 from xdeepfm.pipelines.io.readers.records import Array
 
 # `NA` is not among these, since it is as often a code.
@@ -29,7 +31,10 @@ _UUID = r"[0-9A-F]{8}(?:-[0-9A-F]{4}){3}-[0-9A-F]{12}"
 _WRAPPED = r"\[[^\[\]{},]+\]|\{[^\[\]{},]+\}|b'[^'\\]*'"  # a list of one, or Python's bytes
 _RARE = "|".join([_TIME, _UUID, _WRAPPED, *map(re.escape, _WORDS)])
 _ANY = f"^(?:{_TRAILING_ZEROS}|{_EXPONENT}|{_RARE})$"
-_NOT_PLAIN = re.compile(rf"{_ANY}| |.* $|-?[0-9]+,")  # also space to trim, or a decimal comma
+# A widened float32 has seven digits or more, and so four on one side of its point.
+_LONG_FRACTION = r"^-?(?:[1-9][0-9]{3,}\.[0-9]+|(?:0|[1-9][0-9]*)\.[0-9]{4,}(?:e-[0-9]+)?)$"
+# It also finds space to trim, and a decimal comma.
+_NOT_PLAIN = re.compile(rf"{_ANY}|{_LONG_FRACTION}| |.* $|-?[0-9]+,")
 _LOOKS_ALIKE = r"[\p{M}\x{1161}-\x{11c2}\x{a0}\x1b]|\x00$"  # marks, and Hangul in parts
 _SIGNS = re.compile(rb"[-.+[{'nNTF]")  # each spelling above has one of these
 
@@ -40,17 +45,40 @@ OTHER_TRUTHS = (
 )
 
 
-def plain(values: pa.Array) -> pa.Array:
+def plain(values: pa.Array, legacy: bool = False) -> pa.Array:
     """Each value's plain spelling, which is empty for a null's."""
     content = b"" if not len(values) else values.buffers()[2].to_pybytes()
     if not content.isascii() or b"\0" in content or b"\x1b" in content:
         values = _as_it_looks(values)
-    if not (_SIGNS.search(content) and may_match(values, _ANY)):
+    if _SIGNS.search(content) and may_match(values, _ANY):
+        odd = pc.match_substring_regex(values, _ANY)
+        if odd.true_count:
+            values = pc.replace_with_mask(values, odd, _respelt(values.filter(odd)))
+    if not legacy and b"." in content and may_match(values, _LONG_FRACTION):
+        values = _as_float32(values)
+    return values
+
+
+def missing_ids(source: Source, exact: bool) -> list[str]:
+    """Returns the marks for a missing value, each also in its plain spelling."""
+    marks = source.data.missing
+    return marks if exact or source.legacy or not marks else _with_plain_spellings(*marks)
+
+
+@functools.lru_cache(maxsize=4096)  # each request asks again
+def _with_plain_spellings(*marks: str) -> list[str]:
+    return list(dict.fromkeys([*marks, *plain(pa.array(marks, pa.string())).to_pylist()]))
+
+
+def _as_float32(values: pa.Array) -> pa.Array:
+    """Shortens each widened float32. It returns the same array if there is none."""
+    chosen = flags(pc.match_substring_regex(values, _LONG_FRACTION))
+    numbers = values.filter(chosen).cast(pa.float64()).to_numpy()
+    short = narrowed(numbers)
+    chosen[np.flatnonzero(chosen)] = changed = short != numbers
+    if not changed.any():
         return values
-    odd = pc.match_substring_regex(values, _ANY)
-    if not odd.true_count:
-        return values
-    return pc.replace_with_mask(values, odd, _respelt(values.filter(odd)))
+    return pc.replace_with_mask(values, chosen, as_strings(pa.array(short[changed]), ""))
 
 
 def plain_text(cells: Sequence[object], missing: Sequence[str]) -> Text | None:
@@ -66,6 +94,8 @@ def plain_text(cells: Sequence[object], missing: Sequence[str]) -> Text | None:
 
 
 def _is_plain(word: str) -> bool:
+    if word.isascii() and (word.isalnum() or word.isidentifier()):  # as most ids are
+        return word not in _WORDS
     looks_plain = word.isprintable() and unicodedata.is_normalized("NFC", word)
     return looks_plain and not _NOT_PLAIN.match(word)
 
@@ -112,12 +142,14 @@ def _plain_word(word: str) -> str:
     return moment.isoformat(" ").removesuffix(" 00:00:00")
 
 
-def in_plain_spelling(text: Text, missing: list[str], decimal: str | None = None) -> Text:
+def in_plain_spelling(
+    text: Text, missing: list[str], decimal: str | None = None, legacy: bool = False
+) -> Text:
     """The same Text if nothing changes. A value whose plain spelling is in `missing` is missing."""
     values = text.values
     if decimal == ",":
         values = pc.replace_substring_regex(values, r"^(-?(?:0|[1-9][0-9]*)),0+$", r"\1")
-    values = plain(values)
+    values = plain(values, legacy)
     if values is text.values:
         return text
     absent = pc.is_in(values, pa.array(["", *missing], pa.string()))

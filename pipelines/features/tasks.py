@@ -12,7 +12,7 @@ from xdeepfm.configs.tasks import conditions
 from xdeepfm.pipelines.artifacts.dataset import TaskInfo
 from xdeepfm.pipelines.features.cells import Source
 from xdeepfm.pipelines.features.labels import check_binary, to_optional_labels
-from xdeepfm.pipelines.features.numbers import to_numbers
+from xdeepfm.pipelines.features.values import Values
 from xdeepfm.pipelines.io.readers.records import Array, Records
 
 TASK = "task"  # a shard's column is `task:NAME`
@@ -42,13 +42,13 @@ class TaskLabels:
         """
         labels, notes = [main.astype(np.float32)], {}
         for name, task in self.tasks.items():
-            reading = self._reading(name, data)
+            reading = reading_of(name, task, data)
             cells, notes[name] = records.columns[reading.label], TaskNotes()
             source = Source(reading.label, reading, records.problems)
             if task.is_binary:
                 own, notes[name].negatives = to_optional_labels(cells, source, f"tasks.{name}")
             else:
-                own = to_numbers(cells, source)
+                own = Values(cells, source).numbers()
                 source.reject(np.abs(own) > MAX_LABEL, f"a label beyond {MAX_LABEL:g}")
                 own = own.clip(-MAX_LABEL, MAX_LABEL)
             if (given := self.conditions[name]) is not None:
@@ -59,7 +59,7 @@ class TaskLabels:
         return dict(zip((f"{TASK}:{name}" for name in self.tasks), labels[1:], strict=True)), notes
 
     def check_binary(self, name: str, negatives: Counter[str]) -> None:
-        check_binary(negatives, self._reading(name, self.data), f"tasks.{name}")
+        check_binary(negatives, reading_of(name, self.tasks[name], self.data), f"tasks.{name}")
 
     def matrix(self, rows: Mapping[str, Array] | pa.RecordBatch) -> Array:
         """(B, T) labels, the main task's first."""
@@ -87,7 +87,8 @@ class TaskLabels:
         """(B,): how many rows of the log each training row stands for."""
         return np.where(labels[:, 0] == 0, np.float32(1 / self.data.keep_negatives), np.float32(1))
 
-    def _reading(self, name: str, data: Data) -> Data:
-        task = self.tasks[name]
-        spellings = {key: getattr(task, key) for key in ("positive", "negative", "threshold")}
-        return replace(data, label=task.label or name, **spellings)
+
+def reading_of(name: str, task: Task, data: Data) -> Data:
+    """Returns the settings with which a task's label is read as the main one would be."""
+    spellings = {key: getattr(task, key) for key in ("positive", "negative", "threshold")}
+    return replace(data, label=task.label or name, **spellings)

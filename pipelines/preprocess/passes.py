@@ -162,12 +162,13 @@ def _survey(
         seen = this_pass.enter_context(tasks.cached(survey.scan(tasks, raw)))
         total, again = summary.total(tasks, seen, len(raw.portions)), False
         for name, found in total.findings.items():
-            kind = raw.encoder.kinds[name]
-            if kind.table(name) in old:
+            result = None if name in old else raw.encoder.kinds[name].settle(name, found)
+            if result is None or (owner := result.owner or name) in old:
                 continue
-            result = kind.settle(name, found)
-            settled[kind.table(name)] = result.options
+            settled[owner] = settled.get(owner, {}) | result.options
             again |= result.changes_rows
+            if result.note:
+                log.info("%s", result.note)
             if result.warning:
                 log.warning("%s", result.warning)
         raw.encoder = raw.encoder.with_options(settled)

@@ -11,6 +11,7 @@ from pyspark.sql import DataFrame
 
 from xdeepfm.pipelines.artifacts import dataset_files
 from xdeepfm.pipelines.artifacts.dataset_files import Reject
+from xdeepfm.pipelines.features.classes import ClassCounts
 from xdeepfm.pipelines.features.portions import Portions
 from xdeepfm.pipelines.io.readers.files import RejectedRowsError
 from xdeepfm.pipelines.preprocess.tasks import Batches, Tasks, one_row
@@ -28,17 +29,33 @@ class Rejects:
     rejected: Counter[str] = field(default_factory=Counter)
     examples: dict[str, list[tuple[int, Reject]]] = field(default_factory=dict)  # with portions
     line_counts: Counter[int] = field(default_factory=Counter)  # by portion
+    classes: dict[str, ClassCounts] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, given: str, portion: int, rows: int, lines: int, found: list[Reject]) -> "Rejects":
+    def of(
+        cls,
+        given: str,
+        portion: int,
+        rows: int,
+        lines: int,
+        found: list[Reject],
+        classes: ClassCounts | None = None,
+    ) -> "Rejects":
         examples = [(portion, reject._replace(row="")) for reject in found[:EXAMPLES]]
         counts = Counter({given: rows}), Counter({given: len(found)})
-        return cls(*counts, {given: examples}, Counter({portion: lines}))
+        return cls(
+            *counts,
+            {given: examples},
+            Counter({portion: lines}),
+            {given: classes} if classes else {},
+        )
 
     def add(self, later: "Rejects") -> None:
         self.read.update(later.read)
         self.rejected.update(later.rejected)
         self.line_counts.update(later.line_counts)
+        for given, classes in later.classes.items():
+            self.classes.setdefault(given, ClassCounts()).add(classes)
         for given, examples in later.examples.items():
             self.examples[given] = [*self.examples.get(given, []), *examples][:EXAMPLES]
 
@@ -68,7 +85,7 @@ def write(tasks: Tasks, frame: DataFrame, counts: Rejects, portions: Portions, f
 
 
 def judge(counts: Rejects, portions: Portions, allowed: float, unit: str, folder: str) -> None:
-    """Refuses too large a share of any split's rows, and otherwise shows a few."""
+    """Refuses too large a share of any split's rows, or of a class's, and otherwise shows a few."""
     first_lines, shown = portions.first_lines(counts.line_counts), []
     for given, read in counts.read.items():
         examples = []
@@ -82,6 +99,11 @@ def judge(counts: Rejects, portions: Portions, allowed: float, unit: str, folder
                 f"{rejected:,} of the {read:,} rows of data.{given} cannot be read, and "
                 f"data.max_rejected allows a share of {allowed:g}. For example:{listed}\n"
                 f"All of them are in {dataset_files.rejects_url(folder)}"
+            )
+        if excess := counts.classes.get(given, ClassCounts()).excess(allowed):
+            raise RejectedRowsError(
+                f"In data.{given}, {excess}. Without them the model would be wrong about how "
+                f"common that class is.\nAll of them are in {dataset_files.rejects_url(folder)}"
             )
         shown += examples
     for example in shown[:EXAMPLES]:

@@ -8,6 +8,7 @@ from pyspark.sql import DataFrame
 
 from xdeepfm.pipelines.artifacts.dataset_files import Reject
 from xdeepfm.pipelines.features import hashing
+from xdeepfm.pipelines.features.classes import ClassCounts
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.splits import TRAIN, UNUSED, FileSet, LabelledRows, RawRows
 from xdeepfm.pipelines.preprocess import blobs, entries, rejects, summary, task_labels
@@ -48,8 +49,13 @@ def _survey(raw: RawRows, portion: int) -> Batches:
             reject_parts += 1
             yield part
         total.add(_summarise(rows, raw))
-        lines = rows.records.line_count
-        total.rejects.add(rejects.Rejects.of(files.given, portion, len(rows.split), lines, found))
+        lines, classes = (
+            rows.records.line_count,
+            ClassCounts.of(rows.records, raw.data, raw.encoder.tasks),
+        )
+        total.rejects.add(
+            rejects.Rejects.of(files.given, portion, len(rows.split), lines, found, classes)
+        )
         span += _entries(raw.encoder, rows, portion, first_run)
         if sum(batch.get_total_buffer_size() for batch in span) > SPAN_BYTES:
             yield from end_span()

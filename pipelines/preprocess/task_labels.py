@@ -73,7 +73,12 @@ def fit(
         mean = own.total / own.labelled
         variance = own.squares / own.labelled - mean**2
         if variance <= 1e-12 * mean**2:
-            advice = f" Check tasks.{name}.positive or threshold." if task.is_binary else ""
+            advice = (
+                f" Check tasks.{name}.positive or threshold. A class that is in data.missing must "
+                f"be listed in tasks.{name}.negative."
+                if task.is_binary
+                else ""
+            )
             raise UserError(f"tasks.{name}: the label is {mean:g} in every {rows}.{advice}")
         infos[name] = TaskInfo(share, mean, variance**0.5)
     return infos

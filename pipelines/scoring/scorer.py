@@ -1,13 +1,15 @@
 """Scoring from Python."""
 
+import difflib
 import functools
 import logging
 import numbers
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from xdeepfm.configs.errors import UserError, nearest
 from xdeepfm.configs.tasks import PROBABILITY
@@ -19,8 +21,10 @@ from xdeepfm.pipelines.io.extras import naming_missing_extras
 from xdeepfm.pipelines.io.readers.objects import Columns, columns_of
 from xdeepfm.pipelines.io.readers.records import Array, Records
 from xdeepfm.pipelines.scoring import onnx as onnx_graph
-from xdeepfm.pipelines.scoring.lookups import STALE, OpenedLookups
+from xdeepfm.pipelines.scoring.lookups import STALE, UNTIMED, OpenedLookups
 from xdeepfm.pipelines.scoring.predictor import Allowed, OpenBundle, Predictor, read_as
+from xdeepfm.pipelines.scoring.ties import with_ties_kept
+from xdeepfm.pipelines.scoring.untimed import outcome_columns
 from xdeepfm.pipelines.scoring.watch import Watch
 
 log = logging.getLogger(__name__)
@@ -80,6 +84,11 @@ class Scorer:
         if self._plan.lookups:
             self._lookup_columns.add(str(self._data.time))
         self._watch = Watch(self._model)
+        self._unwarned_labels = outcome_columns(self._model.config, self._plan)
+        if sql := self._model.config.data.sql:
+            from xdeepfm.pipelines.scoring.query_input import warn_of_redefined  # a slow import
+
+            warn_of_redefined(sql, self.columns)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The other process maps the same files, so no table is copied."""
@@ -88,7 +97,11 @@ class Scorer:
     @property
     def columns(self) -> list[str]:
         """Those that a row gives. What a join or an aggregate adds is not among them."""
-        return [name for name in self._model.wanted.required if name not in self._plan.outputs]
+        unneeded, time = set(self._plan.outputs), str(self._data.time)
+        needs_time = any(lookup.needs_time for lookup in self._plan.lookups)
+        if not (needs_time or time in self._encoder.columns()):
+            unneeded.add(time)  # it only chooses among a side table's snapshots
+        return [name for name in self._model.wanted.required if name not in unneeded]
 
     @property
     def tasks(self) -> list[str]:
@@ -101,11 +114,12 @@ class Scorer:
 
     def predict(self, rows: Any) -> dict[str, Array]:
         """Each row's `probability`, and its prediction for each other task."""
-        given = columns_of(rows, "rows", self._nested)
+        given = self._columns_of(rows, "rows")
         self._follow_lookups()
         if not given.count:
             return {name: np.zeros(0) for name in (PROBABILITY, *self.tasks)}
-        return self._model.predictions(self._encode(given))
+        encoded = self._encode(given)
+        return with_ties_kept(self._model.predictions(encoded), encoded)
 
     def rank(
         self,
@@ -123,10 +137,10 @@ class Scorer:
             raise UserError(f"top_k cannot be {top_k}.")
         if not isinstance(context, Mapping):
             raise UserError(f"context must be a dict, not this {type(context).__name__}.")
-        own = columns_of(candidates, "candidates", self._nested)
+        own = self._columns_of(candidates, "candidates")
         if not own.count:
             return []
-        shared = columns_of([context], "context", self._nested)
+        shared = self._columns_of([context], "context")
         self._follow_lookups()
         varying = {name for name in self._model.wanted.required if own.find(name)}
         if twice := [name for name in varying if shared.find(name)]:
@@ -150,7 +164,7 @@ class Scorer:
     def onnx_inputs(self, rows: Any) -> dict[str, Array]:
         """What the graph from `xdeepfm onnx` takes for these rows."""
         self._follow_lookups()
-        encoded = self._encode(columns_of(rows, "rows", self._nested))
+        encoded = self._encode(self._columns_of(rows, "rows"))
         return onnx_graph.inputs(self._model, encoded)
 
     def _checked_blend(self, blend: Mapping[str, float]) -> list[tuple[str, float]]:
@@ -165,6 +179,9 @@ class Scorer:
                 raise UserError(f"blend: the weight of {name!r} must be a number, not {weight!r}.")
         return [(names[name], float(weight)) for name, weight in blend.items()]
 
+    def _columns_of(self, rows: Any, label: str) -> Columns:
+        return columns_of(rows, label, self._nested, self._model.wanted.required)
+
     def _follow_lookups(self) -> None:
         self._model.lookups.follow()
 
@@ -177,9 +194,10 @@ class Scorer:
         lookups = self._model.lookups.opened
         rows = self._encode(candidates, each, context, lookups)
         if not once:
-            return self._model.predictions(rows)
+            return with_ties_kept(self._model.predictions(rows), rows)
         shared = self._encode(context, once, candidates, lookups)
-        return self._model.predictions_in_context(rows, shared, frozenset(once))
+        predicted = self._model.predictions_in_context(rows, shared, frozenset(once))
+        return with_ties_kept(predicted, rows)
 
     def _encode(
         self,
@@ -207,14 +225,15 @@ class Scorer:
                         f"rows, which is over the limit of {self._limits.repeated_bytes:,} bytes."
                     )
                 records.columns[name] = single.take(np.zeros(given.count, np.int64))
+            elif "." in name and any(each.leaves_null(name) for each in sources):
+                records.columns[name] = pa.nulls(given.count, pa.string())
             elif name not in self._plan.outputs and name in self._encoder.columns(features):
-                raise _absent(name, sources)
+                raise self._absent(name, sources)
         if self._plan.lookups:
             lookups, read = self._model.lookups, self._encoder.columns(features)
-            absent = functools.partial(_absent, sources=sources)
+            absent = functools.partial(self._absent, sources=sources)
             records = lookups.added(records, self._data, read, absent, opened)
-            if stale := lookups.take_warnings().get(STALE):
-                log.warning("%s", stale)
+            self._warn_of_lookups(sources)
         parsed = self._encoder.parse(records, self._data, features, objects)
         if records.problems:
             row = min(records.problems)
@@ -234,11 +253,35 @@ class Scorer:
         self._watch.add(rows, chosen)
         return rows
 
+    def _warn_of_lookups(self, sources: Sequence[Columns]) -> None:
+        warnings = self._model.lookups.take_warnings()
+        if STALE in warnings:
+            log.warning("%s", warnings[STALE])
+        # A live request has no time either, but it has no label.
+        labels = self._unwarned_labels if UNTIMED in warnings else []
+        if any(each.find(name) for each in sources for name in labels):
+            self._unwarned_labels = []
+            log.warning("%s", warnings[UNTIMED])
+
+    def _absent(self, name: str, sources: Sequence[Columns]) -> UserError:
+        labels = " or ".join(source.label for source in sources)
+        given = {other for source in sources for other in source.names}
+        unread = sorted(given - self._model.wanted.required.keys())
+        message = f"There is no column {name!r} in {labels}."
+        if close := difflib.get_close_matches(name, unread, n=1):
+            message += f" Did you mean {close[0][:60]!r} for it?"
+        if self._model.config.data.sql:
+            return UserError(
+                f"{message} The model was trained on the result of data.sql, which cannot run "
+                "here, so give the columns that it puts out."
+            )
+        return UserError(f"{message} Give a missing value as null, or in Python as None.")
+
     def _sources_of(self, feature: str) -> list[str]:
         """Its columns, and those by which any of them are looked up."""
         columns = list(self._encoder.columns([feature]))
         for lookup in self._plan.behind(columns):
-            columns += [*lookup.keys, *([str(self._data.time)] if lookup.needs_time else [])]
+            columns += [*lookup.keys, *([str(self._data.time)] if lookup.reads_time else [])]
         return columns
 
 
@@ -249,12 +292,3 @@ def _reopened(kind: type[Scorer], url: str, options: dict[str, Any], identity: o
             f"The model at {url} has been replaced since this Scorer was pickled. Make a new one."
         )
     return scorer
-
-
-def _absent(name: str, sources: Iterable[Columns]) -> UserError:
-    labels, names = zip(*((source.label, source.names) for source in sources), strict=True)
-    advice = nearest(name, [other for present in names for other in present])
-    return UserError(
-        f"There is no column {name!r} in {' or '.join(labels)}; give None for a missing value. "
-        f"{advice}"
-    )

@@ -23,6 +23,7 @@ from xdeepfm.pipelines.features.bags import (
 )
 from xdeepfm.pipelines.features.cells import Source, Text
 from xdeepfm.pipelines.features.sketch import Sketch
+from xdeepfm.pipelines.features.values import Values
 from xdeepfm.pipelines.features.vectors import Vectors
 from xdeepfm.pipelines.io.readers.records import Array, Problems
 
@@ -47,6 +48,8 @@ class Parsed:
     # If some values were given their plain spelling: all as they were written, the same in that
     # spelling, and the row of each.
     respelt: tuple[Text, Text, Array] | None = None
+    has_several: Array | None = None  # by row, if its values may have been cut out of text
+    raw: Values | None = None  # for a kind whose `observe` needs more than was parsed
 
     def present(self) -> int:
         """How many values are not missing."""
@@ -73,6 +76,8 @@ class Settled:
     options: dict[str, Any]
     changes_rows: bool  # whether they were parsed in a way that these options do not give
     warning: str | None = None
+    note: str | None = None  # for the log
+    owner: str | None = None  # the feature that takes them, if it is another
 
 
 @dataclass(frozen=True)
@@ -160,6 +165,10 @@ class Kind:
         """Whether its values are ids just as they are written."""
         return bool(self.features[self.table(name)].exact)
 
+    def is_legacy(self, name: str) -> bool:
+        """Whether it, or the table that it shares, was learned under an earlier encoding."""
+        return self.features[name].legacy or self.features[self.table(name)].legacy
+
     # From raw cells to stored columns
 
     def parse(self, name: str, cells: pa.Array, source: Source) -> Parsed:
@@ -177,7 +186,7 @@ class Kind:
         """`files` numbers each training row's file, and is -1 for other rows."""
         return Counter()
 
-    def settle(self, name: str, found: Findings) -> Settled:
+    def settle(self, name: str, found: Findings) -> Settled | None:
         """Called if `observe` found anything, with the sum of its findings."""
         raise NotImplementedError
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from xdeepfm.configs.checks import require, require_defaults, require_features
-from xdeepfm.pipelines.features.cells import Source, single, to_text
+from xdeepfm.pipelines.features.cells import Source, Text
 from xdeepfm.pipelines.features.kinds.base import (
     VOCABULARY_OPTIONS,
     Findings,
@@ -15,8 +15,8 @@ from xdeepfm.pipelines.features.kinds.base import (
     Parsed,
     Settled,
 )
-from xdeepfm.pipelines.features.numbers import to_numbers
-from xdeepfm.pipelines.features.spellings import in_plain_spelling, plain_text, two_spellings
+from xdeepfm.pipelines.features.spellings import missing_ids, plain_text, two_spellings
+from xdeepfm.pipelines.features.values import Values
 from xdeepfm.pipelines.io.readers.records import Array
 
 TABLE_OPTIONS = VOCABULARY_OPTIONS | {"hash_buckets", "vectors", "exact"}
@@ -39,23 +39,18 @@ class Categorical(Kind):
             require_defaults(feature, TABLE_OPTIONS, key, reason)
 
     def parse(self, name: str, cells: pa.Array, source: Source) -> Parsed:
-        values, weights = single(cells, source)
-        if weights is not None:
-            weighted = np.nan_to_num(to_numbers(weights, source), nan=1) != 1
-            source.reject(weighted, "a value with a weight. Use `kind: multi`, or `kind: numeric`")
-        return self.parse_ids(name, values, source, np.arange(len(values)))
+        return self.parse_ids(name, Values(cells, source), np.arange(len(cells)))
 
     def parse_plain(self, name: str, cells: list[Any], source: Source) -> Parsed | None:
-        text = plain_text(cells, source.data.missing)
+        text = self.plain_ids(name, cells, source)
         return None if text is None else Parsed(text)
 
-    def parse_ids(self, name: str, values: pa.Array, source: Source, rows: Array) -> Parsed:
+    def plain_ids(self, name: str, cells: list[Any], source: Source) -> Text | None:
+        return plain_text(cells, source.data.missing and missing_ids(source, self.is_exact(name)))
+
+    def parse_ids(self, name: str, values: Values, rows: Array) -> Parsed:
         """`rows` has each value's row."""
-        data = source.data
-        written = to_text(values, source.name, data.missing)
-        if self.is_exact(name):
-            return Parsed(written)
-        text = in_plain_spelling(written, data.missing, data.decimal)
+        written, text = values.written_and_ids(self.is_exact(name))
         return Parsed(text, respelt=None if text is written else (written, text, rows))
 
     def observe(self, name: str, cells: Parsed, files: Array) -> Findings:
@@ -65,7 +60,7 @@ class Categorical(Kind):
         pair = two_spellings(written, merged, files[rows])
         return Counter([pair] if pair else [])
 
-    def settle(self, name: str, found: Findings) -> Settled:
+    def settle(self, name: str, found: Findings) -> Settled | None:
         """A tool spells a value in one way. So a file that has two spellings means two values."""
         first, second = min(found)
         warning = (
@@ -73,4 +68,4 @@ class Categorical(Kind):
             f"exactly as they are written. If those two are one value, set "
             f"features.{self.table(name)}.exact=false."
         )
-        return Settled({"exact": True}, changes_rows=True, warning=warning)
+        return Settled({"exact": True}, changes_rows=True, warning=warning, owner=self.table(name))

@@ -1,5 +1,6 @@
 """A bag of values a row, each with a weight."""
 
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from xdeepfm.configs.checks import require, require_defaults
+from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Feature
 from xdeepfm.pipelines.features.bags import IDS, WEIGHTS
 from xdeepfm.pipelines.features.cells import (
@@ -15,18 +17,22 @@ from xdeepfm.pipelines.features.cells import (
     Source,
     Text,
     as_strings,
+    flags,
     merge_lists,
     text_and_lists,
     to_lists,
 )
-from xdeepfm.pipelines.features.kinds.base import MAX_VALUES, Parsed
+from xdeepfm.pipelines.features.kinds.base import MAX_VALUES, Findings, Parsed, Settled
 from xdeepfm.pipelines.features.kinds.categorical import Categorical
-from xdeepfm.pipelines.features.numbers import to_numbers
 from xdeepfm.pipelines.features.printed import may_be_printed, printed_lists
-from xdeepfm.pipelines.features.spellings import plain_text
+from xdeepfm.pipelines.features.values import Values
+from xdeepfm.pipelines.io.readers.records import Array
 
 MAX_WEIGHT = 1e9
 _LIST_OPTIONS = {"separator", "weight_separator", "pooling", "max_length", "keep"}
+_SEPARATORS = (",", ";", "|", "\t", "^", "\x02")  # Hive writes the last
+_ROWS, _SPLIT_ROWS = "rows", "split rows"  # among the findings, beside each separator's count
+_RARE, _COMMON = 0.01, 0.1  # shares of the rows
 
 
 class Multi(Categorical):
@@ -54,10 +60,15 @@ class Multi(Categorical):
         return self.features[name]
 
     def parse(self, name: str, cells: pa.Array, source: Source) -> Parsed:
+        text, _ = text_and_lists(cells)
+        if text is not None and pa.types.is_floating(text.type):
+            Values(text, source).ids()  # once it is text, nothing shows that a float32 lost digits
         lists = to_entries(cells, source, self.as_bag(name))
-        return self._bags(
-            name, lists, self.parse_ids(name, lists.items, source, lists.rows()), source
-        )
+        rows = lists.rows()
+        ids = self.parse_ids(name, Values(lists.items, replace(source, rows=rows)), rows)
+        parsed = self._bags(name, lists, ids, source)
+        parsed.has_several = None if text is None else lists.lengths > 1
+        return parsed
 
     def parse_plain(self, name: str, cells: list[Any], source: Source) -> Parsed | None:
         feature, items, lengths = self.as_bag(name), [], []
@@ -68,10 +79,40 @@ class Multi(Categorical):
                 return None
             items += cell or []
             lengths.append(len(cell or []))
-        text = plain_text(items, source.data.missing)
+        text = self.plain_ids(name, items, source)
         if text is None:
             return None
         return self._bags(name, Lists(items, np.array(lengths)), Parsed(text), source)
+
+    def observe(self, name: str, cells: Parsed, files: Array) -> Findings:
+        """Also counts the values that hold another separator, if this one splits hardly a row."""
+        found, trained_on = super().observe(name, cells, files), files >= 0
+        if cells.has_several is None or self.is_legacy(name):
+            return found
+        assert cells.text is not None and cells.lengths is not None
+        found[_ROWS] = int((trained_on & (cells.lengths > 0)).sum())
+        found[_SPLIT_ROWS] = int((trained_on & cells.has_several).sum())
+        if found[_SPLIT_ROWS] <= _RARE * found[_ROWS]:
+            index = cells.text.index[trained_on.repeat(cells.lengths)]
+            found += _count_separators(cells.text.values, index)
+        return found
+
+    def settle(self, name: str, found: Findings) -> Settled | None:
+        """A bag that never has two values is most likely cut at the wrong mark."""
+        feature, other = self.features[name], _likeliest_separator(found)
+        if other and other not in (feature.separator, feature.weight_separator):
+            if feature.separator == Feature().separator:
+                note = f"features.{name}: its values are split at {other!r}."
+                return Settled({"separator": other}, changes_rows=True, note=note)
+            if found[other] >= _COMMON * found[_ROWS]:
+                raise UserError(
+                    f"features.{name}.separator is {feature.separator!r}, which splits "
+                    f"{found[_SPLIT_ROWS]:,} of {found[_ROWS]:,} training rows, while "
+                    f"{found[other]:,} have {other!r}. Set that as the separator or, if a cell is "
+                    "one value, use `kind: categorical`."
+                )
+        spellings = Counter({key: count for key, count in found.items() if isinstance(key, tuple)})
+        return super().settle(name, spellings) if spellings else None
 
     def _bags(self, name: str, lists: Lists, ids: Parsed, source: Source) -> Parsed:
         """Drops the missing entries and those past `max_length`, and weighs the rest."""
@@ -81,7 +122,7 @@ class Multi(Categorical):
         weights = np.ones(len(rows))
         if lists.weights is not None:
             entries = replace(source, rows=rows, data=replace(source.data, missing=[]))
-            weights = to_numbers(lists.weights, entries)
+            weights = Values(lists.weights, entries).numbers()
             entries.reject(np.abs(weights) > MAX_WEIGHT, f"a weight beyond {MAX_WEIGHT:g}")
             usable &= np.abs(weights) <= MAX_WEIGHT  # and drops entries whose weight is missing
 
@@ -101,6 +142,29 @@ class Multi(Categorical):
             # A sum with weights of 1/n stays right when a bag spans row shards.
             weights = weights / lengths[rows[kept]]
         return Parsed(Text(text.given, text.index[kept]), lengths, weights, respelt=ids.respelt)
+
+
+def _count_separators(values: pa.Array, index: Array) -> Findings:
+    """Counts the cells, given by their index in `values`, that hold each separator."""
+    counts = np.bincount(index, minlength=len(values))
+    holding = {mark: flags(pc.match_substring(values, mark)) for mark in (*_SEPARATORS, " ")}
+    if not _are_lists_of_words(values.filter(holding[" "])):
+        del holding[" "]
+    return Counter({mark: int(counts[chosen].sum()) for mark, chosen in holding.items()})
+
+
+def _are_lists_of_words(values: pa.Array) -> bool:
+    """Unlike the words of names such as `New York`, a list's are ids, are many, or recur."""
+    words = pc.utf8_split_whitespace(values).flatten()
+    are_ids = pc.match_substring_regex(words, "[0-9]").true_count == len(words)
+    return bool(are_ids or len(words) >= 3 * len(values) or len(words.unique()) <= len(values))
+
+
+def _likeliest_separator(found: Findings) -> str | None:
+    mark = max(_SEPARATORS, key=found.__getitem__)
+    if found[" "] >= _COMMON * found[_ROWS] and found[mark] < _COMMON * found[" "]:
+        mark = " "
+    return mark if found[_SPLIT_ROWS] < _RARE * found[mark] else None
 
 
 def to_entries(cells: pa.Array, source: Source, feature: Feature) -> Lists:

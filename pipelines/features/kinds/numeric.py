@@ -11,6 +11,7 @@ from xdeepfm.configs.checks import require, require_defaults
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.bags import FIRST_ID, IDS, MISSING, VALUE, WEIGHTS, Bag, Column
 from xdeepfm.pipelines.features.cells import Source, whole_numbers
+from xdeepfm.pipelines.features.floats import narrowed_number
 from xdeepfm.pipelines.features.kinds.base import (
     VOCABULARY_OPTIONS,
     Fitted,
@@ -20,8 +21,9 @@ from xdeepfm.pipelines.features.kinds.base import (
     ModelInputs,
     Parsed,
 )
-from xdeepfm.pipelines.features.numbers import plain_numbers, to_numbers
+from xdeepfm.pipelines.features.numbers import plain_numbers
 from xdeepfm.pipelines.features.sketch import Sketch, signed_log
+from xdeepfm.pipelines.features.values import Values
 from xdeepfm.pipelines.io.readers.records import Array
 
 CLIP = 10.0  # standard deviations
@@ -61,7 +63,7 @@ class Numeric(Kind):
         return self.features[name].encoding == "log_squared"
 
     def parse(self, name: str, cells: pa.Array, source: Source) -> Parsed:
-        return self._parsed(name, to_numbers(cells, source))
+        return self._parsed(name, Values(cells, source).numbers())
 
     def parse_plain(self, name: str, cells: list[Any], source: Source) -> Parsed | None:
         numbers = plain_numbers(cells, source)
@@ -82,10 +84,13 @@ class Numeric(Kind):
             edges = _knots(sketch, feature.buckets)
         else:
             edges = _bucket_edges(sketch, feature.buckets)
+        given = [
+            edge if feature.legacy else narrowed_number(edge + 0.0) for edge in feature.edges or []
+        ]
         return {
             "mean": moments.mean,
             "deviation": moments.deviation,
-            "edges": feature.edges or np.unique(edges).tolist(),
+            "edges": given or np.unique(edges).tolist(),
         }
 
     def encode(

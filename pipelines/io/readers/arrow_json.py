@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from xdeepfm.pipelines.io.readers.lines import Lines, joined, matches
-from xdeepfm.pipelines.io.readers.records import Array, simplify
+from xdeepfm.pipelines.io.readers.records import Array, joined_words, spellings_of
 
 Objects = list[dict[str, Any]]
 KeyPath = tuple[str, ...]
@@ -57,12 +57,12 @@ def regular_lines(lines: Lines, sample: Objects, names: Collection[str]) -> Arra
 def _object_pattern(rows: Objects, names: Collection[str]) -> str:
     inner_names = defaultdict(list)
     for outer, inner in (name.split(".", 1) for name in names if "." in name):
-        inner_names[simplify(outer)].append(inner)
+        inner_names[joined_words(outer)].append(inner)
     keys = set().union(*rows)
-    parents = {key for key in keys if simplify(key) in inner_names}
+    parents = {key for key in keys if joined_words(key) in inner_names}
     members = [f"{_any_key(keys - parents)} *: *{_VALUE}"] if keys - parents else []
     for key in parents:
-        nested = _object_pattern(_objects_at(key, rows), inner_names[simplify(key)])
+        nested = _object_pattern(_objects_at(key, rows), inner_names[joined_words(key)])
         members.append(f"{_any_key([key])} *: *(?:null|{nested})")
     return _sequence("{", "|".join(members), "}") if members else r"\{ *\}"
 
@@ -105,16 +105,17 @@ def read_columns(lines: Lines, types: dict[KeyPath, pa.DataType]) -> dict[KeyPat
     return columns
 
 
-def key_paths(names: Iterable[str], rows: Objects) -> dict[str, KeyPath]:
+def key_paths(names: Collection[str], rows: Objects) -> dict[str, KeyPath]:
     """The keys that lead to each column, which must be the same in every row."""
     spellings = defaultdict(set)
     for key in set().union(*rows):
-        spellings[simplify(key)].add(key)
+        spellings[joined_words(key)].add(key)
     paths: dict[str, KeyPath] = {}
     for name in names:
         outer, dot, inner = name.partition(".")
-        parents = spellings[simplify(outer)] if dot else set()
-        key, *others = (spellings[simplify(name)] | parents) or {name}
+        parents = spellings[joined_words(outer)] if dot else set()
+        own = spellings_of(name, spellings[joined_words(name)], names)
+        key, *others = parents.union(own) or {name}
         if others:
             raise IrregularError
         paths[name] = (key,)

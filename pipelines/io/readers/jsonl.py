@@ -18,8 +18,9 @@ from xdeepfm.pipelines.io.readers.records import (
     Problems,
     Records,
     Wanted,
-    find_column,
     merge_order,
+    several_columns,
+    spellings_of,
 )
 
 RUN_BYTES = 8 * 2**20  # rows may be Python objects for a while, so runs are short
@@ -104,7 +105,8 @@ def _columns(
     problems = Problems()
     problems.add((at for at, row in enumerate(objects) if row is None), NOT_AN_OBJECT)
     rows = [row or {} for row in objects]
-    return {name: to_column(name, values_of(rows, name, url), problems) for name in names}, problems
+    columns = {name: to_column(name, values_of(rows, name, url, names), problems) for name in names}
+    return columns, problems
 
 
 def _parse_with_arrow(
@@ -133,21 +135,25 @@ def _parse_with_arrow(
     )
 
 
-def values_of(rows: Sequence[Mapping[str, Any]], name: str, url: str) -> list[Any]:
-    """Each row's value for a column, under its name or another spelling of it."""
-    keys = list({key: None for row in rows if name not in row for key in row})
-    at = find_column(name, keys, url)
-    if at is None and "." in name:
+def values_of(
+    rows: Sequence[Mapping[str, Any]], name: str, url: str, wanted: Collection[str] = ()
+) -> list[Any]:
+    """Returns each row's value for a column, under its name or that row's spelling of it."""
+    values: list[Any] = [None] * len(rows)
+    if "." in name:
         outer, inner = name.split(".", 1)
         objects = [
             value if isinstance(value, dict) else {} for value in values_of(rows, outer, url)
         ]
-        return [
-            row.get(name, value)
-            for row, value in zip(rows, values_of(objects, inner, url), strict=True)
-        ]
-    other = name if at is None else keys[at]
-    return [row.get(name, row.get(other)) for row in rows]
+        values = values_of(objects, inner, url)
+    keys = {key: None for row in rows if name not in row for key in row}
+    spellings = spellings_of(name, keys, wanted)
+    for row in rows if len(spellings) > 1 else ():
+        if name not in row and len(own := [key for key in spellings if key in row]) > 1:
+            raise several_columns(name, own, url)
+    for key in (*spellings, name):
+        values = [row.get(key, value) for row, value in zip(rows, values, strict=True)]
+    return values
 
 
 def to_column(name: str, values: list[Any], problems: Problems) -> pa.Array:
@@ -156,10 +162,11 @@ def to_column(name: str, values: list[Any], problems: Problems) -> pa.Array:
     Text beside lists may be a list itself, as `3|4` is. Only a feature can tell, so such a column
     is a union of both.
     """
-    if {str, list} <= (types := set(map(type, values))) or {str, dict} <= types:
-        is_text = [type(value) is str for value in values]
-        texts = [value if type(value) is str else None for value in values]
-        others = [None if type(value) is str else value for value in values]
+    types = set(map(type, values))
+    if (str in types and list in types) or (dict in types and types & {str, bool}):
+        is_text = [type(value) in (str, bool) for value in values]
+        texts = [value if own else None for value, own in zip(values, is_text, strict=True)]
+        others = [None if own else value for value, own in zip(values, is_text, strict=True)]
         parts = [to_column(name, part, problems) for part in (others, texts)]
         return pa.UnionArray.from_sparse(pa.array(is_text).cast(pa.int8()), parts)
 

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ from xdeepfm.configs.errors import UserError, nearest
 Array = NDArray[Any]
 
 _WORD_GAP = re.compile(r"[\s_-]+")
+_INNER_GAP = re.compile(r"(?<=[^\W\d_])_(?=[^\W_])|(?<=\d)_(?=[^\W\d_])")  # not in _id or f1_1
 
 
 @dataclass(frozen=True)
@@ -84,12 +85,35 @@ def simplify(name: str) -> str:
     return _WORD_GAP.sub("_", name.strip().casefold())
 
 
+@functools.lru_cache(maxsize=4096)
+def joined_words(name: str) -> str:
+    """Returns what `video_id`, `videoId` and `VideoID` have in common."""
+    return _INNER_GAP.sub("", simplify(name))
+
+
+def spellings_of(name: str, present: Iterable[str], wanted: Collection[str] = ()) -> list[str]:
+    """Returns the names that spell a column, but for those that spell a wanted one more closely."""
+    joined = joined_words(name)
+    found = [other for other in present if joined_words(other) == joined]
+    if any(simplify(other) != simplify(name) for other in found):
+        taken = set(map(simplify, wanted)) - {simplify(name)}
+        return [other for other in found if simplify(other) not in taken]
+    return found
+
+
+def several_columns(name: str, spellings: Sequence[str], url: str) -> UserError:
+    listed = ", ".join(repr(each[:40]) for each in spellings[:5])
+    return UserError(
+        f"{url} has {len(spellings)} columns named {name!r}: {listed}. Rename all but one."
+    )
+
+
 def find_column(name: str, present: Sequence[str], url: str) -> int | None:
     spellings: list[Callable[[str], str]] = [str.strip, simplify]
     for spell in spellings:
         found = [at for at, other in enumerate(present) if spell(other) == spell(name)]
         if len(found) > 1:
-            raise UserError(f"{url} has {len(found)} columns named {name!r}. Rename all but one.")
+            raise several_columns(name, [present[at] for at in found], url)
         if found:
             return found[0]
     return None
@@ -107,6 +131,10 @@ def find_columns(
             positions[name] = exact[name]
             continue
         at = find_column(name, present, url)
+        if at is None and (spellings := spellings_of(name, present, wanted.required)):
+            if len(spellings) > 1:
+                raise several_columns(name, spellings, url)
+            at = exact[spellings[0]]
         if at is None and name in wanted.optional:
             continue
         if at is None:

@@ -14,6 +14,7 @@ from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.cells import Source, as_strings
 from xdeepfm.pipelines.features.encoder import Encoder
+from xdeepfm.pipelines.features.floats import narrowed_number
 from xdeepfm.pipelines.features.kinds import numeric
 from xdeepfm.pipelines.features.kinds.base import Learned
 from xdeepfm.pipelines.features.labels import check_binary, to_labels
@@ -83,10 +84,10 @@ def test_an_id_is_the_same_text_in_any_type():
 
 @given(st.floats(-1e90, 1e90, **NORMAL), st.sampled_from(["{!r}", "{:.17e}", " {:+.17E} "]))
 def test_a_printed_number_is_read_back(number, layout):
-    assert read(to_numbers, [layout.format(number)])[0].tolist() == [number]
-    assert read(to_numbers, [layout.format(number).replace(".", ",")], decimal=",")[0].tolist() == [
-        number
-    ]
+    expected = [narrowed_number(number)]
+    assert read(to_numbers, [layout.format(number)])[0].tolist() == expected
+    with_comma = layout.format(number).replace(".", ",")
+    assert read(to_numbers, [with_comma], decimal=",")[0].tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -100,6 +101,8 @@ def test_a_printed_number_is_read_back(number, layout):
         ("1.234,5", ",", 1234.5),
         ("\u22123", None, -3),
         ("(3.5)", None, -3.5),
+        ("3.25-", None, -3.25),
+        ("\uff19\uff0e\uff15", None, 9.5),
         ("-$5", None, -5),
         ("5 €", None, 5),
         ("12%", None, 0.12),
@@ -124,6 +127,9 @@ def test_spellings_of_numbers(text, decimal, value):
         ("1.2.3", "not a number"),
         ("0x10", "not a number"),
         ("e5", "not a number"),
+        ("-5-", "not a number"),
+        ("10\u00b2", "not a number"),
+        ("#DIV/0!", "not a number"),
     ],
 )
 def test_doubtful_numbers_are_not_guessed(text, reason):

@@ -81,6 +81,7 @@ WORDS += [
 ]
 SINGLE = st.one_of(
     st.sampled_from([*WORDS, None, True, -1, 7, 2**63, 1e200]),
+    st.sampled_from([0.699999988079071, 0.6999999881, "0.699999988079071", "1234.56005859375"]),
     st.text("a10.,-e |[]", max_size=20),
     st.integers(),
     st.floats(),
@@ -89,7 +90,7 @@ CELLS = st.lists(SINGLE | st.lists(SINGLE, max_size=3), min_size=1, max_size=3)
 
 
 @settings(max_examples=400)
-@given(CELLS, st.sampled_from([None, "."]), st.sampled_from([[], ["a"]]))
+@given(CELLS, st.sampled_from([None, "."]), st.sampled_from([[], ["a"], ["7.0", "0.7"]]))
 def test_a_few_python_values_are_encoded_as_a_long_column_is(values, decimal, missing):
     fitted = {name: {"mean": 1.0, "deviation": 2.0, "edges": [0.0, 1.0, 9.0]} for name in FEATURES}
     learned = Learned(fitted, lambda keys: np.where(keys % 3, 2 + keys % 9973, 1), is_whole=True)

@@ -1,0 +1,78 @@
+"""The one way to read a column's cells as ids, numbers or times.
+
+Features, labels, weights, groups, keys and side tables all read through `Values`. So a value
+means the same in each of them, whichever type or format carries it.
+"""
+
+import numpy as np
+import pyarrow as pa
+
+from xdeepfm.configs.schema import Data
+from xdeepfm.pipelines.features import floats, spellings
+from xdeepfm.pipelines.features.cells import Source, Text, single, to_text
+from xdeepfm.pipelines.features.numbers import to_numbers
+from xdeepfm.pipelines.features.times import to_times
+from xdeepfm.pipelines.io.readers.records import Array, Records
+
+_LOST_DIGITS = (
+    "is an id that was rounded to a float, and has lost digits. Keep ids as text or as integers, "
+    "which in pandas need the dtype Int64 if one is missing"
+)
+
+
+class Values:
+    """A column with one value a row. A cell that cannot be read rejects its row in `source`."""
+
+    def __init__(self, cells: pa.Array, source: Source) -> None:
+        self.cells, self.source = cells, source
+
+    @classmethod
+    def of(cls, records: Records, name: str, data: Data) -> "Values":
+        return cls(records.columns[name], Source(name, data, records.problems))
+
+    def ids(self, exact: bool = False) -> Text:
+        """Returns each id in its plain spelling or, if `exact`, as it is written."""
+        return self.written_and_ids(exact)[1]
+
+    def written_and_ids(self, exact: bool = False) -> tuple[Text, Text]:
+        """Returns the cells as they are written, and `ids`. They are one object if they agree."""
+        source, cells = self.source, self._one_id_each()
+        missing = spellings.missing_ids(source, exact)
+        written = ids = to_text(cells, source.name, missing)
+        if not exact:
+            ids = spellings.in_plain_spelling(written, missing, source.data.decimal, source.legacy)
+        self._reject_rounded(cells, written, ids, has_odd_spellings=exact or ids is not written)
+        return written, ids
+
+    def numbers(self) -> Array:
+        """Returns float64 values, with NaN for a missing one."""
+        return to_numbers(self.cells, self.source)
+
+    def times(self, layout: str | None, guess_unit: bool = False) -> Array:
+        """Returns seconds since 1970, with NaN for a missing time. See `to_times`."""
+        return to_times(self.cells, self.source, layout, guess_unit)
+
+    def _one_id_each(self) -> pa.Array:
+        cells = self.cells
+        if self.source.rows is None:  # or else they are the entries of lists already
+            cells, weights = single(cells, self.source)
+            if weights is not None:
+                weighted = np.nan_to_num(to_numbers(weights, self.source), nan=1) != 1
+                reason = "a value with a weight. Use `kind: multi`, or `kind: numeric`"
+                self.source.reject(weighted, reason)
+        return cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
+
+    def _reject_rounded(
+        self, cells: pa.Array, written: Text, ids: Text, has_odd_spellings: bool
+    ) -> None:
+        if self.source.legacy:
+            return
+        if pa.types.is_floating(cells.type):
+            rounded = floats.rounded_floats(cells)
+        elif has_odd_spellings:
+            rounded = floats.rounded_text(written)
+        else:
+            return
+        self.source.reject(
+            rounded & (ids.index >= 0), lambda cell: f"{written.at(cell)!r} {_LOST_DIGITS}"
+        )
