@@ -10,11 +10,13 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from typing import TextIO
+from typing import Any, TextIO
 
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.configs.secrets import redact
 from xdeepfm.pipelines.artifacts.run import RunFolder
+from xdeepfm.pipelines.io import storage
+from xdeepfm.pipelines.io.disks import naming_full_disks
 from xdeepfm.pipelines.io.extras import naming_missing_extras
 from xdeepfm.pipelines.io.logs import ConsoleHandler, log_file
 from xdeepfm.pipelines.io.ownership import Claim
@@ -30,18 +32,59 @@ def show_progress(level: int = logging.INFO, warnings: TextIO | None = None) -> 
     logger.setLevel(level)
 
 
+def show_error(error: UserError) -> None:
+    with contextlib.suppress(OSError):  # stderr may be a file on a full disk
+        print(f"Error: {redact(str(error))}", file=sys.stderr)
+
+
 def exit_status(job: Callable[[], object]) -> int:
     """Runs a job, and shows a failure with a known cause as one message."""
     try:
-        with naming_missing_extras():
+        stdout = _NamedStdout(sys.stdout)
+        with contextlib.redirect_stdout(stdout), naming_missing_extras(), naming_full_disks():
             job()
+            stdout.flush()
     except UserError as error:
-        print(f"Error: {redact(str(error))}", file=sys.stderr)
+        show_error(error)
         return error.status
     except KeyboardInterrupt as interrupt:
         print(str(interrupt) or "Interrupted. Run the same command to continue.", file=sys.stderr)
         return 1
     return 0
+
+
+class _NamedStdout:
+    """Stdout may be a file on a full disk, and the system's error would not say which."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._writing():
+            return self._stream.write(text)
+
+    def flush(self) -> None:
+        with self._writing():
+            self._stream.flush()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            with storage.writing("the standard output"):
+                yield
+        except UserError:
+            _discard_buffer(self._stream, 1)
+            raise
+
+
+def _discard_buffer(stream: TextIO, descriptor: int) -> None:
+    """Python would try again to write it, at the next message or at exit."""
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), descriptor)
+    stream.flush()
 
 
 @contextlib.contextmanager
@@ -55,11 +98,11 @@ def sigterm_as_interrupt() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def logged_in(output: str, claim: Claim, name: str) -> Iterator[None]:
+def logged_in(output: str, claim: Claim, name: str) -> Iterator[str]:
     """Redirects to a log in the output folder. Someone else's folder is left untouched."""
     claim.refuse_others(output)
-    with redirect_logs(RunFolder(output).log_url(name)):
-        yield
+    with redirect_logs(RunFolder(output).log_url(name)) as path:
+        yield path
 
 
 @contextlib.contextmanager
@@ -78,14 +121,14 @@ def temporary_log(name: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def redirect_logs(url: str) -> Iterator[None]:
-    """Sends stderr to a log, that of C++ and of the JVM too. Tracebacks go there as well."""
+def redirect_logs(url: str) -> Iterator[str]:
+    """Sends tracebacks and stderr to a log, that of C++ and the JVM too. Yields its local path."""
     with log_file(url) as file:
         original = os.dup(2)
         os.dup2(file.fileno(), 2)
         try:
-            with naming_missing_extras():
-                yield
+            with naming_missing_extras(), naming_full_disks():
+                yield file.name
         except UserError as error:
             if error.__cause__:
                 _log_traceback()
@@ -97,8 +140,10 @@ def redirect_logs(url: str) -> Iterator[None]:
                 f"{type(error).__name__}: {first[:300]} The details are in {url}"
             ) from None
         finally:
-            with contextlib.suppress(OSError):
+            try:
                 sys.stderr.flush()
+            except OSError:
+                _discard_buffer(sys.stderr, 2)
             os.dup2(original, 2)
             os.close(original)
 

@@ -1,7 +1,9 @@
-"""What gcsfs's errors mean. Importing this needs the gcs extra.
+"""What gcsfs's errors mean, and how to fetch an encoded object. This needs the gcs extra.
 
 gcsfs is used as it is: an upload appears whole, and `mode="create"` sends `ifGenerationMatch=0`.
 """
+
+from typing import Any
 
 import aiohttp
 import gcsfs  # type: ignore[import-untyped]
@@ -11,6 +13,17 @@ from google.auth import exceptions as auth
 
 FileSystem = gcsfs.GCSFileSystem
 _NETWORK_ERRORS = (aiohttp.ClientError, requests.ConnectionError, auth.TransportError)
+
+
+def download_as_stored(filesystem: Any, path: str, target: str) -> None:
+    """Fetches an object with `Content-Encoding: gzip` whole, and leaves it compressed.
+
+    No range of its content can be asked for. aiohttp would decompress it, and miss a cut-off end.
+    """
+    options = filesystem.storage_options
+    session = {**(options.get("session_kwargs") or {}), "auto_decompress": False}
+    client = FileSystem(**{**options, "session_kwargs": session})
+    client.get_file(path, target, headers={"Accept-Encoding": "gzip"})
 
 
 def is_denied(error: Exception) -> bool:

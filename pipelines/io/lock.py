@@ -24,6 +24,7 @@ from xdeepfm.pipelines.io.threads import in_background
 
 log = logging.getLogger(__name__)
 BEAT_SECONDS = 2.0
+_unrecorded_releases: set[str] = set()  # this process's tokens, where the disk was full or away
 
 
 class HeldError(JobError):
@@ -170,6 +171,8 @@ class _Lease:
                 )
             except Exception as error:  # the work itself reports a store that stays away
                 log.debug("A heartbeat failed: %s", error)
+                if released:
+                    _unrecorded_releases.add(str(self._owner["token"]))
 
 
 def _live_holder(folder: str, leases: list[str]) -> str | None:
@@ -208,7 +211,7 @@ def _read(url: str) -> Json | None:
 
 def _is_over(lease: Json) -> bool:
     died_here = lease.get("machine") == _machine() and not is_running(lease["pid"])
-    return bool(lease.get("released")) or died_here
+    return bool(lease.get("released")) or died_here or lease.get("token") in _unrecorded_releases
 
 
 def _machine() -> str:

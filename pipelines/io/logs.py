@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import IO, TextIO
 
 from xdeepfm.configs.secrets import redact
-from xdeepfm.pipelines.io import storage
+from xdeepfm.pipelines.io import disks, storage
 
 WARNING = "Warning: "
 
@@ -60,15 +60,18 @@ def log_file(url: str) -> Iterator[IO[bytes]]:
     path = storage.local_path(url)
     with contextlib.ExitStack() as stack:
         if path is None:
-            path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "log")
-            stack.callback(_upload, path, url)
+            with disks.naming_full_disks(f"a draft of {url}"):
+                path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "log")
+            stack.callback(upload, path, url)
         with storage.writing(url):
             os.makedirs(os.path.dirname(path), exist_ok=True)
             file = stack.enter_context(open(path, "ab"))
         yield file
 
 
-def _upload(path: str, url: str) -> None:
-    """A failure here must not hide the message that says that the store is away."""
+def upload(path: str, url: str) -> bool:
+    """Returns whether it worked. An error would hide the message that the store is away."""
     with contextlib.suppress(Exception):
         storage.publish(path, url)
+        return True
+    return False

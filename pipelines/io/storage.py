@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import errno
+import gzip
 import hashlib
 import io
 import json
@@ -20,12 +21,14 @@ import pyarrow.parquet as pq
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.spec import AbstractBufferedFile
 
-from xdeepfm.configs.errors import JobError, UserError
-from xdeepfm.pipelines.io.stores import accessing, locate, may_share_a_store
+from xdeepfm.configs.errors import UserError
+from xdeepfm.pipelines.io import disks
+from xdeepfm.pipelines.io.stores import accessing, locate, may_share_a_store, store_name
 
 Json = dict[str, Any]
 Details = dict[str, Any]  # of a file or folder, as fsspec gives them
 MANIFEST = "manifest.json"
+GZIP_START = b"\x1f\x8b"
 
 
 class DamagedError(UserError):
@@ -124,15 +127,40 @@ def move(source: str, target: str) -> None:
     remove_file(source)
 
 
+def is_gzip_encoded(url: str) -> bool:
+    """Whether GCS keeps an object compressed under its plain name, as after `gsutil cp -Z`."""
+    return store_name(url) == "gcs" and _is_gzip_encoded(details(url) or {})
+
+
+def _is_gzip_encoded(found: Details) -> bool:
+    return bool(found.get("contentEncoding") == "gzip")
+
+
 def _open_remote(url: str) -> Any:
-    """A file that makes one request for each read."""
+    """A file that makes one request for each read, unless it can only be fetched whole."""
     filesystem, path = locate(url)
     with accessing(url):
         file = filesystem.open(path, "rb", cache_type="none")
+    if store_name(url) == "gcs" and _is_gzip_encoded(file.details):
+        file.close()
+        return _download_encoded(url)
     if isinstance(file, AbstractBufferedFile):
         # Readers would take a later OSError, as from expired credentials, for a damaged file.
         file.cache.fetcher = accessing(url)(file.cache.fetcher)
     return file
+
+
+def _download_encoded(url: str) -> Any:
+    """Opens a local copy, whose space is freed when it is closed."""
+    from xdeepfm.pipelines.io.gcs import download_as_stored
+
+    with disks.naming_full_disks(f"a copy of {url}"), tempfile.TemporaryDirectory() as folder:
+        copy = os.path.join(folder, "object")
+        with accessing(url):
+            download_as_stored(*locate(url), copy)
+        with open(copy, "rb") as file:
+            is_compressed = file.read(2) == GZIP_START  # a proxy may have decompressed it
+        return gzip.open(copy) if is_compressed else open(copy, "rb")
 
 
 def open_file(url: str) -> IO[bytes]:
@@ -143,7 +171,17 @@ def open_file(url: str) -> IO[bytes]:
 def open_ranges(url: str) -> IO[bytes]:
     """A file for Arrow to read scattered ranges of, with no reading ahead."""
     path = local_path(url)
-    return pa.OSFile(path) if path else _open_remote(url)
+    file = pa.OSFile(path) if path else _open_remote(url)
+    if not isinstance(file, gzip.GzipFile):
+        return file
+    with file, disks.naming_full_disks(f"a copy of {url}"):  # gzip starts again at each seek back
+        plain = tempfile.TemporaryFile()  # noqa: SIM115
+        try:
+            shutil.copyfileobj(file, plain)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise UserError(f"Cannot read {url}: {error}") from None
+        plain.seek(0)
+        return plain
 
 
 def read_bytes(url: str) -> bytes:
@@ -188,16 +226,29 @@ def writing(url: str) -> Iterator[None]:
     except (PermissionError, NotADirectoryError, FileExistsError, IsADirectoryError) as error:
         raise UserError(f"Cannot write {url}: {error.strerror or error}.") from None
     except (OSError, RuntimeError) as error:
-        cause: BaseException | None = error
-        while cause and getattr(cause, "errno", None) not in (
-            errno.ENOSPC,
-            errno.EDQUOT,
-            errno.EROFS,
-        ):
-            cause = cause.__context__  # torch buries the disk's error under one of its own
-        if isinstance(cause, OSError):
-            raise JobError(f"Cannot write {url}: {cause.strerror}.") from None
+        if cause := disks.disk_error(error):
+            raise disks.cannot_write(url, cause) from None
         raise
+
+
+@contextlib.contextmanager
+def drafting(url: str) -> Iterator[None]:
+    """As `writing`, for a file that waits in the temporary folder if it is bound for a store."""
+    with writing(url) if local_path(url) else disks.naming_full_disks(f"a draft of {url}"):
+        yield
+
+
+class _Draft(io.FileIO):
+    """Explains its own failed writes. One in the code that fills it may be of another disk."""
+
+    url: str
+
+    def write(self, content: Any) -> int:
+        try:
+            return super().write(content)
+        except OSError:
+            with drafting(self.url):
+                raise
 
 
 @contextlib.contextmanager
@@ -207,17 +258,19 @@ def create(url: str) -> Iterator[IO[bytes]]:
     It is drafted on a local disk, so that a failed upload can be repeated.
     """
     path = local_path(url)
-    folder = os.path.dirname(path) if path else tempfile.gettempdir()
-    draft = os.path.join(folder, f".xdeepfm-{uuid.uuid4().hex}")
-    try:
-        with writing(url):
+    with drafting(url):
+        folder = os.path.dirname(path) if path else tempfile.gettempdir()
+        draft = os.path.join(folder, f".xdeepfm-{uuid.uuid4().hex}")
+        try:
             os.makedirs(folder, exist_ok=True)
-            with open(draft, "wb") as file:
+            raw = _Draft(draft, "w")
+            raw.url = url
+            with io.BufferedWriter(raw) as file, disks.naming_full_disks():
                 yield file
             publish(draft, url)
-    finally:
-        if os.path.exists(draft):
-            os.remove(draft)
+        finally:
+            if os.path.exists(draft):
+                os.remove(draft)
 
 
 def publish(draft: str, url: str) -> None:
@@ -243,8 +296,12 @@ def create_new(url: str, content: bytes) -> None:
     with writing(url):
         if isinstance(filesystem, LocalFileSystem):
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            with contextlib.suppress(FileExistsError), open(path, "xb") as file:
-                file.write(content)
+            with contextlib.suppress(FileExistsError), open(path, "xb", buffering=0) as file:
+                try:
+                    file.write(content)
+                except OSError:  # the next job would wait for an empty lock to lapse
+                    os.remove(path)
+                    raise
             return
         try:
             with contextlib.suppress(FileExistsError), accessing(url):

@@ -67,10 +67,15 @@ def accessing(url: str) -> Iterator[None]:
         raise
 
 
+def store_name(url: str) -> str:
+    """Returns `s3`, `gcs`, `azure` or `hdfs`, or nothing for any other filesystem."""
+    return _MODULES.get(urls.protocol(url.rpartition("::")[2]) or "", "")
+
+
 def _store(url: str) -> ModuleType | None:
-    name = _MODULES.get(urls.protocol(url.rpartition("::")[2]) or "")
+    name = store_name(url)
     try:
         return importlib.import_module(f"{__package__}.{name}") if name else None
     except ImportError as error:
-        package = {"s3": "s3fs", "gcs": "gcsfs", "azure": "adlfs"}.get(name or "", "pyarrow")
+        package = {"s3": "s3fs", "gcs": "gcsfs", "azure": "adlfs"}.get(name, "pyarrow")
         raise UserError(f"Cannot open {url}: {error}. Install {package}.") from None

@@ -1,6 +1,8 @@
 """Writes a trained table with its ids, in the form that `features.NAME.vectors` reads."""
 
 import logging
+import math
+import os
 import tempfile
 
 import numpy as np
@@ -47,7 +49,9 @@ def write_embeddings(model_url: str, feature: str, url: str) -> None:
 
     shape, written = reader.shape(stored), 0
     with tempfile.TemporaryFile(prefix="xdeepfm-table-") as spill:  # it may not fit in memory
-        vectors = np.memmap(spill, np.float32, "w+", shape=shape)
+        # A mapped page that the disk has no room for would end the process with SIGBUS.
+        os.posix_fallocate(spill.fileno(), 0, 4 * math.prod(shape))
+        vectors = np.memmap(spill, np.float32, "r+", shape=shape)
         reader.load([(stored, Part.whole(torch.from_numpy(vectors)))])
         with storage.create(url) as file, pq.ParquetWriter(file, SCHEMA) as writer:
             for path in dataset.vocabulary:
