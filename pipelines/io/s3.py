@@ -22,6 +22,7 @@ CREDENTIAL_ERRORS = (
     exceptions.NoCredentialsError,
     exceptions.PartialCredentialsError,
     exceptions.CredentialRetrievalError,
+    exceptions.ProfileNotFound,
 )
 NETWORK_ERRORS = (exceptions.ConnectionError, *s3fs.core.S3_RETRYABLE_ERRORS)
 _BUSY_STATUSES = {429, 500, 502, 503, 504}

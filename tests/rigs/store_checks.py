@@ -1,17 +1,25 @@
 """What must hold on every store. Each check takes the URL of an empty folder."""
 
+import json
+import struct
+import uuid
+import zlib
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from deltalake import write_deltalake
 
 from xdeepfm.configs.errors import JobError, UserError
+from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines.artifacts import tensors
-from xdeepfm.pipelines.io import ownership, storage
+from xdeepfm.pipelines.io import ownership, readers, storage
 from xdeepfm.pipelines.io.lock import Lock
 from xdeepfm.pipelines.io.readers.files import contains, list_files
+from xdeepfm.pipelines.io.readers.records import Wanted
 
 
 def listing(url, tmp_path):
@@ -77,6 +85,42 @@ def a_pointer_is_always_whole(url, tmp_path):
             assert "version" in storage.read_json(f"{url}/pointer")
     assert [writer.exception() for writer in writers] == [None, None]
     assert storage.names(url) == ["pointer"]
+
+
+def _delete_second_row(folder):
+    """Gives the table's largest file a deletion vector, which deltalake itself does not write."""
+    log = folder / "_delta_log"
+    actions = map(json.loads, (log / f"{0:020}.json").read_text().splitlines())
+    added = max((each["add"] for each in actions if "add" in each), key=lambda add: add["size"])
+    bitmap = struct.pack("<IQIIIHHIH", 1681511377, 1, 0, 12346, 1, 0, 0, 16, 1)
+    content = struct.pack(f">BI{len(bitmap)}sI", 1, len(bitmap), bitmap, zlib.crc32(bitmap))
+    (folder / f"deletion_vector_{uuid.UUID(int=0)}.bin").write_bytes(content)
+    vector = {"storageType": "u", "pathOrInlineDv": "0" * 20, "offset": 1, "cardinality": 1}
+    vector["sizeInBytes"] = len(bitmap)
+    commit = [
+        {"remove": added | {"deletionTimestamp": 1}},
+        {"add": added | {"deletionVector": vector}},
+    ]
+    (log / f"{1:020}.json").write_text("\n".join(map(json.dumps, commit)))
+
+
+def check_delta_table(url, folder, upload=True):
+    """Writes a table in a local folder, copies it to the URL, and reads its live rows there."""
+    rows = pa.table({"n": [1, 2, 3, 4], "day": ["a b", "a b", "a b", "c"]})
+    vectors = {"delta.enableDeletionVectors": "true"}
+    write_deltalake(folder, rows, partition_by=["day"], configuration=vectors)
+    _delete_second_row(folder)
+    for path in filter(Path.is_file, folder.rglob("*")) if upload else ():
+        storage.upload(str(path), f"{url}/{path.relative_to(folder)}")
+    data, wanted = Data(format="delta"), Wanted({"n": "a test"}, "label")
+    found = [
+        number
+        for file in readers.FORMATS["delta"].list_files([f"{url}/day=a b"], "k")
+        for piece in readers.pieces(file, data)
+        for run in readers.read(piece, data, wanted)
+        for number in run.columns["n"].to_pylist()
+    ]
+    assert found == [1, 3]
 
 
 CHECKS = [listing, files, checkpoint, one_creator_wins, a_pointer_is_always_whole]

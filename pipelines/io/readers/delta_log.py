@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from xdeepfm.configs.errors import JobError, UserError, nearest
-from xdeepfm.pipelines.io import storage, stores
+from xdeepfm.pipelines.io import storage, urls
+from xdeepfm.pipelines.io.readers.delta_stores import table_location
 from xdeepfm.pipelines.io.readers.files import File, MissingError
 from xdeepfm.pipelines.io.readers.folders import split_folder
 from xdeepfm.pipelines.io.readers.records import Array, find_column
@@ -82,8 +83,9 @@ def live_files(url: str, key: str) -> list[DeltaFile]:
             f"Reading {url} needs deltalake, which is missing. Install xdeepfm's delta extra."
         ) from None
     root = storage.absolute(root)
+    uri, options = table_location(root)
     try:
-        table = DeltaTable(root, storage_options=store_options(root))
+        table = DeltaTable(uri, storage_options=options)
         _refuse_unknown_features(table, root)
         files = _files(table, root, selection, key)
     except exceptions.TableNotFoundError:
@@ -95,24 +97,6 @@ def live_files(url: str, key: str) -> list[DeltaFile]:
     if not files:
         raise MissingError(f"{key}: {url} {'matches no partition' if selection else 'is empty'}.")
     return files
-
-
-def store_options(url: str) -> dict[str, str]:
-    """fsspec's S3 options by deltalake's names. It reads the environment itself."""
-    if not url.startswith(("s3://", "s3a://")):
-        return {}
-    ours = stores.locate(url)[0].storage_options
-    client = ours.get("client_kwargs") or {}
-    options = {
-        "aws_endpoint_url": ours.get("endpoint_url") or client.get("endpoint_url"),
-        "aws_access_key_id": ours.get("key") or client.get("aws_access_key_id"),
-        "aws_secret_access_key": ours.get("secret") or client.get("aws_secret_access_key"),
-        "aws_session_token": ours.get("token") or client.get("aws_session_token"),
-        "aws_region": client.get("region_name"),
-        "aws_skip_signature": "true" if ours.get("anon") else None,
-        "aws_allow_http": "true",  # as s3fs does, where the endpoint asks for it
-    }
-    return {name: str(value) for name, value in options.items() if value}
 
 
 def _one_line(error: Exception) -> str:
@@ -186,16 +170,21 @@ def _file_url(root: str, path: str) -> str:
     return storage.join(root, unquote(path))
 
 
+def _comparable(uri: str) -> str:
+    """A local path has several spellings. A store's URL is deltalake's, and is not for fsspec."""
+    return storage.absolute(uri) if urls.protocol(uri) in (None, "file") else uri
+
+
 def _deletion_vectors(table: Any, paths: list[str], root: str) -> dict[str, bytes]:
     """`LogEntry.deleted` by the log's path, for the files that have deleted rows."""
     if "deletionVectors" not in (table.protocol().reader_features or ()):
         return {}
     base = unquote(table.table_uri)
-    by_url = {storage.absolute(_file_url(base, path)): path for path in paths}
+    by_url = {_comparable(_file_url(base, path)): path for path in paths}
     vectors = {}
     for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors()):
         for uri, kept in zip(batch["filepath"].to_pylist(), batch["selection_vector"], strict=True):
-            path = by_url.get(storage.absolute(unquote(uri)))
+            path = by_url.get(_comparable(unquote(uri)))
             if path is None:
                 raise UserError(f"{root} has deletionVectors for {uri}, which it does not list.")
             packed = np.packbits(~kept.values.to_numpy(zero_copy_only=False)).tobytes()

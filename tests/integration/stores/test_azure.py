@@ -8,9 +8,9 @@ import uuid
 import fsspec
 import numpy as np
 import pytest
-from azure.storage.blob import BlobServiceClient
+from azure.storage.blob import BlobServiceClient, generate_container_sas
 from azure.storage.blob.aio import BlobClient
-from rigs.store_checks import CHECKS
+from rigs.store_checks import CHECKS, check_delta_table
 from support import (
     command,
     environment,
@@ -56,6 +56,15 @@ def options(port, monkeypatch):
 @pytest.mark.parametrize("check", CHECKS)
 def test_it_behaves_as_a_store(check, root, tmp_path):
     check(f"{root}/{uuid.uuid4().hex}", tmp_path)
+
+
+@pytest.mark.parametrize(("root", "has_key"), [(ROOT, True), ("az://box", False)])
+def test_a_delta_table_is_reached_by_the_storage_options(root, has_key, options, port, tmp_path):
+    if not has_key:
+        sas = generate_container_sas("tester", "box", KEY, permission="rwl", expiry="2099-01-01")
+        endpoint = f"http://127.0.0.1:{port}/tester"
+        options["connection_string"] = f"BlobEndpoint={endpoint};SharedAccessSignature={sas}"
+    check_delta_table(f"{root}/{uuid.uuid4().hex}", tmp_path / "clicks")
 
 
 def test_a_stamp_changes_with_the_content():

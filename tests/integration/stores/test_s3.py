@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from rigs.s3 import KEYS, s3_server
-from rigs.store_checks import CHECKS
+from rigs.store_checks import CHECKS, check_delta_table
 from support import command, environment, free_port
 
 from xdeepfm.configs.errors import JobError, UserError
@@ -226,6 +226,21 @@ def test_missing_credentials_are_refused(unset, relay, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     storage.configure({"s3": {"max_concurrency": 2}})  # a new client
     with pytest.raises(UserError, match=r"No access to .* credentials"):
+        storage.exists(URL)
+
+
+def test_a_delta_table_is_reached_by_a_profile(relay, monkeypatch, tmp_path):
+    (tmp_path / "config").write_text(
+        f"[profile ads]\nregion = us-east-1\nendpoint_url = {relay.endpoint}\n"
+        + "".join(f"{name.lower()} = {value}\n" for name, value in KEYS.items())
+    )
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another account's")
+    storage.configure({"s3": {"profile": "ads"}})
+    check_delta_table("s3a://bucket/clicks", tmp_path / "clicks")
+    storage.configure({"s3": {"profile": "misspelt"}})
+    with pytest.raises(UserError, match=r"No access to .*misspelt"):
         storage.exists(URL)
 
 

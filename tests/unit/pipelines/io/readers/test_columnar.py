@@ -21,7 +21,7 @@ from deltalake import DeltaTable, write_deltalake
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines.io import readers, storage
-from xdeepfm.pipelines.io.readers import columnar, delta_log, lines, whole
+from xdeepfm.pipelines.io.readers import columnar, delta_stores, lines, whole
 from xdeepfm.pipelines.io.readers.files import MissingError
 from xdeepfm.pipelines.io.readers.records import Piece, Wanted
 from xdeepfm.pipelines.io.readers.schemas import Needs
@@ -321,7 +321,7 @@ def test_a_damaged_log_and_a_missing_package(tmp_path, monkeypatch):
 def test_deltalake_gets_our_s3_options(monkeypatch):
     ours = {"endpoint_url": "http://127.0.0.1:9", "key": "k", "secret": "s"}
     monkeypatch.setitem(fsspec.config.conf, "s3", {**ours, "client_kwargs": {"region_name": "r"}})
-    assert delta_log.store_options("s3://bucket/clicks") == {
+    assert delta_stores.table_location("s3://bucket/clicks")[1] == {
         "aws_endpoint_url": "http://127.0.0.1:9",
         "aws_access_key_id": "k",
         "aws_secret_access_key": "s",
