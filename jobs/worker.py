@@ -1,5 +1,6 @@
 """What surrounds a stage in each rank that torchrun starts."""
 
+import contextlib
 import ctypes
 import gc
 import logging
@@ -11,44 +12,61 @@ from collections.abc import Callable
 from typing import NoReturn, TextIO
 
 from xdeepfm.configs.errors import JobError, UserError, portable
-from xdeepfm.jobs.console import exit_status, logged_in, show_progress
+from xdeepfm.jobs.console import exit_status, logged_in, show_error, show_progress
+from xdeepfm.jobs.supervisor import Supervisor
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.io import extras, storage
+from xdeepfm.pipelines.io.disks import naming_full_disks
 from xdeepfm.pipelines.io.logs import log_warnings
-from xdeepfm.pipelines.training.distributed.launch import LOST_CONTACT, RankTask
+from xdeepfm.pipelines.training.distributed.launch import LOST_CONTACT, RankTask, report_failure
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 GetTask = Callable[[], RankTask | None]
 
 
-def main(get_task: GetTask, warnings: TextIO | None = None, level: int = logging.INFO) -> NoReturn:
+def main(
+    get_task: GetTask,
+    warnings: TextIO | None = None,
+    failures: TextIO | None = None,
+    level: int = logging.INFO,
+) -> NoReturn:
+    """`warnings` and `failures` are files that `xdeepfm train` reads, if it started the ranks."""
     is_leader = os.environ.get("RANK", "0") == "0"
     gc.disable()  # until the imports are done
     show_progress(level if is_leader else logging.ERROR, warnings)
-    status = exit_status(lambda: _recorded(get_task))
-    sys.stdout.flush()
-    sys.stderr.flush()
+    supervisor = Supervisor()
+    if supervisor.fork_rank():
+        status = exit_status(lambda: _recorded(get_task, supervisor, failures))
+    else:
+        status, failure = supervisor.wait()
+        if failure:
+            report_failure(failure, failures)
+            show_error(failure)
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
     os._exit(status)  # after a failure, a normal exit would wait for threads that wait for peers
 
 
-def _recorded(get_task: GetTask) -> None:
-    """`record` leaves an error in a file, for torchrun's report and for whoever started it."""
+def _recorded(get_task: GetTask, supervisor: Supervisor, failures: TextIO | None) -> None:
+    """`record` leaves an error for torchrun's report, and has a crash dump Python's stack."""
     from torch.distributed.elastic.multiprocessing.errors import record
 
     @record
     def work() -> None:
         try:
-            with extras.naming_missing_extras():
+            with extras.naming_missing_extras(), naming_full_disks():
                 if task := get_task():
-                    _work(task)
+                    _work(task, supervisor)
         except UserError as error:
+            report_failure(error, failures)
             raise portable(error) from None
 
     work()
 
 
-def _work(task: RankTask) -> None:
+def _work(task: RankTask, supervisor: Supervisor) -> None:
     import torch
 
     from xdeepfm.pipelines.training.distributed.ranks import is_lost_contact
@@ -58,15 +76,18 @@ def _work(task: RankTask) -> None:
         sys.path.append(task.import_root)
     _keep_freed_memory()
     output, name = task.config.output, f"{task.stage}-rank{os.environ.get('RANK', 0)}"
-    with logged_in(output, layouts.RUN, name):
+    url = RunFolder(output).log_url(name)
+    with (
+        logged_in(output, layouts.RUN, name) as path,
+        supervisor.watching(path, url, task.config.storage),
+    ):
         extras.check_fbgemm(torch.cuda.is_available(), task.config.train.device)
         try:
             _run_stage(task)
         except RuntimeError as error:
             if not is_lost_contact(error):
                 raise
-            details = RunFolder(output).log_url(name)
-            raise JobError(f"{LOST_CONTACT} The details are in {details}") from error
+            raise JobError(f"{LOST_CONTACT} The details are in {url}") from error
 
 
 def _run_stage(task: RankTask) -> None:
@@ -76,7 +97,7 @@ def _run_stage(task: RankTask) -> None:
     # A collection that walks torch's million objects stalls this rank, and so all the others.
     gc.freeze()
     gc.enable()
-    with join_ranks(task.config.train) as ranks:
+    with join_ranks(task.config.train, task.store_file) as ranks:
         if task.stage == "evaluate":
             metrics = stages.evaluate(task.config, ranks)
         else:

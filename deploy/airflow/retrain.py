@@ -1,7 +1,8 @@
 """Daily retraining: check, spark-submit, torchrun, gate.
 
 Set XDEEPFM_CONFIG in the workers' environment, with xdeepfm's programs on their PATH. SPARK_OPTIONS
-and TORCHRUN_OPTIONS are optional. Relative paths start at XDEEPFM_HOME, or else the workers' home.
+is optional. Training runs on the worker, with the config's train.nproc ranks, unless
+TORCHRUN_OPTIONS joins it to other nodes. Relative paths start at XDEEPFM_HOME, or else the home.
 Each run takes the day before its own date, or before it was triggered if it has no date.
 """
 
@@ -15,13 +16,13 @@ DAY = "{{ macros.ds_add((dag_run.logical_date or dag_run.run_after) | ds, -1) }}
 AT_HOME = 'cd "${XDEEPFM_HOME:-$HOME}" && exec'
 ARGUMENTS = '"$XDEEPFM_CONFIG" --date "$DAY"'
 JOB = "$(python -c 'import xdeepfm.jobs.retrain as job; print(job.__file__)')"
+# The timeout is for a save. Set Airflow's killed_task_cleanup_time as long.
+TORCHRUN = "torchrun --shutdown-timeout=840 $TORCHRUN_OPTIONS -m xdeepfm.jobs.retrain"
 LAUNCHERS = {
     "check": "xdeepfm retrain",
     "preprocess": f'spark-submit $SPARK_OPTIONS "{JOB}"',
-    "train": (
-        "torchrun --shutdown-timeout=840 "  # for a save. Airflow's killed_task_cleanup_time too
-        "${TORCHRUN_OPTIONS:---standalone --nproc-per-node=auto} -m xdeepfm.jobs.retrain"
-    ),
+    # torchrun's store listens on every interface, so one machine trains without it.
+    "train": f'$([ -z "$TORCHRUN_OPTIONS" ] && echo xdeepfm retrain || echo {TORCHRUN})',
     "gate": "xdeepfm retrain",
 }
 

@@ -37,9 +37,14 @@ xdeepfm retrain "${retrain[@]}" --stage check
 xdeepfm retrain "${retrain[@]}" --stage preprocess
 # On SIGTERM the ranks save, and the requeued job continues from there. --signal sends it 15 minutes
 # before the time limit. On preemption they have the partition's GraceTime, so set that as long.
-srun --kill-on-bad-exit torchrun --nnodes="$SLURM_JOB_NUM_NODES" \
-  --nproc-per-node="${SLURM_GPUS_ON_NODE:-${RANKS_PER_NODE:-1}}" --max-restarts=3 \
-  --shutdown-timeout=840 \
-  --rdzv-backend=c10d --rdzv-id="$SLURM_JOB_ID" --rdzv-endpoint="$first_node:${RDZV_PORT:-29400}" \
-  -m xdeepfm.jobs.retrain "${retrain[@]}" --stage train
+ranks=${SLURM_GPUS_ON_NODE:-${RANKS_PER_NODE:-1}}
+if [ "$SLURM_JOB_NUM_NODES" = 1 ]; then
+  # torchrun's store listens on every interface, so one node trains without it.
+  srun xdeepfm retrain "${retrain[@]}" --stage train "train.nproc=$ranks"
+else
+  srun --kill-on-bad-exit torchrun --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="$ranks" \
+    --max-restarts=3 --shutdown-timeout=840 \
+    --rdzv-backend=c10d --rdzv-id="$SLURM_JOB_ID" --rdzv-endpoint="$first_node:${RDZV_PORT:-29400}" \
+    -m xdeepfm.jobs.retrain "${retrain[@]}" --stage train
+fi
 xdeepfm retrain "${retrain[@]}" --stage gate

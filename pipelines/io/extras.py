@@ -3,6 +3,8 @@
 import contextlib
 import importlib
 import logging
+import re
+import subprocess
 from collections.abc import Iterable, Iterator
 from importlib import metadata
 
@@ -10,11 +12,13 @@ from xdeepfm.configs.errors import JobError
 
 log = logging.getLogger(__name__)
 FBGEMM_GENERATIONS = (8, 9, 10)  # of NVIDIA's compute capability
+LEAST_DRIVER = 580  # for CUDA 13, which torch's wheel brings
 _EXTRAS = {"pyspark": "spark", "deltalake": "delta", "torch": "score, cpu or cuda"}
 _EXTRAS |= dict.fromkeys(["pandas", "distutils"], "spark or cluster")
 _EXTRAS |= dict.fromkeys(["onnx", "onnxruntime", "onnxscript"], "onnx")
-_EXTRAS |= dict.fromkeys(["prometheus_client", "starlette", "uvicorn"], "serve")
+_EXTRAS |= dict.fromkeys(["httptools", "prometheus_client", "starlette", "uvicorn"], "serve")
 _EXTRAS["mlflow"] = "mlflow"
+_WITHOUT_GPUS = "To train on CPUs, install xdeepfm's cpu extra in a new environment."
 
 
 @contextlib.contextmanager
@@ -52,10 +56,38 @@ def _fbgemm_builds() -> dict[str, str]:
     }
 
 
+def driver_fault() -> str | None:
+    """Says why torch finds no GPU, on a machine that has NVIDIA's driver. Elsewhere it is None."""
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        done = subprocess.run(query, capture_output=True, text=True, timeout=60, check=False)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    answer = (done.stdout + done.stderr).strip().partition("\n")[0]
+    version = re.fullmatch(r"(\d+)[.\d]*", answer)
+    if version is None:
+        return (
+            f'The NVIDIA driver does not work: nvidia-smi says "{answer}". Install version '
+            f"{LEAST_DRIVER} or later, and restart the machine. {_WITHOUT_GPUS}"
+        )
+    if int(version[1]) < LEAST_DRIVER:
+        return (
+            f"This machine's NVIDIA driver is version {answer}, and torch's CUDA 13 needs "
+            f"{LEAST_DRIVER} or later. Upgrade the driver."
+        )
+    return (
+        f"torch finds no GPU, although the NVIDIA driver {answer} does. Check "
+        f"CUDA_VISIBLE_DEVICES, and that torch is its CUDA build. {_WITHOUT_GPUS}"
+    )
+
+
 def check_fbgemm(has_gpu: bool, wanted_device: str = "auto") -> None:
     """The wrong build fails with pages about missing CUDA libraries or operators."""
     builds, uses_gpu = _fbgemm_builds(), has_gpu and wanted_device != "cpu"
     is_for_cpus = "fbgemm-gpu" not in builds or builds["fbgemm-gpu"].endswith("+cpu")
+    lacks_gpu = not (is_for_cpus or has_gpu or wanted_device == "cpu")
+    if lacks_gpu and (fault := driver_fault()):
+        raise JobError(fault)
     if len(builds) != 1 or (uses_gpu if is_for_cpus else not has_gpu):
         device, build = ("cuda", "fbgemm-gpu") if has_gpu else ("cpu", "fbgemm-gpu-cpu")
         otherwise = " Or else set train.device=cpu." if len(builds) == 1 and uses_gpu else ""

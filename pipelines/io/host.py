@@ -11,6 +11,7 @@ _CGROUP_FILES = {
     "": ("memory.max", "anon|shmem"),
     "memory": ("memory.limit_in_bytes", "total_rss|total_shmem"),
 }
+_CGROUP_EVENTS = {"": "memory.events", "memory": "memory.oom_control"}
 
 
 def host_bytes() -> int:
@@ -21,20 +22,32 @@ def free_host_bytes() -> int:
     return min([_meminfo("MemAvailable"), *(limit - used for limit, used in _cgroup_limits())])
 
 
+def oom_kills() -> int:
+    """Counts the processes of this one's cgroup that the kernel has killed for lack of memory."""
+    for controllers, folder in _cgroups():
+        with contextlib.suppress(OSError, IndexError):  # it is not visible, or has no such count
+            events = (folder / _CGROUP_EVENTS[controllers]).read_text()
+            return int(re.findall(r"(?m)^oom_kill (\d+)", events)[0])
+    return 0
+
+
 def _meminfo(key: str) -> int:
     return 1024 * int(re.findall(rf"{key}:\s*(\d+)", Path("/proc/meminfo").read_text())[0])
 
 
 def _cgroup_limits() -> Iterator[tuple[int, int]]:
     """Of this process's groups and those above them: the limit, and what cannot be reclaimed."""
+    for controllers, folder in _cgroups():
+        limit_file, held = _CGROUP_FILES[controllers]
+        with contextlib.suppress(OSError, ValueError):  # it is not visible, or has no limit
+            used = re.findall(rf"(?m)^(?:{held}) (\d+)", (folder / "memory.stat").read_text())
+            yield int((folder / limit_file).read_text()), sum(map(int, used))
+
+
+def _cgroups() -> Iterator[tuple[str, Path]]:
+    """Yields the controllers and the folder of this process's memory group, and of those above."""
     for line in PROCESS_CGROUPS.read_text().splitlines() if PROCESS_CGROUPS.exists() else []:
         _, controllers, path = line.split(":", 2)
         if controllers in _CGROUP_FILES:
-            limit_file, held = _CGROUP_FILES[controllers]
             for group in (Path(path), *Path(path).parents):
-                folder = CGROUPS / controllers / group.relative_to("/")
-                with contextlib.suppress(OSError, ValueError):  # it is not visible, or has no limit
-                    used = re.findall(
-                        rf"(?m)^(?:{held}) (\d+)", (folder / "memory.stat").read_text()
-                    )
-                    yield int((folder / limit_file).read_text()), sum(map(int, used))
+                yield controllers, CGROUPS / controllers / group.relative_to("/")

@@ -29,12 +29,14 @@ _DEFAULTS = {
     "spark.executorEnv.OMP_NUM_THREADS": "1",
     "spark.ui.showConsoleProgress": "false",
 }
-_LOCAL = {
+# Spark's ports take no password by default, and in local mode no other machine needs them.
+LOOPBACK_ONLY = {
+    "spark.connect.grpc.binding.address": "127.0.0.1",
     "spark.driver.bindAddress": "127.0.0.1",
     "spark.driver.host": "127.0.0.1",
-    "spark.driver.memory": "2g",
     "spark.ui.enabled": "false",
 }
+_LOCAL = {**LOOPBACK_ONLY, "spark.driver.memory": "2g"}
 _LOCAL_ATTEMPTS = "3"  # at a task
 LEAST_OVERHEAD_MB = 384  # Spark's own, within which a Python worker stays for a few features
 FEW_FEATURES = 40
@@ -78,12 +80,14 @@ def started(
     conf, defaults = dict(configured), dict(_DEFAULTS)
     if under_spark_submit():
         launched = _launch_properties()
-        defaults = {key: value for key, value in defaults.items() if key not in launched}
         submitted = launched["spark.master"]
         if master is None or in_cluster_mode(launched):
             if master and with_retries(master) != with_retries(submitted):
                 warn_ignored("spark.master")
             master = submitted
+        if master.startswith("local"):
+            defaults |= LOOPBACK_ONLY
+        defaults = {key: value for key, value in defaults.items() if key not in launched}
     else:
         check_java()
         launched = _launch_properties() if pyspark.SparkContext._jvm else {}

@@ -21,8 +21,9 @@ from pyspark.sql import SparkSession
 
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.configs.schema import Spark
-from xdeepfm.pipelines.io import extras
+from xdeepfm.pipelines.io import disks, extras
 from xdeepfm.pipelines.preprocess.new_session import (
+    LOOPBACK_ONLY,
     JobNeeds,
     pyspark_version,
     started,
@@ -62,7 +63,8 @@ def spark_session(
     """A session that the caller gives, or already has, is left running. Any other is stopped."""
     _check_pyspark()
     if _open and _open[-1][0] == settings and given in (None, _open[-1][1]):
-        with task_errors():  # a stage within a stage: the settings are in force, or warned of
+        # This is a stage within a stage: the settings are in force, or have been warned of.
+        with _naming_full_scratch(), task_errors():
             yield _open[-1][1]
         return
 
@@ -90,7 +92,7 @@ def spark_session(
             spark = stack.enter_context(started(master, conf, needs or JobNeeds()))
         _open.append((settings, spark))
         stack.callback(_open.remove, (settings, spark))
-        with _naming_bare_executors(), task_errors():
+        with _naming_bare_executors(), _naming_full_scratch(), task_errors():
             yield spark
 
 
@@ -169,6 +171,20 @@ def _naming_bare_executors() -> Iterator[None]:
         ) from error
 
 
+@contextlib.contextmanager
+def _naming_full_scratch() -> Iterator[None]:
+    """A task has explained any failure to write its output, so this one is of scratch space."""
+    try:
+        yield
+    except Exception as error:
+        is_sparks = type(error).__module__.startswith(("py4j", "pyspark"))
+        if not (is_sparks and (cause := disks.disk_error(error))):
+            raise
+        place = "Spark's scratch files, which are in /tmp unless spark.local.dir or TMPDIR is set"
+        alternative = "point both of those at a larger one"
+        raise disks.cannot_write(place, cause, alternative) from error
+
+
 def _running_session() -> SparkSession | None:
     if active := SparkSession.getActiveSession():
         return active
@@ -198,7 +214,7 @@ def _connect(remote: str) -> SparkSession:
     extras.require("connect", "Spark Connect", ["grpc", "grpc_status", "google.rpc", *compression])
     builder = SparkSession.builder.remote(remote)
     if not remote.startswith("sc://"):  # SPARK_REMOTE=local, for which PySpark starts a server
-        return builder.getOrCreate()
+        return builder.config(map={**LOOPBACK_ONLY}).getOrCreate()
     host, port = _address(remote)
     # The client would try for ten minutes in silence. A proxy may reach what this machine cannot.
     if not urllib.request.getproxies().keys() & {"grpc", "http", "https"}:

@@ -1,13 +1,15 @@
 """Saves checkpoints in the background, and removes those no longer needed."""
 
+import contextlib
 import copy
 import logging
 import os
-import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from xdeepfm.configs.schema import Checkpoints
 from xdeepfm.pipelines.artifacts import tensors
@@ -22,6 +24,21 @@ from xdeepfm.pipelines.training.distributed.ranks import Ranks
 log = logging.getLogger(__name__)
 SPARE = 0.6  # the share of a machine's free memory that its ranks' copies may take
 SLOW_SECONDS = 10
+
+
+class CopyNeed(NamedTuple):
+    """The host memory that a rank's copy of its shards takes, and what its machine has free."""
+
+    machine: str
+    size: int
+    free: int
+
+
+def copies_fit(needs: Sequence[CopyNeed]) -> bool:
+    totals: Counter[str] = Counter()
+    for need in needs:
+        totals[need.machine] += need.size
+    return all(totals[need.machine] < SPARE * need.free for need in needs)
 
 
 class CheckpointSaver:
@@ -54,12 +71,13 @@ class CheckpointSaver:
         unwritten = list(tensors.snapshot(parts) if is_copied else parts)
 
         def write_and_finish() -> None:
-            try:
-                folder = self._write(url, unwritten)
-            finally:
-                unwritten.clear()
-                written.set_result(None)
-            self._finish(folder, checkpoint, also)
+            with contextlib.ExitStack() as drafts:
+                try:
+                    folder = self._write(url, unwritten, drafts)
+                finally:
+                    unwritten.clear()
+                    written.set_result(None)
+                self._finish(folder, checkpoint, also)
             if (seconds := time.monotonic() - started) > SLOW_SECONDS:
                 log.info(
                     f"The save of step {checkpoint.step:,} took {seconds:,.0f} s to become whole. "
@@ -72,19 +90,23 @@ class CheckpointSaver:
         self._saved_at = time.monotonic()
 
     def _has_room(self, size: int) -> bool:
-        """A GPU's copy is in pinned memory, which torch keeps for the next save."""
+        """All ranks get one answer. If only some waited for the disk, the rest would time out."""
         if self.ranks.device.type == "cuda" and self._was_copied:
-            return True
-        self._was_copied = size * int(os.environ["LOCAL_WORLD_SIZE"]) < SPARE * free_host_bytes()
+            return True  # the copy is in pinned memory, which torch keeps for the next save
+        own = CopyNeed(os.environ.get("GROUP_RANK", "0"), size, free_host_bytes())
+        # Another rank may still be finishing the last save, for longer than `train.timeout`.
+        self._was_copied = copies_fit(self.ranks.gather(own, self.ranks.background))
         return self._was_copied
 
-    def _write(self, url: str, parts: tensors.Parts) -> str:
-        """Returns the local folder."""
-        if folder := storage.local_path(url):
-            self.lock.check()
-        else:
-            folder = tempfile.mkdtemp(prefix="xdeepfm-checkpoint-")
-        with storage.writing(folder):
+    def _write(self, url: str, parts: tensors.Parts, drafts: contextlib.ExitStack) -> str:
+        """Returns the local folder. A temporary one lasts until `drafts` is closed."""
+        with storage.drafting(url):
+            if folder := storage.local_path(url):
+                self.lock.check()
+            else:
+                folder = drafts.enter_context(
+                    tempfile.TemporaryDirectory(prefix="xdeepfm-checkpoint-")
+                )
             tensors.write_tensors(folder, parts, self.ranks.background)
         return folder
 
@@ -110,8 +132,6 @@ class CheckpointSaver:
             checksums[name] = storage.checksum(os.path.join(folder, name)) or 0
             with storage.writing(checkpoint.url):
                 storage.publish(os.path.join(folder, name), storage.join(checkpoint.url, name))
-        if folder != storage.local_path(checkpoint.url):
-            shutil.rmtree(folder)
         for share in self.ranks.gather(checksums, self.ranks.background):
             checkpoint.files |= share
         if self.ranks.is_leader:

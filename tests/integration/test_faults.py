@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 import torch
 from rigs.kills import drill, tensors
-from rigs.processes import descendants
+from rigs.processes import descendants, kill_tree, listening_addresses
 from support import BIN, command, environment, needs_root, running, wait_until
 
 from xdeepfm.configs.errors import JobError
 from xdeepfm.jobs import cli
 from xdeepfm.pipelines.artifacts.checkpoint import Series
-from xdeepfm.pipelines.io import lock
+from xdeepfm.pipelines.artifacts.tensors import Part, write_tensors
+from xdeepfm.pipelines.io import lock, storage
 from xdeepfm.pipelines.io.lock import Lock
 from xdeepfm.pipelines.scoring.predictor import Predictor
 
@@ -39,7 +40,7 @@ def test_a_short_drill(clicks, tmp_path, monkeypatch):
     assert difference == 0
 
 
-def test_a_second_job_is_refused_and_sigterm_saves(clicks, tmp_path, capfd):
+def test_a_job_keeps_to_loopback_refuses_a_second_and_saves_on_sigterm(clicks, tmp_path, capfd):
     words = [
         "train",
         clicks.config,
@@ -48,8 +49,11 @@ def test_a_second_job_is_refused_and_sigterm_saves(clicks, tmp_path, capfd):
         "train.checkpoint.steps=null",
         "train.batch_size=2",
     ]
-    with running([BIN / "xdeepfm", *words], tmp_path / "log") as job:
+    env = environment()
+    del env["GLOO_SOCKET_IFNAME"]
+    with running([BIN / "xdeepfm", *words], tmp_path / "log", env) as job:
         wait_until(lambda: "Training xdeepfm" in (tmp_path / "log").read_text())
+        assert set(listening_addresses(job.pid)) == {"127.0.0.1"}
         assert cli.main(["run", *words[1:]]) == 1
         assert "Another job is working" in capfd.readouterr().err
         job.terminate()
@@ -67,11 +71,11 @@ def test_a_lost_peer_stops_the_rest(clicks, tmp_path, fault, message):
         tmp_path / "log",
     ) as job:
         wait_until(lambda: Series(str(tmp_path)).checkpoints())
-        _, survivor, lost = descendants(job.pid)
+        _, _, survivor, supervisor, lost = descendants(job.pid)
         os.kill(lost, fault)
         wait_until(lambda: not lock.is_running(survivor), 30)
         if fault == signal.SIGSTOP:
-            os.kill(lost, signal.SIGKILL)  # as torchrun would, half a minute later
+            kill_tree(supervisor)  # as torchrun would, after its shutdown timeout
         assert job.wait(45) == 1
     assert message in (tmp_path / "log").read_text().splitlines()[-1] and whole_steps(tmp_path)
 
@@ -95,24 +99,29 @@ def test_a_corrupt_shard_stops_all_ranks(clicks, trained_copy, tmp_path):
     assert f"{shard} is damaged" in done.stderr and whole_steps(trained_copy)[0] == 20
 
 
+@pytest.fixture
+def disk(tmp_path):
+    (folder := tmp_path / "disk").mkdir()
+    command("mount", "-t", "tmpfs", "-o", "size=3m", "tmpfs", folder)
+    yield folder
+    command("umount", folder)
+
+
 @needs_root
-def test_a_full_disk_stops_all_ranks(clicks, tmp_path):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    command("mount", "-t", "tmpfs", "-o", "size=3m", "tmpfs", disk)
-    try:
-        done = command(
-            "xdeepfm",
-            "train",
-            clicks.config,
-            f"output={disk}",
-            *LONG,
-            "train.checkpoint.keep=99",
-            status=1,
-        )
-        assert "No space left on device" in done.stderr.splitlines()[-1] and whole_steps(disk)
-    finally:
-        command("umount", disk)
+def test_a_full_disk_stops_all_ranks(clicks, disk):
+    words = ["train", clicks.config, f"output={disk}", *LONG, "train.checkpoint.keep=99"]
+    on_one_disk = environment(TMPDIR=str(disk))
+    done = command("xdeepfm", *words, status=1, env=on_one_disk)
+    message = done.stderr.splitlines()[-1]
+    assert f"Cannot write {disk}/" in message and "No space left on device. Free" in message
+    assert "Traceback" not in done.stderr and whole_steps(disk)
+
+
+@needs_root
+def test_a_large_tensor_names_the_full_disk(one_rank, disk):
+    parts = [("table", Part.whole(torch.ones(10**6, 2)))]
+    with pytest.raises(JobError, match="No space left"), storage.writing(str(disk)):
+        write_tensors(str(disk), parts, one_rank.background)
 
 
 def test_a_silent_holder_loses_the_lock_and_is_fenced_off(tmp_path, monkeypatch):

@@ -10,13 +10,11 @@ import pickle
 import signal
 import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import IO
 
-from xdeepfm.configs.errors import ERRORS, JobError, UserError
+from xdeepfm.configs.errors import ERRORS, JobError, UserError, portable
 from xdeepfm.configs.models import is_own_model
 from xdeepfm.configs.own_models import import_root
 from xdeepfm.configs.schema import Config
@@ -36,7 +34,7 @@ POLL_SECONDS = 0.2
 SAVE_SECONDS = (
     840  # for ranks that are told to stop. torchrun's own 30 would cut a large save short
 )
-_PR_SET_PDEATHSIG = 1
+PR_SET_PDEATHSIG = 1
 _MFD_CLOEXEC = 1
 
 
@@ -49,6 +47,7 @@ class RankTask:
     parent: Parent | None = None
     logs_warnings: bool = True  # those on the model; or else the caller does, when it has finished
     import_root: str | None = None  # where the caller found a user's own model
+    store_file: str | None = None  # where the ranks meet, in place of torchrun's TCP store
 
 
 def launch(task: RankTask, needed_next: Sequence[str] = ()) -> Json:
@@ -77,61 +76,67 @@ def _refuse_early(task: RankTask) -> None:
 
 
 def _run_ranks(task: RankTask, needed_next: Sequence[str]) -> None:
-    """Raises the first rank's error. On Ctrl-C the ranks save, and then that is raised again."""
+    """Raises the first rank's error. On Ctrl-C the ranks save, and then that is raised again.
+
+    torch's TCP store would listen on every interface, with no password. So torchrun and the ranks
+    each meet through a file.
+    """
     ranks, output = task.config.train.nproc, task.config.output
     defaults = {
         "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // ranks)),
-        "GLOO_SOCKET_IFNAME": "lo",
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SAVE_SECONDS),
     }
     prctl = ctypes.CDLL(None).prctl
-    with (
-        tempfile.TemporaryDirectory() as reports,
-        open(os.path.join(reports, "warnings"), "w+", encoding="utf-8") as warnings,
-        open(os.path.join(reports, "progress"), "w+", encoding="utf-8") as progress,
-        open(progress.name, "ab") as ranks_stdout,
-        logs.log_file(RunFolder(output).log_url("torchrun")) as torchrun_log,
-        _in_memory(task) as task_path,
-    ):
+    with contextlib.ExitStack() as stack:
+        pickled, rendezvous, store, progress, warnings, failures = (
+            stack.enter_context(_file_in_memory()) for _ in range(6)
+        )
+        with open(_shared_path(pickled), "wb") as file:
+            pickle.dump(task, file)
+        ranks_stdout = stack.enter_context(open(_shared_path(progress), "ab"))
+        torchrun_log = stack.enter_context(logs.log_file(RunFolder(output).log_url("torchrun")))
         command = [
             *(sys.executable, "-P", "-m", "torch.distributed.run"),
             f"--nproc-per-node={ranks}",
             "--rdzv-backend=c10d",
-            "--rdzv-endpoint=127.0.0.1:0",
+            f"--rdzv-endpoint=/proc/self/fd/{rendezvous.fileno()}",
+            "--rdzv-conf=store_type=file,keep_alive_interval=3600",  # each beat grows the file
             "--local-addr=127.0.0.1",
-            f"--log-dir={reports}",
-            *("-m", RANK_MODULE, task_path, warnings.name, str(log.getEffectiveLevel())),
+            f"--log-dir={os.devnull}",
+            *("-m", RANK_MODULE, *map(_shared_path, [pickled, store, warnings, failures])),
+            str(log.getEffectiveLevel()),
         ]
         child = subprocess.Popen(
             command,
-            env=defaults | dict(os.environ),
+            env={**defaults, **os.environ, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
             # A terminal gets the ranks' progress bar. A notebook would not show what they print.
             stdout=None if sys.stdout.isatty() else ranks_stdout,
             stderr=torchrun_log,
+            pass_fds=[rendezvous.fileno()],
             start_new_session=True,
             # If this process is killed outright, the ranks are told to save and leave.
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+            preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
         )
         interrupted = _wait(child, progress, warnings, list(needed_next))
-        failure = _first_failure(Path(reports))
+        failure = _first_failure(failures)
     if interrupted:
         raise KeyboardInterrupt(str(failure or "Stopped by a signal."))
     if child.returncode:
         raise failure or JobError(
-            "A rank ended without a message, perhaps for want of memory. The details are in "
-            f"{storage.join(output, 'logs')}"
+            f"A rank ended without a message. The details are in {storage.join(output, 'logs')}"
         )
 
 
-@contextlib.contextmanager
-def _in_memory(task: RankTask) -> Iterator[str]:
-    """A path that the ranks can read. A config may hold secrets, so it is on no disk."""
+def _file_in_memory() -> IO[str]:
+    """A config may hold secrets, and a rank must be able to report a full disk."""
     # conda's Python is built without `os.memfd_create`.
-    descriptor = ctypes.CDLL(None).memfd_create(b"xdeepfm-task", _MFD_CLOEXEC)
-    with open(descriptor, "wb") as file:
-        pickle.dump(task, file)
-        file.flush()
-        yield f"/proc/{os.getpid()}/fd/{file.fileno()}"
+    descriptor = ctypes.CDLL(None).memfd_create(b"xdeepfm", _MFD_CLOEXEC)
+    return open(descriptor, encoding="utf-8", errors="replace")
+
+
+def _shared_path(file: IO[str]) -> str:
+    """Returns a path by which this user's other processes can open a file in memory."""
+    return f"/proc/{os.getpid()}/fd/{file.fileno()}"
 
 
 def _wait(
@@ -157,12 +162,15 @@ def _wait(
     return interrupted
 
 
-def _first_failure(reports: Path) -> UserError | None:
-    """From the files that torchrun's `record` writes. Most ranks only say that they lost one."""
-    failures = []
-    for path in sorted(reports.rglob("error.json")):
-        with contextlib.suppress(ValueError):  # the rank was killed as it wrote
-            name, _, message = json.loads(path.read_text())["message"]["message"].partition(": ")
-            if name in ERRORS:
-                failures.append(ERRORS[name](message))
-    return min(failures, key=lambda error: LOST_CONTACT in str(error), default=None)
+def report_failure(error: UserError, failures: IO[str] | None) -> None:
+    """A rank calls this to send its error to the process that launched it."""
+    if failures:
+        sent = portable(error)
+        failures.write(json.dumps([type(sent).__name__, str(sent)]) + "\n")
+        failures.flush()
+
+
+def _first_failure(failures: IO[str]) -> UserError | None:
+    """Most ranks only say that they lost another, so any other error comes first."""
+    errors = [ERRORS[name](message) for name, message in map(json.loads, failures)]
+    return min(errors, key=lambda error: LOST_CONTACT in str(error), default=None)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from xdeepfm.configs.errors import UserError
+from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.configs.schema import Train
 from xdeepfm.pipelines.io import extras
 
@@ -89,14 +89,26 @@ def _fresh_store(timeout: timedelta) -> tuple[dist.Store, int, int]:
     return dist.PrefixStore(token, store), rank, size
 
 
+def _file_store(path: str, timeout: timedelta) -> tuple[dist.Store, int, int]:
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    store = dist.FileStore(path, size)
+    store.set_timeout(timeout)
+    return store, rank, size
+
+
 @contextlib.contextmanager
-def join_ranks(train: Train) -> Iterator[Ranks]:
-    """Joins the group that torchrun's environment describes: NCCL on GPUs, gloo on CPUs."""
+def join_ranks(train: Train, store_file: str | None = None) -> Iterator[Ranks]:
+    """Joins the group that torchrun's environment describes: NCCL on GPUs, gloo on CPUs.
+
+    Ranks on one machine may meet through `store_file`, in place of torchrun's TCP store.
+    """
     if "RANK" not in os.environ:
         raise UserError("Start this with torchrun, or run `xdeepfm train`, which does.")
     local_rank, local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
     device = torch.device("cpu")
     if train.device == "cuda" or (train.device == "auto" and torch.cuda.is_available()):
+        if not torch.cuda.is_available() and (fault := extras.driver_fault()):
+            raise JobError(fault)
         if local_size > torch.cuda.device_count():
             raise UserError(
                 f"Each rank needs a GPU, and this machine has {torch.cuda.device_count()} for "
@@ -114,7 +126,10 @@ def join_ranks(train: Train) -> Iterator[Ranks]:
     # L2 takes unused weights towards zero, and subnormal numbers make a CPU several times slower.
     torch.set_flush_denormal(True)
     timeout = timedelta(seconds=train.timeout)
-    store, rank, size = _fresh_store(max(timeout, START))
+    start = max(timeout, START)
+    store, rank, size = _file_store(store_file, start) if store_file else _fresh_store(start)
+    if size == local_size:  # no other machine needs to reach these ranks
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, timeout=timeout, world_size=size, rank=rank, store=store)
     control = dist.new_group(backend="gloo", timeout=timeout)

@@ -3,12 +3,13 @@
 import contextlib
 import math
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed import DistributedModelParallel, comm
 from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 
 from xdeepfm.configs.schema import Train
@@ -39,6 +40,13 @@ def _wants_graphs(network: Network, train: Train) -> bool:
     is_built_in = type(network).__module__.startswith("xdeepfm.")
     wanted = is_built_in if train.cuda_graphs is None else train.cuda_graphs
     return wanted and not devices.is_cpu(network.bias)
+
+
+def _limit_node_groups(seconds: float) -> None:
+    """TorchRec makes groups within and across nodes, with torch's timeout of up to 30 minutes."""
+    for group in (comm._INTRA_PG, comm._CROSS_PG):
+        if group is not None:
+            group.set_timeout(timedelta(seconds=seconds))
 
 
 class ShardedModel:
@@ -73,6 +81,7 @@ class ShardedModel:
             self.module = DistributedModelParallel(
                 model, device=ranks.device, plan=plan, sharders=[sharding.make_sharder(train)]
             )
+        _limit_node_groups(train.timeout)
 
         rows_seen = progress.earlier_rows + split.rows
         tables = [

@@ -8,7 +8,7 @@ import warnings
 
 import pyspark
 import pytest
-from support import command, environment, free_port
+from support import command, free_port, rigs_environment
 
 import xdeepfm
 from xdeepfm.configs.errors import JobError, UserError
@@ -153,6 +153,7 @@ def test_connect_names_what_is_missing_and_never_its_token(monkeypatch):
 
 TWO_SESSIONS = """
 import json, os, signal
+from rigs.processes import listening_addresses
 from xdeepfm.configs.schema import Spark
 from xdeepfm.pipelines.preprocess.session import spark_session
 
@@ -161,13 +162,14 @@ first = {"spark.driver.memory": "600m", "spark.sql.shuffle.partitions": "3"}
 second = {"spark.driver.memory": "700m", "spark.task.maxFailures": "5"}
 for conf in (first, second):
     with spark_session(Spark(conf=conf)) as spark:
+        assert set(listening_addresses(os.getpid())) <= {"127.0.0.1", "::1"}
         print(json.dumps([spark.conf.get(key) for key in ("spark.master", *first)]))
     assert (dict(os.environ), signal.getsignal(signal.SIGINT)) == before
 """
 
 
 def test_a_session_of_its_own_leaves_nothing_to_the_next():
-    env = environment()
+    env = rigs_environment()
     del env["SPARK_LOCAL_IP"]
     done = command(sys.executable, "-c", TWO_SESSIONS, env=env)
     first, second = map(json.loads, done.stdout.splitlines())

@@ -1,17 +1,23 @@
 """Whole jobs whose files are on a real S3 server."""
 
 import json
+import os
+import signal
 
 import numpy as np
 from rigs import shop
 from rigs.days import DATES, GENERATED, UNGATED, write_day
+from rigs.processes import descendants
 from rigs.s3 import KEYS, s3_client, s3_server
 from support import (
+    BIN,
     command,
     environment,
     free_port,
     job_warnings,
     probabilities,
+    running,
+    wait_until,
     write_csv,
 )
 
@@ -61,6 +67,22 @@ def test_a_whole_run_on_s3(clicks, trained, tmp_path):
     np.testing.assert_allclose(
         probabilities(tmp_path / "remote.csv"), probabilities(tmp_path / "local.csv"), atol=1e-4
     )
+
+
+def test_a_rank_that_aborts_leaves_its_cause_and_its_log(clicks, tmp_path):
+    address, log = f"127.0.0.1:{free_port()}", tmp_path / "log"
+    words = [BIN / "xdeepfm", "train", clicks.config, "output=s3://bucket/run"]
+    words += [f"storage.s3.endpoint_url=http://{address}", "train.batch_size=2"]
+    with s3_server(tmp_path, address), running(words, log, environment(**KEYS), tmp_path) as job:
+        wait_until(lambda: "Training xdeepfm" in log.read_text())
+        _, _, rank, *_ = descendants(job.pid)  # after torchrun and the rank's supervisor
+        os.kill(rank, signal.SIGABRT)
+        assert job.wait(60) == 1
+        stored = s3_client(address).cat("bucket/run/logs/train-rank0.log").decode()
+    message = log.read_text().splitlines()[-1]
+    assert "Rank 0 died of signal 6 (Aborted)" in message and "memory" not in message
+    assert "last output" not in message  # which is only a warning of torch's
+    assert message.endswith("s3://bucket/run/logs/train-rank0.log") and "stages.py" in stored
 
 
 def test_lookups_on_s3_are_refreshed_and_served(tmp_path):

@@ -1,11 +1,13 @@
 """Plans, saves and initial values, for models that are too large to make here."""
 
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from support import assert_same_weights
+from torchrec.distributed import comm
 
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.pipelines.artifacts import tensors
@@ -145,3 +147,46 @@ def test_the_c_kernels_train_as_fbgemm_and_arrow_do(train_here, tmp_path, monkey
     monkeypatch.setattr("xdeepfm.model.native.build.library", lambda name: None)
     train_here(tmp_path / "plain", *words)
     assert_same_weights(tmp_path / "compiled", tmp_path / "plain")
+
+
+@pytest.mark.parametrize(
+    ("needs", "fits"),
+    [
+        ([("a", 500, 1000), ("a", 10, 1000)], True),  # twice the larger shard would not fit
+        ([("a", 590, 1000), ("a", 20, 1000)], False),  # the small shard's rank waits too
+        ([("a", 500, 1000), ("b", 500, 1000)], True),
+        ([("a", 10, 1000), ("b", 500, 800)], False),
+    ],
+)
+def test_all_ranks_copy_or_all_wait_for_the_disk(needs, fits, monkeypatch):
+    everyones = [saver.CopyNeed(*need) for need in needs]
+    for own in everyones:
+        monkeypatch.setenv("GROUP_RANK", own.machine)
+        monkeypatch.setattr(saver, "free_host_bytes", lambda own=own: own.free)
+
+        def gather(value, group, own=own):
+            return [value if each is own else each for each in everyones]
+
+        ranks = SimpleNamespace(device=torch.device("cpu"), background=None, gather=gather)
+        assert saver.CheckpointSaver(None, {}, None, ranks, None)._has_room(own.size) == fits
+
+
+def test_torchrecs_node_groups_get_the_timeout(train_here, tmp_path):
+    groups = comm.intra_and_cross_node_pg()  # as a table that is cut over one node's ranks does
+    train_here(tmp_path, "train.timeout=77", "train.epochs=1")
+    for group in groups:
+        assert group._get_backend(torch.device("cpu")).options._timeout.total_seconds() == 77
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [("0::/job", "job/memory.events"), ("4:memory:/job", "memory/memory.oom_control")],
+)
+def test_the_kernels_kills_for_memory_are_counted(line, file, tmp_path, monkeypatch):
+    (tmp_path / "own").write_text(line)
+    monkeypatch.setattr(host, "CGROUPS", tmp_path)
+    monkeypatch.setattr(host, "PROCESS_CGROUPS", tmp_path / "own")
+    assert host.oom_kills() == 0
+    (tmp_path / file).parent.mkdir()
+    (tmp_path / file).write_text("oom 9\noom_kill_disable 0\noom_kill 2\n")
+    assert host.oom_kills() == 2
