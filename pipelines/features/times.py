@@ -156,6 +156,8 @@ def _seconds(moment: datetime) -> float:
 
 
 def _written_out(text: str) -> float:
+    if len(text) > 100:  # no time is so long, and the searches below are slow
+        raise ValueError(f"is not a time. {_ADVICE}")
     clock = _CLOCK.search(text)
     hour, minute, second, half, sign, hours, minutes = clock.groups("") if clock else [""] * 7
     words = re.findall(

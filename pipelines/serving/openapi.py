@@ -9,10 +9,11 @@ from xdeepfm.pipelines.serving.current import ServedModel
 _NUMBER, _TEXT = {"type": "number"}, {"type": "string"}
 _ERRORS = {
     "400": "The body is not a JSON object, or is nested too deeply.",
-    "408": "The body came too slowly.",
+    "408": "The headers or the body came too slowly.",
     "413": "The body is too large.",
     "415": "The body is compressed.",
     "422": "A key, a row or a column is wrong. The message names it.",
+    "431": "The headers are too large.",
     "503": "The server is overloaded, or has no model yet. Try again.",
 }
 

@@ -13,11 +13,11 @@ import uvicorn
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines.serving.app import Limits, Routes
+from xdeepfm.pipelines.serving.connections import IDLE_SECONDS, LimitedConnection, allow_open_files
 from xdeepfm.pipelines.serving.current import CurrentModel
 
 log = logging.getLogger(__name__)
 DRAIN_SECONDS = 30  # for the requests in flight, after a signal
-IDLE_SECONDS = 75  # longer than a load balancer keeps a connection, so that it closes first
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -43,12 +43,14 @@ def serve(
     host, port = listener.getsockname()[:2]
     if not (token or ipaddress.ip_address(host).is_loopback):
         log.warning("Anyone who can reach %s can use this server. Set XDEEPFM_TOKEN.", host)
+    allow_open_files()
     torch.set_num_threads(1)  # the cores go to requests side by side
     stopped = threading.Event()
     threading.Thread(target=current.follow, args=(poll_seconds, stopped), daemon=True).start()
     with ThreadPoolExecutor(threads) as workers:
         config = uvicorn.Config(
             Routes(current, workers, limits, token).application(),
+            http=LimitedConnection,
             log_level="warning",
             lifespan="off",
             ws="none",

@@ -135,6 +135,11 @@ def test_a_large_or_deep_body_is_refused_before_it_has_come(served):
     assert begun(served.port, b" " * 500_001, length=None).answer()[0] == 413
     status, answer = begun(served.port, b'{"rows": ' + b"[" * 20).answer()
     assert status == 400 and "nested over 20" in answer["error"]
+    status, answer = begun(served.port, b'{"rows": [' + b"[]," * 31_250, 400_000).answer()
+    assert status == 413 and "31,250 objects and arrays" in answer["error"]
+    with_cookie = Client(served.port)
+    with_cookie.headers["Cookie"] = "a" * 32_000_000
+    assert with_cookie.ask("/health")[0] == 431
 
 
 def test_overload_gets_503_and_passes(client, served, rows):
