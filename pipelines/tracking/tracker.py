@@ -22,13 +22,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 SEND_SECONDS = 10
-# Unless the user sets them. By default the client tries a dead server for minutes.
-CLIENT_SETTINGS = {
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-}
+# Both apply unless the user sets them. By default the client tries a dead server for minutes.
+SHORT_WAITS = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "20", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1"}
+QUIET = {"MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true", "MLFLOW_DISABLE_TELEMETRY": "true"}
 
 
 def require_client(config: Config) -> None:
@@ -76,7 +72,7 @@ class Tracker:
 
     @contextlib.contextmanager
     def running(self) -> Iterator["Tracker"]:
-        with _client_settings():
+        with _client_settings(QUIET | SHORT_WAITS):
             self._thread.start()
             try:
                 yield self
@@ -114,19 +110,25 @@ def send_export(config: Config, lookups_in: str | None, tags: Mapping[str, Any])
             record.send_curves(training["curve"], training["history"])
             record.send_results(metrics)
             record.set_status("FINISHED")
-        record.send_report(folder.report_url)
         record.tag({"export.tables": config.export.tables, **tags})
+
+    def upload(record: "Record") -> None:
+        record.send_report(folder.report_url)
         if lookups_in:
             record.send_model(bundle, lookups_in)
 
-    with _client_settings():
-        if (run_id := _Connection(config, run).attempt(send)) and lookups_in:
+    connection = _Connection(config, run)
+    with _client_settings(QUIET | SHORT_WAITS):
+        if not connection.attempt(send):
+            return
+    with _client_settings(QUIET):  # the server is up, and may take long to store a large file
+        if (run_id := connection.attempt(upload)) and lookups_in:
             log.info("MLflow has the model as runs:/%s/model", run_id)
 
 
 @contextlib.contextmanager
-def _client_settings() -> Iterator[None]:
-    added = {name: value for name, value in CLIENT_SETTINGS.items() if name not in os.environ}
+def _client_settings(settings: Mapping[str, str]) -> Iterator[None]:
+    added = {name: value for name, value in settings.items() if name not in os.environ}
     os.environ.update(added)
     try:
         yield

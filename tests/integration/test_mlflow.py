@@ -1,15 +1,23 @@
 """Tracking, against a real MLflow server on loopback."""
 
+import json
+import os
 import socket
+import sys
+import sysconfig
 import urllib.request
+from importlib.metadata import version
 
 import numpy as np
 import pandas as pd
 import pytest
-from support import ROOT, environment, free_port, running, wait_until
+from support import ROOT, command, environment, free_port, running, wait_until
 
 import xdeepfm
+from xdeepfm.pipelines.artifacts.bundle import find_bundle
 from xdeepfm.pipelines.tracking import tracker
+from xdeepfm.pipelines.training import stages
+from xdeepfm.pipelines.training.export import export
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +91,7 @@ def test_a_resumed_run_is_one_run_and_its_model_scores(
     assert "hash_buckets: 97" in saved and "hunter2" not in saved + str(run)
 
     frame = pd.read_csv(clicks.test).iloc[::-1]
-    found = mlflow.pyfunc.load_model(f"{files}/model").predict(frame)
+    found = mlflow.pyfunc.load_model(f"{files}/model").predict(frame.astype({"slot": str}))
     np.testing.assert_allclose(found["probability"], xdeepfm.Scorer(tmp_path).score(frame))
     assert found.index.equals(frame.index)
 
@@ -101,8 +109,15 @@ def test_training_outlives_the_tracker_and_export_catches_up(
         assert xdeepfm.export(config).report
     ours = [record.getMessage() for record in caplog.records if record.name.startswith("xdeepfm")]
     assert "hunter2" not in str(ours)
-    config.mlflow.uri = uri
+    config.mlflow.uri, upload, timeouts = uri, mlflow.MlflowClient.log_artifacts, []
+
+    def noting_the_timeout(*arguments):
+        timeouts.append(os.environ.get("MLFLOW_HTTP_REQUEST_TIMEOUT"))
+        upload(*arguments)
+
+    monkeypatch.setattr(mlflow.MlflowClient, "log_artifacts", noting_the_timeout)
     xdeepfm.export(config)
+    assert timeouts == [None]  # so the library's own applies
     (run,) = runs_of(mlflow, fault)
     assert run.info.status == "FINISHED" and steps(mlflow, run, "valid/auc") == [10, 20]
     assert run.data.metrics["best/valid/logloss"] == metrics["valid"]["logloss"]
@@ -127,5 +142,77 @@ def test_a_promoted_day_is_logged_with_its_lookups(mlflow, uri, spark, tmp_path)
     result = xdeepfm.retrain(tree, "2026-03-01", spark=spark)
     (run,) = runs_of(mlflow, "daily")
     assert run.info.run_name == result.version and run.data.tags["outcome"] == "promoted"
-    found = mlflow.pyfunc.load_model(f"runs:/{run.info.run_id}/model").predict(log)
+    found = mlflow.pyfunc.load_model(f"runs:/{run.info.run_id}/model").predict(log.astype(str))
     np.testing.assert_allclose(found["probability"], xdeepfm.Scorer(tree["output"]).score(log))
+
+
+@pytest.fixture(scope="module")
+def saved(one_rank, tmp_path_factory):
+    """An MLflow model whose ids a float or an integer would change, and rows with their scores."""
+    folder, draw = tmp_path_factory.mktemp("saved"), np.random.default_rng(0)
+    users, zips = draw.integers(0, 4, 2000), draw.integers(0, 2, 2000)
+    log = {"user": 2**62 + users, "zip": np.array(["01001", "1001"])[zips], "age": 20 + users}
+    log["label"] = (draw.random(2000) < 0.1 + 0.15 * users + 0.3 * zips).astype(int)
+    pd.DataFrame(log).to_csv(folder / "log.csv", index=False)
+    tree = {
+        "output": f"{folder}/ads",
+        "data": {"train": f"{folder}/log.csv"},
+        "features": {"user": {}, "zip": {}, "age": {"kind": "numeric"}},
+        "model": {"name": "lr"},
+        "train": {"epochs": 1, "batch_size": 100, "device": "cpu"},
+    }
+    config = xdeepfm.load_config(tree)
+    xdeepfm.preprocess(config)
+    stages.train(config, one_rank)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+        from xdeepfm.pipelines.tracking import pyfunc
+
+        pyfunc.save(find_bundle(export(config)), config.output, f"{folder}/model")
+        rows = [{"user": str(2**62 + n), "zip": "01001", "age": 20} for n in range(3)]
+        rows += [rows[0] | {"zip": "1001"}, rows[0] | {"user": None}]
+        scores = xdeepfm.Scorer(config.output).score(rows)
+        assert len(set(scores)) == len(rows)
+        yield folder / "model", rows, scores
+
+
+def test_mlflows_server_keeps_ids_as_they_were_sent(saved):
+    from mlflow.pyfunc import load_model, scoring_server
+
+    path, rows, scores = saved
+    model, frame = load_model(str(path)), pd.DataFrame(rows)
+    schema = model.metadata.get_input_schema()
+    numbers = [row | {"user": row["user"] and int(row["user"])} for row in rows]
+    for kind, body in (
+        ("text/csv", frame.to_csv(index=False)),
+        ("application/json", json.dumps({"dataframe_records": rows})),
+        ("application/json", json.dumps({"inputs": numbers})),
+        ("application/json", json.dumps({"instances": numbers})),
+    ):
+        answer = scoring_server.invocations(body, kind, model, schema)
+        found = [each["probability"] for each in json.loads(answer.response)["predictions"]]
+        assert found == pytest.approx(scores, abs=1e-7), body
+    np.testing.assert_allclose(model.predict(frame)["probability"], scores)
+    rounded = {"dataframe_records": numbers}  # MLflow makes floats of these ids
+    with pytest.raises(xdeepfm.UserError, match="column 'user'"):
+        model.predict(scoring_server.infer_and_parse_data(rounded, schema))
+
+
+def test_the_requirements_install_the_models_own_xdeepfm(saved, tmp_path):
+    """The other requirements come from this environment, without its link to the checkout."""
+    path, rows, scores = saved
+    lines = (path / "requirements.txt").read_text().splitlines()
+    for name, pinned in (line.split("==") for line in lines if "==" in line):
+        assert name == "xdeepfm" or version(name).startswith(pinned)  # so they fit together
+    (path / "own.txt").write_text("\n".join(x for x in lines if "xdeepfm" in x or "wheels" in x))
+    pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-compile"]
+    command(*pip, "--target", tmp_path / "new", "-r", path / "own.txt", cwd=tmp_path)
+    script = (
+        "import json, sys, mlflow.pyfunc, xdeepfm; model = mlflow.pyfunc.load_model(sys.argv[1]); "
+        "print(xdeepfm.__file__, *model.predict(json.loads(sys.argv[2]))['probability'])"
+    )
+    env = environment(PYTHONPATH=f"{tmp_path}/new:{sysconfig.get_path('purelib')}")
+    done = command(sys.executable, "-Sc", script, path, json.dumps(rows), env=env, cwd=tmp_path)
+    module, *found = done.stdout.split()
+    assert module.startswith(f"{tmp_path}/new/")
+    assert list(map(float, found)) == pytest.approx(scores, abs=1e-7)
