@@ -10,7 +10,7 @@ from xdeepfm.configs.schema import Train
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.evaluation.diagnosis import Evidence, diagnose
-from xdeepfm.pipelines.evaluation.metrics import auc_of
+from xdeepfm.pipelines.evaluation.label_signal import CodedColumn, label_signal
 from xdeepfm.pipelines.features.bags import VALUE, WEIGHTS, bags_of, flat
 from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.io.storage import Json
@@ -32,7 +32,9 @@ def find_warnings(dataset: StoredDataset, metrics: Json, train: Train, last: Pro
             return next(batches).table
 
     def aucs_alone() -> dict[str, float]:
-        return {name: _auc_alone(name, sample("train"), sample("valid")) for name in dataset.fields}
+        rows = pa.concat_batches([sample("train"), sample("valid")])
+        held_out = np.arange(len(rows)) >= len(sample("train"))
+        return {name: _auc_alone(name, rows, held_out) for name in dataset.fields}
 
     def mean_weights() -> dict[str, float]:
         rows = sample("valid")
@@ -44,25 +46,13 @@ def find_warnings(dataset: StoredDataset, metrics: Json, train: Train, last: Pro
     return diagnose(Evidence(dataset, metrics, last, ran_out, aucs_alone, mean_weights))
 
 
-def _auc_alone(name: str, training: pa.RecordBatch, valid: pa.RecordBatch) -> float:
-    """Of the label rates that a feature's ids had in training, or of its number as it is."""
-    labels, found = valid["label"].to_numpy(), [0.5]
-    value = f"{VALUE}:{name}"
-    if value in valid.schema.names and not pa.types.is_list(valid[value].type):
-        auc = auc_of(valid[value].to_numpy(), labels)
-        found.append(max(auc, 1 - auc))
-    if f"ids:{name}" in valid.schema.names:
-        found.append(auc_of(_label_rates(name, training, valid), labels))
-    return max(found)
-
-
-def _label_rates(name: str, training: pa.RecordBatch, valid: pa.RecordBatch) -> Array:
-    """By validation row: the sum, over its ids, of how far their smoothed rates are from usual."""
-    known, wanted = bags_of(training, [name]), bags_of(valid, [name])
-    ids, places = np.unique(np.append(known.ids, wanted.ids), return_inverse=True)
-    seen, asked = np.split(places, [len(known.ids)])
-    labels, weights = training["label"].to_numpy(), np.abs(known.weights)
-    surprise = np.repeat(labels - labels.mean(), known.lengths[0]) * weights
-    effects = np.bincount(seen, surprise, len(ids)) / (np.bincount(seen, weights, len(ids)) + 1)
-    rows = np.repeat(np.arange(len(valid)), wanted.lengths[0])
-    return np.bincount(rows, effects[asked] * np.abs(wanted.weights), len(valid))
+def _auc_alone(name: str, rows: pa.RecordBatch, held_out: Array) -> float:
+    """Returns the better AUC of a feature's ids and of its number, on the held-out rows."""
+    columns, value = [], f"{VALUE}:{name}"
+    if value in rows.schema.names and not pa.types.is_list(rows[value].type):
+        columns.append(CodedColumn.of_numbers(rows[value].to_numpy()))
+    if f"ids:{name}" in rows.schema.names:
+        bags = bags_of(rows, [name])
+        columns.append(CodedColumn.of_ids(bags.ids, bags.lengths[0], np.abs(bags.weights)))
+    labels = rows["label"].to_numpy()
+    return max((label_signal(each, labels, held_out).auc for each in columns), default=0.5)
