@@ -9,6 +9,7 @@ from xdeepfm.configs.checks import require, require_choice
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import CATALOG_FORMAT
 from xdeepfm.jobs.console import temporary_log
+from xdeepfm.jobs.predict import input_for_query
 from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.logs import log_warnings
 from xdeepfm.pipelines.io.readers import format_names
@@ -27,22 +28,34 @@ def run(arguments: argparse.Namespace) -> None:
     require(arguments.top_k > 0, "--top-k must be at least 1.")
     models = compare.open_models(arguments.outputs, arguments.versions, arguments.allow)
     first = models[0][1]
-    require(not arguments.sql or bool(first.config.data.sql), "--sql: the model has no data.sql.")
     format = arguments.format or files.input_format(first.bundle.url, source)
     slices = arguments.slices
     if slices is not None:
         slices = [name for word in slices for name in word.split(",") if name]
+    options = slices, arguments.group, arguments.max_rejected, arguments.top_k
 
     with contextlib.ExitStack() as stack:
-        read_runs: compare.ReadRuns = functools.partial(files.file_runs, source, format)
-        if arguments.sql or format == CATALOG_FORMAT:
-            from xdeepfm.pipelines.scoring.spark import spark_runs
-
+        if in_catalog := format == CATALOG_FORMAT:
             stack.enter_context(temporary_log("compare"))
-            read_runs = functools.partial(spark_runs, source, format, arguments.sql, first.encoder)
-        result = compare.compare(
-            models, read_runs, slices, arguments.group, arguments.max_rejected, arguments.top_k
-        )
+        chosen, configs = None, [model.config for _, model in models]
+        if given := input_for_query(arguments, format, configs, stack):
+            from xdeepfm.pipelines.scoring.query_input import QueryOptions, for_compare
+
+            bundles = [(name, model.bundle) for name, model in models]
+            also = [*(slices or []), *filter(None, [arguments.group])]
+            query_options = QueryOptions.parse(arguments.sql, arguments.date)
+            chosen = for_compare(bundles, given, query_options, also)
+        if chosen or in_catalog:
+            if not in_catalog:
+                stack.enter_context(temporary_log("compare"))
+            from xdeepfm.pipelines.scoring.spark import SparkRuns
+
+            runs = SparkRuns(source, first.config, chosen, arguments.max_rejected)
+            result = compare.compare(models, runs, *options)
+            result["rejected"] += runs.rejected
+        else:
+            read_runs = functools.partial(files.file_runs, source, format)
+            result = compare.compare(models, read_runs, *options)
     print(as_text(result), flush=True)
     if path:
         storage.write_json(path, result)

@@ -1,6 +1,7 @@
 """A config's raw rows: files as they are, or rows that are staged when a build needs them."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -16,9 +17,9 @@ from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.splits import FileSet, is_staged, needed_columns
 from xdeepfm.pipelines.io import readers
 from xdeepfm.pipelines.io.readers.files import File, list_files
-from xdeepfm.pipelines.io.readers.records import Wanted
+from xdeepfm.pipelines.io.readers.records import Wanted, find_columns
 from xdeepfm.pipelines.lookups.plan import LookupPlan, role_columns
-from xdeepfm.pipelines.preprocess import sources, staging
+from xdeepfm.pipelines.preprocess import query_checks, sources, staging
 from xdeepfm.pipelines.preprocess.lookups import side_tables
 from xdeepfm.pipelines.preprocess.tasks import Tasks
 from xdeepfm.pipelines.resume import datasets
@@ -109,14 +110,23 @@ def hashed_rows(
         required &= {data.time} if only_lookups else own.keys()
     optional = frozenset({*also, *data.ids, *needed} - required)
     wanted = Wanted(dict.fromkeys(optional, "") | needed, data.label, optional)
+    needs = sources.needs_of(data, encoder)
+
+    def check_names(outputs: list[str]) -> None:
+        read = find_columns(wanted, outputs, "").keys() & {*needed, *data.ids}
+        inputs = staging.flat_names(source.frame.schema.fields)
+        query_checks.check_names(config, source.frame, inputs, sorted(read), needs.text)
+
     with contextlib.ExitStack() as stack:
         if isinstance(rows, Sequence):
-            source = stack.enter_context(
-                sources.opened(tasks, data, sources.needs_of(data, encoder), rows, given)
-            )
+            source = stack.enter_context(sources.opened(tasks, data, needs, rows, given))
         else:
             source = sources.Source(DATAFRAME, rows, rows.count)
-        with staging.hashed(tasks, source, data, wanted, given, config.spark.conf) as hashed:
+        check = None if only_lookups else check_names
+        with staging.hashed(tasks, source, data, wanted, given, config.spark.conf, check) as hashed:
+            if data.sql and not only_lookups:
+                check_classes = query_checks.check_rejected_classes
+                hashed.check_rejects = functools.partial(check_classes, tasks, source, config, data)
             yield hashed
 
 

@@ -10,19 +10,10 @@ from pyspark.sql import DataFrame, SparkSession
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines.preprocess.properties import sql_options
+from xdeepfm.pipelines.queries.options import OPTIONS
+from xdeepfm.pipelines.queries.rewriting import NUMBERED_LOG, ROW
+from xdeepfm.pipelines.queries.syntax import quoted
 
-# Spark 3.5 and 4 differ in the first three. The others often differ from cluster to cluster.
-OPTIONS = {
-    "spark.sql.ansi.enabled": "true",
-    "spark.sql.legacy.ctePrecedencePolicy": "CORRECTED",
-    "spark.sql.legacy.timeParserPolicy": "CORRECTED",
-    "spark.sql.ansi.doubleQuotedIdentifiers": "false",
-    "spark.sql.caseSensitive": "false",
-    "spark.sql.parser.escapedStringLiterals": "false",
-    "spark.sql.session.timeZone": "UTC",
-    "spark.sql.timestampType": "TIMESTAMP_LTZ",
-    "spark.sql.variable.substitute": "false",
-}
 # Errors that the query or its rows cause, as opposed to those of a cluster.
 _OWN_ERRORS = (
     errors.AnalysisException,
@@ -49,15 +40,22 @@ def applied(
     configured: Mapping[str, str],
     key: str = "data.sql",
 ) -> Iterator[DataFrame]:
-    """The query's rows. As a subquery it can only read, and a view called `log` is left alone."""
+    """The query's rows. As a subquery it can only read, and a view called `log` is left alone.
+
+    If the rows have the column `ROW`, the query sees that only in the table `NUMBERED_LOG`.
+    """
     view = f"xdeepfm_log_{uuid.uuid4().hex}"
+    tables = f"log AS (SELECT * FROM {view})"
+    if ROW in log.columns:
+        own = ", ".join(quoted(name) for name in log.columns if name != ROW)
+        tables = f"log AS (SELECT {own} FROM {view}), {NUMBERED_LOG} AS (SELECT * FROM {view})"
     # Dropping a view of the very same plan would take a caller's DataFrame out of the cache.
     log.where("true").createTempView(view)
     try:
         with sql_options(spark, OPTIONS, configured):
             with naming_cause(key):
                 body = query.strip().removesuffix(";")
-                rows = spark.sql(f"WITH log AS (SELECT * FROM {view}) SELECT * FROM ({body}\n)")
+                rows = spark.sql(f"WITH {tables} SELECT * FROM ({body}\n)")
                 rows.schema  # noqa: B018 (Spark Connect looks at a query only when it is asked)
             yield rows
     finally:

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
@@ -21,15 +23,17 @@ from xdeepfm.pipelines.io import readers
 from xdeepfm.pipelines.io.readers import whole
 from xdeepfm.pipelines.io.readers.files import MissingError
 from xdeepfm.pipelines.io.readers.schemas import Needs, final_schema, merge_schemas
-from xdeepfm.pipelines.preprocess import query, rejects, summary
+from xdeepfm.pipelines.preprocess import query, rejects, summary, typed_columns
 from xdeepfm.pipelines.preprocess.rejects import Rejects
 from xdeepfm.pipelines.preprocess.summary import SUMMARY, Summary
 from xdeepfm.pipelines.preprocess.tasks import Batches, Tasks, cached, in_sql, one_row, padded
+from xdeepfm.pipelines.queries.rewriting import ROW
 
-# A row holds a part of a summary, some rejects, or a portion's Arrow schema.
+# A row holds a part of a summary, some rejects, or a portion's Arrow schema and its count of rows.
 _DESCRIBED = pa.schema(
-    [*SUMMARY, *((name, pa.binary()) for name in ("rejects", "schema", "alike"))]
+    [*SUMMARY, *((name, pa.binary()) for name in ("rejects", "schema", "alike")), ("read", "int64")]
 )
+PORTION = "xdeepfm_portion"  # a column
 
 
 @dataclass
@@ -40,17 +44,22 @@ class Source:
     rejected: int = 0  # rows of files that cannot be read, and so are not in the frame
     # Writes those to a folder, and refuses too many of them.
     report_rejects: Callable[[str], None] = lambda folder: None
+    examples: list[tuple[str, int, str]] = field(default_factory=list)  # file, line and reason
+    portions: int = 0
+    # For files: all of their rows, with the columns `whole.UNREAD`, `ROW` and `PORTION` too.
+    numbered: Callable[[], DataFrame] | None = None
 
 
 @contextlib.contextmanager
 def opened(
-    tasks: Tasks, data: Data, needs: Needs, names: Sequence[str], given: str
+    tasks: Tasks, data: Data, needs: Needs, names: Sequence[str], given: str, key: str | None = None
 ) -> Iterator[Source]:
-    """The tables or files that are named for a split."""
+    """The tables or files that are named for a split. `key` is for messages, if not the split's."""
+    key = key or f"data.{given}"
     if data.in_catalog:
-        yield of_tables(tasks, names, f"data.{given}")
+        yield of_tables(tasks, names, key)
     else:
-        with _of_files(tasks, data, needs, names, given) as source:
+        with _of_files(tasks, data, needs, names, given, key) as source:
             yield source
 
 
@@ -84,11 +93,13 @@ def needs_of(data: Data, encoder: Encoder) -> Needs:
 
 @contextlib.contextmanager
 def _of_files(
-    tasks: Tasks, data: Data, needs: Needs, patterns: Sequence[str], given: str
+    tasks: Tasks, data: Data, needs: Needs, patterns: Sequence[str], given: str, key: str
 ) -> Iterator[Source]:
     """A first pass finds the columns' types, and the rows that cannot be read."""
     name, portions = redact(", ".join(patterns)), Portions()
-    portions.add_set(readers.list_files(patterns, f"data.{given}", data.format), lambda _: data)
+    files = readers.list_files(patterns, key, data.format)
+    portions.add_set(files, lambda _: data)
+    needs = typed_columns.with_cleaners(needs, files, data)
     describe = summary.reporting_bad_input(
         lambda number: _describe(portions, number, data, needs, given)
     )
@@ -99,7 +110,7 @@ def _of_files(
     with cached(tasks.for_each(len(portions), task, in_sql(_DESCRIBED))) as described:
         counts = summary.total(tasks, described, len(portions)).rejects
         if not counts.read[given]:
-            raise MissingError(f"data.{given} has no rows: {name}")
+            raise MissingError(f"{key} has no rows: {name}")
         if counts.rejected[given] == counts.read[given]:  # and so there may be no columns
             _, example = counts.examples[given][0]
             raise UserError(f"No row of {name} can be read. For example: {example.reason}.")
@@ -109,6 +120,16 @@ def _of_files(
             for piece in portions[number].pieces:
                 yield from whole.read_whole(piece, data, needs, schema)
 
+        def numbered() -> DataFrame:
+            sizes = sorted(described.where("read is not null").select("portion", "read").collect())
+            starts = [0, *itertools.accumulate(size for _, size in sizes)]
+            added = [(whole.UNREAD, pa.bool_()), (ROW, pa.int64()), (PORTION, pa.int32())]
+            return tasks.for_each(
+                len(portions),
+                lambda number: _numbered(portions, number, starts[number], data, needs, schema),
+                from_arrow_schema(pa.schema([*schema, *added]), prefer_timestamp_ntz=True),
+            )
+
         def report_rejects(folder: str) -> None:
             unit = readers.FORMATS[data.format].unit
             rejects.write(tasks, described, counts, portions, folder)
@@ -116,7 +137,24 @@ def _of_files(
 
         spark_schema = from_arrow_schema(schema, prefer_timestamp_ntz=True)
         frame, rejected = tasks.for_each(len(portions), read, spark_schema), counts.rejected[given]
-        yield Source(name, frame, lambda: counts.read[given] - rejected, rejected, report_rejects)
+        source = Source(
+            name, frame, lambda: counts.read[given] - rejected, rejected, report_rejects
+        )
+        source.portions, source.numbered = len(portions), numbered
+        first_lines = portions.first_lines(counts.line_counts)
+        for portion, (url, line, reason, *_) in counts.examples[given]:
+            source.examples.append((url, first_lines[portion] + (line or 0), reason))
+        yield source
+
+
+def _numbered(
+    portions: Portions, number: int, start: int, data: Data, needs: Needs, schema: pa.Schema
+) -> Batches:
+    for piece in portions[number].pieces:
+        for batch in whole.read_whole(piece, data, needs, schema, marked=True):
+            batch = batch.append_column(ROW, pa.array(np.arange(start, start + len(batch))))
+            yield batch.append_column(PORTION, pa.array(np.full(len(batch), number, np.int32)))
+            start += len(batch)
 
 
 def _describe(portions: Portions, number: int, data: Data, needs: Needs, given: str) -> Batches:
@@ -133,7 +171,8 @@ def _describe(portions: Portions, number: int, data: Data, needs: Needs, given: 
     merged = merge_schemas(schemas, needs)
     # Its metadata names a file, so only the columns tell whether two portions are alike.
     alike = merged.remove_metadata().serialize().to_pybytes()
-    yield one_row(portion=number, alike=alike, schema=merged.serialize().to_pybytes())
+    schema, read = merged.serialize().to_pybytes(), total.rejects.read[given]
+    yield one_row(portion=number, alike=alike, schema=schema, read=read)
 
 
 def _schema(described: DataFrame, needs: Needs) -> pa.Schema:

@@ -5,7 +5,7 @@ So their splits, and whether a dataset is up to date, depend on the rows alone.
 
 import contextlib
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -46,6 +46,7 @@ class HashedRows:
     described: StagedRows  # with no files
     hash_sum: int
     through_sql: bool
+    check_rejects: Callable[[str], None] = lambda folder: None  # once they are in that folder
 
     def stage(self, tasks: Tasks, folder: str) -> StagedRows:
         """Replaces what is staged in the folder, unless that is these rows."""
@@ -54,6 +55,7 @@ class HashedRows:
             return old
         staged.remove(folder)
         self.source.report_rejects(folder)
+        self.check_rejects(folder)
         new = replace(new, file_sizes=self._write(tasks, folder))
         if self.through_sql:
             new.before_sql, new.rejected_before_sql = self.source.count_rows(), self.source.rejected
@@ -89,8 +91,12 @@ def hashed(
     wanted: Wanted,
     given: str,
     configured: Mapping[str, str],
+    check_result: Callable[[list[str]], None] | None = None,
 ) -> Iterator[HashedRows]:
-    """Runs `data.sql`, if there is one. All columns are hashed, and the wanted ones are kept."""
+    """Runs `data.sql`, if there is one. All columns are hashed, and the wanted ones are kept.
+
+    `check_result` is given the names of the query's columns before any of its rows is computed.
+    """
     with contextlib.ExitStack() as stack:
         frame, key = source.frame, f"data.{given}"
         if data.sql:
@@ -99,6 +105,9 @@ def hashed(
         stack.enter_context(sql_options(tasks.spark, _HASHING, {}))
         fields = frame.schema.fields
         kept = places_of(wanted, fields, "The result of data.sql" if data.sql else source.name)
+        if data.sql and check_result:
+            with query.naming_cause(key):
+                check_result(flat_names(fields))
 
         # A name may be there twice, or be anything at all, so columns go by their places.
         frame = frame.toDF(*(f"c{at}" for at in range(len(fields))))

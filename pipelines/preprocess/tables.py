@@ -1,54 +1,130 @@
-"""A catalog table's or a query's rows as Arrow columns, for `init` and `predict`."""
+"""A catalog table's or a query's rows as Arrow columns, for `init`, `predict` and `compare`."""
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
+from pyspark import TaskContext
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data, Spark
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.io.readers.records import Records, Wanted, find_columns
+from xdeepfm.pipelines.io.readers.records import Records, Wanted, find_columns, simplify
+from xdeepfm.pipelines.io.readers.schemas import Needs
 from xdeepfm.pipelines.io.readers.structs import flattened
+from xdeepfm.pipelines.io.readers.whole import UNREAD
 from xdeepfm.pipelines.preprocess import query, session, sources
 from xdeepfm.pipelines.preprocess.new_session import JobNeeds
 from xdeepfm.pipelines.preprocess.properties import sql_options
 from xdeepfm.pipelines.preprocess.session import spark_session
+from xdeepfm.pipelines.preprocess.sources import PORTION, Source
 from xdeepfm.pipelines.preprocess.staging import in_utc, places_of, row_size
 from xdeepfm.pipelines.preprocess.tasks import Batches, Tasks, one_row
+from xdeepfm.pipelines.queries.rewriting import ROW, ScoringQuery
 
 log = logging.getLogger(__name__)
 BATCH_ROWS = 8192
 SAMPLE_ROWS = 100_000
+PLACE = "xdeepfm_place"  # a column that orders the rows which a query makes of one
+
+
+@dataclass
+class Rows:
+    """A source's rows after any query."""
+
+    tasks: Tasks
+    source: Source
+    frame: DataFrame
+    is_numbered: bool = False  # the frame then has `ROW`, `PORTION` and `PLACE`
+
+    def each_part(self, task: Callable[[int, Batches], Batches], schema: str) -> DataFrame:
+        """Runs a task on each part. Numbered rows come in their input's order."""
+        if self.is_numbered:
+            order, parts = [PORTION, ROW, PLACE], self.source.portions
+            return self.tasks.for_each_group(self.frame, order, parts, task, schema)
+
+        def run(batches: Batches) -> Batches:
+            context = TaskContext.get()
+            assert context is not None
+            return task(context.partitionId(), batches)
+
+        return self.tasks.map(self.frame, run, schema)
+
+    def streamed(self) -> Batches:
+        """Yields the rows on this machine, a batch at a time."""
+        for row in self.each_part(_serialised, "batch binary").toLocalIterator():
+            yield from pa.ipc.open_stream(row.batch)
 
 
 @contextlib.contextmanager
-def opened(data: Data, encoder: Encoder) -> Iterator[tuple[Tasks, DataFrame]]:
-    """The rows of `data.train` after `data.sql`, in a session of their own."""
+def opened(
+    data: Data, needs: Needs, in_catalog: bool = False, key: str | None = None
+) -> Iterator[Rows]:
+    """Gives the rows of `data.train`, before any query, in a session of their own."""
     with contextlib.ExitStack() as stack:
-        spark = stack.enter_context(spark_session(Spark(), needs=JobNeeds(catalog=data.in_catalog)))
-        stack.enter_context(sql_options(spark, {session.BATCH_ROWS: str(BATCH_ROWS)}, {}))
+        job = JobNeeds(catalog=in_catalog or data.in_catalog)
+        spark = stack.enter_context(spark_session(Spark(), needs=job))
+        # Spark takes the rows of our readers for a few bytes, and would broadcast them in a join.
+        options = {**session.SQL, session.BATCH_ROWS: str(BATCH_ROWS)}
+        stack.enter_context(sql_options(spark, options, {}))
         tasks = Tasks(spark, {})
         source = stack.enter_context(
-            sources.opened(tasks, data, sources.needs_of(data, encoder), data.train or [], "train")
+            sources.opened(tasks, data, needs, data.train or [], "train", key)
         )
-        frame = source.frame
+        yield Rows(tasks, source, source.frame)
+
+
+@contextlib.contextmanager
+def queried(
+    rows: Rows,
+    scoring: ScoringQuery,
+    wanted: Wanted,
+    configured: Mapping[str, str],
+    null_columns: Sequence[str] = (),
+    own_ids: Sequence[str] = (),
+) -> Iterator[Rows]:
+    """Gives the wanted columns of a query's result.
+
+    If the query carries each row's number, an input row that it does not put out keeps its place.
+    Such a row has no `PLACE`, and of the other columns only `own_ids`, which the input gives.
+    """
+    numbered = rows.source.numbered if scoring.row_column else None
+    log_rows = numbered().where(f"not {UNREAD}").drop(UNREAD, PORTION) if numbered else rows.frame
+    present = set(map(simplify, log_rows.columns))
+    nulls = {name: F.lit(None) for name in null_columns if name not in present}
+    log_rows = log_rows.withColumns(nulls) if nulls else log_rows
+    with query.applied(rows.tasks.spark, scoring.sql, log_rows, configured) as result:
+        name = "The result of data.sql"
+        if numbered is None:
+            yield replace(rows, frame=wanted_columns(result, wanted, name))
+            return
+        # An id within a struct stays with the struct, which the query gives.
+        ids = [each for each in own_ids if simplify(each) in present]
+        required = {each: key for each, key in wanted.required.items() if each not in ids}
+        row = str(scoring.row_column)
+        made = wanted_columns(result, replace(wanted, required=required | {row: "xdeepfm"}), name)
+        made = made.withColumnRenamed(row, ROW).withColumn(PLACE, F.monotonically_increasing_id())
+        kept = Wanted(dict.fromkeys([*ids, ROW, PORTION], "data.ids"), wanted.label)
+        places = wanted_columns(numbered(), kept, rows.source.name)
+        yield replace(rows, frame=places.join(made, ROW, "left"), is_numbered=True)
+
+
+def sample(data: Data, size: int) -> tuple[pa.Table, int]:
+    """About `size` bytes of rows, drawn from all after `data.sql`, and how many those are."""
+    with contextlib.ExitStack() as stack:
+        given = stack.enter_context(opened(data, sources.needs_of(data, Encoder({}))))
+        frame, source = given.frame, given.source
         if source.rejected:
             log.warning(
                 f"{source.rejected:,} rows of {source.name} cannot be read, and are left out."
             )
         if data.sql:
-            frame = stack.enter_context(query.applied(spark, data.sql, frame, {}))
-        yield tasks, frame
-
-
-def sample(data: Data, size: int) -> tuple[pa.Table, int]:
-    """About `size` bytes of rows, drawn from all that `opened` gives, and how many those are."""
-    with opened(data, Encoder({})) as (tasks, frame):
+            frame = stack.enter_context(query.applied(given.tasks.spark, data.sql, frame, {}))
         names = frame.columns
         frame = frame.toDF(*(f"c{at}" for at in range(len(names))))
         with query.naming_cause("--sql" if data.sql else "FILE"):
@@ -56,7 +132,7 @@ def sample(data: Data, size: int) -> tuple[pa.Table, int]:
             if not rows:
                 raise UserError(f"{'--sql leaves' if data.sql else 'The table has'} no rows.")
             drawn = frame.sample(fraction=min(1.0, size / total, SAMPLE_ROWS / rows), seed=0)
-            batches = list(streamed(tasks, drawn))
+            batches = list(replace(given, frame=drawn).streamed())
     columns = (
         pa.concat_arrays([in_utc(batch[at]) for batch in batches]) for at in range(len(names))
     )
@@ -78,15 +154,9 @@ def to_records(batch: pa.RecordBatch, wanted: Wanted, name: str) -> Records:
     return Records(columns, np.arange(len(batch)), len(batch))
 
 
-def streamed(tasks: Tasks, frame: DataFrame) -> Iterator[pa.RecordBatch]:
-    """The rows on this machine, a batch at a time."""
-
-    def serialise(batches: Batches) -> Batches:
-        for batch in batches:
-            sink = pa.BufferOutputStream()
-            with pa.ipc.new_stream(sink, batch.schema) as writer:
-                writer.write_batch(batch)
-            yield one_row(batch=sink.getvalue().to_pybytes())
-
-    for row in tasks.map(frame, serialise, "batch binary").toLocalIterator():
-        yield from pa.ipc.open_stream(row.batch)
+def _serialised(number: int, batches: Batches) -> Batches:
+    for batch in batches:
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, batch.schema) as writer:
+            writer.write_batch(batch)
+        yield one_row(batch=sink.getvalue().to_pybytes())

@@ -17,14 +17,17 @@ from xdeepfm.pipelines.evaluation.comparison import Comparison
 from xdeepfm.pipelines.evaluation.coverage import describe_gaps, gaps_at_scoring
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.bags import FIRST_ID, MISSING
-from xdeepfm.pipelines.features.cells import Source, single, to_text
+from xdeepfm.pipelines.features.cells import Source
+from xdeepfm.pipelines.features.classes import ClassCounts
 from xdeepfm.pipelines.features.labels import check_binary, to_labels, to_weights
 from xdeepfm.pipelines.features.splits import hash_column
+from xdeepfm.pipelines.features.values import Values
 from xdeepfm.pipelines.io.readers.records import Array, Records, Wanted
 from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.scoring.predictor import Predictor
 from xdeepfm.pipelines.scoring.results import Tally
 from xdeepfm.pipelines.scoring.together import CommonTasks, main_logits, score_together
+from xdeepfm.pipelines.scoring.untimed import refuse_untimed
 
 FORMAT_VERSION = 1
 MAX_MODELS = 100
@@ -90,16 +93,22 @@ def compare(
     comparison = Comparison(
         len(models), data.group is not None, [each.name for each in fields], top_k
     )
-    tally = Tally()
+    tally, classes = Tally(), ClassCounts()
     for source, read_as, records in read_runs(data, Wanted(required, data.label, optional)):
         given |= records.columns.keys()
         for column in task_labels.keys() - records.columns.keys():
             records.columns[column] = pa.nulls(len(records), pa.string())
+        for model in models:
+            refuse_untimed(model.config, model.lookups.plan, records, source)
         _add(comparison, tasks, models, fields, records, read_as)
         tally.extend(Tally.of(source, records))
+        classes.add(ClassCounts.of(records, read_as, tasks.labels.tasks))
     if not comparison.rows and not tally.unread:
         raise UserError("INPUT has no rows.")
-    tally.judge(data.max_rejected if max_rejected is None else max_rejected, "are left out")
+    allowed = data.max_rejected if max_rejected is None else max_rejected
+    tally.judge(allowed, "are left out")
+    if excess := classes.excess(allowed):
+        raise UserError(f"In INPUT, {excess}. The metrics would be those of other rows.")
     if not comparison.rows:
         raise UserError("No row of INPUT can be read.")
 
@@ -207,8 +216,7 @@ class _ColumnSlices:
         self.values: list[str] = []
 
     def members(self, records: Records, data: Data) -> Array:
-        cells, _ = single(records.columns[self.name], Source(self.name, data, records.problems))
-        text = to_text(cells, self.name, data.missing)
+        text = Values.of(records, self.name, data).ids()
         counts = np.bincount(text.index + 1, minlength=len(text.values) + 1)[1:]
         commonest = text.values.take(np.argsort(-counts, kind="stable")[: slices.MOST_VALUES])
         self.values = list(dict.fromkeys(self.values + commonest.to_pylist()))[: slices.MOST_VALUES]

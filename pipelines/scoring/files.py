@@ -1,19 +1,24 @@
 """Scores files of raw rows, a run of rows at a time."""
 
+import itertools
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from xdeepfm.configs.schema import CATALOG_FORMAT, Config, Data
+from xdeepfm.configs.secrets import redact
 from xdeepfm.pipelines.artifacts.bundle import Bundle, find_bundle
 from xdeepfm.pipelines.features.cells import Source, as_strings, single
 from xdeepfm.pipelines.features.splits import is_table
 from xdeepfm.pipelines.io import readers, storage
 from xdeepfm.pipelines.io.readers.files import File, list_files
+from xdeepfm.pipelines.io.readers.layout import find_layout
 from xdeepfm.pipelines.io.readers.records import Piece, Records, Wanted
+from xdeepfm.pipelines.lookups.plan import LookupPlan
 from xdeepfm.pipelines.scoring.predictor import Allowed, Predictor, read_as, wanted_columns
 from xdeepfm.pipelines.scoring.results import (
     Tally,
@@ -23,9 +28,11 @@ from xdeepfm.pipelines.scoring.results import (
     result_schema,
     result_writer,
 )
+from xdeepfm.pipelines.scoring.untimed import outcome_columns, refuse_untimed
 
 log = logging.getLogger(__name__)
 RUN_BYTES = 2**23
+_LABEL = "a label"
 Write = Callable[[pa.Table], None]
 
 
@@ -49,14 +56,37 @@ def data_for_file(data: Data, url: str, format: str | None) -> Data:
     return read_as(data, format or readers.format_of(url) or usual)
 
 
+def raw_data_for_file(data: Data, url: str, format: str | None) -> Data:
+    """Returns the same for a file that `data.sql` is to read, whose columns are the log's."""
+    return replace(data_for_file(data, url, format), columns=data.columns)
+
+
 def wanted_by(bundle: Bundle, config: Config) -> Wanted:
+    """Returns the columns that `predict` reads. A label only shows that a row is a past one."""
     wanted, ids = wanted_columns(bundle, config), dict.fromkeys(config.data.ids, "data.ids")
-    hint = " data.sql does not run here, so give the columns that it puts out."
-    optional = wanted.optional.difference(ids)
-    return Wanted(wanted.required | ids, wanted.label, optional, hint if config.data.sql else "")
+    outcomes = outcome_columns(config, LookupPlan(config.data, bundle.lookups.joined))
+    required = dict.fromkeys(outcomes, _LABEL) | wanted.required | ids
+    optional = wanted.optional.difference(ids) | {n for n in outcomes if required[n] == _LABEL}
+    hint = " The model reads the columns that data.sql puts out." if config.data.sql else ""
+    return Wanted(required, wanted.label, optional, hint)
 
 
-def score(model: Predictor, records: Records, data: Data) -> pa.Table:
+def _read(piece: Piece, data: Data, wanted: Wanted) -> Iterator[Records]:
+    """A file with no header may be one cell short, and is then taken to have no label."""
+    if data.columns and data.format == "csv" and wanted.label in wanted.optional:
+        others = {name: key for name, key in wanted.required.items() if name != wanted.label}
+        unlabelled = replace(wanted, required=others, optional=wanted.optional - {wanted.label})
+        layout = find_layout(piece.url, data, unlabelled)
+        if layout and layout.header is None and wanted.label not in layout.names:
+            wanted = unlabelled
+    return readers.read(piece, data, wanted, RUN_BYTES)
+
+
+def first_run(url: str, data: Data, wanted: Wanted) -> Iterator[Records]:
+    return itertools.islice(_read(Piece(url), data, wanted), 1)
+
+
+def score(model: Predictor, records: Records, data: Data, with_input_row: bool = False) -> pa.Table:
     """One row for each of the records. One that cannot be read has no probability."""
     ids = [
         as_strings(single(records.columns[name], Source(name, data, records.problems))[0], name)
@@ -66,15 +96,22 @@ def score(model: Predictor, records: Records, data: Data) -> pa.Table:
     values, readable = np.zeros((len(predicted), len(records))), records.readable()
     values[:, readable] = list(predicted.values())
     columns = [pa.array(own, mask=~readable) for own in values]
-    return pa.table([*ids, *columns], result_schema(model.config))
+    numbers = [pa.array(records.lines + 1)] if with_input_row else []
+    return pa.table([*numbers, *ids, *columns], result_schema(model.config, with_input_row))
 
 
 def score_runs(
-    model: Predictor, runs: Iterable[Records], data: Data, source: str, write: Write
+    model: Predictor,
+    runs: Iterable[Records],
+    data: Data,
+    source: str,
+    write: Write,
+    with_input_row: bool = False,
 ) -> Tally:
     tally = Tally()
     for records in runs:
-        write(score(model, records, data))
+        refuse_untimed(model.config, model.lookups.plan, records, source)
+        write(score(model, records, data, with_input_row))
         own = Tally.of(source, records, model.take_counts())
         own.warnings = model.lookups.take_warnings()
         tally.extend(own)
@@ -83,7 +120,7 @@ def score_runs(
 
 def score_piece(model: Predictor, piece: Piece, format: str | None, write: Write) -> Tally:
     data = data_for_file(model.config.data, piece.url, format)
-    runs = readers.read(piece, data, wanted_by(model.bundle, model.config), RUN_BYTES)
+    runs = _read(piece, data, wanted_by(model.bundle, model.config))
     return score_runs(model, runs, data, piece.url, write)
 
 
@@ -95,6 +132,7 @@ def predict(
     format: str | None = None,
     allow: Allowed = (),
 ) -> None:
+    """Scores the files as they are. jobs/predict.py decides whether `data.sql` is to run first."""
     result_format(result)
     files = input_files(source, format)
     refuse_inputs(result, files)
@@ -106,6 +144,8 @@ def predict(
         for url, read, records in _runs(files, format, data, wanted_by(model.bundle, model.config)):
             tally.extend(score_runs(model, [records], read, url, write))
         tally.judge(data.max_rejected if max_rejected is None else max_rejected)
+    if not tally.rows:
+        log.warning("%s has no rows.", redact(source))
     log.info(f"Wrote {tally.rows:,} rows to {result}")
     tally.describe_features(model.bundle.fields)
 
@@ -123,7 +163,7 @@ def _runs(
     for file in files:
         read = data_for_file(data, file.url, format)
         for piece in readers.pieces(file, read) if is_table(read) else [Piece(file.url)]:
-            for records in readers.read(piece, read, wanted, RUN_BYTES):
+            for records in _read(piece, read, wanted):
                 yield file.url, read, records
 
 

@@ -25,6 +25,8 @@ from xdeepfm.pipelines.io.readers.records import Records
 log = logging.getLogger(__name__)
 EXAMPLES = 3
 HEADER_BYTES = 2**20
+INPUT_ROW = "input_row"  # a result's column, which counts from 1
+LEFT_OUT = "data.sql does not put it out"  # a row's problem, which is no fault of the input
 
 
 @dataclass
@@ -35,20 +37,25 @@ class Tally:
     examples: list[tuple[str, int, str]] = field(default_factory=list)  # file, line and reason
     counts: dict[str, Counts] = field(default_factory=dict)  # by feature
     warnings: dict[str, str] = field(default_factory=dict)  # of the lookups, by cause
+    left_out: int = 0
+    unit: str = "line"  # what the examples count
 
     @classmethod
     def of(cls, url: str, records: Records, counts: dict[str, Counts] | None = None) -> "Tally":
-        first = sorted(records.problems)[:EXAMPLES]
+        unread = sorted(row for row, reason in records.problems.items() if reason != LEFT_OUT)
+        first, left_out = unread[:EXAMPLES], len(records.problems) - len(unread)
         return cls(
             len(records),
-            len(records.problems),
+            len(unread),
             Counter({url: records.line_count}),
             [(url, 1 + int(records.lines[row]), records.problems[row]) for row in first],
             counts or {},
+            left_out=left_out,
         )
 
     def extend(self, later: "Tally") -> None:
         self.rows, self.unread = self.rows + later.rows, self.unread + later.unread
+        self.left_out += later.left_out
         self.examples += [(url, self.lines[url] + at, why) for url, at, why in later.examples]
         del self.examples[EXAMPLES:]
         self.lines.update(later.lines)
@@ -58,7 +65,7 @@ class Tally:
 
     def judge(self, allowed: float, outcome: str = "have no probability") -> None:
         """Refuses too many unreadable rows, and warns of fewer."""
-        examples = "".join(f"\n  {url} line {line}: {why}" for url, line, why in self.examples)
+        examples = "".join(f"\n  {url} {self.unit} {at}: {why}" for url, at, why in self.examples)
         if self.unread > allowed * self.rows:
             raise UserError(
                 f"{self.unread:,} of the {self.rows:,} rows cannot be read, and --max-rejected "
@@ -119,15 +126,18 @@ def _is_replaceable(url: str, predicted: list[str]) -> bool:
     return names[-1:] == [PROBABILITY] or names[-len(predicted) :] == predicted
 
 
-def result_schema(config: Config) -> pa.Schema:
-    ids = [(name, pa.string()) for name in config.data.ids]
+def result_schema(config: Config, with_input_row: bool = False) -> pa.Schema:
+    ids = [(INPUT_ROW, pa.int64())] if with_input_row else []
+    ids += [(name, pa.string()) for name in config.data.ids]
     return pa.schema(ids + [(name, pa.float64()) for name in (PROBABILITY, *config.tasks)])
 
 
 @contextlib.contextmanager
-def result_writer(url: str, config: Config) -> Iterator[Callable[[pa.Table], None]]:
+def result_writer(
+    url: str, config: Config, with_input_row: bool = False
+) -> Iterator[Callable[[pa.Table], None]]:
     """The file appears only if the block ends without an error."""
-    schema = result_schema(config)
+    schema = result_schema(config, with_input_row)
     with storage.create(url) as file:
         if result_format(url) == "parquet":
             with pq.ParquetWriter(file, schema) as writer:

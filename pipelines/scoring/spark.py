@@ -5,30 +5,34 @@ import functools
 import logging
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from pyspark import TaskContext
+import numpy as np
+import pyarrow as pa
 from pyspark.sql import DataFrame
 
 from xdeepfm.configs.errors import UserError
-from xdeepfm.configs.schema import CATALOG_FORMAT, Data, Spark
-from xdeepfm.pipelines.artifacts import layouts
+from xdeepfm.configs.schema import CATALOG_FORMAT, Config, Data, Spark
 from xdeepfm.pipelines.artifacts.bundle import Bundle, find_bundle
+from xdeepfm.pipelines.features.cells import flags
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.portions import Portions
-from xdeepfm.pipelines.io import ownership, storage
+from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.readers.records import Records, Wanted
 from xdeepfm.pipelines.preprocess import query, sources, tables
 from xdeepfm.pipelines.preprocess.checks import check_visible
 from xdeepfm.pipelines.preprocess.new_session import JobNeeds
-from xdeepfm.pipelines.preprocess.properties import sql_options
-from xdeepfm.pipelines.preprocess.session import BATCH_ROWS, spark_on_demand, spark_session
-from xdeepfm.pipelines.preprocess.tasks import Batches, Tasks, one_row
+from xdeepfm.pipelines.preprocess.session import spark_on_demand, spark_session
+from xdeepfm.pipelines.preprocess.staging import flat_names
+from xdeepfm.pipelines.preprocess.tasks import Batches, Tasks, one_row, task_errors
+from xdeepfm.pipelines.queries.rewriting import ROW
 from xdeepfm.pipelines.scoring import files as file_scoring
 from xdeepfm.pipelines.scoring.files import Write
 from xdeepfm.pipelines.scoring.predictor import Predictor, read_as, refuse_unnamed_class
+from xdeepfm.pipelines.scoring.query_input import ChosenQuery, Input
+from xdeepfm.pipelines.scoring.result_folder import ResultFolder
 from xdeepfm.pipelines.scoring.results import (
+    LEFT_OUT,
     Tally,
     refuse_inputs,
     refuse_other_file,
@@ -37,8 +41,6 @@ from xdeepfm.pipelines.scoring.results import (
 )
 
 log = logging.getLogger(__name__)
-FINISHED = "_SUCCESS"
-NEXT = "_next"  # Spark and Arrow pass over a name that starts so
 _SCORED = "number long, name string, tally binary"
 # Writes the result's file of a number, with what a function scores, and gives a row of `_SCORED`.
 ScorePart = Callable[[int, Callable[[Predictor, Write], Tally]], Batches]
@@ -51,125 +53,175 @@ def predict(
     max_rejected: float | None = None,
     format: str | None = None,
     allow: Sequence[str] = (),
+    chosen: ChosenQuery | None = None,
 ) -> None:
     """The result is a folder, whose files hold the rows in input order when read by name."""
-    suffix, folder = result_format(result), storage.absolute(result)
-    in_catalog = format == CATALOG_FORMAT
+    suffix, folder = result_format(result), ResultFolder(storage.absolute(result))
+    in_catalog, with_input_row = format == CATALOG_FORMAT, bool(chosen and chosen.adds_input_row)
     with contextlib.ExitStack() as stack:
-        get_spark = stack.enter_context(
-            spark_on_demand(Spark(), needs=JobNeeds(catalog=in_catalog))
-        )
+        job = JobNeeds(catalog=in_catalog or bool(chosen and chosen.needs_catalog))
+        get_spark = stack.enter_context(spark_on_demand(Spark(), needs=job))
         files = [] if in_catalog else file_scoring.input_files(source, format)
         refuse_inputs(result, files)
-        _refuse_other_files(folder)
+        folder.refuse_other_files()
         bundle = find_bundle(storage.absolute(model_url))
         refuse_unnamed_class(bundle, allow)
         config, place, fingerprint = bundle.settings(), bundle.url, _fingerprint(bundle)
         data = config.data
+        allowed = data.max_rejected if max_rejected is None else max_rejected
         file_scoring.warn_of_order(data, format)
-
-        # An earlier result stays whole until this one is.
-        replacing = storage.exists(storage.join(folder, FINISHED))
-        drafts = storage.join(folder, NEXT) if replacing else folder
+        stack.enter_context(folder.drafting())
+        stack.enter_context(task_errors())
 
         def score_part(number: int, score: Callable[[Predictor, Write], Tally]) -> Batches:
             name = f"scores-{number:07}.{suffix}"
-            with result_writer(storage.join(drafts, name), config) as write:
+            with result_writer(storage.join(folder.drafts, name), config, with_input_row) as write:
                 tally = score(_predictor(place, fingerprint, tuple(allow)), write)
             yield one_row(number=number, name=name, tally=pickle.dumps(tally))
 
-        tasks = Tasks(get_spark(), {})
-        if in_catalog:
+        def score_rows(number: int, batches: Batches) -> Batches:
+            return score_part(
+                number, lambda model, write: _score(model, write, batches, source, with_input_row)
+            )
+
+        if in_catalog or chosen:
             wanted = file_scoring.wanted_by(bundle, config)
-            frame = stack.enter_context(_table(tasks, source, wanted))
-            scored = _score_table(tasks, frame, source, score_part)
+            rows = stack.enter_context(_rows(source, config, chosen, wanted, allowed))
+            total, scored = _empty_tally(rows), rows.each_part(score_rows, _SCORED)
         else:
             portions = Portions()
             portions.add_set(files, lambda file: file_scoring.data_for_file(data, file.url, format))
-            scored = _score_files(tasks, portions, format, score_part)
-        ownership.remove(drafts, layouts.SPARK_RESULT)  # what a failed attempt left
+            total = Tally()
+            scored = _score_files(Tasks(get_spark(), {}), portions, format, score_part)
         done = sorted(scored.collect())
-
-    names, total = [row.name for row in done], Tally()
-    for row in done:
-        total.extend(pickle.loads(row.tally))
-    try:
-        check_visible(drafts, names)
-        total.judge(data.max_rejected if max_rejected is None else max_rejected)
-    except UserError:
-        ownership.remove(drafts, layouts.SPARK_RESULT)
-        raise
-    if replacing:
-        _replace(folder, drafts, names)
-    storage.write_text(storage.join(folder, FINISHED), "")
+        names = [row.name for row in done]
+        for row in done:
+            total.extend(pickle.loads(row.tally))
+        check_visible(folder.drafts, names)
+        _judge(total, allowed, source, chosen)
+    folder.publish(names)
     log.info(f"Wrote {total.rows:,} rows to {len(names):,} files in {result}")
     total.describe_features(bundle.fields)
 
 
 def predict_here(
-    model_url: str, table: str, result: str, max_rejected: float | None, allow: Sequence[str] = ()
+    model_url: str,
+    source: str,
+    result: str,
+    max_rejected: float | None = None,
+    format: str | None = CATALOG_FORMAT,
+    allow: Sequence[str] = (),
+    chosen: ChosenQuery | None = None,
 ) -> None:
-    """Spark only reads a catalog table. This process scores its rows, into one file."""
+    """Spark only reads a catalog table, or runs the query. This process scores, into one file."""
     result_format(result)
+    if format != CATALOG_FORMAT:
+        refuse_inputs(result, file_scoring.input_files(source, format))
     model = Predictor(model_url, allow=allow)
-    refuse_other_file(result, model.config)
-    data = model.config.data
-    file_scoring.warn_of_order(data, CATALOG_FORMAT)
+    config, with_input_row = model.config, bool(chosen and chosen.adds_input_row)
+    refuse_other_file(result, config)
+    allowed = config.data.max_rejected if max_rejected is None else max_rejected
+    file_scoring.warn_of_order(config.data, format)
     with (
-        spark_session(Spark(), needs=JobNeeds(catalog=True)) as spark,
-        result_writer(result, model.config) as write,
+        _rows(
+            source, config, chosen, file_scoring.wanted_by(model.bundle, config), allowed
+        ) as rows,
+        result_writer(result, config, with_input_row) as write,
     ):
-        tasks = Tasks(spark, {})
-        with _table(tasks, table, file_scoring.wanted_by(model.bundle, model.config)) as frame:
-            tally = _score_batches(model, write, tables.streamed(tasks, frame), table)
-        tally.judge(data.max_rejected if max_rejected is None else max_rejected)
+        tally = _empty_tally(rows)
+        tally.extend(_score(model, write, rows.streamed(), source, with_input_row))
+        _judge(tally, allowed, source, chosen)
     log.info(f"Wrote {tally.rows:,} rows to {result}")
     tally.describe_features(model.bundle.fields)
 
 
-def spark_runs(
-    source: str, format: str | None, through_sql: bool, encoder: Encoder, data: Data, wanted: Wanted
-) -> Iterator[tuple[str, Data, Records]]:
-    """As `files.file_runs`, for a catalog table or for what `data.sql` makes of a source."""
-    if format is None:
-        first = file_scoring.input_files(source, None)[0]
-        format = file_scoring.data_for_file(data, first.url, None).format
-    given = replace(data, format=format, train=[source], sql=data.sql if through_sql else None)
-    with tables.opened(given, encoder) as (tasks, frame):
-        frame = tables.wanted_columns(frame, wanted, source)
-        with query.naming_cause("data.sql" if through_sql else "INPUT"):
-            for batch in tables.streamed(tasks, frame):
-                yield (
-                    source,
-                    read_as(data, CATALOG_FORMAT),
-                    tables.to_records(batch, wanted, source),
-                )
+class SparkRuns:
+    """Does the work of `files.file_runs` for a catalog table, or for the result of a query."""
+
+    def __init__(
+        self, source: str, config: Config, chosen: ChosenQuery | None, max_rejected: float | None
+    ) -> None:
+        self.source, self.config, self.chosen = source, config, chosen
+        self.allowed = config.data.max_rejected if max_rejected is None else max_rejected
+        self.rejected = 0  # the rows that could not be read for the query
+
+    def __call__(self, data: Data, wanted: Wanted) -> Iterator[tuple[str, Data, Records]]:
+        name = "The result of data.sql" if self.chosen else self.source
+        with _rows(
+            self.source, self.config, self.chosen, wanted, self.allowed, "are left out"
+        ) as rows:
+            self.rejected = rows.source.rejected
+            for batch in rows.streamed():
+                yield name, read_as(data, CATALOG_FORMAT), tables.to_records(batch, wanted, name)
 
 
 @contextlib.contextmanager
-def _table(tasks: Tasks, name: str, wanted: Wanted) -> Iterator[DataFrame]:
-    with sql_options(tasks.spark, {BATCH_ROWS: str(tables.BATCH_ROWS)}, {}):
-        yield tables.wanted_columns(sources.of_tables(tasks, [name], "INPUT").frame, wanted, name)
+def catalog_input(name: str) -> Iterator[Input]:
+    """Gives a table's columns, and keeps the session for the reading of its rows."""
+    with spark_session(Spark(), needs=JobNeeds(catalog=True)) as spark:
+        frame = sources.of_tables(Tasks(spark, {}), [name], "INPUT").frame
+        yield Input(name, flat_names(frame.schema.fields), is_table=True)
 
 
-def _score_table(tasks: Tasks, frame: DataFrame, name: str, score_part: ScorePart) -> DataFrame:
-    def task(batches: Batches) -> Batches:
-        context = TaskContext.get()
-        assert context is not None
-        return score_part(
-            context.partitionId(), lambda model, write: _score_batches(model, write, batches, name)
-        )
+@contextlib.contextmanager
+def _rows(
+    source: str,
+    config: Config,
+    chosen: ChosenQuery | None,
+    wanted: Wanted,
+    allowed: float,
+    outcome: str = "have no probability",
+) -> Iterator[tables.Rows]:
+    """Gives the wanted columns of a catalog table, or of a query over any source."""
+    config, first_file = (chosen.config, chosen.input.first_file) if chosen else (config, None)
+    data = first_file[1] if first_file else replace(config.data, format=CATALOG_FORMAT)
+    data = replace(data, train=[source], sql=chosen.query.sql if chosen else None)
+    labelled = wanted.label in wanted.required.keys() - wanted.optional
+    needs = replace(sources.needs_of(data, Encoder(config.features)), labelled=labelled)
+    with contextlib.ExitStack() as stack:
+        needs_catalog = bool(chosen and chosen.needs_catalog)
+        rows = stack.enter_context(tables.opened(data, needs, needs_catalog, "INPUT"))
+        stack.enter_context(query.naming_cause("data.sql" if chosen else "INPUT"))
+        if chosen is None:
+            yield replace(rows, frame=tables.wanted_columns(rows.frame, wanted, source))
+            return
+        log.info("Running data.sql over %s", rows.source.name)
+        if unread := rows.source.rejected:
+            read = rows.source.count_rows() + unread
+            Tally(read, unread, examples=rows.source.examples).judge(allowed, outcome)
+        added = chosen.null_columns, chosen.own_ids
+        with tables.queried(rows, chosen.query, wanted, config.spark.conf, *added) as result:
+            yield result
 
-    return tasks.map(frame, task, _SCORED)
+
+def _empty_tally(rows: tables.Rows) -> Tally:
+    """A row that could not be read for the query keeps its place, and has been reported."""
+    return Tally(left_out=-rows.source.rejected if rows.is_numbered else 0, unit="row")
 
 
-def _score_batches(model: Predictor, write: Write, batches: Batches, name: str) -> Tally:
-    data, wanted = (
-        read_as(model.config.data, CATALOG_FORMAT),
-        file_scoring.wanted_by(model.bundle, model.config),
-    )
-    runs = (tables.to_records(batch, wanted, name) for batch in batches)
-    return file_scoring.score_runs(model, runs, data, name, write)
+def _judge(tally: Tally, allowed: float, source: str, chosen: ChosenQuery | None) -> None:
+    if chosen and (not tally.rows or tally.left_out == tally.rows):
+        raise UserError(f"data.sql leaves no rows of {source}")
+    tally.judge(allowed)
+    if tally.left_out:
+        log.warning(f"data.sql leaves out {tally.left_out:,} rows, which have no probability.")
+
+
+def _score(
+    model: Predictor, write: Write, batches: Batches, name: str, with_input_row: bool
+) -> Tally:
+    data = read_as(model.config.data, CATALOG_FORMAT)
+    wanted = file_scoring.wanted_by(model.bundle, model.config)
+    runs = (_records(batch, wanted, name) for batch in batches)
+    return file_scoring.score_runs(model, runs, data, name, write, with_input_row)
+
+
+def _records(batch: pa.RecordBatch, wanted: Wanted, name: str) -> Records:
+    records = tables.to_records(batch, wanted, name)
+    if tables.PLACE in batch.schema.names:  # each row has the number of its input row
+        records.lines, records.line_count = batch[ROW].to_numpy(), 0
+        records.problems.add(np.flatnonzero(flags(batch[tables.PLACE].is_null())), LEFT_OUT)
+    return records
 
 
 def _score_files(
@@ -187,17 +239,6 @@ def _score_files(
     return tasks.for_each(len(portions), task, _SCORED)
 
 
-def _replace(folder: str, drafts: str, names: list[str]) -> None:
-    def move(name: str) -> None:
-        storage.move(storage.join(drafts, name), storage.join(folder, name))
-
-    storage.remove_file(storage.join(folder, FINISHED))
-    with ThreadPoolExecutor(16) as pool:
-        list(pool.map(move, names))
-    storage.write_text(storage.join(drafts, FINISHED), "")  # so that its folder goes too
-    ownership.remove(folder, layouts.SPARK_RESULT, keep=set(names).__contains__)
-
-
 @functools.lru_cache(1)
 def _predictor(url: str, fingerprint: str, allow: tuple[str, ...]) -> Predictor:
     """Spark reuses its Python workers, so each opens the bundle once."""
@@ -209,15 +250,3 @@ def _predictor(url: str, fingerprint: str, allow: tuple[str, ...]) -> Predictor:
 
 def _fingerprint(bundle: Bundle) -> str:
     return storage.fingerprint(bundle.source)
-
-
-def _refuse_other_files(folder: str) -> None:
-    """Whoever reads the result would take them for scores."""
-    layout = layouts.SPARK_RESULT
-    others = [
-        name
-        for name in storage.names(folder)
-        if layout.signature(name) is None and layout.folder(name) is None
-    ]
-    if others or storage.is_file(folder):
-        raise UserError(f"{folder} holds something other than a Spark result. Choose another name.")

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -35,6 +36,31 @@ def is_too_deep(row: Object) -> bool:
         if not level:
             return False
     return True
+
+
+def members_in(value: Any, path: Path = ()) -> Iterator[tuple[Path, Object, str]]:
+    """Yields each key at any depth, after its simplified path and its object."""
+    if type(value) is list:
+        for item in value:
+            yield from members_in(item, path)
+    elif type(value) is dict:
+        for key in value:
+            inner = (*path, simplify(key))
+            yield inner, value, key
+            if type(value[key]) is dict or type(value[key]) is list:
+                yield from members_in(value[key], inner)
+
+
+def clean(row: Object, needs: Needs) -> str | None:
+    """Applies `needs.cleaners`. An odd value becomes null, and the reason is returned."""
+    reason = None
+    for path, owner, key in members_in(row):
+        if cleaner := needs.cleaners.get(path):
+            try:
+                owner[key] = cleaner(owner[key])
+            except ValueError as error:
+                owner[key], reason = None, reason or f"column {'.'.join(path)!r}: {error}"
+    return reason
 
 
 def fields_of(objects: list[Object], path: Path, data: Data, needs: Needs) -> list[pa.Field]:

@@ -1,9 +1,10 @@
 """One schema for the pieces of a source, whose columns and types may differ."""
 
+import dataclasses
 import functools
 import operator
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import pyarrow as pa
 
@@ -39,12 +40,15 @@ _KEPT = {*_INTEGER_DIGITS, pa.null(), pa.bool_(), pa.float32(), pa.float64()}
 _KEPT |= {pa.binary(), pa.date32()}
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Needs:
     """What the config and its query ask of a source's columns."""
 
     mentioned: frozenset[str] = frozenset()  # the config's columns, and the query's identifiers
     text: frozenset[str] = frozenset()  # the columns that the config reads as ids, not as numbers
+    # By simplified path: what respells a cell, or raises ValueError if its row is to be rejected.
+    cleaners: Mapping[Path, Callable[[Any], Any]] = dataclasses.field(default_factory=dict)
+    labelled: bool = True  # false for rows to score, which may lack the label
 
     def is_mentioned(self, name: str) -> bool:
         return simplify(name) in self._mentioned

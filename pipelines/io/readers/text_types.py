@@ -75,7 +75,7 @@ def _types_of(columns: list[pa.Array], are_ids: Sequence[bool], data: Data) -> l
     owners, cells = owners[~is_integer], cells.filter(~is_integer)
     is_id, lowered = np.array(are_ids, bool)[owners], pc.ascii_lower(cells)
     is_null = ~is_id & _mask(pc.is_in(lowered, _NOT_AVAILABLE))
-    is_float = ~is_id & matches(lowered, _number_pattern(data.decimal or "."))
+    is_float = ~is_id & matches(lowered, number_pattern(data.decimal or "."))
     is_bool = np.where(is_id, _mask(pc.is_in(cells, _TRUTH)), _mask(pc.is_in(lowered, _TRUTH)))
     has_float, has_bool = per_column(is_float), per_column(is_bool)
     has_text = per_column(~(is_null | is_float | is_bool))
@@ -99,7 +99,7 @@ def _mask(flags: pa.Array) -> Array:
     return flags.to_numpy(zero_copy_only=False)
 
 
-def _number_pattern(mark: str) -> str:
+def number_pattern(mark: str) -> str:
     digits = rf"(?:0|[1-9][0-9]*)(?:[{mark}][0-9]*)?|[{mark}][0-9]+"
     return rf"^[-+]?(?:(?:{digits})(?:e[-+]?[0-9]+)?|inf|infinity)$"
 

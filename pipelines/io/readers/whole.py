@@ -5,10 +5,13 @@ make one of them. `read_whole` then gives each piece's rows in that schema.
 """
 
 import contextlib
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from xdeepfm.configs.errors import UserError
@@ -20,17 +23,20 @@ from xdeepfm.pipelines.io.readers.delimited import Csv, read_rows
 from xdeepfm.pipelines.io.readers.folders import folder_columns
 from xdeepfm.pipelines.io.readers.layout import MAX_COLUMNS, find_layout
 from xdeepfm.pipelines.io.readers.lines import read_lines
-from xdeepfm.pipelines.io.readers.records import Piece, Records, Wanted, simplify
+from xdeepfm.pipelines.io.readers.records import Array, Piece, Records, Wanted, simplify
 from xdeepfm.pipelines.io.readers.runs import in_runs
 from xdeepfm.pipelines.io.readers.schemas import (
     FILE,
     Needs,
+    Path,
     merge_schemas,
     spark_type,
 )
 
 BATCH_BYTES = 2**22
 JSON_BYTES = 2**20  # parsed at a time: as Python objects they are over ten times as large
+SAMPLE_ROWS = 1000
+UNREAD = "xdeepfm_unread"  # a column that marks the rows which cannot be read
 
 
 @dataclass
@@ -65,17 +71,47 @@ def describe(piece: Piece, data: Data, needs: Needs) -> Description:
 
 
 def read_whole(
-    piece: Piece, data: Data, needs: Needs, schema: pa.Schema
+    piece: Piece, data: Data, needs: Needs, schema: pa.Schema, marked: bool = False
 ) -> Iterator[pa.RecordBatch]:
-    """The rows that can be read, in `schema`: the final one of all the pieces."""
+    """The rows that can be read, in `schema`: the final one of all the pieces.
+
+    If `marked`, the others keep their places and any cells that can be read, and `UNREAD` is added.
+    """
     format = FORMATS[data.format]
     if isinstance(format, Columnar):
         batches = _read_columnar(format, piece, data, needs, schema)
-    elif isinstance(format, jsonl.JsonLines):
-        batches = _read_json(piece, data, schema)
+        if marked:
+            batches = (each.append_column(UNREAD, pa.repeat(False, len(each))) for each in batches)
     else:
-        batches = _read_text(piece, data, needs, schema)
+        read = _read_json if isinstance(format, jsonl.JsonLines) else _read_text
+        batches = (_placed(*run, marked) for run in read(piece, data, needs, schema))
     return in_runs(batches, BATCH_BYTES)
+
+
+def first_cells(
+    piece: Piece, data: Data, needs: Needs, names: Collection[str]
+) -> Iterator[tuple[Path, Any]]:
+    """Yields the cells of these simplified names in a piece's first rows, with their paths."""
+    if isinstance(FORMATS[data.format], jsonl.JsonLines):
+        for _, _, objects in itertools.islice(_json_runs(piece, data, needs), 1):
+            for path, owner, key in json_types.members_in(objects[:SAMPLE_ROWS]):
+                if path[-1] in names:
+                    yield path, owner[key]
+        return
+    for records in itertools.islice(_text_runs(piece, data, needs), 1):
+        for name, column in records.columns.items():
+            if simplify(name) in names and pa.types.is_string(column.type):
+                cells = column.filter(records.readable())[:SAMPLE_ROWS].to_pylist()
+                yield from (((simplify(name),), cell) for cell in cells)
+
+
+def _placed(records: Records, parsed: Array, batch: pa.RecordBatch, marked: bool) -> pa.RecordBatch:
+    """`batch` has the rows that were `parsed`, some of which may have had an odd cell."""
+    readable = records.readable()
+    if not marked:
+        return batch if readable[parsed].all() else batch.filter(readable[parsed])
+    rows = batch.take(pa.array(np.cumsum(parsed) - 1, mask=~parsed))
+    return rows.append_column(UNREAD, pa.array(~readable))
 
 
 def _usable(names: Sequence[str], needs: Needs, url: str) -> dict[str, int]:
@@ -141,7 +177,7 @@ def _converting(url: str, what: str) -> Iterator[None]:
 
 def _typed_runs(piece: Piece, data: Data, needs: Needs) -> Iterator[tuple[Records, list[pa.Field]]]:
     if isinstance(FORMATS[data.format], jsonl.JsonLines):
-        for records, objects in _json_runs(piece, data):
+        for records, _, objects in _json_runs(piece, data, needs):
             try:
                 fields = json_types.fields_of(objects, (), data, needs)
             except UserError as error:
@@ -149,7 +185,7 @@ def _typed_runs(piece: Piece, data: Data, needs: Needs) -> Iterator[tuple[Record
             yield records, [each for each in fields if each.name.strip()]
         return
     for records in _text_runs(piece, data, needs):
-        batch = _readable(records)
+        batch = _cleaned(records, needs)
         columns = dict(zip(batch.schema.names, batch.columns, strict=True))
         yield records, _typed_fields(columns, data, needs)
 
@@ -163,14 +199,32 @@ def _typed_fields(columns: dict[str, pa.Array], data: Data, needs: Needs) -> lis
 
 def _read_text(
     piece: Piece, data: Data, needs: Needs, schema: pa.Schema
-) -> Iterator[pa.RecordBatch]:
+) -> Iterator[tuple[Records, Array, pa.RecordBatch]]:
     for records in _text_runs(piece, data, needs):
-        yield _conform(_readable(records), schema, set(records.columns), data, piece.url)
+        parsed, batch = records.readable(), _cleaned(records, needs)
+        yield records, parsed, _conform(batch, schema, set(records.columns), data, piece.url)
 
 
-def _readable(records: Records) -> pa.RecordBatch:
-    batch = pa.record_batch(records.columns)
-    return batch.filter(records.readable()) if records.problems else batch
+def _cleaned(records: Records, needs: Needs) -> pa.RecordBatch:
+    """Returns the rows that were parsed. An odd cell becomes null, and its row gets a problem."""
+    batch, rows = pa.record_batch(records.columns), np.flatnonzero(records.readable())
+    if records.problems:
+        batch = batch.take(rows)
+    for at, name in enumerate(batch.schema.names):
+        cleaner = needs.cleaners.get((simplify(name),))
+        if cleaner is None or not pa.types.is_string(batch[at].type):
+            continue
+        coded = batch[at].dictionary_encode(null_encoding="encode")
+        cells, index, reasons = coded.dictionary.to_pylist(), coded.indices.to_numpy(), {}
+        for place, cell in enumerate(cells):
+            try:
+                cells[place] = cleaner(cell)
+            except ValueError as error:
+                cells[place], reasons[place] = None, f"column {name!r}: {error}"
+        for row in np.flatnonzero(np.isin(index, list(reasons))):
+            records.problems.add([rows[row]], reasons[index[row]])
+        batch = batch.set_column(at, name, pa.array(cells, pa.string()).take(index))
+    return batch
 
 
 def _text_runs(piece: Piece, data: Data, needs: Needs) -> Iterator[Records]:
@@ -181,7 +235,8 @@ def _text_runs(piece: Piece, data: Data, needs: Needs) -> Iterator[Records]:
             places = _usable(layout.names, needs, piece.url)
             if not places:
                 raise UserError(f"{piece.url} has no header. List its columns in data.columns.")
-            for records in read_rows(piece, data, layout, places, labelled=True, size=BATCH_BYTES):
+            labelled = needs.labelled or simplify(data.label) in map(simplify, places)
+            for records in read_rows(piece, data, layout, places, labelled, BATCH_BYTES):
                 yield _with_folders(records, piece.url)
     else:  # libffm and libsvm make a column for any name of the right form
         names = sorted(name for name in needs.mentioned if re.fullmatch(sparse.COLUMN_NAME, name))
@@ -203,20 +258,26 @@ def _header_hints(data: Data, needs: Needs) -> Wanted:
     names = [name for name in needs.mentioned if name.lower() not in words and not name.isdigit()]
     if data.columns:  # a file has a header only if that has all of these
         names = [name for name in data.columns if needs.is_mentioned(name)] or data.columns
+    if not needs.labelled:
+        return Wanted({name: "the config" for name in names if name != data.label}, data.label)
     # With the label among them, no file is taken for one of rows to score, which lacks it.
     optional = frozenset({data.label}.difference(names))
     return Wanted(dict.fromkeys([*names, data.label], "the config"), data.label, optional)
 
 
-def _read_json(piece: Piece, data: Data, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-    for _, objects in _json_runs(piece, data):
+def _read_json(
+    piece: Piece, data: Data, needs: Needs, schema: pa.Schema
+) -> Iterator[tuple[Records, Array, pa.RecordBatch]]:
+    for records, parsed, objects in _json_runs(piece, data, needs):
         with _converting(piece.url, "a value"):
             columns = json_types.members_of(objects, list(schema), data)
-        yield pa.RecordBatch.from_arrays(columns, schema=schema)
+        yield records, parsed, pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
-def _json_runs(piece: Piece, data: Data) -> Iterator[tuple[Records, list[json_types.Object]]]:
-    """Rows with no columns, and the objects of those that can be read."""
+def _json_runs(
+    piece: Piece, data: Data, needs: Needs
+) -> Iterator[tuple[Records, Array, list[json_types.Object]]]:
+    """Yields rows with no columns, which of them were parsed, and the cleaned objects of those."""
     in_folders = bool(folder_columns(piece.url))
     for lines in read_lines(piece, data.encoding, JSON_BYTES):
         lines = lines.keep(lines.where(r"\S"))
@@ -230,4 +291,9 @@ def _json_runs(piece: Piece, data: Data) -> Iterator[tuple[Records, list[json_ty
                 records.problems.add([at], f"nested over {jsonl.MAX_DEPTH} levels deep")
             elif at not in records.problems:
                 objects.append(row | folder_columns(piece.url, row) if in_folders else row)
-        yield records, objects
+        parsed = records.readable()
+        cleaned = objects if needs.cleaners else []
+        for at, row in zip(np.flatnonzero(parsed).tolist(), cleaned, strict=False):
+            if reason := json_types.clean(row, needs):
+                records.problems.add([at], reason)
+        yield records, parsed, objects

@@ -161,6 +161,17 @@ def test_a_query_filters_derives_and_explodes_and_rows_are_accounted_for(tmp_pat
     assert json.loads(file.read_text())["line"] == 8 and "log.jsonl line 8" in caplog.text
 
 
+def test_clicks_that_are_rejected_before_the_query_count_against_their_class(tmp_path):
+    rows = [
+        {"user": n % 7, "ms": 9000 * (n < 10), "price": "9.5 EUR" if n < 8 else n}
+        for n in range(1000)
+    ]
+    sql = "SELECT int(user) AS user, price / 100 AS n, ms > 3000 AS label FROM log WHERE price > 0"
+    config = config_for(tmp_path, train=write_csv(tmp_path / "log.csv", rows), sql=sql)
+    with pytest.raises(UserError, match=r"8 of the 10 rows whose 'label' is positive.*'9.5 EUR'"):
+        xdeepfm.preprocess(config)
+
+
 def test_a_query_means_the_same_in_any_session_and_leaves_it_as_it_was(spark, tmp_path):
     """Noon in UTC is 21:00 in Tokyo."""
     noon = int(datetime.datetime(2026, 3, 1, 12, tzinfo=datetime.UTC).timestamp())
@@ -200,6 +211,9 @@ def test_a_query_means_the_same_in_any_session_and_leaves_it_as_it_was(spark, tm
         ("SELECT *, 1 AS label FROM log", "The result of data.sql has 2 columns named 'label'"),
         ("SELECT * FROM log WHERE n < 0", "data.sql leaves no rows of the DataFrame"),
         ("SELECT * FROM log WHERE day = '{date}'", "data.sql holds {date}"),
+        ("SELECT label, n, upper(user) AS user FROM log", r"'user'.*other values \(upper.*user_2"),
+        ("SELECT 1 - label AS label, n, user FROM log", r"'label'.*other values \(1 - label"),
+        ("SELECT label, boolean(n) AS n, user FROM log", r"\(boolean\(n\) AS n makes true of 2"),
         ("SELECT * FROM clicks", "must read from `log`"),
     ],
 )
