@@ -62,8 +62,8 @@ def build_parser() -> argparse.ArgumentParser:
         prog="xdeepfm",
         description="Train click and ranking models. Try `xdeepfm run demo`.",
         epilog=(
-            "Exit status: 0 done, 2 bad configuration or input, 3 retraining refused a day or a "
-            "model, 1 anything else."
+            "Exit status: 0 done, 2 bad configuration or input, 3 a day, a model or a side table "
+            "was refused, 1 anything else."
         ),
     )
     parser.add_argument("--version", action="version", version=f"xdeepfm {version('xdeepfm')}")
@@ -74,6 +74,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     for name, summary in _STAGES.items():
         add_config(command(name, summary))
+    commands.choices["export"].add_argument(
+        "--force", action="store_true", help="replace the model even if a side table looks broken"
+    )
 
     predict = command("predict", "Score raw rows: one result row for each input row, in order.")
     predict.add_argument("output", metavar="OUTPUT_DIR", help="a run's output folder, or a bundle")
@@ -101,13 +104,16 @@ def build_parser() -> argparse.ArgumentParser:
     )
     compare.add_argument("--group", metavar="COLUMN", help="in place of the models' data.group")
     compare.add_argument(
-        "--sql", action="store_true", help="run the first model's data.sql over INPUT, with Spark"
-    )
-    compare.add_argument(
         "--top-k", type=int, default=10, metavar="K", help="for NDCG and the hit rate (default: 10)"
     )
     compare.add_argument("--json", metavar="FILE", help="also write the result here")
     for each in (predict, compare):
+        each.add_argument(
+            "--sql",
+            action=argparse.BooleanOptionalAction,
+            help="run data.sql over INPUT, with Spark (default: if INPUT lacks its outputs)",
+        )
+        each.add_argument("--date", metavar="YYYY-MM-DD", help="fills in {date} in data.sql")
         each.add_argument(
             "--max-rejected",
             type=float,
@@ -178,7 +184,7 @@ def build_parser() -> argparse.ArgumentParser:
     retrain.add_argument(
         "--force",
         action="store_true",
-        help="take this day even if it fails the checks or was rolled back",
+        help="take this day even if it or a side table fails the checks, or it was rolled back",
     )
     retrain.add_argument(
         "--accept", action="store_true", help="as --force, and compare later days with this one"
@@ -196,6 +202,14 @@ def build_parser() -> argparse.ArgumentParser:
         "--until", metavar="TIME", help="count only earlier rows; the log is complete up to then"
     )
     refresh.add_argument("--rebuild", action="store_true", help="count the whole log again")
+    refresh.add_argument(
+        "--force", action="store_true", help="serve a side table even if it looks broken"
+    )
+    refresh.add_argument(
+        "--forget-snapshots",
+        action="store_true",
+        help="give past rows the side tables as they are now, after you have corrected one",
+    )
 
     versions = command("versions", "List the promoted models, and the days that were refused.")
     forms = versions.add_mutually_exclusive_group()
@@ -207,6 +221,9 @@ def build_parser() -> argparse.ArgumentParser:
     for each in (versions, rollback):
         each.add_argument("output", metavar="OUTPUT_DIR", help="the config's `output`")
     rollback.add_argument("--to", metavar="VERSION", help="a name that `xdeepfm versions` shows")
+    rollback.add_argument(
+        "--force", action="store_true", help="even if a side table has lost one of its columns"
+    )
     for each in (predict, compare, serve, onnx, rollback):
         each.add_argument(
             "--allow",

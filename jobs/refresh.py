@@ -13,7 +13,13 @@ from xdeepfm.pipelines.config import config_to_run
 def run(arguments: argparse.Namespace) -> None:
     config = config_to_run(arguments.config, arguments.overrides)
     with redirect_logs(RunFolder(config.output).log_url("refresh")):
-        api.refresh(config, until=arguments.until, rebuild=arguments.rebuild)
+        api.refresh(
+            config,
+            until=arguments.until,
+            rebuild=arguments.rebuild,
+            force=arguments.force,
+            forget_snapshots=arguments.forget_snapshots,
+        )
 
 
 if __name__ == "__main__":

@@ -7,5 +7,5 @@ from xdeepfm.pipelines.retraining.rollback import rollback
 
 
 def run(arguments: argparse.Namespace) -> None:
-    name = rollback(Registry(arguments.output), arguments.to, arguments.allow)
+    name = rollback(Registry(arguments.output), arguments.to, arguments.allow, arguments.force)
     print(f"The current version is {name}.")

@@ -12,4 +12,4 @@ def run(arguments: argparse.Namespace) -> None:
     config = config_to_run(arguments.config, arguments.overrides)
     stage = getattr(api, arguments.command)
     with logged_in(config.output, layouts.RUN, arguments.command):
-        stage(config)
+        stage(config, **{"force": arguments.force} if "force" in arguments else {})

@@ -5,6 +5,7 @@ Spark and torch are imported by the stages that use them, since a machine may ha
 
 import contextlib
 import datetime
+import functools
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,10 +17,12 @@ from xdeepfm.configs.loader import ConfigSource
 from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines import generate
 from xdeepfm.pipelines.artifacts import layouts
-from xdeepfm.pipelines.artifacts.lookups import folder_in
+from xdeepfm.pipelines.artifacts.bundle import Bundle
+from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
 from xdeepfm.pipelines.artifacts.versions import PROMOTED, Registry
 from xdeepfm.pipelines.config import config_to_run
 from xdeepfm.pipelines.features.times import parse_time
+from xdeepfm.pipelines.io.disks import naming_full_disks
 from xdeepfm.pipelines.io.extras import naming_missing_extras
 from xdeepfm.pipelines.io.logs import log_warnings, progress_shown
 from xdeepfm.pipelines.io.storage import Json
@@ -27,6 +30,7 @@ from xdeepfm.pipelines.resume import runs
 from xdeepfm.pipelines.resume.datasets import locked_dataset
 from xdeepfm.pipelines.retraining import cycle
 from xdeepfm.pipelines.retraining.attempt import Attempt
+from xdeepfm.pipelines.scoring import preflight
 from xdeepfm.pipelines.tracking.tracker import require_client, send_export
 from xdeepfm.pipelines.training.distributed.launch import RankTask, launch
 
@@ -120,17 +124,20 @@ def evaluate(config: Config | ConfigSource) -> TrainResult:
         return TrainResult(config.output, launch(RankTask("evaluate", config)))
 
 
-def export(config: Config | ConfigSource) -> ExportResult:
-    """Writes the best checkpoint as a bundle that scores raw rows, and the report."""
+def export(config: Config | ConfigSource, *, force: bool = False) -> ExportResult:
+    """Writes the best checkpoint as a bundle that scores raw rows, and the report.
+
+    `force` overrides a refusal by the check before serving.
+    """
     with _stage(config) as config:
         from xdeepfm.pipelines.report.page import write_report
         from xdeepfm.pipelines.scoring.predictor import Predictor
         from xdeepfm.pipelines.training.export import export as write_bundle
 
         require_client(config)
-        model = write_bundle(config)
+        model = write_bundle(config, functools.partial(_check_export, config, force))
         with locked_dataset(config) as dataset:
-            predictor = Predictor(model, allow=[config.model.name])
+            predictor = Predictor(model, allow=[config.model.name], in_place=True)
             report = write_report(config.output, dataset, predictor)
         if report:
             log.info("The report is at %s", report)
@@ -138,6 +145,16 @@ def export(config: Config | ConfigSource) -> ExportResult:
             log.info("There is no report until `xdeepfm train` has finished.")
         send_export(config, config.output, {})
     return ExportResult(model, report, predictor.bundle.rounding)
+
+
+def _check_export(
+    config: Config, force: bool, bundle: Bundle, lookups: tuple[StoredLookups, StoredLookups] | None
+) -> None:
+    faults = preflight.model_faults(bundle, [config.model.name], lookups[1] if lookups else None)
+    if lookups:
+        faults += preflight.export_faults(bundle, *lookups, config.retrain.checks)
+    override = "If the change is meant, run `xdeepfm export CONFIG --force`."
+    preflight.admit(faults, "The export", override, force)
 
 
 def run(config: Config | ConfigSource, *, spark: "SparkSession | None" = None) -> RunResult:
@@ -186,7 +203,7 @@ def retrain(
     def train_candidate(attempt: Attempt) -> None:
         launch(RankTask("train", attempt.config, attempt.parent()))
 
-    with progress_shown(), naming_missing_extras():
+    with progress_shown(), naming_missing_extras(), naming_full_disks():
         config = config_to_run(config)
         if catch_up:
             cycle.catch_up(config, date, train_candidate, spark)
@@ -211,20 +228,23 @@ def refresh(
     *,
     until: datetime.datetime | str | None = None,
     rebuild: bool = False,
+    force: bool = False,
+    forget_snapshots: bool = False,
     spark: "SparkSession | None" = None,
 ) -> RefreshResult:
     """Brings the lookups beside the model up to date, with no training.
 
     With `until`, later rows are left, and the log is taken to be complete up to that time.
+    A side table that looks broken raises a UserError whose `status` is 3, unless `force` is set.
     """
-    with progress_shown(), naming_missing_extras():
+    with progress_shown(), naming_missing_extras(), naming_full_disks():
         from xdeepfm.pipelines.preprocess.new_session import JobNeeds
         from xdeepfm.pipelines.preprocess.session import spark_on_demand
         from xdeepfm.pipelines.retraining.refresh import refresh as bring_up_to_date
 
         config, end = config_to_run(config), None if until is None else _microseconds(str(until))
         with spark_on_demand(config.spark, spark, JobNeeds.of(config)) as get_spark:
-            done = bring_up_to_date(config, end, rebuild, get_spark)
+            done = bring_up_to_date(config, get_spark, end, rebuild, force, forget_snapshots)
     time = (
         None
         if done.time is None
@@ -242,7 +262,7 @@ def _microseconds(text: str) -> int:
 
 @contextlib.contextmanager
 def _stage(source: Config | ConfigSource) -> Iterator[Config]:
-    with progress_shown(), naming_missing_extras():
+    with progress_shown(), naming_missing_extras(), naming_full_disks():
         yield runs.resumed_config(config_to_run(source))
 
 

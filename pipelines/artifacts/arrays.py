@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from xdeepfm.pipelines.artifacts.verified import written_checksums
 from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.readers.records import Array
 
@@ -36,8 +37,8 @@ class BlockedArray:
         return cls(array.dtype, array.shape, [array])
 
 
-def write_arrays(url: str, arrays: Mapping[str, BlockedArray]) -> int:
-    """Returns the file's size."""
+def write_arrays(url: str, arrays: Mapping[str, BlockedArray]) -> tuple[int, list[int]]:
+    """Returns the file's size and its checksums."""
     names = {dtype: name for name, dtype in _DTYPES.items()}
     # The widest types come first, so that each array starts at a multiple of its own size.
     arrays = dict(sorted(arrays.items(), key=lambda item: -np.dtype(item[1].dtype).itemsize))
@@ -53,12 +54,11 @@ def write_arrays(url: str, arrays: Mapping[str, BlockedArray]) -> int:
         for array in arrays.values():
             for block in array.blocks:
                 file.write(np.ascontiguousarray(block, array.dtype).data)
-    return 8 + len(text) + end
+        return 8 + len(text) + end, written_checksums(file)
 
 
-def map_arrays(path: str) -> dict[str, Array]:
-    """Read-only views of a local file. Only the pages that are touched are read."""
-    content = np.asarray(np.memmap(path, np.uint8, "r"))
+def arrays_in(content: Array) -> dict[str, Array]:
+    """Returns views of the arrays in a file's bytes."""
     start = 8 + struct.unpack("<Q", content[:8].tobytes())[0]
     arrays = {}
     for name, entry in json.loads(content[8:start].tobytes()).items():

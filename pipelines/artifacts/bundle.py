@@ -1,25 +1,26 @@
 """A bundle: everything that scoring raw rows needs, in JSON and safetensors."""
 
 import dataclasses
-import os
+import posixpath
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from xdeepfm.configs.errors import JobError, UserError
+from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Config
 from xdeepfm.configs.stored import stored_config
 from xdeepfm.pipelines.artifacts import layouts
-from xdeepfm.pipelines.artifacts.arrays import BlockedArray, map_arrays, write_arrays
+from xdeepfm.pipelines.artifacts.arrays import BlockedArray, arrays_in, write_arrays
 from xdeepfm.pipelines.artifacts.dataset import FieldInfo, LookupInfo, TaskInfo, read_task_infos
 from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
 from xdeepfm.pipelines.artifacts.run import RunFolder
+from xdeepfm.pipelines.artifacts.verified import ListedFile
 from xdeepfm.pipelines.artifacts.versions import Registry
-from xdeepfm.pipelines.io import ownership, storage, stores
+from xdeepfm.pipelines.io import ownership, storage
 from xdeepfm.pipelines.io.readers.records import Array
-from xdeepfm.pipelines.io.storage import MANIFEST, DamagedError, Json
+from xdeepfm.pipelines.io.storage import MANIFEST, Json
 
-FORMAT = ManifestFormat("bundle", 2)
+FORMAT = ManifestFormat("bundle", 3)
 NETWORK, TABLES, VOCABULARY = "network.safetensors", "tables.safetensors", "vocabulary.safetensors"
 
 
@@ -32,13 +33,14 @@ class Bundle:
     forest: Json | None  # boosted trees, if the model needs them
     lookups: LookupInfo = field(default_factory=LookupInfo)
     files: dict[str, int] = field(default_factory=dict)  # sizes by name
+    checksums: dict[str, list[int]] = field(default_factory=dict)  # by name: see verified.py
     generation: int = 1
     task_infos: dict[str, TaskInfo] = field(default_factory=dict)
     rounding: Json | None = None  # what smaller tables cost: see training/rounding.py
 
     @classmethod
     def read(cls, url: str) -> "Bundle | None":
-        content = FORMAT.read(url)
+        content = FORMAT.read(url, _remedy(url, "Delete it, and run"))
         if content is None:
             return None
         content["fields"] = {name: FieldInfo(**info) for name, info in content["fields"].items()}
@@ -49,36 +51,44 @@ class Bundle:
     @property
     def identity(self) -> tuple[object, ...]:
         """Differs between any two exports into one folder."""
-        return self.generation, self.source, self.files
+        return self.generation, self.source, self.files, *self.checksums.values()
 
-    def write(self, arrays: Mapping[str, Mapping[str, BlockedArray]]) -> None:
-        """Writes the arrays, by file name, beside any bundle that is there, and replaces it."""
+    @property
+    def run_url(self) -> str:
+        """The folder that holds the bundle, beside its trial rows and a run's lookups."""
+        return _run_url(self.url)
+
+    def write(
+        self, arrays: Mapping[str, Mapping[str, BlockedArray]], check: Callable[["Bundle"], None]
+    ) -> None:
+        """Writes the arrays, by file name, beside any bundle that is there.
+
+        It replaces that bundle unless `check` raises an error.
+        """
         old = Bundle.read(self.url)
         self.generation = old.generation + 1 if old else 1
         for name, content in arrays.items():
-            self.files[name] = write_arrays(self._file_url(name), content)
-            if not self._is_whole(name):
-                raise JobError(f"{self._file_url(name)} was not written whole.")
+            self.files[name], self.checksums[name] = write_arrays(self._file_url(name), content)
+        try:
+            check(self)
+        except UserError:
+            own = set(map(self._file_path, self.files))
+            ownership.remove(self.url, layouts.BUNDLE, keep=lambda path: path not in own)
+            raise
         content = dataclasses.asdict(self)
         del content["url"]
         FORMAT.write(self.url, content)
         current = {MANIFEST, *map(self._file_path, self.files)}
         ownership.remove(self.url, layouts.BUNDLE, keep=current.__contains__)
 
-    def arrays(self, name: str, downloads: str | None) -> dict[str, Array]:
-        """A file's arrays, memory-mapped. A remote file is first copied into `downloads`."""
-        url = self._file_url(name)
+    def arrays(self, name: str, in_place: bool = False) -> dict[str, Array]:
+        """Returns a file's arrays, verified and memory-mapped."""
+        file = self._listed(name)
+        content = file.mapped(in_place)
         try:
-            if not self._is_whole(name):
-                raise FileNotFoundError(url)
-            if downloads is None:
-                return map_arrays(str(storage.local_path(url)))
-            filesystem, path = stores.locate(url)
-            with stores.accessing(url):
-                filesystem.get_file(path, os.path.join(downloads, name))
-            return map_arrays(os.path.join(downloads, name))
-        except FileNotFoundError:
-            raise _damaged(url) from None
+            return arrays_in(content)
+        except ValueError:  # a file with no checksums gets this far
+            raise file.damaged("its header cannot be read") from None
 
     def copy_to(self, url: str) -> None:
         for path in [*map(self._file_path, self.files), MANIFEST]:
@@ -88,10 +98,9 @@ class Bundle:
             ):
                 shutil.copyfileobj(source, target)
 
-    def require_whole(self) -> None:
+    def verify(self) -> None:
         for name in self.files:
-            if not self._is_whole(name):
-                raise _damaged(self._file_url(name))
+            self._listed(name).verify()
 
     def settings(self) -> Config:
         """Stored text is no template: a bundle must not read the scorer's environment."""
@@ -103,13 +112,28 @@ class Bundle:
     def _file_url(self, name: str) -> str:
         return storage.join(self.url, self._file_path(name))
 
-    def _is_whole(self, name: str) -> bool:
-        url = self._file_url(name)
-        return storage.exists(url) and storage.size(url) == self.files[name]
+    def _listed(self, name: str) -> ListedFile:
+        url, remedy = self._file_url(name), _remedy(self.url, "Restore it, or run")
+        return ListedFile(url, self.files[name], self.checksums.get(name), remedy)
 
 
-def _damaged(url: str) -> DamagedError:
-    return DamagedError(f"{url} is damaged or gone. Run `xdeepfm export` again.")
+def _run_url(url: str) -> str:
+    return posixpath.dirname(storage.absolute(url).rstrip("/"))
+
+
+def registry_of(url: str) -> str | None:
+    """Returns the retraining folder among whose versions the bundle at a URL lies, if any."""
+    output, name = posixpath.split(posixpath.dirname(_run_url(url)))
+    return output if name == "versions" else None
+
+
+def _remedy(url: str, before_export: str) -> str:
+    if output := registry_of(url):
+        return (
+            f"Restore it, or choose another version with `xdeepfm rollback {output} --to NAME`. If "
+            f"this one was never promoted, delete {_run_url(url)} and run its date again."
+        )
+    return f"{before_export} `xdeepfm export` again."
 
 
 def find_bundle(url: str) -> Bundle:

@@ -17,7 +17,7 @@ from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
 from xdeepfm.pipelines.io import ownership, storage
 from xdeepfm.pipelines.io.storage import MANIFEST, Json
 
-FORMAT = ManifestFormat("dataset", 2)
+FORMAT = ManifestFormat("dataset", 3)
 SPLITS = ("train", "valid", "test")
 DATAFRAME = "the DataFrame"  # among `sources`, for one that was given in place of `data.train`
 

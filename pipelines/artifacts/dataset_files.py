@@ -3,6 +3,8 @@
 A writer takes the build's URL, and returns the file's path as the manifest lists it.
 """
 
+import contextlib
+import errno
 import itertools
 import json
 import posixpath
@@ -13,17 +15,20 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.secrets import redact
 from xdeepfm.pipelines.artifacts import migrations
 from xdeepfm.pipelines.artifacts.dataset import Shard, StoredDataset
+from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in, listed_part
 from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
 from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.readers.records import Array
-from xdeepfm.pipelines.io.storage import Json
+from xdeepfm.pipelines.io.storage import DamagedError, Json
 
 TREES_FORMAT = ManifestFormat("forest", 1)
 MOVED_GROUPS = pa.schema({"group": pa.uint64(), "split": pa.int8()})
+REBUILD = (
+    "Delete that file, and run the `preprocess` stage again, which then builds the dataset anew."
+)
 
 
 class Reject(NamedTuple):
@@ -35,6 +40,56 @@ class Reject(NamedTuple):
 
 def _listed(build: str, path: str) -> str:
     return f"{posixpath.basename(build)}/{path}"
+
+
+@contextlib.contextmanager
+def open_parquet(
+    url: str, remedy: str = REBUILD, pre_buffer: bool = True
+) -> Iterator[pq.ParquetFile]:
+    """Opens a Parquet file that the product wrote. Its pages are verified as they are read.
+
+    `pre_buffer` keeps all that has been read in memory, so it is not for a file that is streamed.
+    """
+    try:
+        with storage.open_ranges(url) as file:
+            yield pq.ParquetFile(file, pre_buffer=pre_buffer, page_checksum_verification=True)
+    except (OSError, pa.ArrowInvalid) as error:
+        # Arrow's own OSError, for a page that it cannot decode, has no number.
+        if getattr(error, "errno", None) not in (None, errno.ENOENT):
+            raise
+        raise _damaged(url, error, remedy) from None
+
+
+def _damaged(url: str, error: Exception, remedy: str) -> DamagedError:
+    return DamagedError(f"{url} is damaged or gone ({' '.join(str(error).split())}). {remedy}")
+
+
+def require_whole(dataset: StoredDataset, paths: Iterable[str], remedy: str = REBUILD) -> None:
+    """Raises DamagedError if one of these files is gone or cut short. It reads only their ends."""
+
+    def check(path: str) -> None:
+        with open_parquet(dataset.url_of(path), remedy):
+            pass
+
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(check, paths))
+
+
+def damaged_file(dataset: StoredDataset) -> str | None:
+    """Says which of a dataset's files is gone or cut short, if any is."""
+    paths = [shard.path for split in dataset.splits.values() for shard in split.shards]
+    paths += [*dataset.vocabulary, *dataset.freed.values()]
+    try:
+        require_whole(dataset, itertools.chain(paths, *dataset.vectors.values()), "")
+        lookups = StoredLookups.read(url := folder_in(dataset.build_url))
+        if lookups is None and storage.names(storage.join(url, "parts")):
+            return f"{storage.join(url, storage.MANIFEST)} is gone."
+        for part in lookups.parts() if lookups else ():
+            if not storage.exists(part_url := listed_part(url, part).url):
+                return f"{part_url} is gone."
+    except DamagedError as error:
+        return str(error).strip()
+    return None
 
 
 def write_shard(
@@ -86,10 +141,7 @@ class ShardReader:
             batches = rows.to_batches()
             return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
         except (OSError, ValueError, IndexError, pa.ArrowException) as error:
-            raise UserError(
-                f"The dataset's shard {self.url} is damaged or gone ({error}). Restore it, or "
-                "delete the dataset and preprocess again."
-            ) from None
+            raise _damaged(self.url, error, REBUILD) from None
 
     def _open(self) -> pq.ParquetFile:
         if self._file is None:
@@ -111,17 +163,20 @@ def write_vocabulary(build: str, number: int, values: pa.Table) -> str:
     """
     path = f"vocabulary/part-{number:05}.parquet"
     with storage.create(storage.join(build, path)) as file:
-        pq.write_table(values, file, use_dictionary=["table", "count", "idle"])
+        pq.write_table(
+            values, file, use_dictionary=["table", "count", "idle"], write_page_checksum=True
+        )
     return _listed(build, path)
 
 
 def read_vocabulary(url: str, columns: list[str] | None = None) -> pa.Table:
-    return storage.read_parquet(url, columns)
+    with open_parquet(url) as file:
+        return file.read(columns)
 
 
 def vocabulary_batches(url: str) -> Iterator[pa.RecordBatch]:
-    with storage.open_file(url) as file:
-        for batch in pq.ParquetFile(file).iter_batches(use_threads=False):
+    with open_parquet(url, pre_buffer=False) as file:
+        for batch in file.iter_batches(use_threads=False):
             yield migrations.upgrade_vocabulary(batch)
 
 
@@ -134,7 +189,8 @@ def write_freed(build: str, table_number: int, ids: Array) -> str:
 
 
 def read_freed(url: str) -> Array:
-    return storage.read_parquet(url)["id"].to_numpy()
+    with open_parquet(url) as file:
+        return file.read()["id"].to_numpy()
 
 
 def write_moved_groups(build: str, by_set: Mapping[str, pa.Table]) -> None:
@@ -171,8 +227,8 @@ def write_vectors(
 def read_vectors(dataset: StoredDataset, table: str) -> Iterator[tuple[Array, Array]]:
     """Ids (n,) and their initial embeddings (n, D), in blocks."""
     for path in dataset.vectors.get(table, []):
-        with storage.open_file(dataset.url_of(path)) as file:
-            for rows in pq.ParquetFile(file).iter_batches():
+        with open_parquet(dataset.url_of(path), pre_buffer=False) as file:
+            for rows in file.iter_batches():
                 vectors = rows["vector"].flatten().to_numpy().reshape(len(rows), -1)
                 yield rows["id"].to_numpy(), vectors
 

@@ -9,7 +9,9 @@ def _files(pattern: str) -> Layout:
 
 
 def _manifest(kind: str) -> Layout:
-    return Layout({r"manifest\.json": rf'"kind":\s*"{kind}"'})
+    """One that was cut short or zeroed before its kind is still ours, so that it can be mended."""
+    cut_short = r'\A(\{\s*("k?i?n?d?"?:?\s*("[a-z-]*)?)?)?(\x00|\Z)'
+    return Layout({r"manifest\.json": rf'"kind":\s*"{kind}"|{cut_short}'})
 
 
 def _locks(names: str) -> Layout:
@@ -45,6 +47,8 @@ LOOKUPS = Claim(
     proof=r"manifest\.json",
     neighbours=r"\..*",
 )
+TRIAL_ROWS_NAME = "trial-rows"
+TRIAL_ROWS = _files(r"[0-9a-f]{16}\.arrow\.gz")
 BUILD = SHARDS | Layout(
     files={r"seconds\.json": ANY_CONTENT},
     folders={
@@ -54,6 +58,7 @@ BUILD = SHARDS | Layout(
         "groups": _files(r"(train|\d{4}-\d\d-\d\d)\.parquet"),
         "rejects": _REJECTS,
         LOOKUPS_NAME: LOOKUPS.layout,
+        TRIAL_ROWS_NAME: TRIAL_ROWS,
         r"trees-[0-9a-f]{16}": _manifest("forest"),
     },
 )
@@ -85,6 +90,7 @@ RUN = Claim(
         folders={
             "checkpoints": CHECKPOINTS,
             "model": BUNDLE,
+            TRIAL_ROWS_NAME: TRIAL_ROWS,
             "tensorboard": CURVES,
             "profile": _files(r"rank-\d+\.json"),
         },

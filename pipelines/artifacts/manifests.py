@@ -7,6 +7,16 @@ from xdeepfm.pipelines.artifacts import migrations
 from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.storage import MANIFEST, DamagedError, Json
 
+DELETE_IT = "Delete it, and run the command again."
+
+
+def read_record(url: str, remedy: str = DELETE_IT) -> Json:
+    """Reads a JSON file that the product wrote. `remedy` says what to do if it is damaged."""
+    try:
+        return storage.read_json(url)
+    except DamagedError as error:
+        raise DamagedError(f"{error}. {remedy}") from None
+
 
 @dataclass(frozen=True)
 class ManifestFormat:
@@ -18,11 +28,11 @@ class ManifestFormat:
         header = {"kind": self.kind, "format_version": self.version}
         storage.write_json(storage.join(folder, MANIFEST), header | content)
 
-    def read(self, folder: str) -> Json | None:
+    def read(self, folder: str, remedy: str = DELETE_IT) -> Json | None:
         """The content, as today's version has it, or None if the folder is not whole."""
         if not storage.exists(storage.join(folder, MANIFEST)):
             return None
-        content = storage.read_json(storage.join(folder, MANIFEST))
+        content = read_record(storage.join(folder, MANIFEST), remedy)
         if not isinstance(content, dict) or content.pop("kind", None) != self.kind:
             raise DamagedError(f"{folder} is not an xdeepfm {self.kind}.")
         version = content.pop("format_version", None)

@@ -22,12 +22,36 @@ def _dataset_from_version_1(content: Json) -> Json:
     return {**content, "encoding_version": 1, "settled": settled, "lookups": {}, "task_infos": {}}
 
 
+def _dataset_from_version_2(content: Json) -> Json:
+    """Version 2 learned its features under an earlier encoding, by which they are still read."""
+    known = content["settled"]
+    settled = {name: known.get(name, {}) | {"legacy": True} for name in content["fields"]}
+    return {**content, "settled": settled}
+
+
 def _bundle_from_version_1(content: Json) -> Json:
     """Version 1 has exact ids, as its dataset does, and keeps its files beside the manifest."""
     config = content["config"]
     features = {name: feature | {"exact": True} for name, feature in config["features"].items()}
     config = config | {"features": features}
     return {**content, "generation": 1, "config": config, "lookups": {}, "task_infos": {}}
+
+
+def _bundle_from_version_2(content: Json) -> Json:
+    """Version 2 has legacy features, as its dataset does. It has no checksums, only sizes."""
+    config = content["config"]
+    features = {name: feature | {"legacy": True} for name, feature in config["features"].items()}
+    return {**content, "config": config | {"features": features}, "checksums": {}}
+
+
+def _lookups_from_version_1(content: Json) -> Json:
+    """Version 1 has no checksums. Its ids are all in the plain spelling of its encoding."""
+    entries = {
+        fingerprint: entry
+        | {"parts": [[*part, None] for part in entry["parts"]], "ids": [[], True]}
+        for fingerprint, entry in content["entries"].items()
+    }
+    return {**content, "entries": entries}
 
 
 def _with_default_keys(content: Json) -> Json:
@@ -37,8 +61,9 @@ def _with_default_keys(content: Json) -> Json:
 
 # By kind and format version: the step that turns that version's content into the next one's.
 MANIFESTS: Mapping[str, Mapping[int, Upgrade]] = {
-    "dataset": {1: _dataset_from_version_1},
-    "bundle": {1: _bundle_from_version_1},
+    "dataset": {1: _dataset_from_version_1, 2: _dataset_from_version_2},
+    "bundle": {1: _bundle_from_version_1, 2: _bundle_from_version_2},
+    "lookups": {1: _lookups_from_version_1},
     "version": {1: _with_default_keys},
     "day": {1: _with_default_keys},
 }

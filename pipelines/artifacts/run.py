@@ -7,8 +7,11 @@ import yaml
 from xdeepfm.configs.loader import dump_config
 from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines.artifacts import migrations
+from xdeepfm.pipelines.artifacts.manifests import read_record
 from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.storage import Json
+
+_REMEDY = "Delete it, and run the `train` stage again, which keeps what it has trained."
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,6 @@ class RunFolder:
         url = storage.join(self.url, name)
         if not storage.exists(url):
             return None
-        content = migrations.upgrade_run_result(storage.read_json(url), run)
+        content = migrations.upgrade_run_result(read_record(url, _REMEDY), run)
         found = content.pop("run")
         return content if run in (None, found) else None

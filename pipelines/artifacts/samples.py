@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from xdeepfm.pipelines.artifacts.dataset_files import open_parquet
 from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.readers.records import Array
 
@@ -63,7 +64,7 @@ def write_samples(day_folder: str, samples: Mapping[str, Sample]) -> None:
         for name, each in samples.items()
     ]
     with storage.create(storage.join(day_folder, "samples.parquet")) as file:
-        pq.write_table(pa.Table.from_batches(parts, _SCHEMA), file)
+        pq.write_table(pa.Table.from_batches(parts, _SCHEMA), file, write_page_checksum=True)
 
 
 def read_samples(day_folder: str) -> dict[str, Sample]:
@@ -71,7 +72,8 @@ def read_samples(day_folder: str) -> dict[str, Sample]:
     url = storage.join(day_folder, "samples.parquet")
     if not storage.exists(url):
         return {}
-    table = storage.read_parquet(url)
+    with open_parquet(url, "Delete it, and run the date again without that day's values.") as file:
+        table = file.read()
     return {
         name: Sample(own["hash"].to_numpy(), own["count"].to_numpy())
         for name in table["column"].unique().to_pylist()

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
-from xdeepfm.pipelines.io import ownership, storage
+from xdeepfm.pipelines.io import ownership, storage, stores
 from xdeepfm.pipelines.io.readers.files import File
 
 FORMAT = ManifestFormat("staged", 1)
@@ -35,8 +35,13 @@ class StagedRows:
 
     @classmethod
     def read(cls, folder: str) -> "StagedRows | None":
+        """Returns None if any of the files is gone or cut short, so that they are staged again."""
         content = FORMAT.read(folder)
-        return None if content is None else cls(**content)
+        if content is None:
+            return None
+        found = {name: it["size"] for name, it in storage.entries(*stores.locate(folder), folder)}
+        rows = cls(**content)
+        return rows if rows.file_sizes.items() <= found.items() else None
 
     def publish(self, folder: str) -> None:
         FORMAT.write(folder, dataclasses.asdict(self))

@@ -23,7 +23,7 @@ from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from xdeepfm.configs.errors import JobError, UserError
-from xdeepfm.pipelines.io import storage, stores
+from xdeepfm.pipelines.io import disks, storage, stores
 
 BLOCK_VALUES = 2**22
 # Python 3.13 alone has the second, and a checkpoint must open under any Python.
@@ -190,9 +190,18 @@ class TensorReader(FsspecReader):
         return f"{name}/average" if f"{name}/average" in self else f"{name}/weight"
 
 
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+        """torch hides a disk's error under its own, and sends only the outer one between ranks."""
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:
+            raise disks.disk_error(error) or error from None
+
+
 def write_tensors(folder: str, parts: Parts, group: Any) -> None:
     """Each rank writes its files to a local folder, and rank 0 adds the index."""
-    writer = dcp.FileSystemWriter(folder, sync_files=False, per_thread_copy_ahead=0)
+    writer = _Writer(folder, sync_files=False, per_thread_copy_ahead=0)
     with _own_errors():
         dcp.save({}, storage_writer=writer, planner=_SavePlanner(parts), process_group=group)
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
+import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,11 +12,12 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines.artifacts import layouts, migrations
 from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, Series
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
-from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
+from xdeepfm.pipelines.artifacts.manifests import ManifestFormat, read_record
 from xdeepfm.pipelines.io import ownership, storage
 from xdeepfm.pipelines.io.lock import Lock
 from xdeepfm.pipelines.io.storage import DamagedError, Json
 
+log = logging.getLogger(__name__)
 VERSION_FORMAT = ManifestFormat("version", 2)
 DAY_FORMAT = ManifestFormat("day", 2)
 POINTER_FORMAT = ManifestFormat("pointer", 1)
@@ -121,7 +123,8 @@ class Registry:
         return [name for name in names if re.fullmatch(layouts.VERSION_NAME, name)]
 
     def version(self, name: str) -> Version | None:
-        content = VERSION_FORMAT.read(self.folder(name))
+        remedy = f"Choose another version with {self._rollback_command()}, and delete that file."
+        content = VERSION_FORMAT.read(self.folder(name), remedy)
         return Version(**{**content, "plan": Plan(**content["plan"])}) if content else None
 
     def existing_version(self, name: str) -> Version:
@@ -133,8 +136,13 @@ class Registry:
         return version
 
     def versions(self) -> dict[str, Version]:
-        """Oldest first."""
-        found = filter(None, map(self.version, self.names()))
+        """Returns them oldest first. A damaged one does not keep the others from being used."""
+        found: list[Version] = []
+        for name in self.names():
+            try:
+                found += filter(None, [self.version(name)])
+            except DamagedError as error:
+                log.warning("%s", error)
         in_order = sorted(found, key=lambda version: (version.plan.date, version.created))
         return {version.plan.name: version for version in in_order}
 
@@ -171,13 +179,16 @@ class Registry:
 
     def verdict(self, name: str) -> Json | None:
         url = storage.join(self.folder(name), "gate.json")
-        return storage.read_json(url) if storage.exists(url) else None
+        return read_record(url, self.candidate_remedy(name)) if storage.exists(url) else None
+
+    def candidate_remedy(self, name: str) -> str:
+        return f"Delete the folder {self.folder(name)}, and run the date again."
 
     def write_verdict(self, name: str, verdict: Json) -> None:
         storage.write_json(storage.join(self.folder(name), "gate.json"), verdict)
 
     def current_name(self) -> str | None:
-        content = POINTER_FORMAT.read(storage.join(self.output, "current"))
+        content = self._pointer()
         return content["version"] if content else None
 
     def current(self) -> Version | None:
@@ -186,12 +197,22 @@ class Registry:
 
     def rolled_back_at(self) -> str | None:
         """If it was a rollback that chose the current version."""
-        content = POINTER_FORMAT.read(storage.join(self.output, "current"))
+        content = self._pointer()
         return migrations.upgrade_pointer(content)["rolled_back"] if content else None
 
     def make_current(self, name: str, is_rollback: bool = False) -> None:
         content = {"version": name, "rolled_back": timestamp() if is_rollback else None}
         POINTER_FORMAT.write(storage.join(self.output, "current"), content)
+
+    def _pointer(self) -> Json | None:
+        remedy = (
+            f"Name the version to serve with {self._rollback_command()}. `xdeepfm versions` lists "
+            "them."
+        )
+        return POINTER_FORMAT.read(storage.join(self.output, "current"), remedy)
+
+    def _rollback_command(self) -> str:
+        return f"`xdeepfm rollback {self.output} --to NAME`"
 
     def day_folder(self, date: str) -> str:
         return storage.join(self.output, "days", date)

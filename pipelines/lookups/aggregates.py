@@ -31,7 +31,7 @@ class Aggregation(Lookup):
     options: ClassVar[frozenset[str]]  # the keys under `data.aggregates.NAME` that apply
     required: ClassVar[tuple[str, ...]] = ()
     schema: pa.Schema  # of its events
-    needs_time = True
+    needs_time = reads_time = True
 
     def __init__(self, name: str, aggregate: Aggregate, data: Data) -> None:
         self.name, self.aggregate, self.setting = name, aggregate, f"data.aggregates.{name}"
@@ -70,7 +70,7 @@ class Aggregation(Lookup):
 
     def counts(self, cells: Cells) -> Array:
         """Which rows are events. This parses every cell that `events` needs."""
-        chosen = (cells.keys(self.keys) != NO_KEY) & (cells.times() != NO_TIME)
+        chosen = (cells.keys(self.keys, self.ids) != NO_KEY) & (cells.times() != NO_TIME)
         return (
             chosen & (cells.outcomes(self.aggregate.where) > 0) if self.aggregate.where else chosen
         )
@@ -117,7 +117,7 @@ class Count(Aggregation):
     def events(self, cells: Cells, rows: Array) -> pa.RecordBatch:
         steps = (cells.times()[rows] + self.delay) // self.step * self.step
         return pa.record_batch(
-            [cells.keys(self.keys)[rows], steps, *self._amounts(cells, rows)], self.schema
+            [cells.keys(self.keys, self.ids)[rows], steps, *self._amounts(cells, rows)], self.schema
         )
 
     def _amounts(self, cells: Cells, rows: Array) -> list[Array]:
@@ -209,7 +209,9 @@ class Age(Aggregation):
     def events(self, cells: Cells, rows: Array) -> pa.RecordBatch:
         known = cells.times()[rows] + self.delay
         steps = known // self.refresh * self.refresh
-        return pa.record_batch([cells.keys(self.keys)[rows], steps, known, known], self.schema)
+        return pa.record_batch(
+            [cells.keys(self.keys, self.ids)[rows], steps, known, known], self.schema
+        )
 
     def merged(self, events: pa.RecordBatch) -> pa.RecordBatch:
         keys, times, first, last = (column.to_numpy() for column in events.columns)
@@ -249,13 +251,16 @@ class Last(Aggregation):
     required = ("of",)
     schema = pa.schema({"key": pa.int64(), "time": pa.int64(), "value": pa.string()})
 
+    def id_columns(self) -> list[str]:
+        return [*self.keys, str(self.of)]
+
     def counts(self, cells: Cells) -> Array:
-        return super().counts(cells) & (cells.keys([str(self.of)]) != NO_KEY)
+        return super().counts(cells) & (cells.keys([str(self.of)], self.ids) != NO_KEY)
 
     def events(self, cells: Cells, rows: Array) -> pa.RecordBatch:
-        ids = cells.ids(str(self.of))
+        ids = cells.ids(str(self.of), self.ids)
         known, values = cells.times()[rows] + self.delay, ids.values.take(ids.index[rows])
-        return pa.record_batch([cells.keys(self.keys)[rows], known, values], self.schema)
+        return pa.record_batch([cells.keys(self.keys, self.ids)[rows], known, values], self.schema)
 
     def merged(self, events: pa.RecordBatch) -> pa.RecordBatch:
         """Events of one time go in the order of their text."""

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
-from xdeepfm.pipelines.artifacts.lookups import Entry
+from xdeepfm.pipelines.artifacts.lookups import Entry, IdRule
 from xdeepfm.pipelines.io.readers.records import Array, Problems
 from xdeepfm.pipelines.lookups.cells import NO_KEY, shown
+from xdeepfm.pipelines.lookups.timelines import part_of
 
 
 class Lookup:
@@ -15,11 +16,20 @@ class Lookup:
     fingerprint: str  # of all that decides what is stored, so that models can share that
     keys: list[str]  # the columns by which a row is looked up
     outputs: list[str]  # the columns that it adds
-    needs_time: bool
+    needs_time: bool  # a row with no time cannot be trained on
+    reads_time: bool  # a row's time, if it has one, may decide its values
+    ids = IdRule()  # as in its `Entry`. A job sets it before it reads rows for it
 
     def reads(self) -> list[str]:
         """Every column that it needs of a log's rows, but for the time."""
         return self.keys
+
+    def id_columns(self) -> list[str]:
+        """Returns the log's columns that it reads as ids."""
+        return self.keys
+
+    def depends_on_time(self, entry: Entry) -> bool:
+        return self.needs_time
 
     def time_of_request(self, entry: Entry, now: int) -> int:
         """For a row that has no time of its own."""
@@ -32,6 +42,16 @@ class Lookup:
     def answer(self, timeline: pa.RecordBatch, keys: Array, moments: Array) -> pa.RecordBatch:
         """One row for each key and moment."""
         raise NotImplementedError
+
+    def answers(self, parts: list[pa.RecordBatch], keys: Array, moments: Array) -> pa.RecordBatch:
+        """As `answer`, from all the parts of a timeline."""
+        if len(parts) == 1 or not len(keys):
+            return self.answer(parts[0], keys, moments)
+        numbers = part_of(keys, len(parts))
+        order = np.argsort(numbers, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1)
+        found = [self.answer(parts[numbers[rows[0]]], keys[rows], moments[rows]) for rows in groups]
+        return pa.concat_batches(found).take(np.argsort(order))
 
     def columns(
         self, answers: pa.RecordBatch, has_key: Array, times: Array, priors: Mapping[str, float]

@@ -12,18 +12,19 @@ import pyarrow.compute as pc
 
 from xdeepfm.configs.durations import SECOND
 from xdeepfm.configs.schema import Data
+from xdeepfm.pipelines.artifacts.lookups import IdRule
 from xdeepfm.pipelines.features import hashing
-from xdeepfm.pipelines.features.cells import Source, Text, single, to_text
+from xdeepfm.pipelines.features.cells import Source, Text
 from xdeepfm.pipelines.features.labels import to_labels
-from xdeepfm.pipelines.features.numbers import to_numbers
-from xdeepfm.pipelines.features.spellings import in_plain_spelling
-from xdeepfm.pipelines.features.times import to_times
+from xdeepfm.pipelines.features.values import Values
 from xdeepfm.pipelines.io.readers.records import Array, Records
 
 NO_KEY = 0
 NO_TIME = -(2**62)
+LATEST = 2**62  # a time after all others
 LARGEST_VALUE = 1e12
 _WORDS = {"(?i)^(yes|y|t)$": "1", "(?i)^(no|n|f)$": "0"}  # `true` and `false` are numbers already
+PLAIN_IDS = IdRule()
 Value = TypeVar("Value")
 
 
@@ -33,6 +34,7 @@ class Cells:
     def __init__(self, records: Records, data: Data) -> None:
         self.records, self.data = records, data
         self._parsed: dict[Hashable, Any] = {}
+        self._legacy_keys: dict[Hashable, bool] = {}  # how each key was first read
 
     def __len__(self) -> int:
         return len(self.records)
@@ -44,9 +46,7 @@ class Cells:
             name = str(self.data.time)
             if name not in self.records.columns:
                 return np.full(len(self), NO_TIME)
-            seconds = to_times(
-                self.records.columns[name], self._source(name), self.data.time_format
-            )
+            seconds = Values.of(self.records, name, self.data).times(self.data.time_format)
             is_known = np.abs(seconds) < 1e12
             micros = np.round(np.where(is_known, seconds, 0) * SECOND).astype(np.int64)
             return np.where(is_known, micros, NO_TIME)
@@ -56,25 +56,29 @@ class Cells:
     def require_times(self) -> None:
         self._source(str(self.data.time)).reject(self.times() == NO_TIME, "the time is missing")
 
-    def ids(self, name: str) -> Text:
+    def ids(self, name: str, rule: IdRule = PLAIN_IDS) -> Text:
         def parse() -> Text:
-            values, _ = single(self.records.columns[name], self._source(name))
-            text = to_text(values, name, self.data.missing)
-            return in_plain_spelling(text, self.data.missing, self.data.decimal)
+            source = dataclasses.replace(self._source(name), legacy=rule.legacy)
+            return Values(self.records.columns[name], source).ids(name in rule.exact)
 
-        return self._once(("ids", name), parse)
+        return self._once(("ids", name, name in rule.exact, rule.legacy), parse)
 
-    def keys(self, names: Sequence[str]) -> Array:
+    def keys(self, names: Sequence[str], rule: IdRule = PLAIN_IDS) -> Array:
         """A hash of the columns' ids, or `NO_KEY` if any of them is missing."""
 
         def parse() -> Array:
             keys, whole = np.zeros(len(self), np.uint64), np.ones(len(self), bool)
-            for text in map(self.ids, names):
+            for text in (self.ids(name, rule) for name in names):
                 keys = hashing.combine(keys, text.spread(hashing.hash_text(text.values), 0))
                 whole &= text.index >= 0
             return np.where(whole, keys.view(np.int64), NO_KEY)
 
-        return self._once(("keys", *names), parse)
+        # Stored watermarks hold `digests`, which go by these names' order and number.
+        exact = (("exact", name) for name in names if name in rule.exact)
+        known_as: tuple[Hashable, ...] = ("keys", *names, *exact)
+        if self._legacy_keys.setdefault(known_as, rule.legacy) != rule.legacy:
+            known_as = (*known_as, rule.legacy)
+        return self._once(known_as, parse)
 
     def outcomes(self, name: str) -> Array:
         """As `numbers`, but the label is 1 or 0 even if it has a threshold."""
@@ -96,10 +100,12 @@ class Cells:
             if pa.types.is_string(column.type):
                 coded = column.dictionary_encode()
                 values = pc.utf8_trim_whitespace(coded.dictionary)
+                is_missing = pc.is_in(values, pa.array(self.data.missing, pa.string()))
+                values = pc.if_else(is_missing, None, values)  # `N` may be a mark, and not a no
                 for words, number in _WORDS.items():
                     values = pc.replace_substring_regex(values, words, number)
                 column = values.take(coded.indices)
-            numbers = to_numbers(column, source)
+            numbers = Values(column, source).numbers()
             too_large = np.abs(numbers) > LARGEST_VALUE
             source.reject(too_large, f"an aggregate takes numbers up to {LARGEST_VALUE:g}")
             return np.where(too_large, np.nan, numbers)
@@ -131,6 +137,11 @@ def with_own_columns(records: Records) -> Records:
 
 def now() -> int:
     return time.time_ns() // 1000
+
+
+def start_of(date: str) -> int:
+    """Returns the time at which a date such as 2026-03-31 begins in UTC."""
+    return (datetime.fromisoformat(date) - datetime(1970, 1, 1)) // timedelta(microseconds=1)
 
 
 def shown(moment: int) -> str:

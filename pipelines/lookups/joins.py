@@ -1,4 +1,4 @@
-"""A side table as a timeline. Without `as_of`, all its rows have the time 0."""
+"""A side table as a timeline. Without `as_of`, its rows have their snapshots' times."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,12 +7,14 @@ import pyarrow as pa
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data, Join
-from xdeepfm.pipelines.artifacts.lookups import Entry
+from xdeepfm.pipelines.artifacts.lookups import Entry, IdRule
+from xdeepfm.pipelines.features.cells import flags
 from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.lookups import timelines
 from xdeepfm.pipelines.lookups.base import Lookup
-from xdeepfm.pipelines.lookups.cells import shown
+from xdeepfm.pipelines.lookups.cells import LATEST, NO_TIME, shown
+from xdeepfm.pipelines.lookups.snapshots import PRESENT
 
 EXAMPLES = 3
 KEY_TEXT = "key_text"  # of rows on their way to a timeline, for messages
@@ -43,13 +45,21 @@ def reading_of(join: Join, data: Data, format: str) -> Data:
 
 
 class SideTable(Lookup):
-    def __init__(self, name: str, join: Join, outputs: Sequence[str] = ()) -> None:
+    def __init__(
+        self, name: str, join: Join, outputs: Sequence[str] = (), log_has_time: bool = False
+    ) -> None:
         self.name, self.join, self.setting = name, join, f"data.joins.{name}"
         self.keys, self.outputs = join.key or [], list(outputs)
         self.table_key = join.table_key or self.keys
         self.needs_time = join.as_of is not None
+        self.reads_time = self.needs_time or log_has_time
         meaning = ["join", name, self.table_key, join.as_of, join.prefix, join.sql]
         self.fingerprint = storage.fingerprint(meaning)
+
+    def table_ids(self) -> IdRule:
+        """Returns the rule for its ids, with the table's names for the key's columns."""
+        pairs = zip(self.keys, self.table_key, strict=True)
+        return self.ids._replace(exact=[own for name, own in pairs if name in self.ids.exact])
 
     def timeline(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         """Refuses a repeated key."""
@@ -69,15 +79,29 @@ class SideTable(Lookup):
             )
         return rows.drop_columns(KEY_TEXT).take(order)
 
+    def depends_on_time(self, entry: Entry) -> bool:
+        return self.needs_time or len(entry.snapshots) > 1
+
+    def time_of_request(self, entry: Entry, now: int) -> int:
+        return now if self.needs_time else LATEST
+
     def moments(self, times: Array, entry: Entry) -> Array:
-        return times + 1 if self.needs_time else np.ones(len(times), np.int64)
+        """Rows of one snapshot share a moment, so a key is asked for once in each."""
+        if self.needs_time:
+            return times + 1
+        starts = np.array([0, *(each.seen for each in entry.snapshots[1:])])
+        times = np.where(times == NO_TIME, LATEST, times)
+        return starts[np.searchsorted(starts[1:], times, "right")] + 1
 
     def answer(self, timeline: pa.RecordBatch, keys: Array, moments: Array) -> pa.RecordBatch:
         starts, ends = timelines.rows_of(timeline, keys)
         places = timelines.first_from(timeline, starts, ends, moments)
         newest = pa.array(places - 1, mask=places == starts)
         values = {name: timeline[name].take(newest) for name in map(stored_name, self.outputs)}
-        return pa.record_batch({"matched": places > starts, **values})
+        matched = places > starts
+        if PRESENT in timeline.schema.names:
+            matched = flags(timeline[PRESENT].take(newest))
+        return pa.record_batch({"matched": matched, **values})
 
     def columns(
         self, answers: pa.RecordBatch, has_key: Array, times: Array, priors: Mapping[str, float]

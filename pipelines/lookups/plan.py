@@ -35,7 +35,8 @@ class LookupPlan:
     def __init__(self, data: Data, joined: Mapping[str, Sequence[str]]) -> None:
         """`joined` has the columns that each join adds."""
         self.joins = [
-            SideTable(name, join, joined.get(name, ())) for name, join in data.joins.items()
+            SideTable(name, join, joined.get(name, ()), data.time is not None)
+            for name, join in data.joins.items()
         ]
         self.aggregates = [
             AGGREGATES[aggregate.kind](name, aggregate, data)

@@ -11,15 +11,17 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.models import model_spec
 from xdeepfm.configs.schema import Config
 from xdeepfm.configs.stored import differences
-from xdeepfm.pipelines.artifacts import dataset_files, layouts, migrations, staged
+from xdeepfm.pipelines.artifacts import dataset_files, layouts, migrations, staged, trial_rows
 from xdeepfm.pipelines.artifacts.dataset import DATAFRAME, Ageing, StoredDataset
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
 from xdeepfm.pipelines.features import encoder
 from xdeepfm.pipelines.features.splits import FileSet, RawRows
 from xdeepfm.pipelines.io import lock, ownership, storage
 from xdeepfm.pipelines.io.readers.files import revisions, stamp
-from xdeepfm.pipelines.preprocess import checks, local, passes, trees, vectors
+from xdeepfm.pipelines.io.storage import MANIFEST, DamagedError
+from xdeepfm.pipelines.preprocess import checks, local, passes, sampling, trees, vectors
 from xdeepfm.pipelines.preprocess.inputs import GetSpark, Inputs, configured, of_days
+from xdeepfm.pipelines.preprocess.lookups.for_training import earlier_snapshots
 from xdeepfm.pipelines.preprocess.new_session import JobNeeds
 from xdeepfm.pipelines.preprocess.session import SparkOnDemand, spark_on_demand
 from xdeepfm.pipelines.preprocess.tasks import Tasks
@@ -99,7 +101,11 @@ def _fingerprint(config: Config, inputs: Inputs, encoding_version: int) -> str:
     content = [
         datasets.dataset_settings(config),
         sets,
-        [*map(stamp, inputs.vector_files.values()), *inputs.side_stamps],
+        [
+            *map(stamp, inputs.vector_files.values()),
+            *inputs.side_stamps,
+            *earlier_snapshots(config, inputs.side_stamps),
+        ],
         inputs.parent.fingerprint if inputs.parent else None,
     ]
     return storage.fingerprint(migrations.dataset_fingerprint_parts(content, encoding_version))
@@ -108,11 +114,15 @@ def _fingerprint(config: Config, inputs: Inputs, encoding_version: int) -> str:
 def _reusable(config: Config, inputs: Inputs) -> StoredDataset | None:
     """None if one is to be built. A dataset that is out of date is replaced only by `overwrite`."""
     old = StoredDataset.read(config.dataset_url)
-    if old is None or old.fingerprint == _fingerprint(config, inputs, encoder.ENCODING_VERSION):
-        return old
+    if old is None:
+        return None
+    if old.fingerprint == _fingerprint(config, inputs, encoder.ENCODING_VERSION):
+        return None if dataset_files.damaged_file(old) else old
     if config.overwrite:
         return None
     if old.fingerprint == _fingerprint(config, inputs, old.encoding_version):
+        if damage := dataset_files.damaged_file(old):
+            raise DamagedError(f"{damage} Restore it, or build the dataset again: overwrite=true.")
         datasets.warn_of_encoding(old)
         return old
     settings = datasets.dataset_settings(config)
@@ -142,6 +152,9 @@ def _build(config: Config, inputs: Inputs, get_spark: GetSpark) -> StoredDataset
             return dataset
         fingerprint = _fingerprint(config, inputs, encoder.ENCODING_VERSION)
         build = storage.absolute(storage.join(url, fingerprint))
+        if (old := StoredDataset.read(url)) and old.fingerprint == fingerprint:
+            log.warning("%s The dataset is built again.", dataset_files.damaged_file(old))
+            storage.remove_file(storage.join(url, MANIFEST))  # it is not whole until this ends
         ownership.remove(build, layouts.BUILD)  # what an earlier attempt left
 
         files, start = inputs.files(), time.perf_counter()
@@ -162,6 +175,8 @@ def _build(config: Config, inputs: Inputs, get_spark: GetSpark) -> StoredDataset
         dataset_files.write_seconds(build, time.perf_counter() - start)
 
         checks.check_unchanged(before, revisions(files))
+        if rows := sampling.rows_for_trial(config.data, inputs.sets, dataset):
+            trial_rows.write(build, fingerprint, rows)
         held.check()
         dataset.publish()
         staged.remove_all(url)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from xdeepfm.configs.errors import RefusedError, UserError
 from xdeepfm.configs.schema import Config, Data
 from xdeepfm.pipelines.artifacts.dataset import Ageing, StoredDataset
+from xdeepfm.pipelines.artifacts.dataset_files import require_whole
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
 from xdeepfm.pipelines.artifacts.versions import REFUSED, Day, Parent, Plan, Registry, Version
 from xdeepfm.pipelines.features.splits import TEST, TRAIN, UNUSED, VALID, FileSet
@@ -86,6 +87,8 @@ class Attempt:
         if self.warm_from is None:
             return None
         dataset = self.registry.dataset(self.warm_from.plan.name)
+        remedy = "Restore it, roll back, or run the date again with --rebuild."
+        require_whole(dataset, [*dataset.vocabulary, *dataset.freed.values()], remedy)
         for name, feature in dataset.features.items():
             if feature.kind == "numeric" and (feature.column or name) in self.plan.refitted:
                 dataset.fields[name].fitted = None

@@ -11,6 +11,7 @@ from xdeepfm.configs.secrets import redact
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.checkpoint import Series
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
+from xdeepfm.pipelines.artifacts.dataset_files import damaged_file
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.artifacts.versions import (
     PROMOTED,
@@ -120,7 +121,7 @@ def next_stage(config: Config, date: str) -> str:
     if attempt.is_judged():
         return "gate"
     dataset = StoredDataset.read(attempt.config.dataset_url)
-    if dataset is None:
+    if dataset is None or damaged_file(dataset):
         return "preprocess"
     return "gate" if runs.finished_metrics(attempt.config, dataset) else "train"
 

@@ -18,8 +18,8 @@ from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.splits import FileSet, is_staged, is_table
 from xdeepfm.pipelines.io import storage
+from xdeepfm.pipelines.io.readers.arrival import why_unfinished
 from xdeepfm.pipelines.io.readers.files import File, MissingError, list_files, stamp
-from xdeepfm.pipelines.retraining.arrival import why_unfinished
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession

@@ -4,6 +4,7 @@ import logging
 
 from xdeepfm.configs.errors import RefusedError, UserError
 from xdeepfm.configs.schema import RANKING_METRICS, Gate
+from xdeepfm.pipelines.artifacts.bundle import find_bundle
 from xdeepfm.pipelines.artifacts.dataset_files import read_moved_groups
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.artifacts.versions import PROMOTED, REFUSED, Day, Plan, Version, timestamp
@@ -21,6 +22,7 @@ from xdeepfm.pipelines.resume.datasets import open_dataset
 from xdeepfm.pipelines.retraining import history, status
 from xdeepfm.pipelines.retraining.attempt import Attempt
 from xdeepfm.pipelines.retraining.scores import score_rows
+from xdeepfm.pipelines.scoring import preflight
 from xdeepfm.pipelines.scoring.predictor import Predictor
 from xdeepfm.pipelines.scoring.together import CommonTasks
 from xdeepfm.pipelines.tracking.tracker import send_export
@@ -190,6 +192,7 @@ def gate(attempt: Attempt, lock: Lock) -> None:
             "model stays."
         )
 
+    _try_before_serving(attempt)
     if registry.version(name) is None:
         history.trim_promoted(registry, name, step)
     with registry.switching() as switch:
@@ -203,6 +206,13 @@ def gate(attempt: Attempt, lock: Lock) -> None:
         registry.write_day(day)
     log.info("Promoted %s.", name)
     send_export(attempt.config, registry.output, _tags(day))
+
+
+def _try_before_serving(attempt: Attempt) -> None:
+    """The gate judged the candidate with the draft lookups, perhaps in an earlier run."""
+    registry, name = attempt.registry, attempt.plan.name
+    faults = preflight.model_faults(find_bundle(registry.folder(name)), [attempt.config.model.name])
+    preflight.admit(faults, f"The promotion of {name}", registry.candidate_remedy(name), False)
 
 
 def _tags(day: Day) -> Json:

@@ -1,11 +1,14 @@
 """Brings an output's lookups up to date for every model there, from a day or from a live log."""
 
 import contextlib
+import copy
 import dataclasses
 import datetime
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+
+import pyarrow as pa
 
 from xdeepfm.configs.durations import DAY, duration
 from xdeepfm.configs.errors import UserError
@@ -19,38 +22,58 @@ from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.splits import FileSet, RawRows
 from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.lock import Lock
+from xdeepfm.pipelines.io.storage import DamagedError
 from xdeepfm.pipelines.lookups.cells import now, shown
 from xdeepfm.pipelines.lookups.plan import LookupPlan
+from xdeepfm.pipelines.preprocess import sampling
 from xdeepfm.pipelines.preprocess.lookups.counting import Scope
 from xdeepfm.pipelines.preprocess.lookups.events import Account
 from xdeepfm.pipelines.preprocess.lookups.job import lookup_job
+from xdeepfm.pipelines.preprocess.lookups.side_tables import Reading
 from xdeepfm.pipelines.preprocess.tasks import Tasks
 from xdeepfm.pipelines.retraining import days
+from xdeepfm.pipelines.scoring import preflight
 
 log = logging.getLogger(__name__)
 
 
 def update(
     config: Config,
-    dated: Data,
     sets: list[FileSet],
+    served: StoredLookups,
     stored: StoredLookups,
     scope: Scope,
+    reading: Reading,
     get_spark: days.GetSpark,
 ) -> Account | None:
-    """The config's lookups, and any other aggregates that the current model reads.
+    """Updates, in `stored`, the config's lookups and any other aggregates of the current model.
 
-    Those that no model of the output reads any more are dropped.
+    Those that no model of the output reads any more are dropped. The result is refused if the
+    current model would do worse with it than with the lookups that are `served`.
     """
+    bundle = current_bundle(config.output)
+    current = bundle.settings() if bundle else None
+
+    def admit(faults: list[str]) -> None:
+        subject = f"The update of the lookups{f' for {reading.date}' if scope.by_day else ''}"
+        override = "If the change is meant, add --force."
+        preflight.admit(faults, subject, override, reading.is_forced)
+
     marker = storage.join(stored.url, layouts.LOOKUPS.marker)
     tasks = Tasks(get_spark(), config.storage, marker)
     raw = RawRows(config.data, Encoder(config.features), sets)
     with lookup_job(tasks, raw, stored, stored.url, config.spark.conf) as job:
-        job.read_tables(scope.now, dated)
+        if current:
+            job.follow(current.data, current.features)
+        job.read_tables(reading, days.dated(config.data, reading.date) if reading.date else None)
+        if bundle:
+            rows = _keys_of_day(config, sets[-1], bundle) if scope.by_day else None
+            admit(preflight.table_faults(bundle, served, stored, config.retrain.checks, rows))
         total = job.count(scope)
+        job.warn_of_merged_ids()
     own = fingerprints(config.data)
 
-    if (current := current_settings(config.output)) and fingerprints(current.data) - own:
+    if current and fingerprints(current.data) - own:
         meaning = ("joins", "aggregates", "refresh", "label_delay", "time", "missing")
         data = dataclasses.replace(
             config.data, **{key: getattr(current.data, key) for key in meaning}
@@ -66,24 +89,40 @@ def update(
 
     in_use = own.union(*(fingerprints(each.settings().data) for each in _bundles(config.output)))
     stored.entries = {key: entry for key, entry in stored.entries.items() if key in in_use}
+    if bundle and current and fingerprints(current.data) <= stored.entries.keys():
+        admit(preflight.lookup_faults(bundle, stored))
+    elif bundle and current and fingerprints(current.data) <= served.entries.keys():
+        admit(["it would drop lookups that the current model reads, and that the config lacks"])
     return total
+
+
+def _keys_of_day(config: Config, files: FileSet, bundle: Bundle) -> pa.RecordBatch | None:
+    """Returns a sample of the columns by which a model's joins would find the day's rows."""
+    keys = {name for join in bundle.settings().data.joins.values() for name in join.key or []}
+    return sampling.draw(RawRows(config.data, Encoder(config.features), [files]), keys)
 
 
 def fingerprints(data: Data) -> set[str]:
     return {each.fingerprint for each in LookupPlan(data, {}).lookups}
 
 
-def current_settings(output: str) -> Config | None:
+def current_bundle(output: str) -> Bundle | None:
     registry = Registry(output)
     name = registry.current_name()
-    bundle = Bundle.read(RunFolder(registry.folder(name) if name else output).model_url)
+    return Bundle.read(RunFolder(registry.folder(name) if name else output).model_url)
+
+
+def current_settings(output: str) -> Config | None:
+    bundle = current_bundle(output)
     return bundle.settings() if bundle else None
 
 
-def _bundles(output: str) -> list[Bundle]:
+def _bundles(output: str) -> Iterator[Bundle]:
+    """A damaged version cannot be served, and does not hold up the others."""
     registry = Registry(output)
-    folders = [output, *map(registry.folder, registry.names())]
-    return [bundle for folder in folders if (bundle := Bundle.read(RunFolder(folder).model_url))]
+    for folder in [output, *map(registry.folder, registry.names())]:
+        with contextlib.suppress(DamagedError):
+            yield from filter(None, [Bundle.read(RunFolder(folder).model_url)])
 
 
 @dataclass
@@ -103,21 +142,23 @@ class Draft:
 
 @contextlib.contextmanager
 def drafted(
-    config: Config, date: str, sets: Sequence[FileSet], get_spark: days.GetSpark
+    config: Config, date: str, sets: Sequence[FileSet], get_spark: days.GetSpark, force: bool
 ) -> Iterator[Draft]:
     """`sets` are the days to train on. Any between them and the last one counted are read too."""
-    with changing(folder_in(config.output)) as (stored, lock):
+    with changing(folder_in(config.output)) as (served, lock):
+        stored = copy.deepcopy(served)
         given = {files.name: files for files in sets}
         for other in _days_passed_over(config.data, stored, date):
             if other not in given and (files := days.fetch_earlier(config, other, get_spark)):
                 given[other] = files
         keep = max(duration(config.data.backfill), config.retrain.window * DAY)
         scope = Scope(now(), keep, by_day=True)
-        dated, unreadable = days.dated(config.data, date), set[str]()
+        marker, unreadable = config.retrain.checks.marker, set[str]()
+        reading = Reading(scope.now, date, by_day=True, keep=keep, marker=marker, is_forced=force)
         while True:
             in_order = [given[name] for name in sorted(given.keys() - unreadable)]
             try:
-                total = update(config, dated, in_order, stored, scope, get_spark)
+                total = update(config, in_order, served, stored, scope, reading, get_spark)
                 break
             except UserError as error:
                 culprit = days.blamed(error, in_order)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import math
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from xdeepfm.configs.errors import JobError, RefusedError, UserError
@@ -19,6 +20,7 @@ from xdeepfm.pipelines.resume.runs import model_settings
 from xdeepfm.pipelines.resume.trained import TrainedModel
 from xdeepfm.pipelines.retraining import checks, days, health, outcomes
 from xdeepfm.pipelines.retraining.attempt import with_folders_split
+from xdeepfm.pipelines.scoring.preflight import FaultsError
 
 if TYPE_CHECKING:  # it needs Spark
     from xdeepfm.pipelines.retraining.lookups import Draft
@@ -53,7 +55,7 @@ def check(
     wanted = _earlier_parts(config, date, warm_from, counted, registry, accept)
     found = (days.fetch_earlier(config, other, get_spark) for other in wanted)
     earlier = [each for each in found if each]
-    with _drafted(config, date, [*earlier, files], get_spark) as draft:
+    with _drafted(config, date, [*earlier, files], get_spark, force) as draft:
         stamps = {
             each.name: each.stamp()
             for each in earlier
@@ -197,15 +199,30 @@ def _earlier_parts(
     return {other: parts[other] for other in sorted(parts) if other >= first}
 
 
+@contextlib.contextmanager
 def _drafted(
-    config: Config, date: str, sets: list[FileSet], get_spark: days.GetSpark | None
-) -> contextlib.AbstractContextManager["Draft | None"]:
+    config: Config, date: str, sets: list[FileSet], get_spark: days.GetSpark | None, force: bool
+) -> Iterator["Draft | None"]:
     if not days.needs_lookups(config):
-        return contextlib.nullcontext()
+        yield None
+        return
     from xdeepfm.pipelines.retraining.lookups import drafted
 
     assert get_spark is not None
-    return drafted(config, date, sets, get_spark)
+    with contextlib.ExitStack() as stack:
+        try:
+            draft = stack.enter_context(drafted(config, date, sets, get_spark, force))
+        except FaultsError as error:
+            _record_refused_lookups(Registry(config.output), date, error.faults)
+            raise
+        yield draft
+
+
+def _record_refused_lookups(registry: Registry, date: str, faults: list[str]) -> None:
+    """The day's own rows may be sound. With no stamps, any later run examines them again."""
+    day = registry.day(date) or Day(date, "", {}, [])
+    day.stamp, day.source, day.faults = "", "", faults
+    registry.write_day(day)
 
 
 def _is_fit(

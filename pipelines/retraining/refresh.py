@@ -1,5 +1,6 @@
 """`xdeepfm refresh`: counts a log's new rows and reads the side tables again, with no training."""
 
+import copy
 import datetime
 import itertools
 import logging
@@ -14,6 +15,7 @@ from xdeepfm.pipelines.artifacts.dataset import SPLITS
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, changing, folder_in
 from xdeepfm.pipelines.features.splits import FileSet, is_staged, is_table
 from xdeepfm.pipelines.io import readers, storage
+from xdeepfm.pipelines.io.readers.arrival import is_draft
 from xdeepfm.pipelines.io.readers.files import MissingError
 from xdeepfm.pipelines.lookups.aggregates import Aggregation
 from xdeepfm.pipelines.lookups.cells import now, shown
@@ -21,9 +23,9 @@ from xdeepfm.pipelines.lookups.plan import LookupPlan
 from xdeepfm.pipelines.preprocess.inputs import hashed_rows
 from xdeepfm.pipelines.preprocess.lookups import counting
 from xdeepfm.pipelines.preprocess.lookups.events import Account
+from xdeepfm.pipelines.preprocess.lookups.side_tables import Reading
 from xdeepfm.pipelines.preprocess.tasks import Tasks
 from xdeepfm.pipelines.retraining import days, lookups
-from xdeepfm.pipelines.retraining.arrival import is_draft
 
 log = logging.getLogger(__name__)
 LONGEST_GAP = 31  # days with no rows, after which no later ones are looked for
@@ -37,7 +39,12 @@ class Refreshed:
 
 
 def refresh(
-    config: Config, until: int | None, rebuild: bool, get_spark: days.GetSpark
+    config: Config,
+    get_spark: days.GetSpark,
+    until: int | None,
+    rebuild: bool,
+    force: bool,
+    forget_snapshots: bool,
 ) -> Refreshed:
     data, url = config.data, folder_in(config.output)
     require(
@@ -54,13 +61,12 @@ def refresh(
     if days.has_date(data):
         scope = replace(scope, keep=max(duration(data.backfill), (config.retrain.window + 2) * DAY))
 
-    with changing(url) as (stored, lock):
-        if rebuild:
-            stored = StoredLookups(url, generation=stored.generation, dataset=stored.dataset)
-        dated = data
+    with changing(url, rebuild) as (served, lock):
+        stored = _uncounted(served, config) if rebuild else copy.deepcopy(served)
+        date = None
         sets: list[FileSet] = []
         if days.has_date(data):
-            dated, sets = _days(config, stored, aggregates, scope, get_spark)
+            date, sets = _days(config, stored, aggregates, scope, get_spark)
         elif aggregates:
             named = [split for split in SPLITS if getattr(data, split)]
             sets = [_rows(config, data, split, at, get_spark) for at, split in enumerate(named)]
@@ -75,7 +81,16 @@ def refresh(
                 file for file in each.files if counting.file_fingerprint(file) not in known
             ]
 
-        total = lookups.update(config, dated, sets, stored, scope, get_spark)
+        reading = Reading(
+            scope.now,
+            date,
+            keep=scope.keep,
+            marker=config.retrain.checks.marker,
+            is_forced=force,
+            is_rebuild=rebuild,
+            forgets_snapshots=forget_snapshots,
+        )
+        total = lookups.update(config, sets, served, stored, scope, reading, get_spark)
         entries = [entry for each in aggregates if (entry := stored.entries.get(each.fingerprint))]
         if total:
             _judge(total, data.max_rejected)
@@ -100,6 +115,14 @@ def refresh(
             f"was known at {shown(result.time)}."
         )
     return result
+
+
+def _uncounted(served: StoredLookups, config: Config) -> StoredLookups:
+    """Returns the lookups with no aggregates. A side table's snapshots cannot be read again."""
+    tables = {key: entry for key, entry in served.entries.items() if entry.stamp}
+    bundle = lookups.current_bundle(config.output)
+    dataset = served.dataset or (bundle.source["dataset"] if bundle else None)
+    return StoredLookups(served.url, tables, served.generation, dataset)
 
 
 def _judge(total: Account, allowed: float) -> None:
@@ -137,8 +160,8 @@ def _days(
     aggregates: list[Aggregation],
     scope: counting.Scope,
     get_spark: days.GetSpark,
-) -> tuple[Data, list[FileSet]]:
-    """Each day from the last that was counted, and `data` for the newest of them."""
+) -> tuple[str, list[FileSet]]:
+    """Returns the newest date that has rows, and each day from the last that was counted."""
     end = scope.now if scope.until is None else scope.until
     first = min(
         (_first_date(each, stored, end - (scope.keep or 0)) for each in aggregates),
@@ -161,7 +184,7 @@ def _days(
             f"There are no rows for any day from {first} to {_date_of(end)}. For an older log, "
             "give --until."
         )
-    return days.dated(config.data, newest), sets
+    return newest, sets
 
 
 def _first_date(aggregate: Aggregation, stored: StoredLookups, start: int) -> str:

@@ -2,8 +2,11 @@
 
 import dataclasses
 import datetime
+import functools
 import importlib.util
 import logging
+from collections.abc import Callable
+from typing import TypeVar
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.secrets import redact
@@ -17,12 +20,13 @@ from xdeepfm.pipelines.artifacts.versions import (
     Version,
 )
 from xdeepfm.pipelines.io import ownership, storage
-from xdeepfm.pipelines.io.storage import Json
+from xdeepfm.pipelines.io.storage import DamagedError, Json
 from xdeepfm.pipelines.retraining.outcomes import changed_by_rollbacks
 
 log = logging.getLogger(__name__)
 LATE, FAILED = "late", "failed"  # a run's outcomes, besides a promotion and a refusal
 _METRICS = ("rows", "auc", "gauc", "logloss", "calibration")
+Record = TypeVar("Record")
 
 
 def no_versions(output: str) -> UserError:
@@ -31,18 +35,30 @@ def no_versions(output: str) -> UserError:
 
 def summary(registry: Registry) -> Json:
     """docs/operating.md describes it."""
-    versions, current, last = registry.versions(), registry.current_name(), registry.last_run()
-    days = {date: day for date in registry.dates() if (day := registry.day(date))}
+    versions, current = registry.versions(), _unless_damaged(registry.current_name)
+    last = _unless_damaged(registry.last_run)
+    records = (_unless_damaged(functools.partial(registry.day, date)) for date in registry.dates())
+    days = {day.date: day for day in records if day}
     if current in versions:
-        days |= {day.date: day for day in changed_by_rollbacks(registry)}
+        changed = _unless_damaged(lambda: changed_by_rollbacks(registry))
+        days |= {day.date: day for day in changed or []}
     return {
         "output": redact(registry.output),
         "current": current,
-        "rolled_back_at": registry.rolled_back_at(),
+        "rolled_back_at": registry.rolled_back_at() if current else None,
         "last_run": dataclasses.asdict(last) if last else None,
         "versions": [_version(version, current) for version in versions.values()],
         "days": [_day(day) for day in days.values()],
     }
+
+
+def _unless_damaged(read: Callable[[], Record]) -> Record | None:
+    """An operator needs the list of versions most when a record is damaged."""
+    try:
+        return read()
+    except DamagedError as error:
+        log.warning("%s", error)
+        return None
 
 
 def gate_figures(verdict: Json) -> Json:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import posixpath
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ import pyarrow.compute as pc
 from xdeepfm.configs.durations import duration, spelt
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data
-from xdeepfm.pipelines.artifacts.bundle import Bundle
+from xdeepfm.pipelines.artifacts.bundle import Bundle, registry_of
 from xdeepfm.pipelines.artifacts.lookups import Entry, StoredLookups, folder_in, map_part
 from xdeepfm.pipelines.features.cells import (
     Source,
@@ -34,12 +33,12 @@ from xdeepfm.pipelines.lookups.aggregates import Aggregation
 from xdeepfm.pipelines.lookups.base import Lookup
 from xdeepfm.pipelines.lookups.cells import NO_KEY, NO_TIME, Cells, now, shown, with_own_columns
 from xdeepfm.pipelines.lookups.plan import LookupPlan
-from xdeepfm.pipelines.lookups.timelines import part_of
 
 log = logging.getLogger(__name__)
 STALE, UNTIMED = "stale", "untimed"  # causes of warnings
 STALE_PERIODS = 2  # of `data.refresh`
 REMOTE_SECONDS = 10  # between looks at a manifest that is not on a local disk
+RETRY_FACTOR = 10  # lookups that failed again wait this many times as long as the attempt took
 
 
 @dataclass
@@ -52,14 +51,22 @@ class OpenedLookups:
 class ModelLookups:
     """They are opened when a row first needs them, and stay as they were until `follow`."""
 
-    def __init__(self, bundle: Bundle, data: Data, draft: StoredLookups | None = None) -> None:
-        """Retraining gives its own lookups, which have the day that it is judging."""
+    def __init__(
+        self,
+        bundle: Bundle,
+        data: Data,
+        draft: StoredLookups | None = None,
+        in_place: bool = False,
+    ) -> None:
+        """A `draft` takes the place of the lookups beside the model, as in retraining."""
         self.plan, self.data = LookupPlan(data, bundle.lookups.joined), data
-        self._bundle, self._draft = bundle, draft
+        self._bundle, self._draft, self._in_place = bundle, draft, in_place
         self._opened: OpenedLookups | None = None
-        self._seen: object = None  # the manifest's details
+        self._seen: object = None  # the details of the manifest that is open
         self._next_look = 0.0
         self._warnings: dict[str, str] = {}
+        self.problem: str | None = None  # why newer lookups are not open
+        self.failures = 0  # of attempts to open newer ones
 
     @property
     def opened(self) -> OpenedLookups | None:
@@ -76,18 +83,23 @@ class ModelLookups:
         return warnings
 
     def follow(self) -> None:
-        """Switches to newer lookups, if there are any and they open."""
-        opened = self._opened
-        if opened is None or time.monotonic() < self._next_look:
+        """Switches to newer lookups, if there are any. Those that do not open are tried again."""
+        opened, start = self._opened, time.monotonic()
+        if opened is None or start < self._next_look:
             return
         url = opened.stored.url
-        self._next_look = 0 if storage.local_path(url) else time.monotonic() + REMOTE_SECONDS
+        self._next_look = 0 if storage.local_path(url) else start + REMOTE_SECONDS
         try:
-            if (details := _details(url)) != self._seen:
-                self._seen = details
+            if _details(url) != self._seen:
                 self._open()
-        except UserError as error:
-            log.warning("The lookups that are open stay in use: %s", error)
+            self.problem = None
+        except (UserError, OSError) as error:
+            if self.problem is None:
+                log.warning("The lookups that are open stay in use: %s", error)
+            else:
+                wait = RETRY_FACTOR * (time.monotonic() - start)
+                self._next_look = max(self._next_look, start + wait)
+            self.problem, self.failures = str(error), self.failures + 1
 
     def added(
         self,
@@ -111,8 +123,9 @@ class ModelLookups:
             opened = opened or self._open()
             entry = self._entry(opened, lookup)
             in_need = np.logical_or.reduce(list(lacking.values()))
-            keys = np.where(in_need, cells.keys(lookup.keys), NO_KEY)
-            given = cells.times() if lookup.needs_time else np.full(len(records), NO_TIME)
+            keys = np.where(in_need, cells.keys(lookup.keys, entry.ids), NO_KEY)
+            is_timed = lookup.depends_on_time(entry)
+            given = cells.times() if is_timed else np.full(len(records), NO_TIME)
             self._watch(opened, lookup, entry, np.where(given == NO_TIME, clock, given), clock)
             if lookup.needs_time and (given[in_need] == NO_TIME).any():
                 self._warnings[UNTIMED] = (
@@ -122,9 +135,8 @@ class ModelLookups:
             times = np.where(given == NO_TIME, lookup.time_of_request(entry, clock), given)
             moments = lookup.moments(times, entry)
             lookup.reject_forgotten(keys, moments, entry, records.problems)
-            answers = _answers(
-                lookup, [opened.timelines[name] for name, _ in entry.parts], keys, moments
-            )
+            parts = [opened.timelines[part.name] for part in entry.parts]
+            answers = lookup.answers(parts, keys, moments)
             found = lookup.columns(answers, keys != NO_KEY, times, self._bundle.lookups.priors)
             for name, rows in lacking.items():
                 source = Source(name, data, records.problems)
@@ -151,52 +163,56 @@ class ModelLookups:
 
     def _open(self) -> OpenedLookups:
         earlier = self._opened.timelines if self._opened else {}
-        stored = self._find()
+        stored, details = self._find()
         while True:
             entries = (stored.entries.get(each.fingerprint) for each in self.plan.lookups)
             parts = [part for entry in entries if entry for part in entry.parts]
             try:
                 timelines = {
-                    part[0]: earlier[part[0]] if part[0] in earlier else map_part(stored.url, part)
+                    part.name: earlier[part.name]
+                    if part.name in earlier
+                    else map_part(stored.url, part, self._in_place)
                     for part in parts
                 }
             except DamagedError:
-                tried, stored = stored, self._find()
+                tried, (stored, details) = stored, self._find()
                 if stored == tried:  # or else a refresh replaced them just now
                     raise
                 continue
             opened = OpenedLookups(stored, timelines)
             for lookup in self.plan.lookups:
                 self._entry(opened, lookup)
-            self._opened = opened
+            self._opened, self._seen = opened, details
             return opened
 
-    def _find(self) -> StoredLookups:
-        """Beside the model, or at the top of retraining's folder."""
+    def _find(self) -> tuple[StoredLookups, object]:
+        """Looks beside the model, and then at the top of retraining's folder.
+
+        It also returns the details that the manifest had before it was read.
+        """
         if self._draft:
-            return self._draft
-        run = posixpath.dirname(storage.absolute(self._bundle.url).rstrip("/"))
-        versions = posixpath.dirname(run)
-        is_version = posixpath.basename(versions) == "versions"
-        for folder in [run, posixpath.dirname(versions)] if is_version else [run]:
-            self._seen = _details(folder_in(folder))
+            return self._draft, None
+        run = self._bundle.run_url
+        for folder in filter(None, [run, registry_of(self._bundle.url)]):
+            details = _details(folder_in(folder))
             if stored := StoredLookups.read(folder_in(folder)):
-                return stored
+                return stored, details
         raise UserError(
             f"The model at {self._bundle.url} needs its lookups, and there are none at "
             f"{folder_in(run)}. Copy that folder with the model, or run `xdeepfm refresh`."
         )
 
     def _entry(self, opened: OpenedLookups, lookup: Lookup) -> Entry:
-        entry = opened.stored.entries.get(lookup.fingerprint)
-        if entry is None or not (
-            isinstance(lookup, Aggregation) or set(lookup.outputs) <= set(entry.columns)
-        ):
-            raise UserError(
-                f"The lookups at {opened.stored.url} lack {lookup.setting} as the model at "
-                f"{self._bundle.url} reads it. Run `xdeepfm refresh` with that model's config."
-            )
-        return entry
+        entry, lacking = opened.stored.entries.get(lookup.fingerprint), lookup.setting
+        if entry:
+            if isinstance(lookup, Aggregation) or not (columns := entry.lacks(lookup.outputs)):
+                return entry
+            lacking = f"the column {columns[0]!r} of {lookup.setting}"
+        raise UserError(
+            f"The lookups at {opened.stored.url} lack {lacking} as the model at "
+            f"{self._bundle.url} reads it. Run `xdeepfm refresh` with that model's config and "
+            "tables."
+        )
 
     def _watch(
         self, opened: OpenedLookups, lookup: Lookup, entry: Entry, times: Array, clock: int
@@ -217,20 +233,6 @@ class ModelLookups:
 
 def _details(url: str) -> object:
     return storage.details(storage.join(url, storage.MANIFEST))
-
-
-def _answers(
-    lookup: Lookup, timelines: list[pa.RecordBatch], keys: Array, moments: Array
-) -> pa.RecordBatch:
-    if len(timelines) == 1 or not len(keys):
-        return lookup.answer(timelines[0], keys, moments)
-    parts = part_of(keys, len(timelines))
-    order = np.argsort(parts, kind="stable")
-    groups = np.split(order, np.flatnonzero(np.diff(parts[order])) + 1)
-    answers = [
-        lookup.answer(timelines[parts[rows[0]]], keys[rows], moments[rows]) for rows in groups
-    ]
-    return pa.concat_batches(answers).take(np.argsort(order))
 
 
 def _is_absent(column: pa.Array | None, name: str, missing: list[str], rows: int) -> Array:

@@ -6,7 +6,6 @@ import logging
 import math
 import os
 import sys
-import tempfile
 from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
@@ -34,7 +33,6 @@ from xdeepfm.pipelines.features.bags import Encoded, EncodedRows, as_arrow
 from xdeepfm.pipelines.features.encoder import Encoder, Names, search
 from xdeepfm.pipelines.features.forest import Forest
 from xdeepfm.pipelines.features.kinds.base import Counts, Learned
-from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.readers.records import Array, Records, Wanted
 from xdeepfm.pipelines.io.storage import DamagedError
 from xdeepfm.pipelines.lookups.plan import LookupPlan
@@ -61,7 +59,7 @@ def wanted_columns(bundle: Bundle, config: Config) -> Wanted:
     lookups = plan.behind(columns)
     columns |= {name: each.setting for each in lookups for name in each.keys if name not in columns}
     optional = plan.outputs.intersection(columns)
-    if any(each.needs_time for each in lookups) and data.time not in columns:
+    if any(each.reads_time for each in lookups) and data.time not in columns:
         columns[str(data.time)] = "data.time"
         optional |= {str(data.time)}
     return Wanted(columns, data.label, optional)
@@ -87,14 +85,17 @@ class OpenBundle:
 
     layout: InputLayout
 
-    def __init__(self, url: str, draft: StoredLookups | None = None) -> None:
-        self.bundle, self.arrays = _open(url)
+    def __init__(
+        self, url: str | Bundle, draft: StoredLookups | None = None, in_place: bool = False
+    ) -> None:
+        """`in_place` maps local files with no private copy, for a task that holds their lock."""
+        self.bundle, self.arrays = _open(url, in_place)
         self.config = self.bundle.settings()
         fields = self.bundle.fields
 
         self.encoder = Encoder(self.config.features, self.config.tasks)
         self.wanted = wanted_columns(self.bundle, self.config)
-        self.lookups = ModelLookups(self.bundle, self.config.data, draft)
+        self.lookups = ModelLookups(self.bundle, self.config.data, draft, in_place)
         vocabulary = self.arrays[VOCABULARY]
         self.learned = Learned(
             fitted={name: info.fitted for name, info in fields.items() if info.fitted},
@@ -154,12 +155,13 @@ class OpenBundle:
 class Predictor(OpenBundle):
     def __init__(
         self,
-        url: str,
+        url: str | Bundle,
         kernels: Kernels | None = None,
         draft: StoredLookups | None = None,
         allow: Allowed = (),
+        in_place: bool = False,
     ) -> None:
-        super().__init__(url, draft)
+        super().__init__(url, draft, in_place)
         refuse_unnamed_class(self.bundle, allow)
         config, tasks = self.config, task_specs(self.config, self.bundle.task_infos)
         self.network = build_network(config.model, config.features, self.bundle.fields, 0, tasks)
@@ -250,16 +252,13 @@ def _say_that_kernels_are_missing() -> None:
     )
 
 
-def _open(url: str) -> tuple[Bundle, dict[str, dict[str, Array]]]:
+def _open(url: str | Bundle, in_place: bool) -> tuple[Bundle, dict[str, dict[str, Array]]]:
     """The bundle, and the arrays in each of its files. A mapped file outlives its removal."""
-    bundle = find_bundle(url)
+    bundle = url if isinstance(url, Bundle) else find_bundle(url)
     while True:
         try:
-            if storage.local_path(bundle.url):
-                return bundle, {name: bundle.arrays(name, None) for name in bundle.files}
-            with tempfile.TemporaryDirectory(prefix="xdeepfm-model-") as downloads:
-                return bundle, {name: bundle.arrays(name, downloads) for name in bundle.files}
+            return bundle, {name: bundle.arrays(name, in_place) for name in bundle.files}
         except DamagedError:
-            opened, bundle = bundle, find_bundle(url)
+            opened, bundle = bundle, url if isinstance(url, Bundle) else find_bundle(url)
             if bundle == opened:  # or else an export replaced it just now
                 raise

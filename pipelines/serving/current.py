@@ -5,42 +5,37 @@ import posixpath
 import threading
 import time
 
-import numpy as np
-
 from xdeepfm.configs.errors import UserError
-from xdeepfm.pipelines.artifacts.bundle import Bundle, find_bundle
+from xdeepfm.pipelines.artifacts.bundle import Bundle, find_bundle, registry_of
 from xdeepfm.pipelines.features.kinds.base import Counts
 from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.io.storage import DamagedError
+from xdeepfm.pipelines.scoring import preflight
 from xdeepfm.pipelines.scoring.predictor import Allowed, OpenBundle
 from xdeepfm.pipelines.scoring.scorer import Scorer, SizeLimits
-from xdeepfm.pipelines.scoring.watch import Watch
 
 log = logging.getLogger(__name__)
-RETRY_SECONDS = 30  # before a version that did not load is tried again
+# A version that did not load is tried again after the first, and then ever more rarely.
+FIRST_RETRY_SECONDS, RETRY_SECONDS = 1.0, 30.0
 
 
 def version_of(bundle: Bundle) -> str:
     """A promoted version's name, or else a fingerprint of the export."""
-    versions, name = posixpath.split(posixpath.dirname(storage.absolute(bundle.url).rstrip("/")))
-    if posixpath.basename(versions) == "versions":
-        return name
+    if registry_of(bundle.url):
+        return posixpath.basename(bundle.run_url)
     return storage.fingerprint(bundle.identity)[:12]
 
 
 class ServedModel(Scorer):
-    """It has scored a row, and no request waits for it to open anything."""
+    """It has scored its trial rows, and no request waits for it to open anything."""
 
     _limits = SizeLimits(values=5_000_000, repeated_bytes=32_000_000)
 
     def __init__(self, url: str, allow: Allowed) -> None:
         super().__init__(url, allow=allow)
         self.version = version_of(self._model.bundle)
-        self._model.lookups.open()
-        trial = self.predict([dict.fromkeys(self.columns)])
-        if not np.isfinite(list(trial.values())).all():
-            raise UserError(f"The model at {url} gives scores that are not numbers.")
-        self._watch = Watch(self._model)  # without that row
+        for fault in preflight.opened_faults(self._model):  # it was forced, or it is all there is
+            log.warning("Version %s is served, though %s.", self.version, fault)
 
     @property
     def opened(self) -> OpenBundle:
@@ -67,19 +62,22 @@ class CurrentModel:
         self.url, self._allow = url, allow
         self.model: ServedModel | None = None
         self.problem: str | None = None  # why the last look did not end with the current model
-        self._failed: tuple[object, float] = None, 0.0  # which bundle, and when to try it again
+        self._failed: object = None  # the bundle that did not load
+        self._wait = self._next_try = 0.0
 
     def load(self) -> None:
         """Takes up the current model, if it is another one."""
         bundle, served = find_bundle(self.url), self.model
         wanted = bundle.url, bundle.identity
         if not served or wanted != (served.opened.bundle.url, served.opened.bundle.identity):
-            if wanted == self._failed[0] and time.monotonic() < self._failed[1]:
+            if wanted == self._failed and time.monotonic() < self._next_try:
                 return
-            self._failed = wanted, time.monotonic() + RETRY_SECONDS
+            longer = min(2 * self._wait, RETRY_SECONDS)
+            self._wait = longer if wanted == self._failed else FIRST_RETRY_SECONDS
+            self._failed, self._next_try = wanted, time.monotonic() + self._wait
             self.model = _opened(bundle.url, self._allow)
             log.info("Serving version %s.", self.model.version)
-        self.problem, self._failed = None, (None, 0.0)
+        self.problem = self._failed = None
 
     def look(self) -> None:
         """As `load`, but whatever fails, the model that answers now goes on answering."""

@@ -44,7 +44,8 @@ class _ModelMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         model, problem = self._current.model, self._current.problem
-        about = "1 while the current model does not load."
+        problem = problem or (model.opened.lookups.problem if model else None)
+        about = "1 while the current model or its newest lookups do not load."
         yield GaugeMetricFamily("xdeepfm_serving_load_failing", about, int(problem is not None))
         if model is None:
             return
@@ -58,6 +59,9 @@ class _ModelMetrics(Collector):
                 until = lookups.stored.entries[lookup.fingerprint].until
                 times.add_metric([lookup.setting], until / SECOND)
             yield times
+            about = "Attempts to open newer lookups that failed, since this version was loaded."
+            failures = model.opened.lookups.failures
+            yield CounterMetricFamily("xdeepfm_lookup_load_failures", about, failures)
         yield from _of_features(model)
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyarrow.compute as pc
@@ -15,7 +15,7 @@ from xdeepfm.configs.schema import Config
 from xdeepfm.model.fields import TableGroup
 from xdeepfm.model.network import Network
 from xdeepfm.model.scoring import freeze
-from xdeepfm.pipelines.artifacts import layouts
+from xdeepfm.pipelines.artifacts import layouts, trial_rows
 from xdeepfm.pipelines.artifacts.arrays import BlockedArray
 from xdeepfm.pipelines.artifacts.bundle import NETWORK, TABLES, VOCABULARY, Bundle
 from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint
@@ -32,16 +32,22 @@ from xdeepfm.pipelines.io.lock import Lock
 from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.networks import network_for, require_same_towers
+from xdeepfm.pipelines.queries.options import overridden_options
 from xdeepfm.pipelines.resume import runs
 from xdeepfm.pipelines.resume.datasets import locked_dataset
 from xdeepfm.pipelines.training import rounding
 
 log = logging.getLogger(__name__)
 TINY = 1e-15  # products of smaller values are subnormal, which a CPU is very slow at
+# Is given the new bundle, and any lookups as they are and as they will be. It raises to refuse.
+Check = Callable[[Bundle, tuple[StoredLookups, StoredLookups] | None], None]
 
 
-def export(config: Config) -> str:
-    """The export stage. Returns the bundle's URL."""
+def export(config: Config, check: Check = lambda bundle, lookups: None) -> str:
+    """The export stage. Returns the bundle's URL.
+
+    A bundle that will be served needs a `check`. A candidate is checked when it is promoted.
+    """
     url = RunFolder(config.output).model_url
     with locked_dataset(config) as dataset:
         runs.trained_series(config, dataset)  # refuses before the folder is touched
@@ -52,13 +58,23 @@ def export(config: Config) -> str:
             best = runs.require_best(config.output, checkpoints, monitor, Checkpoint.damaged)
             # Retraining keeps its lookups itself, so a version's dataset has none.
             own = StoredLookups.read(folder_in(dataset.build_url))
-            with own.installed(folder_in(config.output)) if own else contextlib.nullcontext():
-                _write_bundle(url, best, dataset, config)
+            if rows := trial_rows.read(dataset.build_url, dataset.fingerprint):
+                trial_rows.write(config.output, dataset.fingerprint, rows)
+            installed = own.installed(folder_in(config.output)) if own else contextlib.nullcontext()
+            with installed as lookups:
+                _write_bundle(url, best, dataset, config, lambda bundle: check(bundle, lookups))
+            trial_rows.remove_others(config.output, dataset.fingerprint)
     log.info("The model is at %s", url)
     return url
 
 
-def _write_bundle(url: str, checkpoint: Checkpoint, dataset: StoredDataset, config: Config) -> None:
+def _write_bundle(
+    url: str,
+    checkpoint: Checkpoint,
+    dataset: StoredDataset,
+    config: Config,
+    check: Callable[[Bundle], None],
+) -> None:
     data, model = config.data, config.model
     source = {"dataset": dataset.fingerprint, "run": checkpoint.run, "step": checkpoint.step}
     # A bundle may be passed on, so it names none of the input files.
@@ -72,6 +88,8 @@ def _write_bundle(url: str, checkpoint: Checkpoint, dataset: StoredDataset, conf
     }
     if config.tasks:
         settings["tasks"] = {name: dataclasses.asdict(task) for name, task in config.tasks.items()}
+    if data.sql and (options := overridden_options(config.spark.conf)):
+        settings["spark"] = {"conf": options}  # so that `predict` runs the query in the same way
     for join in settings["data"]["joins"].values():
         join["url"] = None
     forest = open_forest(model, dataset)
@@ -90,7 +108,7 @@ def _write_bundle(url: str, checkpoint: Checkpoint, dataset: StoredDataset, conf
     if dtype != "float32":
         freeze(network)
         bundle.rounding = rounding.measure(network, blocks, dtype, dataset, forest)
-    bundle.write({NETWORK: towers, TABLES: tables, VOCABULARY: _vocabulary(dataset)})
+    bundle.write({NETWORK: towers, TABLES: tables, VOCABULARY: _vocabulary(dataset)}, check)
     if bundle.rounding:
         level = logging.WARNING if rounding.is_notable(bundle.rounding) else logging.INFO
         log.log(level, rounding.describe(bundle.rounding, bundle.files[TABLES], float32_size))

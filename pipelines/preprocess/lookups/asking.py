@@ -6,21 +6,22 @@ which they were asked, and the portion writes its rows' columns.
 """
 
 import itertools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
-from xdeepfm.pipelines.artifacts import added
-from xdeepfm.pipelines.artifacts.lookups import StoredLookups, map_part
+from xdeepfm.pipelines.artifacts import added, layouts
+from xdeepfm.pipelines.artifacts.lookups import StoredLookups, listed_part, map_part
 from xdeepfm.pipelines.features.runs import Run
 from xdeepfm.pipelines.features.splits import TRAIN, FileSet, RawRows
 from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.lookups import timelines
 from xdeepfm.pipelines.lookups.aggregates import Aggregation, Rate
 from xdeepfm.pipelines.lookups.base import Lookup
-from xdeepfm.pipelines.lookups.cells import NO_KEY, Cells
+from xdeepfm.pipelines.lookups.cells import NO_KEY, NO_TIME, Cells, start_of
 from xdeepfm.pipelines.preprocess.lookups import exchange
 from xdeepfm.pipelines.preprocess.lookups.exchange import MESSAGES, Targets
 from xdeepfm.pipelines.preprocess.tasks import Batches, Tasks, cached
@@ -45,6 +46,14 @@ class Round:
 
     def run(self, tasks: Tasks, folder: str, number: int, priors: dict[str, float]) -> Written:
         """Writes the round's files, and adds any prior that `priors` lacks."""
+        try:
+            return self._run(tasks, folder, number, priors)
+        except Exception:  # a task that meets a damaged file reaches here as a stack trace
+            for part in (part for entry in self.entries for part in entry.parts):
+                listed_part(self.url, part).verify()
+            raise
+
+    def _run(self, tasks: Tasks, folder: str, number: int, priors: dict[str, float]) -> Written:
         portions = len(self.raw.portions)
         asked = tasks.for_each(portions, exchange.reporting_bad_input(self._ask), MESSAGES)
         with cached(asked):
@@ -80,21 +89,28 @@ class Round:
         needs_time = any(each.needs_time for each in self.lookups)
         if needs_time:
             columns[str(data.time)] = "data.time"
+        pairs = zip(self.lookups, self.entries, strict=True)
+        is_timed = any(lookup.depends_on_time(entry) for lookup, entry in pairs)
+        # A retraining day's rows with no time get the snapshot that the day was checked with.
+        day = start_of(files.name) if re.fullmatch(layouts.DATE, files.name) else NO_TIME
         if self.rates and files.given == "train":
             columns = raw.split_columns() | columns
 
         sums = np.zeros(
             (len(self.rates), 2)
         )  # of each rate's training rows: the total, and the rows
-        for span, run in enumerate(raw.runs(portion, columns)):
+        for span, run in enumerate(
+            raw.runs(portion, columns, [data.time] if is_timed and data.time else [])
+        ):
             cells = Cells(run.records, data)
             if needs_time:
                 cells.require_times()
-            rows = {"time": cells.times() if needs_time else np.zeros(len(run), np.int64)}
+            rows = {"time": cells.times() if is_timed and data.time else np.full(len(run), day)}
             for number, (lookup, entry) in enumerate(zip(self.lookups, self.entries, strict=True)):
                 if isinstance(lookup, Aggregation):
                     lookup.counts(cells)  # a row that could be no event is rejected
-                keys, moments = cells.keys(lookup.keys), lookup.moments(rows["time"], entry)
+                keys = cells.keys(lookup.keys, entry.ids)
+                moments = lookup.moments(rows["time"], entry)
                 lookup.reject_forgotten(keys, moments, entry, run.records.problems)
                 questions, rows[f"place {number}"] = _distinct(keys, moments)
                 rows[f"has key {number}"] = keys != NO_KEY

@@ -118,6 +118,7 @@ def _advanced(
 ) -> Entry:
     """With the files that it had."""
     entry = replace(old, name=aggregate.setting) if old else Entry(aggregate.setting, [], NO_TIME)
+    entry.ids = aggregate.ids
     entry.watermark = latest([entry.watermark, found])
     if scope.by_day:
         entry.days = sorted({*entry.days, *total.rows})[-REMEMBERED_DAYS:]
@@ -147,6 +148,8 @@ def _timeline(aggregate: Aggregation, entry: Entry, size: int) -> storing.Timeli
     return storing.Timeline(aggregate.schema, size, build, entry.parts, aggregate.events_in)
 
 
-def _built(aggregate: Aggregation, since: int | None, events: pa.RecordBatch) -> pa.RecordBatch:
-    events = aggregate.merged(events)
+def _built(
+    aggregate: Aggregation, since: int | None, new: pa.RecordBatch, earlier: list[pa.RecordBatch]
+) -> pa.RecordBatch:
+    events = aggregate.merged(pa.concat_batches([new, *earlier]))
     return aggregate.timeline(events if since is None else aggregate.still_needed(events, since))

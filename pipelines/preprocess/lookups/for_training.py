@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -11,19 +11,19 @@ from xdeepfm.configs.durations import duration
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Config, Data
 from xdeepfm.pipelines.artifacts.dataset import LookupInfo
-from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
+from xdeepfm.pipelines.artifacts.lookups import Entry, Snapshot, StoredLookups, folder_in
 from xdeepfm.pipelines.features.splits import RawRows, needed_columns
 from xdeepfm.pipelines.io.readers.records import Wanted, find_columns
-from xdeepfm.pipelines.lookups.cells import now
+from xdeepfm.pipelines.lookups.cells import now, shown
+from xdeepfm.pipelines.lookups.plan import LookupPlan
 from xdeepfm.pipelines.preprocess import checks
 from xdeepfm.pipelines.preprocess.inputs import Inputs
-from xdeepfm.pipelines.preprocess.lookups import counting
+from xdeepfm.pipelines.preprocess.lookups import counting, side_tables
 from xdeepfm.pipelines.preprocess.lookups.events import Account
 from xdeepfm.pipelines.preprocess.lookups.job import LookupJob, lookup_job
 from xdeepfm.pipelines.preprocess.tasks import Tasks
 
 log = logging.getLogger(__name__)
-KEPT_WHOLE_BYTES = 2**26  # an aggregate this small forgets nothing until it is first refreshed
 
 
 @contextlib.contextmanager
@@ -40,7 +40,11 @@ def columns_added(
     stored = inputs.lookups or StoredLookups(url, dataset=posixpath.basename(build))
     with lookup_job(tasks, raw, stored, url, config.spark.conf) as job:
         if inputs.lookups is None:
-            job.read_tables(now())
+            if inputs.parent:
+                job.follow(inputs.parent.data, inputs.parent.features)
+            _take_snapshots(stored, config, inputs.side_stamps)
+            job.read_tables(side_tables.Reading(now(), is_rebuild=True))
+            _warn_of_snapshots(job)
         _require_columns(job)
         total = None if inputs.lookups else job.count(counting.Scope(now()))
         _warn(job, data, total)
@@ -54,12 +58,54 @@ def columns_added(
             large = [
                 each
                 for each in job.plan.aggregates
-                if stored.entries[each.fingerprint].size() > KEPT_WHOLE_BYTES
+                if stored.entries[each.fingerprint].size() > side_tables.KEPT_WHOLE_BYTES
             ]
             if large:
                 counting.forget(tasks, large, stored, duration(data.backfill))
             stored.publish()
         yield job.info
+
+
+def earlier_snapshots(config: Config, stamps: Sequence[str]) -> list[Snapshot]:
+    """Returns the snapshots that a dataset's older rows get in place of the tables as they are.
+
+    `stamps` are those of the joins' tables.
+    """
+    return [each for _, earlier in _changed_tables(config, stamps).values() for each in earlier]
+
+
+def _changed_tables(
+    config: Config, stamps: Sequence[str]
+) -> dict[str, tuple[Entry, list[Snapshot]]]:
+    """Finds, by fingerprint, the tables that the output has served with other content."""
+    served = StoredLookups.read(folder_in(config.output)) if stamps and config.data.time else None
+    if served is None:
+        return {}
+    found = {}
+    for table, stamp in zip(LookupPlan(config.data, {}).joins, stamps, strict=True):
+        entry = served.entries.get(table.fingerprint)
+        if entry and entry.snapshots and entry.address == side_tables.address(table):
+            is_unchanged = entry.snapshots[-1].stamp == stamp
+            if earlier := entry.snapshots[:-1] if is_unchanged else entry.snapshots:
+                found[table.fingerprint] = entry, earlier
+    return found
+
+
+def _take_snapshots(stored: StoredLookups, config: Config, stamps: Sequence[str]) -> None:
+    entries = {key: entry for key, (entry, _) in _changed_tables(config, stamps).items()}
+    StoredLookups(folder_in(config.output), entries).copy_files(stored.url)
+    stored.entries |= entries
+
+
+def _warn_of_snapshots(job: LookupJob) -> None:
+    for table in job.plan.joins:
+        snapshots = job.stored.entries[table.fingerprint].snapshots
+        if len(snapshots) > 1:
+            log.warning(
+                f"{table.setting} has changed, and rows from before {shown(snapshots[-1].seen)} "
+                "get the values that it had at their time. If the change is a correction, run "
+                "`xdeepfm refresh CONFIG --forget-snapshots`, and then this command again."
+            )
 
 
 def _require_columns(job: LookupJob) -> None:

@@ -3,22 +3,23 @@
 import contextlib
 import copy
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from xdeepfm.configs.errors import UserError
-from xdeepfm.configs.schema import Data
+from xdeepfm.configs.schema import Data, Feature
 from xdeepfm.pipelines.artifacts import added
 from xdeepfm.pipelines.artifacts.dataset import LookupInfo
-from xdeepfm.pipelines.artifacts.lookups import StoredLookups
+from xdeepfm.pipelines.artifacts.lookups import Entry, IdRule, StoredLookups
 from xdeepfm.pipelines.features.added import AddedColumns
 from xdeepfm.pipelines.features.splits import RawRows
 from xdeepfm.pipelines.io import readers
 from xdeepfm.pipelines.io.readers.records import simplify
 from xdeepfm.pipelines.lookups.base import Lookup
+from xdeepfm.pipelines.lookups.joins import SideTable
 from xdeepfm.pipelines.lookups.plan import LookupPlan
 from xdeepfm.pipelines.preprocess import session
-from xdeepfm.pipelines.preprocess.lookups import counting, side_tables
+from xdeepfm.pipelines.preprocess.lookups import counting, exact_ids, side_rows, side_tables
 from xdeepfm.pipelines.preprocess.lookups.asking import Round
 from xdeepfm.pipelines.preprocess.lookups.events import Account
 from xdeepfm.pipelines.preprocess.properties import sql_options
@@ -37,18 +38,30 @@ class LookupJob:
         """`scratch` is the folder of lookups in which the rows' columns wait."""
         self.tasks, self.raw, self.stored = tasks, raw, stored
         self.info = LookupInfo()
-        self._in_use = side_tables.ColumnsInUse.of(raw.data, raw.encoder)
+        self._in_use = side_rows.ColumnsInUse.of(raw.data, raw.encoder)
         self._added: set[str] = set()
+        self._configured = exact_ids.declared(raw.data, raw.encoder.features, are_trained=False)
+        self._is_exact = dict(self._configured)  # by column, for lookups that begin now
+        self._examined: set[str] = set()
         raw.added = AddedColumns(lookups=scratch)
         self._plan_again()
 
-    def read_tables(self, now: int, dated: Data | None = None) -> None:
+    def follow(self, data: Data, trained: Mapping[str, Feature]) -> None:
+        """Lookups that begin now will read ids as a trained model's features do."""
+        self._is_exact = exact_ids.declared(data, trained, are_trained=True) | self._is_exact
+
+    def read_tables(self, reading: side_tables.Reading, dated: Data | None = None) -> None:
         """`dated` is the config's `data`, with a date filled in."""
+        entries, tables = self.stored.entries, self.plan.joins
+        anew = [each for each in tables if reading.is_rebuild or each.fingerprint not in entries]
+        later = [each for each in self.plan.aggregates if each.fingerprint not in entries]
+        self._settle_ids([*anew, *later])
         sources = LookupPlan(dated or self.raw.data, {}).joins
-        for table, source in zip(self.plan.joins, sources, strict=True):
-            old = self.stored.entries.get(table.fingerprint)
-            self.stored.entries[table.fingerprint] = side_tables.store(
-                self.tasks, self.stored.url, source, self.raw.data, self._in_use, old, now
+        for table, source in zip(tables, sources, strict=True):
+            is_kept = table.fingerprint in entries and table.ids.exact == self._ids(table).exact
+            source.ids = table.ids if is_kept or table not in anew else self._ids(table)
+            entries[table.fingerprint] = side_tables.store(
+                self.tasks, self.stored, table, source, self._in_use, reading
             )
         self._plan_again()
         self._refuse_clashes()
@@ -61,7 +74,23 @@ class LookupJob:
         if not aggregates or not len(self.raw.portions):
             return None
         self._add(self.plan.behind(name for each in aggregates for name in each.reads()))
-        return counting.count(self.tasks, self.raw, aggregates, self.stored, scope)
+        anew = [each for each in aggregates if each.fingerprint not in self.stored.entries]
+        self._settle_ids(anew)
+        for aggregate in anew:
+            aggregate.ids = self._ids(aggregate)
+        total = counting.count(self.tasks, self.raw, aggregates, self.stored, scope)
+        self._take_stored_ids()
+        return total
+
+    def warn_of_merged_ids(self) -> None:
+        """Stored lookups keep their ids as they began, since their models were trained on those."""
+        for lookup in self.plan.lookups:
+            for name in set(lookup.id_columns()).difference(lookup.ids.exact):
+                if self._configured.get(name) and lookup.fingerprint in self.stored.entries:
+                    log.warning(
+                        f"{lookup.setting} began when the spellings of {name!r} were merged, "
+                        "though its feature is exact. `xdeepfm refresh --rebuild` keeps them apart."
+                    )
 
     def add_columns(self, priors: Mapping[str, float]) -> None:
         """From here on the log's rows have them all. A prior that is not given is measured."""
@@ -71,7 +100,7 @@ class LookupJob:
         for table in self.plan.joins:
             rate, keys = self.info.match_rates[table.name], ", ".join(table.keys)
             advice = "Check that both spell it alike" + (
-                ", and their times." if table.needs_time else "."
+                ", and their times." if table.depends_on_time(self._entry(table)) else "."
             )
             if not rate:
                 raise UserError(
@@ -85,8 +114,29 @@ class LookupJob:
                 log.info(f"{table.setting}: {rate:.1%} of the rows have a match.")
 
     def offered(self) -> list[str]:
-        entries = (self.stored.entries[table.fingerprint] for table in self.plan.joins)
-        return [name for entry in entries for name in entry.offered]
+        return [name for table in self.plan.joins for name in self._entry(table).offered]
+
+    def _entry(self, table: SideTable) -> Entry:
+        return self.stored.entries[table.fingerprint]
+
+    def _settle_ids(self, lookups: Sequence[Lookup]) -> None:
+        """Looks in the log for the id columns that no feature has decided.
+
+        One that a join adds is looked at again once the rows have it.
+        """
+        columns = {name for each in lookups for name in each.id_columns()} - self._is_exact.keys()
+        columns -= self._examined - self.plan.outputs
+        self._examined |= columns
+        found = exact_ids.in_two_spellings(self.tasks, self.raw, columns)
+        self._is_exact |= dict.fromkeys(found, True)
+
+    def _ids(self, lookup: Lookup) -> IdRule:
+        return IdRule(tuple(sorted(filter(self._is_exact.get, set(lookup.id_columns())))))
+
+    def _take_stored_ids(self) -> None:
+        for lookup in self.plan.lookups:
+            if entry := self.stored.entries.get(lookup.fingerprint):
+                lookup.ids = entry.ids
 
     def _plan_again(self) -> None:
         for table in LookupPlan(self.raw.data, {}).joins:
@@ -95,6 +145,7 @@ class LookupJob:
             self.info.joined[table.name] = [name for name in self._in_use.names if name in columns]
         self.plan = LookupPlan(self.raw.data, self.info.joined)
         self.raw.added = replace(self.raw.added, names=self.plan.outputs)
+        self._take_stored_ids()
 
     def _add(self, lookups: Iterable[Lookup]) -> None:
         for chosen in self.plan.rounds(each for each in lookups if each.setting not in self._added):

@@ -1,65 +1,51 @@
-"""Reads a join's table from any source, and stores it by key."""
+"""Stores a join's table by key, once it has all arrived, and beside its earlier snapshots."""
 
-import contextlib
+import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from pyspark.sql import DataFrame
 
-from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import CATALOG_FORMAT, Data
-from xdeepfm.pipelines.artifacts import layouts
-from xdeepfm.pipelines.artifacts.lookups import Entry
-from xdeepfm.pipelines.features.cells import Source, is_list, to_text
-from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.features.numbers import to_numbers
-from xdeepfm.pipelines.io import ownership, readers, storage
+from xdeepfm.configs.secrets import redact
+from xdeepfm.pipelines.artifacts.lookups import Entry, Snapshot, StoredLookups, listed_part
+from xdeepfm.pipelines.features.splits import is_table
+from xdeepfm.pipelines.io import readers, storage
 from xdeepfm.pipelines.io.readers import files
-from xdeepfm.pipelines.io.readers.records import Records, Wanted, find_column, find_columns
-from xdeepfm.pipelines.io.readers.schemas import Needs
-from xdeepfm.pipelines.lookups.cells import NO_KEY, Cells
-from xdeepfm.pipelines.lookups.joins import KEY_TEXT, SideTable, reading_of, stored_name
-from xdeepfm.pipelines.preprocess import query, session, sources, staging, tables
-from xdeepfm.pipelines.preprocess.lookups import exchange, storing
-from xdeepfm.pipelines.preprocess.properties import sql_options
-from xdeepfm.pipelines.preprocess.tasks import Batches, Tasks, cached
+from xdeepfm.pipelines.io.readers.arrival import why_unfinished
+from xdeepfm.pipelines.io.readers.files import MissingError
+from xdeepfm.pipelines.io.readers.records import Wanted, find_column
+from xdeepfm.pipelines.io.storage import DamagedError
+from xdeepfm.pipelines.lookups.cells import start_of
+from xdeepfm.pipelines.lookups.joins import SideTable, reading_of, stored_name
+from xdeepfm.pipelines.lookups.snapshots import Revision
+from xdeepfm.pipelines.preprocess import sources, staging
+from xdeepfm.pipelines.preprocess.lookups import side_rows, storing
+from xdeepfm.pipelines.preprocess.tasks import Tasks
 
 log = logging.getLogger(__name__)
+KEPT_WHOLE_BYTES = 2**26  # a lookup this small need not forget its past
+MOST_SNAPSHOTS = 1000  # of a table that does not
+USUAL_MARKER = "_SUCCESS"
 
 
-@dataclass
-class ColumnsInUse:
-    """Those that a config reads, from the log or from any join."""
+@dataclass(frozen=True)
+class Reading:
+    """Says when and how a job reads the side tables."""
 
-    names: list[str]
-    numbers: dict[str, list[str]]  # those read only as numbers, with their own marks for missing
-    ids: set[str]
-
-    @classmethod
-    def of(cls, data: Data, encoder: Encoder) -> "ColumnsInUse":
-        names = [*encoder.columns(), *data.lookup_columns()]
-        numbers: dict[str, list[str]] = {
-            name: [] for name in encoder.number_columns() - data.lookup_columns().keys()
-        }
-        for name, feature in encoder.features.items():
-            numbers.get(feature.column or name, []).extend(feature.missing)
-        own = [name for name in dict.fromkeys(names) if name not in data.aggregates]
-        return cls(own, numbers, set(sources.needs_of(data, encoder).text))
+    now: int
+    date: str | None = None  # in a retraining folder: the one that fills in {date}
+    by_day: bool = False  # that date is about to be trained on
+    keep: int | None = None  # for how long a large table keeps a snapshot that has been replaced
+    marker: str | None = None
+    is_forced: bool = False
+    is_rebuild: bool = False  # what is stored is verified, and its ids are decided anew
+    forgets_snapshots: bool = False
 
 
-@dataclass
-class _Account:
-    schema: pa.Schema | None = None
-    size: int = 0
-    rows: int = 0
-    without_key: int = 0
-
-
-def reading(table: SideTable, data: Data) -> Data:
+def settings_of(table: SideTable, data: Data) -> Data:
+    """Returns how the table's files are read."""
     urls, format = table.join.url or [], table.join.format
     if format is None and readers.is_delta(urls[0]):
         format = "delta"
@@ -71,7 +57,7 @@ def reading(table: SideTable, data: Data) -> Data:
 
 def stamp(get_tasks: Callable[[], Tasks], table: SideTable, data: Data) -> str:
     """Changes when the table does. Only one in Spark's catalog needs Spark."""
-    own, key = reading(table, data), f"{table.setting}.url"
+    own, key = settings_of(table, data), f"{table.setting}.url"
     if own.format != CATALOG_FORMAT:
         return files.stamp(readers.list_files(own.train or [], key, own.format))
     source, given = sources.of_tables(get_tasks(), own.train or [], key), f"joins.{table.name}.url"
@@ -79,35 +65,125 @@ def stamp(get_tasks: Callable[[], Tasks], table: SideTable, data: Data) -> str:
         return rows.described.stamp
 
 
+def address(table: SideTable) -> str:
+    """Returns a fingerprint of where the config says that the table is."""
+    return storage.fingerprint([redact(url) for url in table.join.url or []])
+
+
 def store(
     tasks: Tasks,
-    url: str,
+    stored: StoredLookups,
     table: SideTable,
-    data: Data,
-    in_use: ColumnsInUse,
-    old: Entry | None,
-    now: int,
+    dated: SideTable,
+    in_use: side_rows.ColumnsInUse,
+    reading: Reading,
 ) -> Entry:
-    """Columns that were stored stay, for the earlier models that read them."""
-    wanted = list(dict.fromkeys([*in_use.names, *(old.columns if old else [])]))
-    settings = [str(replace(table.join, url=None)), table.join.sql, sorted(in_use.numbers.items())]
-    new_stamp = storage.fingerprint([stamp(lambda: tasks, table, data), settings])
-    if old and old.stamp == new_stamp and set(_found(wanted, old.offered)) <= set(old.columns):
-        return replace(old, until=now)
+    """Returns the table's new entry. `dated` is the table with any date filled in.
 
-    own, prefix = reading(table, data), table.join.prefix
-    with _opened(tasks, url, table, own, in_use, wanted) as frame:
-        offered = _offered(table, frame)
-        columns = {
-            name: found.removeprefix(prefix) for name, found in _found(wanted, offered).items()
-        }
-        with _rows(tasks, frame, table, own, columns, in_use.numbers) as (sent, total):
+    Columns that were stored stay, for the earlier models that read them.
+    """
+    data, own = in_use.data, settings_of(dated, in_use.data)
+    old = stored.entries.get(table.fingerprint) or Entry(table.setting, [], 0)
+    is_marked = _require_finished(table, own, reading, old.is_marked and not reading.is_forced)
+    wanted = list(dict.fromkeys([*in_use.names, *old.columns, *old.dropped]))
+    settings = [str(replace(dated.join, url=None)), dated.join.sql, sorted(in_use.numbers.items())]
+    source_stamp = stamp(lambda: tasks, dated, data)
+    new_stamp = storage.fingerprint([source_stamp, settings])
+
+    is_dated = dated.join != table.join
+    seen = reading.now
+    if reading.date and (is_dated or (reading.by_day and not data.time)):
+        seen = start_of(reading.date)
+    is_usable = _is_usable(old, stored.url, dated, reading)
+    history = []
+    if is_usable and not table.needs_time:
+        history = old.snapshots or [Snapshot(0, source_stamp if old.stamp == new_stamp else "")]
+    is_unchanged = is_usable and old.stamp == new_stamp and not _has_more(old, wanted)
+    is_in_force = not history or history[-1].seen <= seen
+    if is_unchanged and is_in_force and not (reading.is_rebuild or reading.forgets_snapshots):
+        return replace(old, until=reading.now, snapshots=history, address=address(table))
+
+    if reading.forgets_snapshots or not (data.time or reading.date):  # no row can tell them apart
+        history = []
+    if not history and seen == reading.now:  # so that it comes before any date's
+        seen = 0
+    is_large = old.size() > KEPT_WHOLE_BYTES or len(history) >= MOST_SNAPSHOTS
+    since = seen - reading.keep if is_large and reading.keep is not None else None
+    is_dated &= old.address == address(table)
+    revision = Revision.of(history, Snapshot(seen, source_stamp), is_dated, since)
+
+    rejects = storage.join(stored.url, f"join-{table.fingerprint}")
+    with side_rows.opened(tasks, rejects, dated, own, in_use, wanted) as opened:
+        offered, prefix = opened.offered(), table.join.prefix
+        columns = {name: it.removeprefix(prefix) for name, it in _found(wanted, offered).items()}
+        dropped = [name for name in [*old.columns, *old.dropped] if name not in columns]
+        with opened.rows(tasks, columns) as (sent, total):
             assert total.schema is not None
-            timeline = storing.Timeline(total.schema, total.size, table.timeline)
-            (parts,) = storing.store(tasks, url, [timeline], sent)
-    if total.without_key:
-        log.warning(f"{table.setting}: {total.without_key:,} rows have no key, and are left out.")
-    return Entry(table.setting, parts, now, columns=list(columns), offered=offered, stamp=new_stamp)
+            build = functools.partial(_timeline, dated, revision, dropped, list(in_use.numbers))
+            earlier = old.parts if len(revision.snapshots) > 1 else []
+            timeline = storing.Timeline(total.schema, total.size, build, earlier)
+            (parts,) = storing.store(tasks, stored.url, [timeline], sent)
+    if not is_table(own) and stamp(lambda: tasks, dated, data) != source_stamp:
+        raise MissingError(
+            f"{table.setting}: the table changed while it was being read. Run again once it is "
+            "complete."
+        )
+    return Entry(
+        table.setting,
+        parts,
+        reading.now,
+        ids=dated.ids,
+        columns=list(columns),
+        offered=offered,
+        dropped=dropped,
+        stamp=new_stamp,
+        address=address(table),
+        is_marked=is_marked,
+        snapshots=[] if table.needs_time else revision.snapshots,
+    )
+
+
+def _require_finished(table: SideTable, own: Data, reading: Reading, was_marked: bool) -> bool:
+    """Refuses files that are still being written, and returns whether they have a marker.
+
+    A marker is needed only by a table that had one when it was last read.
+    """
+    urls = own.train or []
+    is_named_file = urls == table.join.url and all(map(storage.is_file, urls))
+    if is_table(own) or is_named_file:  # what lies beside such a file is another table's
+        return False
+    found = files.list_files(urls, f"{table.setting}.url")
+    folders = [url for url in urls if (storage.details(url) or {}).get("type") == "directory"]
+    unmarked = why_unfinished(found, folders, reading.marker or USUAL_MARKER)
+    if reason := why_unfinished(found, folders, None):
+        raise MissingError(
+            f"{table.setting} is unfinished: {reason}. Run again once it is written, or remove "
+            "what a failed job left."
+        )
+    if unmarked and was_marked:
+        raise MissingError(
+            f"{table.setting} is unfinished: {unmarked}. Run again once it is written, or add "
+            "--force if it no longer gets one."
+        )
+    return not unmarked
+
+
+def _is_usable(old: Entry, url: str, table: SideTable, reading: Reading) -> bool:
+    """Tells whether a new snapshot can be added to the stored files."""
+    if not old.parts or old.ids != table.ids:
+        return False
+    try:
+        for part in old.parts if reading.is_rebuild else ():
+            listed_part(url, part).verify()
+    except DamagedError:
+        log.warning("%s is damaged, so any earlier snapshots of it are lost.", table.setting)
+        return False
+    return True
+
+
+def _has_more(old: Entry, wanted: list[str]) -> bool:
+    """Tells whether the table has wanted columns that are not stored."""
+    return not set(_found(wanted, old.offered)) <= set(old.columns)
 
 
 def _found(wanted: list[str], offered: list[str]) -> dict[str, str]:
@@ -116,122 +192,18 @@ def _found(wanted: list[str], offered: list[str]) -> dict[str, str]:
     return {name: offered[at] for name, at in places.items() if at is not None}
 
 
-@contextlib.contextmanager
-def _opened(
-    tasks: Tasks, url: str, table: SideTable, own: Data, in_use: ColumnsInUse, wanted: list[str]
-) -> Iterator[DataFrame]:
-    def unprefixed(names: list[str] | set[str]) -> set[str]:
-        return {name.removeprefix(table.join.prefix) for name in names}
-
-    as_of = [own.time] if own.time else []
-    mentioned = {*table.table_key, *as_of, *unprefixed(wanted), *query.identifiers(own.sql or "")}
-    needs = Needs(frozenset(mentioned), frozenset({*table.table_key, *unprefixed(in_use.ids)}))
-    with contextlib.ExitStack() as stack:
-        given = f"joins.{table.name}.url"
-        source = stack.enter_context(sources.opened(tasks, own, needs, own.train or [], given))
-        rejects = storage.join(url, f"join-{table.fingerprint}")
-        ownership.remove(rejects, layouts.SIDE_REJECTS)
-        source.report_rejects(rejects)
-        frame, key = source.frame, f"{table.setting}.sql"
-        if own.sql:
-            frame = stack.enter_context(query.applied(tasks.spark, own.sql, frame, {}, key))
-        yield frame
-
-
-def _offered(table: SideTable, frame: DataFrame) -> list[str]:
-    """The columns that the join adds, whether or not the config reads them."""
-    join, names = table.join, staging.flat_names(frame.schema.fields)
-    source = f"The table of {table.setting}"
-    keys = find_columns(Wanted(_key_columns(table), ""), names, source).values()
-    if join.select is None:
-        places = [at for at in range(len(names)) if at not in keys]
-    else:
-        selected = Wanted(dict.fromkeys(join.select, f"{table.setting}.select"), "")
-        places = list(find_columns(selected, names, source).values())
-    return [join.prefix + names[at] for at in places]
-
-
-def _key_columns(table: SideTable) -> dict[str, str]:
-    key = "table_key" if table.join.table_key else "key"
-    as_of = {table.join.as_of: f"{table.setting}.as_of"} if table.join.as_of else {}
-    return dict.fromkeys(table.table_key, f"{table.setting}.{key}") | as_of
-
-
-@contextlib.contextmanager
-def _rows(
-    tasks: Tasks,
-    frame: DataFrame,
+def _timeline(
     table: SideTable,
-    own: Data,
-    columns: Mapping[str, str],
-    numbers: Mapping[str, list[str]],
-) -> Iterator[tuple[DataFrame, _Account]]:
-    """As messages. `columns` has the table's name for each column to store."""
-    wanted = Wanted(dict.fromkeys(columns.values(), table.setting) | _key_columns(table), "")
-
-    def task(batches: Batches) -> Batches:
-        found = _Account()
-        for batch in batches:
-            rows = _keyed(
-                tables.to_records(batch, wanted, table.setting), table, own, columns, numbers
-            )
-            found.schema, found.size = rows.schema, found.size + rows.nbytes
-            found.rows += len(rows)
-            found.without_key += len(batch) - len(rows)
-            yield exchange.packed(rows, lookup=0)
-        yield exchange.account(0, found)
-
-    chosen = tables.wanted_columns(frame, wanted, table.setting)
-    with contextlib.ExitStack() as stack:
-        with (
-            sql_options(tasks.spark, {session.BATCH_ROWS: str(tables.BATCH_ROWS)}, {}),
-            query.naming_cause(table.setting),
-        ):
-            sent = tasks.map(chosen, exchange.reporting_bad_input(task), exchange.MESSAGES)
-            accounts = exchange.accounts(stack.enter_context(cached(sent)))
-        total = _Account(next((each.schema for each in accounts if each.rows), None))
-        for name in ("size", "rows", "without_key"):
-            setattr(total, name, sum(getattr(each, name) for each in accounts))
-        if not total.rows:
-            raise UserError(f"{table.setting}: the table has no row with a key.")
-        yield sent, total
-
-
-def _keyed(
-    records: Records,
-    table: SideTable,
-    own: Data,
-    columns: Mapping[str, str],
-    numbers: Mapping[str, list[str]],
+    revision: Revision,
+    dropped: list[str],
+    numbers: Collection[str],
+    rows: pa.RecordBatch,
+    earlier: list[pa.RecordBatch],
 ) -> pa.RecordBatch:
-    """Numbers are parsed here, since the table may spell them otherwise than the log does."""
-    cells = Cells(records, own)
-    keys = cells.keys(table.table_key)
-    if own.time:
-        cells.require_times()
-    texts = [
-        text.values.take(pa.array(text.index, mask=text.index < 0))
-        for text in map(cells.ids, table.table_key)
-    ]
-    rows = {
-        "key": keys,
-        "time": cells.times() if own.time else np.zeros(len(keys), np.int64),
-        KEY_TEXT: pc.binary_join_element_wise(*texts, ", "),
-    }
-    for name, source in columns.items():
-        values = records.columns[source]
-        if name in numbers:
-            marks = replace(own, missing=[*own.missing, *numbers[name]])
-            values = pa.array(
-                to_numbers(values, Source(source, marks, records.problems)), from_pandas=True
-            )
-        elif table.join.missing and not is_list(values):
-            values = pc.if_else(to_text(values, source, own.missing).index < 0, None, values)
-        rows[stored_name(name)] = values
-    for row, reason in records.problems.items():
-        if keys[row] != NO_KEY:
-            reason = reason.replace("data.decimal", f"{table.setting}.decimal")
-            raise UserError(
-                f"{table.setting}: for the key {rows[KEY_TEXT][row].as_py()[:60]!r}, {reason}."
-            )
-    return pa.record_batch(rows).filter(keys != NO_KEY)
+    rows = table.timeline(rows)
+    for name in dropped:
+        empty = pa.nulls(len(rows), pa.null() if earlier else pa.string())
+        rows = rows.append_column(stored_name(name), empty)
+    if not earlier:
+        return rows
+    return revision.applied(rows, earlier, list(map(stored_name, numbers)))

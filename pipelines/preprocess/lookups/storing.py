@@ -15,7 +15,7 @@ from xdeepfm.pipelines.preprocess.lookups.exchange import MESSAGES, Targets
 from xdeepfm.pipelines.preprocess.tasks import Batches, Tasks
 
 PART_BYTES = 2**24  # of rows, which a task holds several times over as it sorts them
-Parts = list[tuple[str, int]]
+Parts = list[stored.Part]
 
 
 @dataclass
@@ -24,7 +24,8 @@ class Timeline:
 
     schema: pa.Schema  # of the rows that are sent for it
     size: int  # their bytes
-    build: Callable[[pa.RecordBatch], pa.RecordBatch]  # of all the rows in a range of keys
+    # Is given the rows that are sent for a range of keys, and that range's earlier ones.
+    build: Callable[[pa.RecordBatch, list[pa.RecordBatch]], pa.RecordBatch]
     earlier: Parts = field(default_factory=list)  # files whose rows it takes in too,
     rows_in: Callable[[pa.RecordBatch], pa.RecordBatch] = lambda timeline: timeline  # by this
 
@@ -33,7 +34,7 @@ def store(
     tasks: Tasks, url: str, timelines: Sequence[Timeline], sent: DataFrame | None
 ) -> list[Parts]:
     """`sent` has messages whose `lookup` is a place in `timelines`. Returns each one's files."""
-    sizes = [each.size + sum(size for _, size in each.earlier) for each in timelines]
+    sizes = [each.size + sum(file.size for file in each.earlier) for each in timelines]
     targets = Targets([exchange.power_of_two(size / PART_BYTES) for size in sizes])
 
     def write(target: int, messages: Batches) -> Batches:
@@ -41,13 +42,12 @@ def store(
         timeline, parts = timelines[number], targets.counts[number]
         rows = [pa.RecordBatch.from_pylist([], timeline.schema)]
         rows += [each for _, each in exchange.unpacked(messages)]
-        count = len(timeline.earlier)
+        count, earlier = len(timeline.earlier), []
         for file in timeline.earlier[part * count // parts : -(-(part + 1) * count // parts)]:
-            earlier = timeline.rows_in(stored.map_part(url, file))
-            rows.append(earlier.filter(part_of(earlier["key"].to_numpy(), parts) == part))
-        yield exchange.account(
-            target, stored.write_part(url, timeline.build(pa.concat_batches(rows)))
-        )
+            old = timeline.rows_in(stored.map_part(url, file))
+            earlier.append(old.filter(part_of(old["key"].to_numpy(), parts) == part))
+        built = timeline.build(pa.concat_batches(rows), earlier)
+        yield exchange.account(target, stored.write_part(url, built))
 
     # Each task is sent an empty message, since one that gets no rows has a file to write too.
     empty = tasks.spark.range(targets.total, numPartitions=1).select(

@@ -14,7 +14,7 @@ import torch
 import yaml
 from rigs.days import DATES, retrain
 from rigs.kills import tensors
-from support import contents, read_vocabulary
+from support import contents, flip_a_bit, read_vocabulary
 
 import xdeepfm
 from xdeepfm.configs.errors import JobError, UserError
@@ -39,11 +39,12 @@ SETTINGS = {
 
 
 def day_text(day, part=None, change=lambda rows: rows):
-    """0.7% of its rows cannot be read, which is within the limit."""
+    """About 0.7% of each class cannot be read, which is within the limit."""
     sink = pyarrow.BufferOutputStream()
     rows = click_log(ROWS, part=day if part is None else part)
     pyarrow.csv.write_csv(change(rows.select(["clicked", "item", "slot", "site", "price"])), sink)
-    return sink.getvalue().to_pybytes() + b"1,item_1,slot_1,site_1,free\n" * 10
+    unreadable = (b"%d,item_1,slot_1,site_1,free\n" % label for label in [1] * 2 + [0] * 8)
+    return sink.getvalue().to_pybytes() + b"".join(unreadable)
 
 
 def write(folder, day, text=None, name="a"):
@@ -174,12 +175,49 @@ def test_a_rollback_to_a_version_that_cannot_score_is_refused(own):
     content = tables.read_bytes()
     header = 8 + int.from_bytes(content[:8], "little")
     tables.write_bytes(content[:header] + b"\xff" * (len(content) - header))
-    with pytest.raises(UserError, match=r"cannot score.* not numbers"):
+    with pytest.raises(UserError, match=r"cannot score.*tables.safetensors is damaged.*checksum"):
         rollback(own.registry, None)
     tables.unlink()
     with pytest.raises(UserError, match=r"cannot score.* damaged or gone"):
         rollback(own.registry, None)
     assert own.registry.current_name() == own.second
+
+
+@pytest.mark.parametrize("kept", [0, 40])
+def test_a_truncated_pointer_is_named_and_mended_by_a_rollback(own, capfd, kept):
+    output = own.registry.output
+    for name in ("current", "last_run", f"days/{DATES[0]}"):
+        path = Path(output, name, "manifest.json")
+        path.write_bytes(path.read_bytes()[:kept])
+    for command in (
+        ["rollback", output],
+        ["retrain", f"{own.folder}/ads.yaml", "--date", DATES[2]],
+    ):
+        assert cli.main(command) == 2
+        assert re.search(r"current/manifest\.json is damaged.*--to NAME", capfd.readouterr().err)
+    assert cli.main(["versions", output]) == 0 and own.second in capfd.readouterr().out
+    assert cli.main(["rollback", output, "--to", own.second]) == 0
+    assert own.registry.current_name() == own.second
+
+
+def test_damage_between_the_stages_is_named_and_its_remedy_works(own):
+    own.run(2, stages=["check", "preprocess"])
+    folder = Path(own.registry.folder(own.registry.day(DATES[2]).plan.name))
+    truncate(next(folder.rglob("train/part-*.parquet")))
+    assert cycle.next_stage(own.config(), DATES[2]) == "preprocess"
+
+    def damage_the_candidate(registry, name, verdict):
+        write_verdict(registry, name, verdict)
+        flip_a_bit(folder / "model/tables.safetensors")
+
+    write_verdict = Registry.write_verdict
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Registry, "write_verdict", damage_the_candidate)
+        with pytest.raises(UserError, match=f"tables.safetensors is damaged.*delete {folder}"):
+            own.run(2)
+    assert own.registry.current_name() == own.second
+    shutil.rmtree(folder)
+    assert own.run(2).name == folder.name
 
 
 def test_next_names_each_stage_in_turn(own, capfd):

@@ -10,21 +10,34 @@ import pyarrow as pa
 import pytest
 from rigs import shop
 from rigs.days import UNGATED, retrain
-from support import probabilities, read_split, write_csv
+from support import (
+    config_of,
+    contents,
+    flip_a_bit,
+    probabilities,
+    read_split,
+    read_vocabulary,
+    write_csv,
+)
 
 import xdeepfm
 from xdeepfm import Scorer, UserError
 from xdeepfm.configs.schema import Split
 from xdeepfm.jobs import cli
+from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
 from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.evaluation.metrics import sigmoid
+from xdeepfm.pipelines.features.bags import MISSING
 from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.preprocess.lookups import storing
+from xdeepfm.pipelines.retraining import cycle
 from xdeepfm.pipelines.retraining.rollback import rollback
 from xdeepfm.pipelines.scoring.predictor import Predictor
 from xdeepfm.pipelines.serving.current import CurrentModel
+from xdeepfm.pipelines.serving.metrics import Metrics
 from xdeepfm.pipelines.training import stages
+from xdeepfm.pipelines.training.export import export
 
 TEST_DAY = shop.DAYS[2]
 ADDED = ["shelf", "size", "tags", "price", *shop.AGGREGATES]
@@ -166,10 +179,22 @@ def test_a_day_replayed_through_refresh_scores_as_in_training(run, copy, tmp_pat
     assert "The lookups are stale" in caplog.text
 
 
+def test_a_scorer_warns_of_labelled_rows_with_no_time(run, caplog):
+    scorer = Scorer(run.output)
+    for absent, warns in ((["time", "clicked"], False), (["time"], True)):
+        scorer.score(without(TEST_DAY[:3], *absent))
+        assert ("their own outcomes" in caplog.text) == warns
+
+
 def test_labelled_rows_with_no_time_are_not_scored_with_later_values(run, tmp_path, capsys):
     path = write_csv(tmp_path / "rows.csv", without(TEST_DAY, "time"))
     assert cli.main(["compare", path, str(run.output)]) == 2
     assert "no column 'time'" in capsys.readouterr().err
+    for flags in ([], ["--spark"]):
+        assert cli.main(["predict", *flags, str(run.output), path, f"{tmp_path}/p.csv"]) == 2
+        assert "rows with a label and no 'time'" in capsys.readouterr().err
+    path = write_csv(tmp_path / "live.csv", without(TEST_DAY, "time", "clicked"))
+    assert cli.main(["predict", str(run.output), path, f"{tmp_path}/p.csv"]) == 0
 
 
 def test_the_report_shows_what_they_add(run):
@@ -222,3 +247,176 @@ def test_init_proposes_aggregates_that_run_and_a_random_split_is_warned_of(
     config.data.split = Split(by="hash")
     assert preprocess(config).fields["item_age"].missing_rate["train"] < 0.2
     assert "the splits are not by time" in caplog.text
+
+
+ITEMS = [{"item": n, "category": "wxyz"[n % 4], "price": 5 + n % 40} for n in range(300)]
+RECODED = [row | {"category": "wxyz"[(row["item"] + 1) % 4]} for row in ITEMS]
+RENAMED = [without([row], "price")[0] | {"list_price": row["price"]} for row in ITEMS]
+REQUESTS = [{"item": n} for n in range(300)]
+
+
+def item_log(day):
+    draw = np.random.default_rng(day)
+    return [
+        {"time": shop.START + day * shop.DAY + 40 * n, "item": item}
+        | {"clicked": int(draw.random() < 0.1 + 0.25 * (item % 4))}
+        for n, item in enumerate(draw.integers(0, 300, 2000).tolist())
+    ]
+
+
+def items_config(folder, *overrides):
+    data = {"train": f"{folder}/{shop.DATES[0]}.csv", "label": "clicked", "time": "time"}
+    data["joins"] = {"items": {"url": f"{folder}/items", "key": "item"}}
+    tree = {"output": f"{folder}/run", "data": data, "model": {"name": "lr"}}
+    tree["features"] = {"category": {}, "price": {"kind": "numeric"}}
+    tree["train"] = {"device": "cpu", "epochs": 1, "batch_size": 100}
+    return xdeepfm.load_config(tree, overrides)
+
+
+def write_items(folder, rows):
+    write_csv(folder / "items/part-0.csv", rows)
+
+
+@pytest.fixture(scope="module")
+def saved_items(spark, one_rank, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("items") / "now"
+    (folder / "items").mkdir(parents=True)
+    (folder / "items/_SUCCESS").touch()
+    write_items(folder, ITEMS)
+    for day, date in enumerate(shop.DATES[:2]):
+        write_csv(folder / f"{date}.csv", item_log(day))
+    preprocess(config := items_config(folder))
+    stages.train(config, one_rank)
+    export(config)
+    return folder, shutil.copytree(folder, folder.with_name("saved"))
+
+
+@pytest.fixture
+def items(saved_items):
+    """A run with one side table. It is in the same place each time, which the stamps go by."""
+    folder, saved = saved_items
+    shutil.rmtree(folder)
+    return shutil.copytree(saved, folder)
+
+
+def test_a_broken_or_unfinished_side_table_is_refused_and_the_lookups_stay(items):
+    config, before = items_config(items), contents(items / "run/lookups/parts")
+    scores = Scorer(items / "run").score(REQUESTS)
+    new_keys = [row | {"item": f"sku-{row['item']}"} for row in ITEMS]
+    for rows, cause in ((new_keys, "0% of a sample"), (RENAMED, "column 'price'.*list_price")):
+        write_items(items, rows)
+        with pytest.raises(UserError, match=f"{cause}.*--force") as raised:
+            xdeepfm.refresh(config)
+        assert raised.value.status == 3
+
+    (items / "items/_SUCCESS").rename(items / "items/_temporary")
+    with pytest.raises(UserError, match=r"unfinished: .*_temporary is there"):
+        xdeepfm.refresh(config)
+    (items / "items/_temporary").unlink()
+    with pytest.raises(UserError, match=r"unfinished: .* has no _SUCCESS"):
+        xdeepfm.refresh(config)
+    assert contents(items / "run/lookups/parts") == before
+    assert Scorer(items / "run").score(REQUESTS).tolist() == scores.tolist()
+
+    xdeepfm.refresh(config, force=True)
+    found = Scorer(items / "run").onnx_inputs(REQUESTS)
+    assert set(found["ids:price"][:, 0]) == {MISSING} and len(np.unique(found["ids:category"])) == 4
+
+
+def test_an_unreadable_row_costs_itself_and_past_rows_keep_their_snapshot(items, caplog):
+    def categories(scorer, rows):
+        return scorer.onnx_inputs(rows)["ids:category"][:, 0].tolist()
+
+    scorer, past = Scorer(items / "run"), [row | {"time": shop.START} for row in REQUESTS]
+    old, dataset = categories(scorer, REQUESTS), StoredDataset.read(f"{items}/run/dataset")
+    trained = read_split(dataset.url, "train").sort_by("ids:category")["ids:category"]
+    write_items(items, [RECODED[0] | {"price": "ask us"}, *RECODED[1:]])
+    xdeepfm.refresh(items_config(items))
+    assert "1 of the table's 300 rows cannot be read" in caplog.text
+    assert categories(scorer, REQUESTS) == [MISSING, *old[2:], old[0]]
+    assert categories(scorer, past) == old
+
+    again = preprocess(items_config(items, "overwrite=true"))
+    assert again.fingerprint != dataset.fingerprint and again.lookups.match_rates == {"items": 1}
+    assert read_split(again.url, "train").sort_by("ids:category")["ids:category"] == trained
+    assert read_vocabulary(again.url) == read_vocabulary(items.with_name("saved") / "run/dataset")
+    xdeepfm.refresh(items_config(items), forget_snapshots=True)
+    assert categories(scorer, past) == categories(scorer, REQUESTS)
+
+
+def test_damaged_lookups_are_refused_tried_again_and_rebuilt(items):
+    def metric(name):
+        return Metrics(server).registry.get_sample_value(f"xdeepfm_{name}")
+
+    server, manifest = CurrentModel(f"{items}/run", allow=()), items / "run/lookups/manifest.json"
+    server.load()
+    scores = server.model.score(REQUESTS).tolist()
+    write_items(items, RECODED)
+    xdeepfm.refresh(items_config(items))
+    (part,) = (items / "run/lookups/parts").iterdir()
+    content = part.read_bytes()
+    flip_a_bit(part)
+    server.look()
+    assert metric("serving_load_failing") == metric("lookup_load_failures_total") == 1
+    assert server.model.score(REQUESTS).tolist() == scores
+    with pytest.raises(UserError, match=f"{part.name} is damaged.*--rebuild"):
+        xdeepfm.refresh(items_config(items))
+
+    part.write_bytes(content)
+    server.look()
+    newer = server.model.score(REQUESTS).tolist()
+    assert metric("serving_load_failing") == 0 and newer != scores
+    part.write_bytes(b"")
+    manifest.write_bytes(b"")
+    assert server.model.score(REQUESTS).tolist() == newer
+    xdeepfm.refresh(items_config(items), rebuild=True)
+    assert Scorer(items / "run").score(REQUESTS).tolist() == newer
+
+
+def test_retraining_refuses_a_cut_table_and_keeps_each_days_own(items, one_rank, capsys):
+    """The log has no time here, so a row's day decides its snapshot."""
+    words = [f"data.train={items}/{{date}}.csv", f"output={items}/daily", "data.time=null"]
+    config = items_config(items, *words, *UNGATED, "retrain.window=2", "retrain.repeat_days=true")
+    registry = Registry(config.output)
+    retrain(config, shop.DATES[0], one_rank)
+    before = contents(items / "daily/lookups/parts")
+    write_items(items, ITEMS[:3])
+    retrain(config, shop.DATES[1], one_rank)
+    assert "has 3 keys, where it had 300" in capsys.readouterr().out
+    assert registry.day(shop.DATES[1]).faults and contents(items / "daily/lookups/parts") == before
+
+    write_items(items, ITEMS[:270])
+    assert cycle.next_stage(config, shop.DATES[1]) == "check"
+    cycle.retrain(config, shop.DATES[1], print, ["check", "preprocess"])
+    unmatched = sum(row["item"] >= 270 for row in item_log(1))
+    dataset = registry.dataset(registry.day(shop.DATES[1]).plan.name)
+    assert dataset.lookups.match_rates["items"] == pytest.approx(1 - unmatched / 4000)
+
+
+def test_an_exact_id_is_the_same_in_a_feature_a_key_and_a_history(spark, one_rank, tmp_path):
+    """`version` is declared exact. `build` has no feature, and its file has both spellings."""
+    versions = ["1.1", "1.10", "1.3", "1.4"]
+    log = [
+        {"at": 1709600400 + 60 * n, "user": f"u{n % 4}", "clicked": n % 3 // 2}
+        | dict.fromkeys(["version", "build"], versions[n % 4])
+        for n in range(2000)
+    ]
+    notes = [{"build": each, "note": f"note {each}"} for each in versions]
+    data = {"train": write_csv(tmp_path / "log.csv", log), "label": "clicked", "time": "at"}
+    data["joins"] = {"notes": {"url": write_csv(tmp_path / "notes.csv", notes), "key": "build"}}
+    data["aggregates"] = {
+        "views": {"kind": "count", "by": "version", "window": "2h"},
+        "history": {"kind": "last", "by": "user", "of": "version", "length": 2},
+    }
+    features = {"version": {"exact": True}, "note": {}}
+    features["views"] = {"kind": "numeric", "encoding": "edges", "edges": [29.5, 30.5]}
+    features["history"] = {"kind": "sequence", "target": "version"}
+    train = {"device": "cpu", "epochs": 1, "batch_size": 500}
+    config = config_of(output=f"{tmp_path}/run", data=data, features=features, train=train)
+    dataset = preprocess(config)
+    stages.train(config, one_rank)
+    row = {"version": "1.10", "build": "1.10", "user": "u1", "at": 1709672400}
+    found, ids = Scorer(export(config)).onnx_inputs([row]), read_vocabulary(dataset.url)
+    assert found["ids:views"].item() == 3  # the bucket of 30
+    assert found["sequence:history"].tolist() == [[ids["version", "1.10"][1]] * 2]
+    assert found["ids:note"].item() == ids["note", "note 1.10"][1]

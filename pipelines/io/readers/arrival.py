@@ -1,4 +1,4 @@
-"""Whether a day's files have all arrived."""
+"""Tells whether the files of a day or of a side table have all arrived."""
 
 import posixpath
 import re

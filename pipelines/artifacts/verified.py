@@ -1,0 +1,174 @@
+"""Verifies the files that scoring reads by their checksums, and memory-maps them.
+
+What is mapped is a copy with no name in the temporary folder. Were the file itself mapped, `cp`
+over it would change a running model's weights, or end its process with SIGBUS. The kernel frees a
+copy when its last process ends, and processes on one machine share the copy of a large file.
+"""
+
+import contextlib
+import fcntl
+import logging
+import os
+import tempfile
+import weakref
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+
+from xdeepfm.pipelines.io import storage
+from xdeepfm.pipelines.io.disks import naming_full_disks
+from xdeepfm.pipelines.io.readers.files import File, revisions
+from xdeepfm.pipelines.io.readers.records import Array
+from xdeepfm.pipelines.io.storage import DamagedError
+
+log = logging.getLogger(__name__)
+BLOCK_BYTES = 2**26  # each has a CRC-32 of its own, so that threads can share a file's work
+READ_BYTES = 2**20  # stays in the processor's cache between the read, the CRC and the write
+SHARED_BYTES = 2**26  # the smallest copy that processes share, which costs each a file descriptor
+THREADS = 8
+
+
+def block_checksums(url: str, size: int, copy: IO[bytes] | None = None) -> list[int]:
+    """Returns the CRC-32 of each block of a file, and writes the blocks to any `copy`."""
+
+    def checksum(start: int) -> int:
+        total = 0
+        with storage.open_file(url) as file:
+            file.seek(start)
+            for place in range(start, min(size, start + BLOCK_BYTES), READ_BYTES):
+                content = file.read(READ_BYTES)
+                total = zlib.crc32(content, total)
+                if copy:
+                    os.pwrite(copy.fileno(), content, place)
+        return total
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        return list(pool.map(checksum, range(0, size, BLOCK_BYTES)))
+
+
+def written_checksums(file: IO[bytes]) -> list[int]:
+    """Returns the checksums of a file that `storage.create` is about to publish."""
+    file.flush()
+    return block_checksums(file.name, file.tell())
+
+
+@dataclass(frozen=True)
+class ListedFile:
+    """A file as its manifest describes it."""
+
+    url: str
+    size: int
+    checksums: list[int] | None  # None if it was written before there were any
+    remedy: str  # what to do if it is damaged
+
+    def damaged(self, cause: str) -> DamagedError:
+        return DamagedError(f"{self.url} is damaged or gone: {cause}. {self.remedy}")
+
+    def verify(self) -> None:
+        with self._reading():
+            if self.checksums is not None:
+                self._compare(block_checksums(self.url, self.size))
+
+    def mapped(self, in_place: bool = False) -> Array:
+        """Returns the verified bytes, read-only. A short task may map a local file `in_place`."""
+        path = storage.local_path(self.url)
+        if path is None:
+            with self._reading(), naming_full_disks(f"a copy of {self.url}"):
+                return self._mapped_copy()
+        if not in_place:
+            try:
+                with self._reading():
+                    return self._mapped_copy()
+            except OSError as error:
+                log.warning(
+                    f"{self.url} is mapped in place, since the temporary folder cannot hold a copy "
+                    f"({error.strerror}). Writing over it would break this process. Set TMPDIR to "
+                    "a folder with more room."
+                )
+        self.verify()
+        with self._reading():
+            return _map(path)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        found = storage.details(self.url)
+        if found is None:
+            raise self.damaged("there is no such file")
+        if found["size"] != self.size:
+            raise self.damaged(f"it has {found['size']:,} bytes in place of {self.size:,}")
+        try:
+            yield
+        except FileNotFoundError:
+            if storage.exists(self.url):  # it is the temporary folder that is missing
+                raise
+            raise self.damaged("there is no such file") from None
+
+    def _compare(self, found: list[int]) -> None:
+        if self.checksums not in (None, found):
+            raise self.damaged("its checksum is not the one that it was written with")
+
+    def _mapped_copy(self) -> Array:
+        if self.size < SHARED_BYTES:
+            with self._new_copy() as copy:
+                return _map(_path_of(copy))
+        with self._holders() as holders:
+            held = _open_held_copy(holders)
+            if held is None:
+                holders.truncate(0)
+                held = self._new_copy()
+            print(_path_of(held, os.getpid()), _identity(held), file=holders)
+        content = _map(_path_of(held))
+        weakref.finalize(content, held.close)
+        return content
+
+    def _new_copy(self) -> IO[bytes]:
+        with contextlib.ExitStack() as on_failure:
+            copy = on_failure.enter_context(tempfile.TemporaryFile())
+            os.posix_fallocate(copy.fileno(), 0, self.size)  # a full disk fails at once
+            self._compare(block_checksums(self.url, self.size, copy))
+            on_failure.pop_all()
+        return copy
+
+    @contextlib.contextmanager
+    def _holders(self) -> Iterator[IO[str]]:
+        """Locks the list of processes that have held a copy of the file as it is now."""
+        revision = revisions([File(storage.absolute(self.url), self.size, "")])
+        name = f"xdeepfm-copy-{storage.fingerprint([os.getuid(), revision, self.checksums])}"
+        flags = os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
+        with open(os.open(os.path.join(tempfile.gettempdir(), name), flags, 0o600), "r+") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX)
+            yield file
+
+
+def _open_held_copy(holders: IO[str]) -> IO[bytes] | None:
+    """Opens the copy through a process that still has it open, if there is one."""
+    for line in holders.readlines():
+        path, _, identity = line.strip().partition(" ")
+        with contextlib.suppress(OSError):
+            if os.path.isfile(path):  # by now the descriptor may be a pipe, which would block
+                copy = open(path, "rb")  # noqa: SIM115
+                if _identity(copy) == identity:
+                    return copy
+                copy.close()
+    return None
+
+
+def _identity(copy: IO[bytes]) -> str:
+    """Tells a copy from a later file that has the same descriptor and inode."""
+    status = os.fstat(copy.fileno())
+    return f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_ctime_ns}"
+
+
+def _path_of(copy: IO[bytes], process: int | str = "self") -> str:
+    return f"/proc/{process}/fd/{copy.fileno()}"
+
+
+def _map(path: str) -> Array:
+    """Unlike Python's mapping, Arrow's holds no descriptor, and lookups have many files."""
+    with pa.memory_map(path) as file:
+        return np.frombuffer(memoryview(file.read_buffer()).toreadonly(), np.uint8)

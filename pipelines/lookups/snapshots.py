@@ -1,0 +1,148 @@
+"""Keeps each state of a side table that has no `as_of`, as the rows that changed.
+
+The first snapshot's rows have the time 0. A later row has the time of its snapshot, and a key that
+was removed gets a row in which `present` is false.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from xdeepfm.pipelines.artifacts.lookups import Snapshot
+from xdeepfm.pipelines.features.cells import as_strings, flags, is_list, to_lists
+from xdeepfm.pipelines.io.readers.records import Array
+from xdeepfm.pipelines.lookups.timelines import is_first
+
+PRESENT = "present"  # a timeline from which no key has been removed has no such column
+_OWN_COLUMNS = ("key", "time", PRESENT)
+
+
+@dataclass(frozen=True)
+class Revision:
+    """Says where a new snapshot goes among a table's others."""
+
+    snapshots: list[Snapshot]  # all that will be kept
+    start: int  # the time of the new one's rows
+    end: int | None  # when the next one begins, if the new one is not the newest
+
+    @classmethod
+    def of(
+        cls, old: Sequence[Snapshot], new: Snapshot, is_dated: bool, since: int | None = None
+    ) -> "Revision":
+        """Only a table that `is_dated` can be read after a later one. Snapshots that were replaced
+        before `since` are forgotten."""
+        if old and not is_dated and old[-1].stamp == new.stamp:  # it is only read in another way
+            new = new._replace(seen=min(new.seen, old[-1].seen))
+        earlier = [each for each in old if each.seen < new.seen]
+        later = [each for each in old if each.seen > new.seen and is_dated]
+        if since is not None:
+            forgotten = sum(each.seen <= since for each in [*earlier, new][1:])
+            earlier = earlier[forgotten:]
+        start = new.seen if earlier else 0
+        return cls([*earlier, new, *later], start, later[0].seen if later else None)
+
+    def applied(
+        self, table: pa.RecordBatch, parts: Sequence[pa.RecordBatch], numbers: Collection[str]
+    ) -> pa.RecordBatch:
+        """Returns one timeline of these parts and the table's rows, all in the order of their keys.
+
+        `numbers` names the columns that were parsed as numbers.
+        """
+        timeline = pa.concat_batches(list(map(_with_present, parts)))
+        table, timeline = _with_same_columns(_with_present(table), timeline, numbers)
+        times = timeline["time"].to_numpy()
+        # Of the rows with one key and time, the last in this list counts.
+        rows = [timeline.filter(times < self.start), _removed(timeline, self.start)]
+        rows.append(_at(table, self.start))
+        if self.end is not None:
+            rows += [_removed(table, self.end), _at(timeline.filter(times <= self.end), self.end)]
+            rows.append(timeline.filter(times > self.end))
+
+        merged = pa.concat_batches(rows)
+        keys, times = merged["key"].to_numpy(), merged["time"].to_numpy()
+        times = np.where(times <= self.snapshots[0].seen, 0, times)
+        order = np.lexsort((times, keys))
+        order = order[np.roll(is_first(keys[order], times[order]), -1)]
+        return _changes(_with(merged, time=pa.array(times)).take(order))
+
+
+def present_keys(timeline: pa.RecordBatch) -> Array:
+    """Returns the keys that the table has in the end, in order."""
+    keys = timeline["key"].to_numpy()
+    is_last = np.roll(is_first(keys), -1)
+    return keys[is_last & flags(_with_present(timeline)[PRESENT])]
+
+
+def _with_present(rows: pa.RecordBatch) -> pa.RecordBatch:
+    if PRESENT in rows.schema.names:
+        return rows
+    return rows.append_column(PRESENT, pa.repeat(True, len(rows)))
+
+
+def _with(rows: pa.RecordBatch, **columns: pa.Array) -> pa.RecordBatch:
+    return pa.record_batch(dict(zip(rows.schema.names, rows.columns, strict=True)) | columns)
+
+
+def _at(rows: pa.RecordBatch, time: int) -> pa.RecordBatch:
+    return _with(rows, time=pa.array(np.full(len(rows), time)))
+
+
+def _removed(rows: pa.RecordBatch, time: int) -> pa.RecordBatch:
+    """Returns a row for each key, which says that the table lacks it from the time on."""
+    keys = np.unique(rows["key"].to_numpy())
+    empty = pa.record_batch({field.name: pa.nulls(len(keys), field.type) for field in rows.schema})
+    return _at(_with(empty, key=pa.array(keys), present=pa.repeat(False, len(keys))), time)
+
+
+def _with_same_columns(
+    table: pa.RecordBatch, timeline: pa.RecordBatch, numbers: Collection[str]
+) -> tuple[pa.RecordBatch, pa.RecordBatch]:
+    """Gives both the table's columns, in types that hold the values of both.
+
+    A column with no history in such a type gets the table's values for all earlier times.
+    """
+    places = pc.index_in(timeline["key"], table["key"])
+    places = pc.if_else(timeline[PRESENT], places, None)
+    new, old = {}, {}
+    for name, values in zip(table.schema.names, table.columns, strict=True):
+        earlier = timeline[name] if name in timeline.schema.names else None
+        if earlier is not None and pa.types.is_null(values.type):  # the table has dropped it
+            values = pa.nulls(len(values), earlier.type)
+        elif earlier is not None and earlier.type != values.type:
+            if name in numbers or is_list(values) or is_list(earlier):
+                earlier = None
+            else:
+                values, earlier = as_strings(values, name), as_strings(earlier, name)
+        new[name], old[name] = values, values.take(places) if earlier is None else earlier
+    return pa.record_batch(new), pa.record_batch(old)
+
+
+def _changes(rows: pa.RecordBatch) -> pa.RecordBatch:
+    """Drops each row that says no more than the one before it."""
+    is_new_key, present = is_first(rows["key"].to_numpy()), flags(rows[PRESENT])
+    differs = is_first(present)
+    for name in rows.schema.names:
+        if name not in _OWN_COLUMNS and len(rows):
+            differs[1:] |= ~_are_equal(rows[name][1:], rows[name][:-1])
+    rows = rows.filter(np.where(is_new_key, present, differs))
+    return rows if rows[PRESENT].false_count else rows.drop_columns(PRESENT)
+
+
+def _are_equal(first: pa.Array, second: pa.Array) -> Array:
+    """Compares cells of any type. Two nulls are equal."""
+    both_null = flags(first.is_null()) & flags(second.is_null())
+    if pa.types.is_struct(first.type):
+        members = map(_are_equal, first.flatten(), second.flatten())
+        return np.logical_and.reduce([*members, np.ones(len(first), bool)])
+    if not is_list(first):
+        return both_null if both_null.all() else both_null | flags(pc.equal(first, second))
+    equal = to_lists(first).lengths == to_lists(second).lengths
+    ours, theirs = to_lists(first.filter(equal)), to_lists(second.filter(equal))
+    alike = _are_equal(ours.items, theirs.items)
+    if ours.weights is not None:
+        alike &= _are_equal(ours.weights, theirs.weights)
+    equal[np.flatnonzero(equal)[ours.rows()[~alike]]] = False
+    return equal

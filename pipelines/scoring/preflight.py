@@ -1,0 +1,208 @@
+"""The one check before serving, which an export, a promotion, a rollback and a refresh all pass.
+
+It verifies the files by their checksums, and tries the model on a stored sample of real rows. What
+cannot work raises an error. What only looks broken is a fault, which the user may override.
+
+No message quotes the sample, since messages reach MLflow and the status page.
+"""
+
+import dataclasses
+import importlib.util
+import logging
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+
+from xdeepfm.configs.errors import RefusedError, UserError
+from xdeepfm.configs.models import is_own_model
+from xdeepfm.configs.schema import Data
+from xdeepfm.configs.schema.retrain import Checks
+from xdeepfm.pipelines.artifacts import trial_rows
+from xdeepfm.pipelines.artifacts.bundle import Bundle
+from xdeepfm.pipelines.artifacts.lookups import Entry, StoredLookups, map_part
+from xdeepfm.pipelines.features.encoder import Encoder
+from xdeepfm.pipelines.io.readers.records import Records
+from xdeepfm.pipelines.io.storage import DamagedError
+from xdeepfm.pipelines.lookups.changes import Change, TableState
+from xdeepfm.pipelines.lookups.joins import SideTable
+from xdeepfm.pipelines.lookups.plan import LookupPlan
+from xdeepfm.pipelines.scoring.lookups import ModelLookups
+
+if TYPE_CHECKING:  # `refresh` and `rollback` need no torch
+    from xdeepfm.pipelines.scoring.predictor import Allowed, OpenBundle
+
+log = logging.getLogger(__name__)
+
+
+class FaultsError(RefusedError):
+    """A change to what is served has been refused."""
+
+    def __init__(self, message: str, faults: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.faults = list(faults)
+
+
+def admit(faults: Sequence[str], subject: str, override: str, force: bool) -> None:
+    """Refuses a change that has faults, unless it is forced."""
+    if faults and not force:
+        found = f"{subject} is refused: {'; '.join(faults)}."
+        raise FaultsError(f"{found} What is served stays as it was. {override}", faults)
+    if faults:
+        log.warning("%s goes ahead, though %s.", subject, "; ".join(faults))
+
+
+def model_faults(
+    bundle: Bundle, allow: "Allowed", lookups: StoredLookups | None = None
+) -> list[str]:
+    """Tries a model that is to serve, with these lookups or else with those beside it."""
+    name = bundle.config["model"]["name"]
+    if is_own_model(name) and name not in allow:
+        unscored = f"To have it score rows too, add --allow {name}."
+    elif importlib.util.find_spec("torch") is None:
+        unscored = "With no torch here, it has not scored any rows."
+    else:
+        from xdeepfm.pipelines.scoring.predictor import Predictor
+
+        return opened_faults(Predictor(bundle, draft=lookups, allow=allow, in_place=True))
+    bundle.verify()
+    faults = lookup_faults(bundle, lookups)
+    log.warning("Its files are whole. %s", unscored)
+    return faults
+
+
+def opened_faults(model: "OpenBundle") -> list[str]:
+    """Tries a model that is open, and whose files have thus been verified."""
+    data = model.config.data
+    records = _looked_up(model.bundle, model.lookups, model.encoder)
+    rows = model.encode(records, data)
+    if len(rows) and not np.isfinite(list(model.predictions(rows).values())).all():
+        raise UserError(f"The model at {model.bundle.url} gives scores that are not numbers.")
+    model.take_counts()
+    model.lookups.take_warnings()
+    return list(_unreadable(records, data))
+
+
+def lookup_faults(bundle: Bundle, lookups: StoredLookups | None) -> list[str]:
+    """Tries lookups with a model's features, which needs neither its weights nor torch."""
+    config = bundle.settings()
+    encoder = Encoder(config.features)
+    opened = ModelLookups(bundle, config.data, lookups, in_place=True)
+    records = _looked_up(bundle, opened, encoder)
+    encoder.parse(records, config.data)
+    return list(_unreadable(records, config.data))
+
+
+def dropped_columns(bundle: Bundle, lookups: StoredLookups | None) -> list[str]:
+    """Returns a fault for each column that a model reads, and that its side table has lost."""
+    return [
+        f"{table.setting} no longer has the column {name!r}, which the model reads (it has "
+        f"{', '.join(entry.offered[:30]) or 'only its key'})"
+        for table in LookupPlan(bundle.settings().data, bundle.lookups.joined).joins
+        if lookups and (entry := lookups.entries.get(table.fingerprint))
+        for name in table.outputs
+        if name in entry.dropped
+    ]
+
+
+def table_faults(
+    bundle: Bundle,
+    before: StoredLookups,
+    after: StoredLookups,
+    limits: Checks,
+    new_rows: pa.RecordBatch | None = None,
+) -> list[str]:
+    """Compares each side table that a model reads with the one that it would replace.
+
+    `new_rows` are of the log as it is now, and take the place of the stored sample.
+    """
+    known = dropped_columns(bundle, before)
+    faults = [fault for fault in dropped_columns(bundle, after) if fault not in known]
+    config = bundle.settings()
+    data, encoder = config.data, Encoder(config.features)
+    tables = LookupPlan(data, bundle.lookups.joined).joins
+    changed = [table for table in tables if _parts(before, table) != _parts(after, table)]
+    if not changed:
+        return faults
+
+    rows = _stored_rows(bundle) if new_rows is None else new_rows
+    old, new = (_table_states(tables, lookups, rows, data) for lookups in (before, after))
+    for table in filter(new.__contains__, changed):
+        rate = bundle.lookups.match_rates[table.name]
+        change = Change(old.get(table), new[table], rate, new_rows is not None, limits)
+        faults += change.key_faults()
+        for name in table.outputs:
+            if name in after.entries[table.fingerprint].columns:
+                faults += change.column_faults(name, data, encoder)
+    return faults
+
+
+def export_faults(
+    bundle: Bundle, before: StoredLookups, after: StoredLookups, limits: Checks
+) -> list[str]:
+    """Compares the side tables that come with a new model with those that it would replace."""
+    if not any(len(entry.snapshots) > 1 for entry in after.entries.values()):
+        # The model was trained on these very values, whatever they were before.
+        limits = dataclasses.replace(limits, unit_change=None, unknown_rise=1)
+    replacing = {key: entry for key, entry in after.entries.items() if key in before.entries}
+    after = dataclasses.replace(after, entries=replacing)
+    return table_faults(bundle, before, after, limits, _stored_rows(bundle))
+
+
+def _stored_rows(bundle: Bundle) -> pa.RecordBatch | None:
+    return trial_rows.read(bundle.run_url, bundle.source["dataset"])
+
+
+def _as_records(rows: pa.RecordBatch | None) -> Records:
+    """With no rows, returns one that has no columns."""
+    if rows is None:
+        return Records({}, np.zeros(1, int), 1)
+    columns = dict(zip(rows.schema.names, rows.columns, strict=True))
+    return Records(columns, np.arange(len(rows)), len(rows))
+
+
+def _looked_up(bundle: Bundle, lookups: ModelLookups, encoder: Encoder) -> Records:
+    """Returns the stored rows with the newest values of the lookups, as requests would get them."""
+    records, data = _as_records(_stored_rows(bundle)), lookups.data
+    empty = pa.nulls(len(records), pa.string())
+    records.columns = dict.fromkeys([*encoder.columns(), *data.lookup_columns()], empty) | (
+        records.columns
+    )
+    if not data.has_lookups:
+        return records
+    lookups.open()
+    if data.time:
+        records.columns[data.time] = empty
+    return lookups.added(records, data, encoder.columns(), UserError)
+
+
+def _unreadable(records: Records, data: Data) -> Iterator[str]:
+    if len(records.problems) > data.max_rejected * len(records):
+        column = next(iter(records.problems.values())).partition(":")[0]
+        yield (
+            f"the model cannot read {len(records.problems):,} of the {len(records):,} sample rows "
+            f"({column})"
+        )
+
+
+def _parts(lookups: StoredLookups, table: SideTable) -> object:
+    return lookups.entries.get(table.fingerprint, Entry("", [], 0)).parts
+
+
+def _table_states(
+    tables: Sequence[SideTable], lookups: StoredLookups, rows: pa.RecordBatch | None, data: Data
+) -> dict[SideTable, TableState]:
+    """Leaves out a table that is absent or damaged, which `lookup_faults` refuses if it matters."""
+    records, states = _as_records(rows), {}
+    for table in tables:
+        entry = lookups.entries.get(table.fingerprint)
+        if entry is None or not entry.parts or entry.lacks(table.outputs):
+            continue
+        try:
+            timelines = [map_part(lookups.url, part) for part in entry.parts]
+        except DamagedError:
+            continue
+        states[table] = TableState(table, timelines)
+        states[table].join(records, data, entry.ids)
+    return states
