@@ -15,15 +15,14 @@ from xdeepfm.pipelines.artifacts.dataset_files import MOVED_GROUPS
 from xdeepfm.pipelines.artifacts.staged import ROW_HASH, StagedRows
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.added import AddedColumns
-from xdeepfm.pipelines.features.cells import Source, single, to_text
+from xdeepfm.pipelines.features.cells import Source
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.kinds.base import Parsed
 from xdeepfm.pipelines.features.labels import to_labels, to_weights
 from xdeepfm.pipelines.features.portions import Portion, Portions
 from xdeepfm.pipelines.features.runs import Run, resized
-from xdeepfm.pipelines.features.spellings import in_plain_spelling
 from xdeepfm.pipelines.features.tasks import TaskLabels, TaskNotes
-from xdeepfm.pipelines.features.times import to_times
+from xdeepfm.pipelines.features.values import Values
 from xdeepfm.pipelines.io import readers
 from xdeepfm.pipelines.io.readers.files import File, stamp
 from xdeepfm.pipelines.io.readers.records import Array, Piece, Records, Wanted
@@ -101,8 +100,7 @@ def needed_columns(data: Data, encoder: Encoder, given: str) -> dict[str, str]:
 
 def hash_column(name: str, records: Records, data: Data) -> Array:
     """0 where the cell is missing."""
-    cells, _ = single(records.columns[name], Source(name, data, records.problems))
-    text = in_plain_spelling(to_text(cells, name, data.missing), data.missing)
+    text = Values.of(records, name, data).ids()
     return text.spread(hashing.hash_text(text.values), 0)
 
 
@@ -296,7 +294,7 @@ class RawRows:
     def _times(self, records: Records) -> Array:
         data, source = self.data, self._source(str(self.data.split_column), records)
         layout = data.split.format or (data.time_format if source.name == data.time else None)
-        times = to_times(records.columns[source.name], source, layout)
+        times = Values(records.columns[source.name], source).times(layout)
         source.reject(np.isnan(times), "the time to split by is missing")
         return times
 

@@ -344,6 +344,12 @@ def test_ordinary_doubles_and_whole_numbers_are_not_narrowed():
     assert floats.narrowed(np.array(ties)).tolist() == list(map(floats.narrowed_number, ties))
 
 
+def test_a_group_that_lost_digits_is_refused():
+    records = records_of(pa.array([2.0**60, 7.0]))
+    hash_column("x", records, DATA)
+    assert list(records.problems) == [0] and "lost digits" in records.problems[0]
+
+
 @pytest.mark.parametrize("role", ["feature", "bag", "history"])
 def test_an_id_that_lost_digits_is_refused(role, tmp_path):
     keeps_digits = {
