@@ -19,7 +19,7 @@ class JobError(UserError):
 
 
 class RefusedError(UserError):
-    """Retraining refused a day's data, or the model made from it."""
+    """A check refused a day's data, a model or a side table, and what is served stays."""
 
     status = 3
 

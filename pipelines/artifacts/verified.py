@@ -152,7 +152,7 @@ def _open_held_copy(holders: IO[str]) -> IO[bytes] | None:
         with contextlib.suppress(OSError):
             if os.path.isfile(path):  # by now the descriptor may be a pipe, which would block
                 copy = open(path, "rb")  # noqa: SIM115
-                if _identity(copy) == identity:
+                if _identity(copy) == identity and os.fstat(copy.fileno()).st_uid == os.getuid():
                     return copy
                 copy.close()
     return None

@@ -79,6 +79,7 @@ def test_retraining_starts_warm_and_gates_every_task(module, one_rank, tmp_path)
         rows = outcome_rows(5000, number, first_item=number)
         write_csv(tmp_path / f"{DATES[number]}.csv", rows)
         words = [NAMED, "model.sharing=mmoe", "data.train={date}.csv", "output=out", *words]
+        words.append("data.split.whole_groups=false")  # the groups are users, of whom there are 20
         loose = ["retrain.gate.calibration=0.3", "retrain.gate.rmse=0.1", "train.epochs=4"]
         retrain(load_config(CONFIG, [*words, *loose]), DATES[number], one_rank)
         return Registry("out").current()
