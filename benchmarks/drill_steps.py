@@ -21,11 +21,11 @@ import xdeepfm
 from xdeepfm.configs.errors import RefusedError
 from xdeepfm.configs.schema import Config, Spark
 from xdeepfm.jobs import cli
-from xdeepfm.pipelines.artifacts.checkpoint import Series
+from xdeepfm.pipelines.artifacts.checkpoint import CheckpointSet
 from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.config import load_config
-from xdeepfm.pipelines.generate import click_log
 from xdeepfm.pipelines.preprocess.build import preprocess
+from xdeepfm.pipelines.preprocess.demo_log import click_log
 from xdeepfm.pipelines.retraining import cycle, status
 from xdeepfm.pipelines.retraining.rollback import rollback
 from xdeepfm.pipelines.training import stages
@@ -165,7 +165,7 @@ def ending(output: Path) -> dict[str, object]:
     runs = [
         each
         for each in [output, *output.glob("versions/*")]
-        if Series.all_in(str(each))[0].checkpoints()
+        if CheckpointSet.all_in(str(each))[0].checkpoints()
     ]
     return {
         "folders": sorted(path.name for path in output.glob("versions/*")),

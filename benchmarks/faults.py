@@ -29,7 +29,7 @@ from replay import in_one_process
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Train
-from xdeepfm.pipelines.io import lock
+from xdeepfm.pipelines.storage import lock
 from xdeepfm.pipelines.training.distributed.ranks import Ranks, join_ranks
 
 INJECTED = {"kill": 4, "full disk": 2, "store away": 2, "two runs": 1}  # and how often

@@ -23,7 +23,7 @@ import xdeepfm
 from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
-from xdeepfm.pipelines.preprocess import local
+from xdeepfm.pipelines.engine import local
 from xdeepfm.pipelines.resume.datasets import open_dataset
 from xdeepfm.pipelines.training import stages, start
 from xdeepfm.pipelines.training.distributed.ranks import Ranks, join_ranks

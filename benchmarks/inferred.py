@@ -19,7 +19,7 @@ import xdeepfm
 from xdeepfm.configs.loader import changed
 from xdeepfm.configs.schema import Spark
 from xdeepfm.jobs import cli
-from xdeepfm.pipelines.preprocess.session import spark_session
+from xdeepfm.pipelines.engine.session import spark_session
 
 SETS = ("criteo", "movielens", "frappe", "adult", "census")
 SPLITS = ("train", "valid", "test")

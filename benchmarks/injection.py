@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from xdeepfm.configs.errors import JobError
-from xdeepfm.pipelines.io import storage
+from xdeepfm.pipelines import storage
 
 VARIABLE = "XDEEPFM_FAULT_FILE"
 # The place of the URL among each function's arguments.

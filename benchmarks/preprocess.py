@@ -23,8 +23,8 @@ def with_spark(task: str, path: str, output: str, *overrides: str) -> dict[str, 
     """Seconds after Spark has started, with a 2 GB heap that the driver and its executor share."""
     from xdeepfm.configs.schema import Spark
     from xdeepfm.pipelines.config import load_config
+    from xdeepfm.pipelines.engine.session import spark_session
     from xdeepfm.pipelines.preprocess.build import preprocess
-    from xdeepfm.pipelines.preprocess.session import spark_session
 
     events = Path(output).with_name(f"{Path(output).name}-events")
     events.mkdir()
@@ -54,9 +54,9 @@ def with_spark(task: str, path: str, output: str, *overrides: str) -> dict[str, 
 def _shuffle_only(job: Callable[[], object]) -> int:
     """Runs all of a job's shuffles, but writes only its first shard, since thousands of tiny ones
     would take minutes. Returns how many there would be."""
-    from xdeepfm.pipelines.preprocess.tasks import Tasks
+    from xdeepfm.pipelines.engine.spark import Engine
 
-    plain = Tasks.for_each_group
+    plain = Engine.for_each_group
 
     def first_only(tasks, frame, columns, groups, task, schema):
         result = plain(tasks, frame, columns, groups, task, schema)
@@ -65,7 +65,7 @@ def _shuffle_only(job: Callable[[], object]) -> int:
             raise StopIteration(groups)
         return result
 
-    with mock.patch.object(Tasks, "for_each_group", first_only):
+    with mock.patch.object(Engine, "for_each_group", first_only):
         try:
             job()
         except StopIteration as stopped:
@@ -177,7 +177,7 @@ def vocabulary(bench: Bench, distinct: int) -> list[Verdict]:
 
 def memory(bench: Bench) -> list[Verdict]:
     """A job with many features asks Spark for more than the 384 MB that any other may use."""
-    from xdeepfm.pipelines.preprocess.new_session import JobNeeds
+    from xdeepfm.pipelines.engine.new_session import JobNeeds
 
     found = []
     for name, (path, tree) in hard_inputs.write_all(bench.folder).items():

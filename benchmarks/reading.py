@@ -14,9 +14,9 @@ from harness import hardware, verdict
 from rigs.criteo import criteo_shaped
 
 from xdeepfm.configs.schema import Data
-from xdeepfm.pipelines.io import readers
-from xdeepfm.pipelines.io.readers.files import list_files
-from xdeepfm.pipelines.io.readers.records import Wanted
+from xdeepfm.pipelines import readers
+from xdeepfm.pipelines.readers.files import list_files
+from xdeepfm.pipelines.readers.records import ColumnRequest
 
 WIDE_ROWS, NARROW_ROWS, JSON_ROWS = 280_000, 3_300_000, 30_000  # the CSV files are two pieces each
 BAD_ROWS, REPEATS = 20, 9
@@ -55,12 +55,12 @@ def as_json(table: pa.Table) -> bytes:
 
 def read_ours(path: Path, names: list[str]) -> int:
     data = Data(format=str(readers.format_of(str(path))))
-    wanted = Wanted(dict.fromkeys(names, "the benchmark"), data.label)
+    wanted = ColumnRequest(dict.fromkeys(names, "the benchmark"), data.label)
     (file,) = list_files([str(path)], "the benchmark")
     return sum(
         len(records) - len(records.problems)
-        for piece in readers.pieces(file, data)
-        for records in readers.read(piece, data, wanted)
+        for file_split in readers.file_splits(file, data)
+        for records in readers.read(file_split, data, wanted)
     )
 
 

@@ -24,8 +24,8 @@ from rigs.days import DATES, GENERATED, UNGATED, ids_of, retrain, write_day
 from xdeepfm.configs.schema import Config, Spark, Train
 from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.config import load_config
+from xdeepfm.pipelines.engine.session import spark_session
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.preprocess.session import spark_session
 from xdeepfm.pipelines.retraining import days
 from xdeepfm.pipelines.retraining.scores import score_rows
 from xdeepfm.pipelines.scoring.predictor import Predictor

@@ -17,9 +17,9 @@ def one(output: str) -> dict[str, float]:
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", GLOO_SOCKET_IFNAME="lo")
     import xdeepfm
-    from xdeepfm.pipelines.artifacts.checkpoint import Progress, Series
-    from xdeepfm.pipelines.io.lock import Lock
+    from xdeepfm.pipelines.artifacts.checkpoint import CheckpointSet, Progress
     from xdeepfm.pipelines.resume.datasets import open_dataset
+    from xdeepfm.pipelines.storage.lock import Lock
     from xdeepfm.pipelines.training import stages, start
     from xdeepfm.pipelines.training.distributed.ranks import join_ranks
     from xdeepfm.pipelines.training.saver import CheckpointSaver
@@ -33,7 +33,7 @@ def one(output: str) -> dict[str, float]:
         model, _ = stages.build_model(config, dataset, ranks, Progress())
         start.start_cold(model, dataset, config.seed)
         seconds["start"] = [time.perf_counter() - began]
-        saver = CheckpointSaver(Series(output), {}, config.train.checkpoint, ranks, lock)
+        saver = CheckpointSaver(CheckpointSet(output), {}, config.train.checkpoint, ranks, lock)
         for step in range(1, SAVES + 1):
             began = time.perf_counter()
             copies = [part.tensor.clone() for _, part in model.parts()]

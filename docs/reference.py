@@ -9,7 +9,7 @@ from typing import Any
 from xdeepfm.configs.loader import PRESETS, preset_names
 from xdeepfm.configs.schema import Aggregate, Config, Feature, Join
 from xdeepfm.pipelines.features.kinds import KINDS
-from xdeepfm.pipelines.io.readers import FORMATS
+from xdeepfm.pipelines.readers import FORMATS
 
 INTRODUCTION = """# Config reference
 

@@ -10,10 +10,10 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import CATALOG_FORMAT
 from xdeepfm.jobs.console import temporary_log
 from xdeepfm.jobs.predict import input_for_query
-from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.logs import log_warnings
-from xdeepfm.pipelines.io.readers import format_names
-from xdeepfm.pipelines.report.comparison import as_text
+from xdeepfm.pipelines import storage
+from xdeepfm.pipelines.evaluation.report.comparison import as_text
+from xdeepfm.pipelines.readers import format_names
+from xdeepfm.pipelines.runtime.logs import log_warnings
 from xdeepfm.pipelines.scoring import compare, files
 
 log = logging.getLogger(__name__)

@@ -14,12 +14,12 @@ from typing import Any, TextIO
 
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.configs.secrets import redact
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.run import RunFolder
-from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.disks import naming_full_disks
-from xdeepfm.pipelines.io.extras import naming_missing_extras
-from xdeepfm.pipelines.io.logs import ConsoleHandler, log_file
-from xdeepfm.pipelines.io.ownership import Claim
+from xdeepfm.pipelines.runtime.extras import naming_missing_extras
+from xdeepfm.pipelines.runtime.logs import ConsoleHandler, log_file
+from xdeepfm.pipelines.storage.disks import naming_full_disks
+from xdeepfm.pipelines.storage.ownership import Claim
 
 
 def show_progress(level: int = logging.INFO, warnings: TextIO | None = None) -> None:

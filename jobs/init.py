@@ -8,8 +8,8 @@ import re
 from xdeepfm.configs.checks import check_data, require_choice
 from xdeepfm.configs.schema import Data
 from xdeepfm.jobs.console import temporary_log
-from xdeepfm.pipelines.infer.inference import infer_config
-from xdeepfm.pipelines.io import readers
+from xdeepfm.pipelines import readers
+from xdeepfm.pipelines.autoconfig.inference import infer_config
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -5,7 +5,7 @@ import os
 
 from xdeepfm.jobs.console import redirect_logs
 from xdeepfm.pipelines.config import config_to_run
-from xdeepfm.pipelines.io.extras import check_fbgemm
+from xdeepfm.pipelines.runtime.extras import check_fbgemm
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -11,7 +11,7 @@ from xdeepfm.configs.schema import CATALOG_FORMAT, Config
 from xdeepfm.jobs import cli
 from xdeepfm.jobs.console import temporary_log
 from xdeepfm.pipelines.artifacts.bundle import find_bundle
-from xdeepfm.pipelines.io.readers import format_names
+from xdeepfm.pipelines.readers import format_names
 from xdeepfm.pipelines.scoring import files
 
 if TYPE_CHECKING:

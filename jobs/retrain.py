@@ -28,8 +28,8 @@ def run(arguments: argparse.Namespace) -> None:
     name = f"{arguments.date}-{arguments.stage or 'retrain'}"
     with logged_in(config.output, layouts.REGISTRY, name), contextlib.ExitStack() as stack:
         if cycle.needs_spark(config, [arguments.stage]):
-            from xdeepfm.pipelines.preprocess.new_session import JobNeeds
-            from xdeepfm.pipelines.preprocess.session import spark_on_demand
+            from xdeepfm.pipelines.engine.new_session import JobNeeds
+            from xdeepfm.pipelines.engine.session import spark_on_demand
 
             # Under spark-submit this starts Spark, as YARN requires even of a day that is done.
             stack.enter_context(spark_on_demand(config.spark, needs=JobNeeds.of(config)))

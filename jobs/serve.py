@@ -4,10 +4,10 @@ import argparse
 import os
 
 from xdeepfm.configs.checks import require
-from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.serving import server
-from xdeepfm.pipelines.serving.app import Limits
-from xdeepfm.pipelines.serving.current import CurrentModel
+from xdeepfm.pipelines import storage
+from xdeepfm.pipelines.scoring.server import server
+from xdeepfm.pipelines.scoring.server.app import Limits
+from xdeepfm.pipelines.scoring.server.current import CurrentModel
 
 LOCAL_POLL_SECONDS, REMOTE_POLL_SECONDS = 1, 10
 MOST_DEFAULT_THREADS = 4  # Python's own share of a request keeps more from helping

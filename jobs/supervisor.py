@@ -17,7 +17,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from xdeepfm.configs.errors import JobError
-from xdeepfm.pipelines.io import host, logs, storage
+from xdeepfm.pipelines import storage
+from xdeepfm.pipelines.runtime import logs, memory
 from xdeepfm.pipelines.training.distributed.launch import PR_SET_PDEATHSIG
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -40,7 +41,7 @@ class Supervisor:
         # The rank writes here which log it has open. Secrets in the options so reach no disk.
         self._shared = mmap.mmap(-1, 2**20)
         self._share(None)
-        self._oom_kills = host.oom_kills()
+        self._oom_kills = memory.oom_kills()
         self._pid = 0
         self._was_told_to_stop = False
 
@@ -83,7 +84,7 @@ class Supervisor:
         rank = f"Rank {os.environ.get('RANK', 0)}"
         if code >= 0:
             return f"{rank} died with status {code}.{_last_words(output)}"
-        if -code == signal.SIGKILL and host.oom_kills() > self._oom_kills:
+        if -code == signal.SIGKILL and memory.oom_kills() > self._oom_kills:
             return (
                 f"{rank} ran out of memory, and the system killed it. Lower train.batch_size or "
                 "model.dim, or give the job more memory."

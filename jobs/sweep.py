@@ -4,7 +4,7 @@ import argparse
 
 from xdeepfm.jobs.console import logged_in
 from xdeepfm.pipelines.artifacts import layouts
-from xdeepfm.pipelines.sweeps.sweep import plan_trials, run_trials
+from xdeepfm.pipelines.experiments.sweep import plan_trials, run_trials
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -4,8 +4,8 @@ import argparse
 import json
 
 from xdeepfm.pipelines.artifacts.versions import REFUSED, ROLLED_BACK, Registry
-from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.retraining import status
+from xdeepfm.pipelines.storage import Json
 
 DAYS_SHOWN = 14
 

@@ -14,11 +14,12 @@ from typing import NoReturn, TextIO
 from xdeepfm.configs.errors import JobError, UserError, portable
 from xdeepfm.jobs.console import exit_status, logged_in, show_error, show_progress
 from xdeepfm.jobs.supervisor import Supervisor
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.run import RunFolder
-from xdeepfm.pipelines.io import extras, storage
-from xdeepfm.pipelines.io.disks import naming_full_disks
-from xdeepfm.pipelines.io.logs import log_warnings
+from xdeepfm.pipelines.runtime import extras
+from xdeepfm.pipelines.runtime.logs import log_warnings
+from xdeepfm.pipelines.storage.disks import naming_full_disks
 from xdeepfm.pipelines.training.distributed.launch import LOST_CONTACT, RankTask, report_failure
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

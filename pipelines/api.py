@@ -15,22 +15,22 @@ from xdeepfm.configs.durations import SECOND
 from xdeepfm.configs.errors import UserError, nearest
 from xdeepfm.configs.loader import ConfigSource
 from xdeepfm.configs.schema import Config
-from xdeepfm.pipelines import generate
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
 from xdeepfm.pipelines.artifacts.versions import PROMOTED, Registry
 from xdeepfm.pipelines.config import config_to_run
 from xdeepfm.pipelines.features.times import parse_time
-from xdeepfm.pipelines.io.disks import naming_full_disks
-from xdeepfm.pipelines.io.extras import naming_missing_extras
-from xdeepfm.pipelines.io.logs import log_warnings, progress_shown
-from xdeepfm.pipelines.io.storage import Json
+from xdeepfm.pipelines.preprocess import demo_log
 from xdeepfm.pipelines.resume import runs
 from xdeepfm.pipelines.resume.datasets import locked_dataset
 from xdeepfm.pipelines.retraining import cycle
 from xdeepfm.pipelines.retraining.attempt import Attempt
+from xdeepfm.pipelines.runtime.extras import naming_missing_extras
+from xdeepfm.pipelines.runtime.logs import log_warnings, progress_shown
 from xdeepfm.pipelines.scoring import preflight
+from xdeepfm.pipelines.storage import Json
+from xdeepfm.pipelines.storage.disks import naming_full_disks
 from xdeepfm.pipelines.tracking.tracker import require_client, send_export
 from xdeepfm.pipelines.training.distributed.launch import RankTask, launch
 
@@ -38,7 +38,11 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
 log = logging.getLogger(__name__)
-_EXPORT_MODULES = ["torch", "xdeepfm.pipelines.training.export", "xdeepfm.pipelines.report.page"]
+_EXPORT_MODULES = [
+    "torch",
+    "xdeepfm.pipelines.training.export",
+    "xdeepfm.pipelines.evaluation.report.page",
+]
 
 
 @dataclass(frozen=True)
@@ -97,13 +101,13 @@ def preprocess(
     `train` takes the place of `data.train`.
     """
     with _stage(config) as config:
+        from xdeepfm.pipelines.engine.new_session import JobNeeds
+        from xdeepfm.pipelines.engine.session import spark_on_demand
         from xdeepfm.pipelines.preprocess import build
-        from xdeepfm.pipelines.preprocess.new_session import JobNeeds
-        from xdeepfm.pipelines.preprocess.session import spark_on_demand
 
         if config.data.generate:
             log.info(f"Writing a generated click log of {config.data.generate:,} rows.")
-            generate.write_log(config.output, config.data.generate)
+            demo_log.write_log(config.output, config.data.generate)
         if train is not None:
             spark = _session_of(train, spark)
         with spark_on_demand(config.spark, spark, JobNeeds.of(config)) as get_spark:
@@ -130,7 +134,7 @@ def export(config: Config | ConfigSource, *, force: bool = False) -> ExportResul
     `force` overrides a refusal by the check before serving.
     """
     with _stage(config) as config:
-        from xdeepfm.pipelines.report.page import write_report
+        from xdeepfm.pipelines.evaluation.report.page import write_report
         from xdeepfm.pipelines.scoring.predictor import Predictor
         from xdeepfm.pipelines.training.export import export as write_bundle
 
@@ -167,7 +171,7 @@ def run(config: Config | ConfigSource, *, spark: "SparkSession | None" = None) -
         dataset = preprocess(config, spark=spark)
         metrics = launch(RankTask("train", config, logs_warnings=False), _EXPORT_MODULES)
         if config.data.generate:
-            best = generate.best_possible(config.data.generate)
+            best = demo_log.best_possible(config.data.generate)
             log.info(
                 f"The generated test rows' true probabilities score AUC {best['auc']:.4f}, "
                 f"logloss {best['logloss']:.4f}"
@@ -238,8 +242,8 @@ def refresh(
     A side table that looks broken raises a UserError whose `status` is 3, unless `force` is set.
     """
     with progress_shown(), naming_missing_extras(), naming_full_disks():
-        from xdeepfm.pipelines.preprocess.new_session import JobNeeds
-        from xdeepfm.pipelines.preprocess.session import spark_on_demand
+        from xdeepfm.pipelines.engine.new_session import JobNeeds
+        from xdeepfm.pipelines.engine.session import spark_on_demand
         from xdeepfm.pipelines.retraining.refresh import refresh as bring_up_to_date
 
         config, end = config_to_run(config), None if until is None else _microseconds(str(until))

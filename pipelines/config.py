@@ -6,8 +6,8 @@ from xdeepfm.configs import checks, own_models
 from xdeepfm.configs.loader import ConfigSource, read_config
 from xdeepfm.configs.schema import Config, Data, Mlflow
 from xdeepfm.configs.tasks import check_tasks
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.lookups.checks import check_lookups, check_reading
 
 

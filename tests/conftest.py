@@ -17,9 +17,9 @@ from support import LOOPBACK, ROOT, command, read_csv, write_csv
 
 from xdeepfm.configs.schema import Spark, Train
 from xdeepfm.pipelines.config import load_config
-from xdeepfm.pipelines.generate import click_log
+from xdeepfm.pipelines.engine.session import spark_session
 from xdeepfm.pipelines.preprocess.build import preprocess
-from xdeepfm.pipelines.preprocess.session import spark_session
+from xdeepfm.pipelines.preprocess.demo_log import click_log
 from xdeepfm.pipelines.training import stages
 from xdeepfm.pipelines.training.distributed.ranks import join_ranks
 from xdeepfm.pipelines.training.export import export

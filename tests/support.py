@@ -19,11 +19,11 @@ import torch
 from rigs.kills import tensors
 from rigs.processes import kill_tree
 
+from xdeepfm.pipelines import readers as reading
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.config import load_config
-from xdeepfm.pipelines.io import readers as reading
-from xdeepfm.pipelines.io.readers.files import list_files
-from xdeepfm.pipelines.io.readers.records import Wanted
+from xdeepfm.pipelines.readers.files import list_files
+from xdeepfm.pipelines.readers.records import ColumnRequest
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -93,11 +93,15 @@ def write_csv(path, rows, **options):
 
 def read_raw(path, data, names):
     """A file's runs of rows, over all its pieces."""
-    wanted = Wanted(dict.fromkeys(names, "a test"), data.label)
-    pieces = [
-        piece for file in list_files([str(path)], "a test") for piece in reading.pieces(file, data)
+    wanted = ColumnRequest(dict.fromkeys(names, "a test"), data.label)
+    file_splits = [
+        file_split
+        for file in list_files([str(path)], "a test")
+        for file_split in reading.file_splits(file, data)
     ]
-    return [records for piece in pieces for records in reading.read(piece, data, wanted)]
+    return [
+        records for file_split in file_splits for records in reading.read(file_split, data, wanted)
+    ]
 
 
 def read_split(url, split):

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.verified import written_checksums
-from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.readers.records import Array
 
 _DTYPES: dict[str, np.dtype] = {
     "F32": np.dtype("<f4"),
@@ -30,10 +29,10 @@ class BlockedArray:
 
     dtype: type | np.dtype
     shape: tuple[int, ...]
-    blocks: Iterable[Array]  # of its rows, in order
+    blocks: Iterable[np.ndarray]  # of its rows, in order
 
     @classmethod
-    def of(cls, array: Array) -> "BlockedArray":
+    def of(cls, array: np.ndarray) -> "BlockedArray":
         return cls(array.dtype, array.shape, [array])
 
 
@@ -57,7 +56,7 @@ def write_arrays(url: str, arrays: Mapping[str, BlockedArray]) -> tuple[int, lis
         return 8 + len(text) + end, written_checksums(file)
 
 
-def arrays_in(content: Array) -> dict[str, Array]:
+def arrays_in(content: np.ndarray) -> dict[str, np.ndarray]:
     """Returns views of the arrays in a file's bytes."""
     start = 8 + struct.unpack("<Q", content[:8].tobytes())[0]
     arrays = {}

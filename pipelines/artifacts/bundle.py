@@ -6,9 +6,12 @@ import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Config
 from xdeepfm.configs.stored import stored_config
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.arrays import BlockedArray, arrays_in, write_arrays
 from xdeepfm.pipelines.artifacts.dataset import FieldInfo, LookupInfo, TaskInfo, read_task_infos
@@ -16,9 +19,7 @@ from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.artifacts.verified import ListedFile
 from xdeepfm.pipelines.artifacts.versions import Registry
-from xdeepfm.pipelines.io import ownership, storage
-from xdeepfm.pipelines.io.readers.records import Array
-from xdeepfm.pipelines.io.storage import MANIFEST, Json
+from xdeepfm.pipelines.storage import MANIFEST, Json, ownership
 
 FORMAT = ManifestFormat("bundle", 3)
 NETWORK, TABLES, VOCABULARY = "network.safetensors", "tables.safetensors", "vocabulary.safetensors"
@@ -81,7 +82,7 @@ class Bundle:
         current = {MANIFEST, *map(self._file_path, self.files)}
         ownership.remove(self.url, layouts.BUNDLE, keep=current.__contains__)
 
-    def arrays(self, name: str, in_place: bool = False) -> dict[str, Array]:
+    def arrays(self, name: str, in_place: bool = False) -> dict[str, np.ndarray]:
         """Returns a file's arrays, verified and memory-mapped."""
         file = self._listed(name)
         content = file.mapped(in_place)

@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
-from xdeepfm.pipelines.io import ownership, storage
-from xdeepfm.pipelines.io.storage import DamagedError, Json
+from xdeepfm.pipelines.storage import DamagedError, Json, ownership
 
 log = logging.getLogger(__name__)
 FORMAT = ManifestFormat("checkpoint", 1)
@@ -83,14 +83,14 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
-class Series:
+class CheckpointSet:
     """The checkpoints of one training. One that is to replace it gets the next generation."""
 
     output: str
     generation: int = 1
 
     @classmethod
-    def all_in(cls, output: str) -> list["Series"]:
+    def all_in(cls, output: str) -> list["CheckpointSet"]:
         """Newest first. The first generation is always listed, though it may be empty."""
         found = ownership.generations(storage.join(output, "checkpoints"))
         return [cls(output, generation) for generation in found]

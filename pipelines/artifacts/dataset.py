@@ -12,10 +12,10 @@ from typing import Any
 
 from xdeepfm.configs.schema import Data, Feature, Task
 from xdeepfm.configs.stored import complete, stored_data
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
-from xdeepfm.pipelines.io import ownership, storage
-from xdeepfm.pipelines.io.storage import MANIFEST, Json
+from xdeepfm.pipelines.storage import MANIFEST, Json, ownership
 
 FORMAT = ManifestFormat("dataset", 3)
 SPLITS = ("train", "valid", "test")

@@ -12,17 +12,17 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from xdeepfm.configs.secrets import redact
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import migrations
 from xdeepfm.pipelines.artifacts.dataset import Shard, StoredDataset
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in, listed_part
 from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
-from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.readers.records import Array
-from xdeepfm.pipelines.io.storage import DamagedError, Json
+from xdeepfm.pipelines.storage import DamagedError, Json
 
 TREES_FORMAT = ManifestFormat("forest", 1)
 MOVED_GROUPS = pa.schema({"group": pa.uint64(), "split": pa.int8()})
@@ -180,7 +180,7 @@ def vocabulary_batches(url: str) -> Iterator[pa.RecordBatch]:
             yield migrations.upgrade_vocabulary(batch)
 
 
-def write_freed(build: str, table_number: int, ids: Array) -> str:
+def write_freed(build: str, table_number: int, ids: np.ndarray) -> str:
     """`ids` are in order."""
     path = f"free/part-{table_number:05}.parquet"
     with storage.create(storage.join(build, path)) as file:
@@ -188,7 +188,7 @@ def write_freed(build: str, table_number: int, ids: Array) -> str:
     return _listed(build, path)
 
 
-def read_freed(url: str) -> Array:
+def read_freed(url: str) -> np.ndarray:
     with open_parquet(url) as file:
         return file.read()["id"].to_numpy()
 
@@ -224,7 +224,7 @@ def write_vectors(
     return _listed(build, path)
 
 
-def read_vectors(dataset: StoredDataset, table: str) -> Iterator[tuple[Array, Array]]:
+def read_vectors(dataset: StoredDataset, table: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Ids (n,) and their initial embeddings (n, D), in blocks."""
     for path in dataset.vectors.get(table, []):
         with open_parquet(dataset.url_of(path), pre_buffer=False) as file:
@@ -241,10 +241,10 @@ def rejects_url(folder: str) -> str:
     return storage.join(folder, "rejects")
 
 
-def write_rejects(folder: str, portion: int, part: int, rejects: Iterable[Reject]) -> None:
+def write_rejects(folder: str, partition: int, part: int, rejects: Iterable[Reject]) -> None:
     entries = (reject._replace(file=redact(reject.file))._asdict() for reject in rejects)
     storage.write_text(
-        storage.join(rejects_url(folder), f"part-{portion:05}-{part:05}.jsonl"),
+        storage.join(rejects_url(folder), f"part-{partition:05}-{part:05}.jsonl"),
         "".join(json.dumps(entry, ensure_ascii=False) + "\n" for entry in entries),
     )
 

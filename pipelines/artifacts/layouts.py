@@ -1,7 +1,7 @@
 """Every file that the product writes, by folder. Nothing else is ever replaced or removed."""
 
 from xdeepfm.configs.models import MODELS
-from xdeepfm.pipelines.io.ownership import ANY_CONTENT, Claim, Layout, with_generations
+from xdeepfm.pipelines.storage.ownership import ANY_CONTENT, Claim, Layout, with_generations
 
 
 def _files(pattern: str) -> Layout:

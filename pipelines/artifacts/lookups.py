@@ -16,12 +16,12 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from xdeepfm.configs.errors import JobError, UserError
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
 from xdeepfm.pipelines.artifacts.verified import ListedFile, written_checksums
-from xdeepfm.pipelines.io import ownership, storage
-from xdeepfm.pipelines.io.lock import Lock
-from xdeepfm.pipelines.io.storage import DamagedError
+from xdeepfm.pipelines.storage import DamagedError, ownership
+from xdeepfm.pipelines.storage.lock import Lock
 
 FORMAT = ManifestFormat("lookups", 2)
 WAIT_SECONDS = 1800  # for another job that is changing them

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from xdeepfm.configs.errors import UserError
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import migrations
-from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.storage import MANIFEST, DamagedError, Json
+from xdeepfm.pipelines.storage import MANIFEST, DamagedError, Json
 
 DELETE_IT = "Delete it, and run the command again."
 

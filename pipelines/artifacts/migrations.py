@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from xdeepfm.pipelines.io.storage import Json
+from xdeepfm.pipelines.storage import Json
 
 Upgrade = Callable[[Json], Json]
 

@@ -6,10 +6,10 @@ import yaml
 
 from xdeepfm.configs.loader import dump_config
 from xdeepfm.configs.schema import Config
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import migrations
 from xdeepfm.pipelines.artifacts.manifests import read_record
-from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.storage import Json
+from xdeepfm.pipelines.storage import Json
 
 _REMEDY = "Delete it, and run the `train` stage again, which keeps what it has trained."
 

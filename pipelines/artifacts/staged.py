@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
-from xdeepfm.pipelines.io import ownership, storage, stores
-from xdeepfm.pipelines.io.readers.files import File
+from xdeepfm.pipelines.readers.files import File
+from xdeepfm.pipelines.storage import ownership, stores
 
 FORMAT = ManifestFormat("staged", 1)
 ROW_HASH = "xdeepfm_row_hash"  # a column

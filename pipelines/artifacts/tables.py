@@ -7,7 +7,6 @@ import numpy as np
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines.artifacts.arrays import BlockedArray
-from xdeepfm.pipelines.io.readers.records import Array
 
 NARROWEST_INT8 = 5  # in a narrower row, the scale takes more than int8 saves over float16
 _SCALES = ".scales"
@@ -17,15 +16,15 @@ _SCALES = ".scales"
 class StoredTable:
     """A group's tables, end to end."""
 
-    values: Array
-    scales: Array | None = None  # of int8: what each row's values are multiplied by
+    values: np.ndarray
+    scales: np.ndarray | None = None  # of int8: what each row's values are multiplied by
 
     @classmethod
-    def among(cls, arrays: Mapping[str, Array], name: str) -> "StoredTable":
+    def among(cls, arrays: Mapping[str, np.ndarray], name: str) -> "StoredTable":
         return cls(arrays[name], arrays.get(name + _SCALES))
 
     @classmethod
-    def of(cls, rows: Array, dtype: str) -> "StoredTable":
+    def of(cls, rows: np.ndarray, dtype: str) -> "StoredTable":
         """From float32. Each row is rounded on its own, so any block of them will do."""
         stored = _stored_dtype(dtype, rows.shape[1])
         if stored == np.float32:
@@ -42,7 +41,7 @@ class StoredTable:
             )
         return cls(rows.astype(np.float16))
 
-    def rows(self, ids: Array) -> Array:
+    def rows(self, ids: np.ndarray) -> np.ndarray:
         """As float32."""
         rows = self.values.take(ids, 0).astype(np.float32, copy=False)
         if self.scales is not None:
@@ -51,7 +50,7 @@ class StoredTable:
 
 
 def table_arrays(
-    name: str, shape: tuple[int, int], blocks: Callable[[], Iterator[Array]], dtype: str
+    name: str, shape: tuple[int, int], blocks: Callable[[], Iterator[np.ndarray]], dtype: str
 ) -> dict[str, BlockedArray]:
     """What to write for a group. `blocks` gives its float32 rows, and may be called twice."""
     stored = _stored_dtype(dtype, shape[1])

@@ -23,7 +23,8 @@ from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from xdeepfm.configs.errors import JobError, UserError
-from xdeepfm.pipelines.io import disks, storage, stores
+from xdeepfm.pipelines import storage
+from xdeepfm.pipelines.storage import disks, stores
 
 BLOCK_VALUES = 2**22
 # Python 3.13 alone has the second, and a checkpoint must open under any Python.

@@ -9,8 +9,9 @@ import zlib
 
 import pyarrow as pa
 
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import layouts
-from xdeepfm.pipelines.io import ownership, storage
+from xdeepfm.pipelines.storage import ownership
 
 log = logging.getLogger(__name__)
 

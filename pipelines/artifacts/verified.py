@@ -20,11 +20,10 @@ from typing import IO
 import numpy as np
 import pyarrow as pa
 
-from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.disks import naming_full_disks
-from xdeepfm.pipelines.io.readers.files import File, revisions
-from xdeepfm.pipelines.io.readers.records import Array
-from xdeepfm.pipelines.io.storage import DamagedError
+from xdeepfm.pipelines import storage
+from xdeepfm.pipelines.readers.files import File, revisions
+from xdeepfm.pipelines.storage import DamagedError
+from xdeepfm.pipelines.storage.disks import naming_full_disks
 
 log = logging.getLogger(__name__)
 BLOCK_BYTES = 2**26  # each has a CRC-32 of its own, so that threads can share a file's work
@@ -74,7 +73,7 @@ class ListedFile:
             if self.checksums is not None:
                 self._compare(block_checksums(self.url, self.size))
 
-    def mapped(self, in_place: bool = False) -> Array:
+    def mapped(self, in_place: bool = False) -> np.ndarray:
         """Returns the verified bytes, read-only. A short task may map a local file `in_place`."""
         path = storage.local_path(self.url)
         if path is None:
@@ -112,7 +111,7 @@ class ListedFile:
         if self.checksums not in (None, found):
             raise self.damaged("its checksum is not the one that it was written with")
 
-    def _mapped_copy(self) -> Array:
+    def _mapped_copy(self) -> np.ndarray:
         if self.size < SHARED_BYTES:
             with self._new_copy() as copy:
                 return _map(_path_of(copy))
@@ -168,7 +167,7 @@ def _path_of(copy: IO[bytes], process: int | str = "self") -> str:
     return f"/proc/{process}/fd/{copy.fileno()}"
 
 
-def _map(path: str) -> Array:
+def _map(path: str) -> np.ndarray:
     """Unlike Python's mapping, Arrow's holds no descriptor, and lookups have many files."""
     with pa.memory_map(path) as file:
         return np.frombuffer(memoryview(file.read_buffer()).toreadonly(), np.uint8)

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from xdeepfm.configs.errors import UserError
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import layouts, migrations
-from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, Series
+from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, CheckpointSet
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.manifests import ManifestFormat, read_record
-from xdeepfm.pipelines.io import ownership, storage
-from xdeepfm.pipelines.io.lock import Lock
-from xdeepfm.pipelines.io.storage import DamagedError, Json
+from xdeepfm.pipelines.storage import DamagedError, Json, ownership
+from xdeepfm.pipelines.storage.lock import Lock
 
 log = logging.getLogger(__name__)
 VERSION_FORMAT = ManifestFormat("version", 2)
@@ -158,7 +158,7 @@ class Registry:
 
     def checkpoint(self, version: Version) -> Checkpoint:
         folder = self.folder(version.plan.name)
-        for series in Series.all_in(folder):
+        for series in CheckpointSet.all_in(folder):
             if checkpoint := Checkpoint.read(series.url(version.step)):
                 return checkpoint
         raise DamagedError(

@@ -15,8 +15,7 @@ from xdeepfm.pipelines.evaluation.metrics import CAPACITY, Scores, sigmoid
 from xdeepfm.pipelines.evaluation.ranking import RankingMeans, by_group
 from xdeepfm.pipelines.evaluation.slices import SLICE_CAPACITY
 from xdeepfm.pipelines.features.hashing import mix
-from xdeepfm.pipelines.io.readers.records import Array
-from xdeepfm.pipelines.io.storage import Json
+from xdeepfm.pipelines.storage import Json
 
 PAIRED = ("auc", "logloss", "calibration")
 SPILL_FILES = 128
@@ -31,11 +30,11 @@ class _Subset:
         self.draws = 0
         self.metrics: list[Json] = []
 
-    def add(self, rows: Array) -> None:
+    def add(self, rows: np.ndarray) -> None:
         for scores, logits in zip(self.scores, rows["logits"].T, strict=True):
             scores.add(logits, rows["label"], rows["weight"])
 
-    def add_errors(self, rows: Array) -> None:
+    def add_errors(self, rows: np.ndarray) -> None:
         """Once all rows have been added: some whole groups of them, again."""
         groups, place = np.unique(rows["group"], return_inverse=True)
         self.draws += len(groups)
@@ -44,7 +43,7 @@ class _Subset:
             for at, terms in enumerate(self._terms(model, rows) - first):
                 self.squares[model, at] += np.square(np.bincount(place, terms)).sum()
 
-    def _terms(self, model: int, rows: Array) -> Array:
+    def _terms(self, model: int, rows: np.ndarray) -> np.ndarray:
         """(PAIRED, rows)"""
         scores, metrics = self.scores[model], self.metrics[model]
         logits, labels = rows["logits"][:, model].astype(np.float64), rows["label"]
@@ -86,11 +85,11 @@ class Comparison:
 
     def add(
         self,
-        logits: Array,
-        labels: Array,
-        weights: Array | float = 1,
-        groups: Array | int = 0,
-        members: Sequence[Array] = (),
+        logits: np.ndarray,
+        labels: np.ndarray,
+        weights: np.ndarray | float = 1,
+        groups: np.ndarray | int = 0,
+        members: Sequence[np.ndarray] = (),
     ) -> None:
         """`logits` is (models, rows), and each of `members` is (slices, rows).
 
@@ -142,7 +141,7 @@ class Comparison:
 
 
 def _add_groups(
-    rows: Array, means: list[RankingMeans], gaps: list[RankingMeans], top_k: int
+    rows: np.ndarray, means: list[RankingMeans], gaps: list[RankingMeans], top_k: int
 ) -> None:
     if not len(rows):
         return

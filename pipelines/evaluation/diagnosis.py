@@ -10,8 +10,8 @@ import numpy as np
 
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
-from xdeepfm.pipelines.evaluation.coverage import describe_gaps, gaps_in_split
-from xdeepfm.pipelines.io.storage import Json
+from xdeepfm.pipelines.evaluation.quality.coverage import describe_gaps, gaps_in_split
+from xdeepfm.pipelines.storage import Json
 
 SPLIT_NAMES = {"valid": "validation", "test": "test"}
 NO_GAIN = 0.998  # in normalized entropy

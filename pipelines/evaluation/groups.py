@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from xdeepfm.pipelines.evaluation.metrics import Z95
-from xdeepfm.pipelines.io.readers.records import Array
 
 HELD_BYTES = 2**24
 
@@ -18,17 +17,17 @@ class GroupSpill:
 
     def __init__(self, dtype: np.dtype[np.void], files: int) -> None:
         self.dtype, self.files = dtype, files
-        self._held: list[Array] = []
+        self._held: list[np.ndarray] = []
         self._held_bytes = 0
         self._folder: tempfile.TemporaryDirectory[str] | None = None
 
-    def add(self, rows: Array) -> None:
+    def add(self, rows: np.ndarray) -> None:
         self._held.append(rows)
         self._held_bytes += rows.nbytes
         if self._held_bytes > HELD_BYTES:
             self._write()
 
-    def parts(self) -> Iterator[Array]:
+    def parts(self) -> Iterator[np.ndarray]:
         """All the rows, once, in parts that share no group."""
         if self._folder is None:
             if len(rows := self._take()):
@@ -39,7 +38,7 @@ class GroupSpill:
             for name in sorted(os.listdir(folder)):
                 yield np.fromfile(os.path.join(folder, name), self.dtype)
 
-    def _take(self) -> Array:
+    def _take(self) -> np.ndarray:
         rows = np.concatenate([np.zeros(0, self.dtype), *self._held])
         self._held, self._held_bytes = [], 0
         return rows
@@ -69,9 +68,9 @@ def margin(squares: float, draws: float) -> float | None:
 class GroupMean:
     """A weighted mean of one value for each group. Its sums can be added across machines."""
 
-    sums: Array = field(default_factory=lambda: np.zeros(7))
+    sums: np.ndarray = field(default_factory=lambda: np.zeros(7))
 
-    def add(self, values: Array, weights: Array) -> None:
+    def add(self, values: np.ndarray, weights: np.ndarray) -> None:
         """A group whose value is NaN is left out, and counted."""
         used = ~np.isnan(values)
         x, w = values[used], weights[used]

@@ -4,19 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from xdeepfm.pipelines.io.readers.records import Array
-
 CAPACITY = 2**20
 Z95 = 1.959964
 # What is summed for each distinct score. The squared weights give the AUC's variance.
 NEGATIVE, POSITIVE, NEGATIVE_SQUARED, POSITIVE_SQUARED, PREDICTED = range(5)
 
 
-def sigmoid(logits: Array) -> Array:
+def sigmoid(logits: np.ndarray) -> np.ndarray:
     return np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
 
 
-def _sortable(logits: Array) -> Array:
+def _sortable(logits: np.ndarray) -> np.ndarray:
     """Integers in the same order as the float32 values."""
     bits = (logits.astype(np.float32) + np.float32(0)).view(np.int32)
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
@@ -33,10 +31,10 @@ class Scores:
         self.capacity, self.dropped_bits = capacity, 0
         self.keys, self.sums = np.zeros(0, np.int32), np.zeros((5, 0))
         self.rows, self.loss = 0, 0.0
-        self._pending: list[tuple[Array, Array]] = []
+        self._pending: list[tuple[np.ndarray, np.ndarray]] = []
         self._merged_rows = 0
 
-    def add(self, logits: Array, labels: Array, weights: Array) -> None:
+    def add(self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
         logits, weights = logits.astype(np.float64), weights.astype(np.float64)
         self.rows += len(logits)
         self.loss += float((weights * (np.logaddexp(0, logits) - labels * logits)).sum())
@@ -105,7 +103,7 @@ class Scores:
         """Negative and positive. This and `placements` are for after `metrics`."""
         return self.sums[NEGATIVE].sum(), self.sums[POSITIVE].sum()
 
-    def placements(self, logits: Array, labels: Array) -> Array:
+    def placements(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """DeLong's, of rows that were added: the share of the other class that each is on the
         right side of."""
         bits = self.dropped_bits
@@ -113,7 +111,7 @@ class Scores:
         beaten, beating = self._placements_by_score()
         return np.where(labels, beaten[at], beating[at])
 
-    def _placements_by_score(self) -> tuple[Array, Array]:
+    def _placements_by_score(self) -> tuple[np.ndarray, np.ndarray]:
         """For a positive row, and for a negative one."""
         negatives_below, positives_below = (
             (np.cumsum(weights) - weights / 2) / weights.sum()
@@ -132,7 +130,7 @@ class Scores:
         return [[p / t, o / t] for t, p, o in zip(total, predicted, observed, strict=True) if t]
 
 
-def auc_of(predictions: Array, labels: Array) -> float:
+def auc_of(predictions: np.ndarray, labels: np.ndarray) -> float:
     """Of rows that are all in memory and weigh alike. 0.5 without both classes."""
     scores = Scores()
     scores.add(predictions, labels.astype(float), np.ones(len(labels)))
@@ -140,13 +138,13 @@ def auc_of(predictions: Array, labels: Array) -> float:
     return 0.5 if auc is None else auc
 
 
-def _starts(sorted_keys: Array) -> Array:
+def _starts(sorted_keys: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.append(len(sorted_keys) > 0, sorted_keys[1:] != sorted_keys[:-1]))
 
 
 def auc_by_group(
-    groups: Array, logits: Array, labels: Array, weights: Array
-) -> tuple[Array, Array]:
+    groups: np.ndarray, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Each group's AUC, NaN if it has one class, and its weight."""
     order = np.lexsort((logits, groups))
     groups, logits, labels, weights = (

@@ -10,28 +10,31 @@ import numpy as np
 from xdeepfm.configs.schema import RANKING_METRICS
 from xdeepfm.pipelines.evaluation.groups import GroupMean
 from xdeepfm.pipelines.evaluation.metrics import auc_by_group
-from xdeepfm.pipelines.io.readers.records import Array
-from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.lookups.timelines import is_first, places_in_runs
+from xdeepfm.pipelines.storage import Json
 
-ByGroup = dict[str, tuple[Array, Array]]  # by metric: each group's value and weight
+ByGroup = dict[str, tuple[np.ndarray, np.ndarray]]  # by metric: each group's value and weight
 
 
-def by_group(groups: Array, logits: Array, labels: Array, weights: Array, top_k: int) -> ByGroup:
+def by_group(
+    groups: np.ndarray, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, top_k: int
+) -> ByGroup:
     """A value is NaN where a group cannot give one."""
     kept = weights > 0
     found = _by_place(groups[kept], logits[kept], labels[kept], weights[kept], top_k)
     return {"gauc": auc_by_group(groups, logits, labels, weights), **found}
 
 
-def _by_place(groups: Array, logits: Array, labels: Array, weights: Array, top_k: int) -> ByGroup:
+def _by_place(
+    groups: np.ndarray, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, top_k: int
+) -> ByGroup:
     order = np.lexsort((-logits, groups))
     groups, logits, labels = groups[order], logits[order], labels[order].astype(np.int64)
     starts_group, starts_tie = is_first(groups), is_first(groups, logits)
     group, tie = np.cumsum(starts_group) - 1, np.cumsum(starts_tie) - 1
     place, ahead_in_tie = places_in_runs(starts_group), places_in_runs(starts_tie)  # from 0
 
-    def total(values: Array) -> Array:
+    def total(values: np.ndarray) -> np.ndarray:
         return np.bincount(group, values)
 
     positives = total(labels)
@@ -50,7 +53,7 @@ def _by_place(groups: Array, logits: Array, labels: Array, weights: Array, top_k
     chance = np.zeros(len(place))
     log_factorials = np.append(0, np.cumsum(np.log(np.arange(1, tied.max(initial=0) + 1))))
 
-    def log_choices(count: Array, chosen: Array) -> Array:
+    def log_choices(count: np.ndarray, chosen: np.ndarray) -> np.ndarray:
         return log_factorials[count] - log_factorials[chosen] - log_factorials[count - chosen]
 
     chance[can_be] = np.exp(

@@ -4,8 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from xdeepfm.pipelines.io.readers.records import Array
-
 
 class Errors:
     """It has the methods of `metrics.Scores`. Labels are summed as distances from `centre`, so that
@@ -14,7 +12,7 @@ class Errors:
     def __init__(self, centre: float = 0.0) -> None:
         self.centre, self.rows, self.sums = centre, 0, np.zeros(6)
 
-    def add(self, predicted: Array, labels: Array, weights: Array) -> None:
+    def add(self, predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
         errors, spread = predicted.astype(np.float64) - labels, labels - np.float64(self.centre)
         terms = [np.ones(len(labels)), errors, errors**2, np.abs(errors), spread, spread**2]
         self.rows, self.sums = self.rows + len(labels), self.sums + np.stack(terms) @ weights

@@ -12,8 +12,7 @@ from xdeepfm.pipelines.artifacts.dataset_files import vocabulary_parts
 from xdeepfm.pipelines.evaluation.metrics import Scores
 from xdeepfm.pipelines.features.bags import FIRST_ID, IDS, MISSING, UNKNOWN, bags_of
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.io.readers.records import Array
-from xdeepfm.pipelines.io.storage import Json
+from xdeepfm.pipelines.storage import Json
 
 MOST_VALUES = 20
 OTHERS = FIRST_ID + MOST_VALUES  # ids are in order of frequency
@@ -42,7 +41,7 @@ class Slicer:
         self.bounds = encoder.kinds[name].id_bounds(name, info.fitted or {})
         self.step = len(self.bounds or []) // MOST_VALUES + 1  # ranges in a slice
 
-    def members(self, table: pa.RecordBatch) -> Array:
+    def members(self, table: pa.RecordBatch) -> np.ndarray:
         """(slices, rows). A row with several values is in the slice of each."""
         bags = bags_of(table, [self.name])
         ids, lengths = bags.ids, bags.lengths[0]
@@ -81,7 +80,9 @@ class NewIds:
         ranked = sorted(rates, key=lambda name: -rates[name])[:MOST_WITH_NEW_IDS]
         return [cls(name) for name in ranked if rates[name] > 0]
 
-    def add(self, table: pa.RecordBatch, logits: Array, labels: Array, weights: Array) -> None:
+    def add(
+        self, table: pa.RecordBatch, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray
+    ) -> None:
         ids = table[f"{IDS}:{self.name}"].to_numpy()
         for scores, rows in zip(self.scores, (ids == UNKNOWN, ids >= FIRST_ID), strict=True):
             scores.add(logits[rows], labels[rows], weights[rows])
@@ -102,7 +103,9 @@ class Slices:
         self.slicer = Slicer(name, Encoder(dataset.features), dataset.fields[name])
         self.scores = [Scores(SLICE_CAPACITY) for _ in range(OTHERS + 1)]
 
-    def add(self, table: pa.RecordBatch, logits: Array, labels: Array, weights: Array) -> None:
+    def add(
+        self, table: pa.RecordBatch, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray
+    ) -> None:
         for scores, rows in zip(self.scores, self.slicer.members(table), strict=True):
             if rows.any():
                 scores.add(logits[rows], labels[rows], weights[rows])

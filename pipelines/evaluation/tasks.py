@@ -15,17 +15,16 @@ from xdeepfm.pipelines.evaluation.metrics import Scores
 from xdeepfm.pipelines.evaluation.ranking import describe_ranking
 from xdeepfm.pipelines.evaluation.regression import Errors
 from xdeepfm.pipelines.features.tasks import TaskLabels
-from xdeepfm.pipelines.io.readers.records import Array
-from xdeepfm.pipelines.io.storage import Json
+from xdeepfm.pipelines.storage import Json
 
 Key = tuple[str, bool]  # a task, and whether it is measured only where its condition happened
 
 
 class Measured(NamedTuple):
-    kept: Array  # which of the rows these are
-    scores: Array
-    labels: Array
-    weights: Array
+    kept: np.ndarray  # which of the rows these are
+    scores: np.ndarray
+    labels: np.ndarray
+    weights: np.ndarray
 
 
 class TaskMetrics:
@@ -40,7 +39,9 @@ class TaskMetrics:
     def binary_names(self) -> list[str]:
         return [name for name, task in self.labels.tasks.items() if task.is_binary]
 
-    def add(self, scores: Array, labels: Array, weights: Array) -> dict[Key, Measured]:
+    def add(
+        self, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray
+    ) -> dict[Key, Measured]:
         """Scores and labels are (B, T). Returns what it added."""
         by_task, measured = self.labels.weights(labels, self.infos), {}
         for at, (name, task) in enumerate(self.labels.tasks.items(), 1):
@@ -64,7 +65,7 @@ class TaskMetrics:
         return found
 
 
-def _conditional(scores: Array, condition_logits: Array, is_binary: bool) -> Array:
+def _conditional(scores: np.ndarray, condition_logits: np.ndarray, is_binary: bool) -> np.ndarray:
     """Divides by the probability of the condition."""
     log_condition = -np.logaddexp(0, -condition_logits.astype(np.float64))
     if not is_binary:
@@ -85,7 +86,9 @@ class TaskComparison:
             for name in self.by_model[0].binary_names()
         }
 
-    def add(self, scores: Array, labels: Array, weights: Array, groups: Array) -> None:
+    def add(
+        self, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: np.ndarray
+    ) -> None:
         """`scores` is (models, B, T)."""
         added = [
             metrics.add(own, labels, weights)

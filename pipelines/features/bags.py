@@ -7,8 +7,6 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from xdeepfm.pipelines.io.readers.records import Array
-
 MISSING, UNKNOWN, FIRST_ID = 0, 1, 2  # the first rows of every table
 IDS, WEIGHTS, VALUE = "ids", "weights", "value"  # a field's columns are named `ids:NAME` and so on
 
@@ -16,8 +14,8 @@ IDS, WEIGHTS, VALUE = "ids", "weights", "value"  # a field's columns are named `
 class Column(NamedTuple):
     """One value a row or, with `lengths`, each row's list of them, end to end."""
 
-    values: Array
-    lengths: Array | None = None
+    values: np.ndarray
+    lengths: np.ndarray | None = None
 
     def to_arrow(self) -> pa.Array:
         if self.lengths is None:
@@ -62,9 +60,9 @@ def column_of(rows: Encoded, key: str) -> Column:
 class Bag:
     """One field's ids, row after row. By default a row has one id, of weight 1."""
 
-    ids: Array
-    lengths: Array | None = None
-    weights: Array | None = None
+    ids: np.ndarray
+    lengths: np.ndarray | None = None
+    weights: np.ndarray | None = None
 
     def columns(self, name: str) -> dict[str, Column]:
         columns = {f"{IDS}:{name}": Column(self.ids.astype(np.int32, copy=False), self.lengths)}
@@ -78,16 +76,16 @@ class Bag:
 class Bags:
     """Several fields' bags: all rows of the first field, then all of the second, and so on."""
 
-    ids: Array
-    weights: Array
-    lengths: Array  # (fields, rows)
+    ids: np.ndarray
+    weights: np.ndarray
+    lengths: np.ndarray  # (fields, rows)
 
 
-def flat(column: pa.Array) -> Array:
+def flat(column: pa.Array) -> np.ndarray:
     return (column.flatten() if pa.types.is_list(column.type) else column).to_numpy()
 
 
-def take_rows(rows: pa.RecordBatch, places: Array) -> pa.RecordBatch:
+def take_rows(rows: pa.RecordBatch, places: np.ndarray) -> pa.RecordBatch:
     """As `rows.take(places)`, which is slow for lists, since it copies them one by one."""
     columns, wanted = [], pa.array(places)
     offsets = taken_offsets = items = None
@@ -102,7 +100,7 @@ def take_rows(rows: pa.RecordBatch, places: Array) -> pa.RecordBatch:
     return pa.record_batch(columns, rows.schema)
 
 
-def _items_of(offsets: Array, places: Array) -> tuple[pa.Array, pa.Array]:
+def _items_of(offsets: np.ndarray, places: np.ndarray) -> tuple[pa.Array, pa.Array]:
     """The offsets of the lists at these places once they are taken, and their items' places."""
     starts = offsets.take(places)
     lengths = offsets[1:].take(places) - starts
@@ -154,7 +152,7 @@ def joined(parts: Sequence[Bags]) -> Bags:
     )
 
 
-def dense_values(rows: Encoded, widths: Mapping[str, int]) -> Array:
+def dense_values(rows: Encoded, widths: Mapping[str, int]) -> np.ndarray:
     """(rows, the sum of the fields' widths). A missing vector is zeros."""
     values = np.zeros((len(rows), sum(widths.values())), np.float32)
     start = 0

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data
-from xdeepfm.pipelines.io.readers.conversion import bytes_as_text, without_extension
-from xdeepfm.pipelines.io.readers.records import Array, Problems
+from xdeepfm.pipelines.readers.conversion import bytes_as_text, without_extension
+from xdeepfm.pipelines.readers.records import Problems
 
 # A call to Arrow costs as much as Python's work on this many cells, and one that compiles a pattern
 # far more. So for a request's few cells, Python first checks whether there is anything to do.
@@ -22,13 +22,13 @@ _ENTRY_FORMATS, _ENTRY_COLUMN = ("libffm", "libsvm"), re.compile(r"[0-9]+|index_
 
 
 @dataclass(frozen=True)
-class Source:
+class ColumnContext:
     """Where cells come from: how to read them, and where to report those that cannot be read."""
 
     name: str
     data: Data
     problems: Problems
-    rows: Array | None = None  # the row of each cell, if cells are the entries of lists
+    rows: np.ndarray | None = None  # the row of each cell, if cells are the entries of lists
     legacy: bool = False  # see `Feature.legacy`
 
     @property
@@ -36,7 +36,7 @@ class Source:
         """Whether a cell may be libsvm's or libffm's `index:value`, which is one value."""
         return self.data.format in _ENTRY_FORMATS or bool(_ENTRY_COLUMN.fullmatch(self.name))
 
-    def reject(self, cells: Array, reason: str | Callable[[int], str]) -> None:
+    def reject(self, cells: np.ndarray, reason: str | Callable[[int], str]) -> None:
         for cell in cells.nonzero()[0].tolist():
             text = reason if isinstance(reason, str) else reason(cell)
             self.problems.add(
@@ -47,7 +47,7 @@ class Source:
 class Text:
     """Dictionary-coded text, so that work is done once for each distinct value."""
 
-    def __init__(self, values: "pa.Array | list[str]", index: Array) -> None:
+    def __init__(self, values: "pa.Array | list[str]", index: np.ndarray) -> None:
         self.given = values  # a few may be a list, which is made an array only if one is needed
         self.index = index  # into `values`, or -1 for a missing cell
 
@@ -65,7 +65,7 @@ class Text:
             self.given = pa.array(self.given, pa.string())
         return self.given
 
-    def spread(self, per_value: Array, missing: object) -> Array:
+    def spread(self, per_value: np.ndarray, missing: object) -> np.ndarray:
         if self.index is _ONLY_CELL:
             return per_value
         padded = np.empty(len(per_value) + 1, per_value.dtype)
@@ -79,14 +79,14 @@ class Text:
 @dataclass
 class Lists:
     items: pa.Array
-    lengths: Array
+    lengths: np.ndarray
     weights: pa.Array | None = None
 
     @classmethod
     def none(cls, rows: int) -> "Lists":
         return cls(pa.array([], pa.string()), np.zeros(rows, np.int64))
 
-    def rows(self) -> Array:
+    def rows(self) -> np.ndarray:
         return np.arange(len(self.lengths)).repeat(self.lengths)
 
 
@@ -98,7 +98,7 @@ def excerpt(cell: str) -> str:
     return "(several lines)" if "\n" in cell.strip() else cell[:60]
 
 
-def flags(array: pa.Array) -> Array:
+def to_mask(array: pa.Array) -> np.ndarray:
     return (array.fill_null(False) if array.null_count else array).to_numpy(zero_copy_only=False)
 
 
@@ -109,7 +109,7 @@ def may_match(values: pa.Array, pattern: str) -> bool:
     return any(value and re.search(pattern, value) for value in values.to_pylist())
 
 
-def _indices(coded: pa.DictionaryArray) -> Array:
+def _indices(coded: pa.DictionaryArray) -> np.ndarray:
     """-1 for a null. Filling takes long even when there is none."""
     return (coded.indices.fill_null(-1) if coded.null_count else coded.indices).to_numpy()
 
@@ -149,7 +149,7 @@ def to_text(column: pa.Array, name: str, missing: Sequence[str] = ()) -> Text:
     values = pc.utf8_trim_whitespace(coded.dictionary)
     absent = pc.binary_length(values).to_numpy() == 0
     if missing:
-        absent |= flags(pc.is_in(values, pa.array(missing, pa.string())))
+        absent |= to_mask(pc.is_in(values, pa.array(missing, pa.string())))
     if not absent.any() and values.equals(coded.dictionary):
         return Text(values, index)
     if values.equals(coded.dictionary):  # still distinct, so they need not be hashed again
@@ -159,7 +159,7 @@ def to_text(column: pa.Array, name: str, missing: Sequence[str] = ()) -> Text:
     return Text(recoded.dictionary, np.append(_indices(recoded), -1)[index])
 
 
-def whole_numbers(numbers: Array) -> Text:
+def whole_numbers(numbers: np.ndarray) -> Text:
     """NaN is missing."""
     if len(numbers) <= FEW:
         return Text.of([None if math.isnan(each) else str(int(each)) for each in numbers.tolist()])
@@ -200,7 +200,7 @@ def to_lists(column: pa.Array) -> Lists:
     """A list column's entries. A map, or a list of two-member structs, gives weights too."""
     if pa.types.is_union(column.type):
         text = column.field(1)
-        singles = Lists(text.drop_null(), flags(text.is_valid()).astype(np.int64))
+        singles = Lists(text.drop_null(), to_mask(text.is_valid()).astype(np.int64))
         return merge_lists(to_lists(column.field(0)), singles)
     if pa.types.is_map(column.type):
         column = column.cast(pa.list_(pa.struct([column.type.key_field, column.type.item_field])))
@@ -216,7 +216,7 @@ def to_lists(column: pa.Array) -> Lists:
     return Lists(items, lengths)
 
 
-def single(column: pa.Array, source: Source) -> tuple[pa.Array, pa.Array | None]:
+def single(column: pa.Array, source: ColumnContext) -> tuple[pa.Array, pa.Array | None]:
     """Returns one value a row and, if the column has weights, that of each value that has one."""
     if not is_list(column):
         return column, None
@@ -225,7 +225,7 @@ def single(column: pa.Array, source: Source) -> tuple[pa.Array, pa.Array | None]
     weights = None
     if lists.weights is not None:
         text, _ = text_and_lists(column)
-        is_text = np.zeros(len(column), bool) if text is None else flags(text.is_valid())
+        is_text = np.zeros(len(column), bool) if text is None else to_mask(text.is_valid())
         weights = lists.weights.take(pc.if_else(is_text, None, first))
         if not (source.holds_entries or source.legacy):
             reason = (

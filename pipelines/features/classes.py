@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from xdeepfm.configs.schema import Data, Task
-from xdeepfm.pipelines.features.cells import Source
+from xdeepfm.pipelines.features.cells import ColumnContext
 from xdeepfm.pipelines.features.labels import to_optional_labels
 from xdeepfm.pipelines.features.tasks import reading_of
 from xdeepfm.pipelines.features.values import Values
-from xdeepfm.pipelines.io.readers.records import Array, Problems, Records
+from xdeepfm.pipelines.readers.records import Problems, Records
 
 FEWEST_REJECTED = 3  # of a class, for it to be judged
 FEWEST_UNREADABLE = 20  # labels, for them to be taken for another spelling of a class
@@ -90,7 +90,7 @@ class ClassCounts:
 
 def _classes(
     records: Records, data: Data, tasks: Mapping[str, Task]
-) -> Iterator[tuple[Class, Array]]:
+) -> Iterator[tuple[Class, np.ndarray]]:
     """Yields each class with a mask of its rows. A row with no label is in none."""
     readings = {data.label: (data, True)}
     for name, task in tasks.items():
@@ -100,7 +100,7 @@ def _classes(
     for label, (reading, is_binary) in readings.items():
         if reading.label not in records.columns:
             continue
-        cells, source = records.columns[reading.label], Source(label, reading, Problems())
+        cells, source = records.columns[reading.label], ColumnContext(label, reading, Problems())
         if is_binary:
             values, _ = to_optional_labels(cells, source, "data")
         else:

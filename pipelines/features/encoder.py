@@ -13,12 +13,12 @@ from xdeepfm.configs.schema import Data, Feature, Task
 from xdeepfm.configs.tasks import label_columns
 from xdeepfm.pipelines.artifacts.dataset import settled_features
 from xdeepfm.pipelines.features.bags import UNKNOWN, Column
-from xdeepfm.pipelines.features.cells import Source
+from xdeepfm.pipelines.features.cells import ColumnContext
 from xdeepfm.pipelines.features.ids import IdFinder
 from xdeepfm.pipelines.features.kinds import KINDS
 from xdeepfm.pipelines.features.kinds.base import MAX_VALUES, Kind, Learned, Parsed
-from xdeepfm.pipelines.io.readers.objects import from_values
-from xdeepfm.pipelines.io.readers.records import Array, Records
+from xdeepfm.pipelines.readers.objects import from_values
+from xdeepfm.pipelines.readers.records import Records
 
 # Raise this with any change to what raw files become: in a reader, a parser, a kind or the split.
 # Datasets record it, and one of another version is out of date. Where a change would alter a stored
@@ -100,7 +100,7 @@ class Encoder:
         """
         parsed = {}
         for name, column in self._raw_columns(names).items():
-            source = Source(column, data, records.problems, None, name in self._legacy)
+            source = ColumnContext(column, data, records.problems, None, name in self._legacy)
             # A log's mark for a missing value, such as 0, is no such thing in a count of ours.
             usual = [] if column in data.aggregates else data.missing
             if (missing := [*usual, *self.features[name].missing]) != data.missing:
@@ -119,7 +119,7 @@ class Encoder:
             self.kinds[name].check_rows(name, parsed, records.problems)
         return parsed
 
-    def row_sizes(self, parsed: Mapping[str, Parsed], rows: int, names: Names = None) -> Array:
+    def row_sizes(self, parsed: Mapping[str, Parsed], rows: int, names: Names = None) -> np.ndarray:
         """About how many values each row will have once it is encoded."""
         sizes, single_valued = np.zeros(rows, np.int64), 0
         for name in self._chosen(names):
@@ -183,7 +183,7 @@ class Encoder:
         return {name: column for name, column in self._all_raw_columns.items() if name in parts}
 
 
-def search(keys: Array, ids: Array, wanted: Array) -> Array:
+def search(keys: np.ndarray, ids: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """A `Lookup` in sorted keys."""
     if not len(keys):
         return np.full(len(wanted), UNKNOWN)

@@ -11,8 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from xdeepfm.pipelines.features.cells import FEW, Text, flags, may_match
-from xdeepfm.pipelines.io.readers.records import Array
+from xdeepfm.pipelines.features.cells import FEW, Text, may_match, to_mask
 
 _FLOAT32 = struct.Struct("f")
 _FIFTEEN_DIGITS = 5.1e-15  # the relative error of a number that is printed with them
@@ -24,7 +23,7 @@ _LARGE = r"^-?[0-9](?:\.[0-9]+[eE]\+?|[eE]\+)[0-9]{2}$"
 SPREADSHEET_ROUNDED = re.compile(r"^-?[0-9]\.[0-9]{2,5}E\+(?:1[1-9]|[2-9][0-9])$")
 
 
-def narrowed(numbers: Array) -> Array:
+def narrowed(numbers: np.ndarray) -> np.ndarray:
     """Returns the numbers, with each widened float32 as the short decimal that it stands for."""
     (places,) = (np.abs(numbers) < _WHOLE_FROM).nonzero()
     chosen = numbers[places]
@@ -58,19 +57,19 @@ def narrowed_number(number: float) -> float:
     return float(np.format_float_scientific(np.float32(single)))
 
 
-def rounded_floats(column: pa.Array) -> Array:
+def rounded_floats(column: pa.Array) -> np.ndarray:
     """Marks the floats that are too large for their type to tell two whole numbers apart."""
     limit = 2.0 ** (np.finfo(f"float{column.type.bit_width}").nmant + 1)
     sizes = np.abs(column.cast(pa.float64()).to_numpy(zero_copy_only=False))
     return (sizes >= limit) & np.isfinite(sizes)
 
 
-def rounded_text(text: Text) -> Array:
+def rounded_text(text: Text) -> np.ndarray:
     """Marks the cells that are such floats in print, or numbers that a spreadsheet has cut."""
     rounded = np.zeros(len(text.values), bool)
     if may_match(text.values, _LARGE):
-        is_large = flags(pc.match_substring_regex(text.values, _LARGE))
+        is_large = to_mask(pc.match_substring_regex(text.values, _LARGE))
         large = text.values.filter(is_large)
-        is_cut = flags(pc.match_substring_regex(large, SPREADSHEET_ROUNDED.pattern))
+        is_cut = to_mask(pc.match_substring_regex(large, SPREADSHEET_ROUNDED.pattern))
         rounded[is_large] = is_cut | rounded_floats(large.cast(pa.float64()))
     return text.spread(rounded, False)

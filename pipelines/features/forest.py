@@ -14,8 +14,7 @@ from xdeepfm.pipelines.artifacts.dataset_files import read_trees
 from xdeepfm.pipelines.features.bags import FIRST_ID, IDS, MISSING, UNKNOWN, VALUE, bags_of
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.kinds.numeric import CLIP
-from xdeepfm.pipelines.io.readers.records import Array
-from xdeepfm.pipelines.io.storage import Json
+from xdeepfm.pipelines.storage import Json
 
 CATEGORIES = 64  # ids are in order of frequency, so these are a field's commonest values
 MEMBERS = 32  # of a multi-valued field, each a yes-or-no input
@@ -39,7 +38,7 @@ def choose_inputs(
     return inputs
 
 
-def input_matrix(rows: pa.RecordBatch, inputs: list[Json]) -> Array:
+def input_matrix(rows: pa.RecordBatch, inputs: list[Json]) -> np.ndarray:
     """(rows, inputs). A missing number lies below all others."""
     matrix = np.zeros((len(inputs), len(rows)), np.float32)
     for at, entry in enumerate(inputs):

@@ -3,8 +3,6 @@
 import numpy as np
 import pyarrow as pa
 
-from xdeepfm.pipelines.io.readers.records import Array
-
 # As arrays, which NumPy need not convert at each use.
 _GOLDEN = np.array(0x9E3779B97F4A7C15, np.uint64)
 _SHIFTS = [np.array(bits, np.uint64) for bits in (30, 27, 31)]
@@ -12,10 +10,10 @@ _FACTORS = [np.array(factor, np.uint64) for factor in (0xBF58476D1CE4E5B9, 0x94D
 _LOW_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
 # Strings as words padded with zeros, each word's place in its string, and each string's first word
 # and its length in bytes.
-Words = tuple[Array, Array, Array, Array]
+Words = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 
-def mix(values: Array) -> Array:
+def mix(values: np.ndarray) -> np.ndarray:
     """SplitMix64's output function: a bijection in which each bit depends on all the others."""
     z = values.astype(np.uint64, copy=False) + _GOLDEN
     z ^= z >> _SHIFTS[0]
@@ -26,17 +24,17 @@ def mix(values: Array) -> Array:
     return z
 
 
-def combine(first: Array, second: Array | int) -> Array:
+def combine(first: np.ndarray, second: np.ndarray | int) -> np.ndarray:
     """A hash of an ordered pair."""
     return mix(mix(first) ^ np.asarray(second).astype(np.uint64, copy=False))
 
 
-def uniform(hashes: Array) -> Array:
+def uniform(hashes: np.ndarray) -> np.ndarray:
     """Hashes as numbers in [0, 1)."""
     return (hashes >> np.uint64(11)) * 2.0**-53
 
 
-def hash_text(strings: "pa.Array | list[str]") -> Array:
+def hash_text(strings: "pa.Array | list[str]") -> np.ndarray:
     """Sums a hash of each 8-byte word and its position, then mixes in the length."""
     if not len(strings):
         return np.zeros(0, np.uint64)
@@ -78,10 +76,10 @@ def hash_name(name: str) -> int:
     return int(hash_text([name])[0])
 
 
-def vocabulary_keys(value_hashes: Array, table_hashes: Array | int) -> Array:
+def vocabulary_keys(value_hashes: np.ndarray, table_hashes: np.ndarray | int) -> np.ndarray:
     """What a vocabulary index is searched by. The table is mixed in, so one index serves all."""
     return combine(value_hashes, table_hashes).view(np.int64)
 
 
-def keys_in(table: str, values: pa.Array) -> Array:
+def keys_in(table: str, values: pa.Array) -> np.ndarray:
     return vocabulary_keys(hash_text(values), hash_name(table))

@@ -10,7 +10,6 @@ from xdeepfm.pipelines.features import hashing, spellings
 from xdeepfm.pipelines.features.bags import MISSING, UNKNOWN
 from xdeepfm.pipelines.features.cells import Text
 from xdeepfm.pipelines.features.kinds.base import Ids, Kind, Learned, hashed_ids
-from xdeepfm.pipelines.io.readers.records import Array
 
 # The hashes of each truth's spellings, and of those to try in their place.
 _TRUTHS = [
@@ -53,15 +52,20 @@ class IdFinder:
             start += size
         return found
 
-    def _look_up(self, hashes: Array, features: Array, learned: Learned) -> Array:
+    def _look_up(self, hashes: np.ndarray, features: np.ndarray, learned: Learned) -> np.ndarray:
         return learned.lookup(hashing.vocabulary_keys(hashes, self._tables[features]))
 
     def _try_other_spellings(
-        self, ids: Array, values: Any, hashes: Array, features: Array, learned: Learned
+        self,
+        ids: np.ndarray,
+        values: Any,
+        hashes: np.ndarray,
+        features: np.ndarray,
+        learned: Learned,
     ) -> None:
         """Changes the ids of values that are unknown as they stand."""
 
-        def try_hashes(places: Array, others: Array) -> None:
+        def try_hashes(places: np.ndarray, others: np.ndarray) -> None:
             if len(places):
                 found = self._look_up(others, features[places], learned)
                 ids[places] = np.where(ids[places] == UNKNOWN, found, ids[places])

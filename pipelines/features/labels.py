@@ -8,11 +8,10 @@ import pyarrow as pa
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data
-from xdeepfm.pipelines.features.cells import Source, Text, single, to_text
+from xdeepfm.pipelines.features.cells import ColumnContext, Text, single, to_text
 from xdeepfm.pipelines.features.floats import narrowed_number
 from xdeepfm.pipelines.features.values import Values
-from xdeepfm.pipelines.io.readers.records import Array
-from xdeepfm.pipelines.io.readers.text_types import NOT_AVAILABLE
+from xdeepfm.pipelines.readers.text_types import NOT_AVAILABLE
 
 _POSITIVE = ("1", "true", "yes", "t", "y")
 _NEGATIVE = ("0", "-1", "false", "no", "f", "n")
@@ -27,7 +26,7 @@ def canonical(label: str) -> str:
     return label
 
 
-def to_labels(column: pa.Array, source: Source) -> tuple[Array, Counter[str]]:
+def to_labels(column: pa.Array, source: ColumnContext) -> tuple[np.ndarray, Counter[str]]:
     """Whether each row is positive, and how often each value was taken as negative."""
     labels, negatives = to_optional_labels(column, source, "data")
     reason = "the label is missing"
@@ -37,7 +36,9 @@ def to_labels(column: pa.Array, source: Source) -> tuple[Array, Counter[str]]:
     return labels == 1, negatives
 
 
-def to_optional_labels(column: pa.Array, source: Source, key: str) -> tuple[Array, Counter[str]]:
+def to_optional_labels(
+    column: pa.Array, source: ColumnContext, key: str
+) -> tuple[np.ndarray, Counter[str]]:
     """As `to_labels`, with NaN for a missing one. `key` is the section that says how to read it.
 
     A value that the config lists as a class is that class. Any other in `data.missing` is missing,
@@ -50,7 +51,7 @@ def to_optional_labels(column: pa.Array, source: Source, key: str) -> tuple[Arra
     text = to_text(single(column, source)[0], source.name)
     values = np.array([canonical(value) for value in text.values.to_pylist()], object)
 
-    def among(spellings: list[str] | tuple[str, ...]) -> Array:
+    def among(spellings: list[str] | tuple[str, ...]) -> np.ndarray:
         known = set(map(canonical, spellings))
         return np.array([value in known for value in values], bool)
 
@@ -68,7 +69,7 @@ def to_optional_labels(column: pa.Array, source: Source, key: str) -> tuple[Arra
     return text.spread(np.where(known, positive, np.nan), np.nan), _count(text, values, negative)
 
 
-def _count(text: Text, values: Array, chosen: Array) -> Counter[str]:
+def _count(text: Text, values: np.ndarray, chosen: np.ndarray) -> Counter[str]:
     counts = np.bincount(text.index + 1, minlength=len(values) + 1)[1:]
     found: Counter[str] = Counter()
     for value, count in zip(values[chosen], counts[chosen], strict=True):
@@ -91,7 +92,7 @@ def check_binary(negatives: Counter[str], data: Data, key: str = "data") -> None
     )
 
 
-def to_weights(column: pa.Array, source: Source) -> Array:
+def to_weights(column: pa.Array, source: ColumnContext) -> np.ndarray:
     weights = Values(column, source).numbers()
     usable = (weights >= 0) & (weights <= 1e12)
     source.reject(~usable, "a weight must be a number from 0 to 1e12")

@@ -11,16 +11,15 @@ import pyarrow.compute as pc
 
 from xdeepfm.pipelines.features.cells import (
     FEW,
-    Source,
+    ColumnContext,
     excerpt,
-    flags,
     single,
     text_and_lists,
+    to_mask,
     to_text,
 )
 from xdeepfm.pipelines.features.floats import narrowed, narrowed_number
-from xdeepfm.pipelines.io.readers.records import Array
-from xdeepfm.pipelines.io.readers.text_types import NOT_AVAILABLE
+from xdeepfm.pipelines.readers.text_types import NOT_AVAILABLE
 
 LARGEST = 1e100  # squares of sums of these still fit a double
 _INFINITE = {"inf", "+inf", "-inf", "infinity", "+infinity", "-infinity"}
@@ -74,7 +73,7 @@ def parse_number(text: str, decimal: str | None) -> float:
     return value / 100 if match["unit"] == "%" else value
 
 
-def to_numbers(column: pa.Array, source: Source) -> Array:
+def to_numbers(column: pa.Array, source: ColumnContext) -> np.ndarray:
     """One float64 a cell. Of an entry, such as libsvm's `index:value`, the value."""
     cells, weights = single(column, source)
     if weights is not None:
@@ -92,7 +91,7 @@ def to_numbers(column: pa.Array, source: Source) -> Array:
     return np.where(np.isfinite(numbers), numbers.clip(-LARGEST, LARGEST), np.nan)
 
 
-def plain_numbers(cells: list[Any], source: Source) -> Array | None:
+def plain_numbers(cells: list[Any], source: ColumnContext) -> np.ndarray | None:
     """The same for Python values, if each is None or a number of an ordinary size."""
     numbers = []
     for cell in cells:
@@ -104,7 +103,7 @@ def plain_numbers(cells: list[Any], source: Source) -> Array | None:
     return _unmarked(np.array(numbers, np.float64), source)
 
 
-def _unmarked(numbers: Array, source: Source) -> Array:
+def _unmarked(numbers: np.ndarray, source: ColumnContext) -> np.ndarray:
     """Returns the numbers with NaN for each that `data.missing` lists."""
     for spelling in source.data.missing:
         with contextlib.suppress(ValueError):
@@ -113,7 +112,7 @@ def _unmarked(numbers: Array, source: Source) -> Array:
     return numbers
 
 
-def _from_text(column: pa.Array, source: Source) -> Array:
+def _from_text(column: pa.Array, source: ColumnContext) -> np.ndarray:
     text = to_text(column, source.name, source.data.missing)
     stored = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
     is_typed = pa.types.is_floating(stored) or pa.types.is_decimal(stored)
@@ -121,7 +120,9 @@ def _from_text(column: pa.Array, source: Source) -> Array:
     values = np.full(len(text.values), np.nan)
     places, others = np.arange(len(values)), text.values
     if len(values) > FEW:  # Arrow reads the plain ones faster
-        plain = flags(pc.match_substring_regex(others, r"^-?[0-9]+$" if decimal == "," else _PLAIN))
+        plain = to_mask(
+            pc.match_substring_regex(others, r"^-?[0-9]+$" if decimal == "," else _PLAIN)
+        )
         values[plain] = others.filter(plain).cast(pa.float64()).to_numpy()
         places, others = places[~plain], others.filter(~plain)
     reasons = {}

@@ -11,15 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from xdeepfm.pipelines.features.cells import (
+    ColumnContext,
     Lists,
-    Source,
     excerpt,
-    flags,
     may_match,
     merge_lists,
     to_lists,
+    to_mask,
 )
-from xdeepfm.pipelines.io.readers.records import Array
 
 Entry = tuple[str | None, str | None]  # a value, and its weight if it has one
 
@@ -42,17 +41,19 @@ def may_be_printed(cell: str) -> bool:
     return bool(re.match(_MAY_BE_PRINTED, cell))
 
 
-def printed_lists(cells: pa.Array, source: Source, separator: str) -> tuple[Lists, Array] | None:
+def printed_lists(
+    cells: pa.Array, source: ColumnContext, separator: str
+) -> tuple[Lists, np.ndarray] | None:
     """The entries of the cells that are printed lists, and which cells those are. None if none is.
 
     Other cells get no entries.
     """
     if not may_match(cells, _MAY_BE_PRINTED):
         return None
-    candidates = flags(pc.match_substring_regex(cells, _MAY_BE_PRINTED))
+    candidates = to_mask(pc.match_substring_regex(cells, _MAY_BE_PRINTED))
     if not candidates.any():
         return None
-    simple = flags(pc.match_substring_regex(cells, _ONLY_NUMBERS))
+    simple = to_mask(pc.match_substring_regex(cells, _ONLY_NUMBERS))
     inner = pc.replace_substring(
         pc.ascii_trim(pc.if_else(simple, cells, None), "[]{} \t\n"), ",", " "
     )

@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from xdeepfm.pipelines.io.readers.records import Array
-
 POINTS = 4096  # kept for one task's rows: its quantiles are right to 1 / POINTS
 
 
@@ -19,7 +17,7 @@ class Moments:
     squares: Any = 0.0  # summed squared distances from the mean
 
     @classmethod
-    def of(cls, values: Array) -> "Moments":
+    def of(cls, values: np.ndarray) -> "Moments":
         return (
             cls(len(values), float(values.mean()), float(values.var() * len(values)))
             if len(values)
@@ -40,7 +38,7 @@ class Moments:
         return np.where(deviation > 1e-12 * abs(self.mean), deviation, 1.0).tolist()
 
 
-def signed_log(values: Array) -> Array:
+def signed_log(values: np.ndarray) -> np.ndarray:
     return np.sign(values) * np.log1p(np.abs(values))
 
 
@@ -48,14 +46,14 @@ def signed_log(values: Array) -> Array:
 class Sketch:
     """Sorted values, each standing for a number of rows."""
 
-    values: Array = field(default_factory=lambda: np.zeros(0))
-    weights: Array = field(default_factory=lambda: np.zeros(0))
+    values: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    weights: np.ndarray = field(default_factory=lambda: np.zeros(0))
     plain: Moments = field(default_factory=Moments)
     logged: Moments = field(default_factory=Moments)
     by_length: dict[int, Moments] = field(default_factory=dict)  # of vectors, which have only this
 
     @classmethod
-    def of(cls, numbers: Array, points: int = POINTS) -> "Sketch":
+    def of(cls, numbers: np.ndarray, points: int = POINTS) -> "Sketch":
         present = np.sort(numbers[~np.isnan(numbers)])
         values, counts = np.unique(present, return_counts=True)
         sketch = cls(
@@ -77,7 +75,7 @@ class Sketch:
         if len(self.values) > most_points:
             self.thin(most_points // 2)
 
-    def quantiles(self, shares: Array) -> Array:
+    def quantiles(self, shares: np.ndarray) -> np.ndarray:
         """For each share, the least value with more than that share of the rows at or below it."""
         if not len(self.values):
             return np.zeros(len(shares))

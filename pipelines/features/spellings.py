@@ -15,9 +15,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from xdeepfm.pipelines.features.cells import Source, Text, as_strings, flags, may_match
+from xdeepfm.pipelines.features.cells import ColumnContext, Text, as_strings, may_match, to_mask
 from xdeepfm.pipelines.features.floats import narrowed
-from xdeepfm.pipelines.io.readers.records import Array
 
 # `NA` is not among these, since it is as often a code.
 _WORDS = dict.fromkeys(["\\N", "NULL", "null", "None", "nan", "NaN", "NaT", "<NA>"], "")
@@ -59,7 +58,7 @@ def plain(values: pa.Array, legacy: bool = False) -> pa.Array:
     return values
 
 
-def missing_ids(source: Source, exact: bool) -> list[str]:
+def missing_ids(source: ColumnContext, exact: bool) -> list[str]:
     """Returns the marks for a missing value, each also in its plain spelling."""
     marks = source.data.missing
     return marks if exact or source.legacy or not marks else _with_plain_spellings(*marks)
@@ -72,7 +71,7 @@ def _with_plain_spellings(*marks: str) -> list[str]:
 
 def _as_float32(values: pa.Array) -> pa.Array:
     """Shortens each widened float32. It returns the same array if there is none."""
-    chosen = flags(pc.match_substring_regex(values, _LONG_FRACTION))
+    chosen = to_mask(pc.match_substring_regex(values, _LONG_FRACTION))
     numbers = values.filter(chosen).cast(pa.float64()).to_numpy()
     short = narrowed(numbers)
     chosen[np.flatnonzero(chosen)] = changed = short != numbers
@@ -158,7 +157,7 @@ def in_plain_spelling(
     return Text(coded.dictionary, places[text.index])
 
 
-def two_spellings(written: Text, merged: Text, files: Array) -> tuple[str, str] | None:
+def two_spellings(written: Text, merged: Text, files: np.ndarray) -> tuple[str, str] | None:
     """Two values of one file that have the same plain spelling, if there are any.
 
     `files` numbers each cell's file, and is negative for a cell that does not count.
@@ -183,14 +182,14 @@ def has_alternatives(word: str) -> bool:
     return word in ("true", "false") or word.removeprefix("-").isdigit() or not _is_plain(word)
 
 
-def alternatives(values: pa.Array) -> Iterator[tuple[Array, pa.Array]]:
+def alternatives(values: pa.Array) -> Iterator[tuple[np.ndarray, pa.Array]]:
     """For values that an exact feature lacks: the places of some, and another spelling of each.
 
     Its vocabulary has its values as they were written.
     """
     places, spelt = np.arange(len(values)), plain(values)
     yield places, spelt
-    whole = flags(pc.match_substring_regex(spelt, r"^-?[0-9]+$"))
+    whole = to_mask(pc.match_substring_regex(spelt, r"^-?[0-9]+$"))
     yield places[whole], pc.binary_join_element_wise(spelt.filter(whole), ".0", "")
-    truths = flags(pc.is_in(spelt, pa.array(["true", "false"])))
+    truths = to_mask(pc.is_in(spelt, pa.array(["true", "false"])))
     yield places[truths], pc.ascii_capitalize(spelt.filter(truths))

@@ -10,10 +10,10 @@ import pyarrow as pa
 from xdeepfm.configs.schema import Data, Task
 from xdeepfm.configs.tasks import conditions
 from xdeepfm.pipelines.artifacts.dataset import TaskInfo
-from xdeepfm.pipelines.features.cells import Source
+from xdeepfm.pipelines.features.cells import ColumnContext
 from xdeepfm.pipelines.features.labels import check_binary, to_optional_labels
 from xdeepfm.pipelines.features.values import Values
-from xdeepfm.pipelines.io.readers.records import Array, Records
+from xdeepfm.pipelines.readers.records import Records
 
 TASK = "task"  # a shard's column is `task:NAME`
 MAX_LABEL = 1e15
@@ -34,8 +34,8 @@ class TaskLabels:
         self.columns = ["label", *(f"{TASK}:{name}" for name in tasks)]  # as a dataset names them
 
     def read(
-        self, records: Records, data: Data, main: Array
-    ) -> tuple[dict[str, Array], dict[str, TaskNotes]]:
+        self, records: Records, data: Data, main: np.ndarray
+    ) -> tuple[dict[str, np.ndarray], dict[str, TaskNotes]]:
         """The stored columns, with NaN for a missing label. `data` says how the input is spelt.
 
         Where a task's condition did not happen, neither did the task, whatever its cell says.
@@ -44,7 +44,7 @@ class TaskLabels:
         for name, task in self.tasks.items():
             reading = reading_of(name, task, data)
             cells, notes[name] = records.columns[reading.label], TaskNotes()
-            source = Source(reading.label, reading, records.problems)
+            source = ColumnContext(reading.label, reading, records.problems)
             if task.is_binary:
                 own, notes[name].negatives = to_optional_labels(cells, source, f"tasks.{name}")
             else:
@@ -61,16 +61,16 @@ class TaskLabels:
     def check_binary(self, name: str, negatives: Counter[str]) -> None:
         check_binary(negatives, reading_of(name, self.tasks[name], self.data), f"tasks.{name}")
 
-    def matrix(self, rows: Mapping[str, Array] | pa.RecordBatch) -> Array:
+    def matrix(self, rows: Mapping[str, np.ndarray] | pa.RecordBatch) -> np.ndarray:
         """(B, T) labels, the main task's first."""
         return np.stack([np.asarray(rows[name], np.float32) for name in self.columns], 1)
 
-    def reached(self, name: str, labels: Array) -> Array:
+    def reached(self, name: str, labels: np.ndarray) -> np.ndarray:
         """The rows in which a task's condition happened, or all if it has none."""
         given = self.conditions[name]
         return np.ones(len(labels), bool) if given is None else labels[:, given] == 1
 
-    def weights(self, labels: Array, infos: Mapping[str, TaskInfo]) -> Array:
+    def weights(self, labels: np.ndarray, infos: Mapping[str, TaskInfo]) -> np.ndarray:
         """(B, T), by which each row's own weight is multiplied. A missing label has none.
 
         A conditional task can lack its label only where its condition happened. The other rows
@@ -83,7 +83,7 @@ class TaskLabels:
                 weights[:, place] *= weights[:, given] * thinned
         return weights
 
-    def unsampled(self, labels: Array) -> Array:
+    def unsampled(self, labels: np.ndarray) -> np.ndarray:
         """(B,): how many rows of the log each training row stands for."""
         return np.where(labels[:, 0] == 0, np.float32(1 / self.data.keep_negatives), np.float32(1))
 

@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from xdeepfm.pipelines.features.cells import Source, excerpt, flags, single, to_text
+from xdeepfm.pipelines.features.cells import ColumnContext, excerpt, single, to_mask, to_text
 from xdeepfm.pipelines.features.floats import SPREADSHEET_ROUNDED
 from xdeepfm.pipelines.features.numbers import parse_number, to_numbers
-from xdeepfm.pipelines.io.readers.records import Array, Problems
-from xdeepfm.pipelines.io.readers.text_types import NOT_AVAILABLE
+from xdeepfm.pipelines.readers.records import Problems
+from xdeepfm.pipelines.readers.text_types import NOT_AVAILABLE
 
 _MONTHS = [
     "january",
@@ -193,8 +193,8 @@ def _written_out(text: str) -> float:
 
 
 def to_times(
-    column: pa.Array, source: Source, layout: str | None, guess_unit: bool = False
-) -> Array:
+    column: pa.Array, source: ColumnContext, layout: str | None, guess_unit: bool = False
+) -> np.ndarray:
     """Returns NaN for a missing time.
 
     `guess_unit` takes a Unix time whose digits leave its unit open for an early one, where it
@@ -216,13 +216,15 @@ def _is_typed(column: pa.Array) -> bool:
     return bool(pa.types.is_timestamp(column.type) or pa.types.is_date(column.type))
 
 
-def _from_text(column: pa.Array, source: Source, layout: str | None, unclear: str | None) -> Array:
+def _from_text(
+    column: pa.Array, source: ColumnContext, layout: str | None, unclear: str | None
+) -> np.ndarray:
     data = source.data
     text = to_text(column, source.name, data.missing)
     values = np.full(len(text.values), np.nan)
     if layout in _UNIX_LAYOUTS:  # the common spellings, without Python
         values = _common_unix(text.values, layout)
-        iso = flags(pc.match_substring_regex(text.values, _ISO))
+        iso = to_mask(pc.match_substring_regex(text.values, _ISO))
         with contextlib.suppress(pa.ArrowInvalid):  # those not in the calendar are found below
             values[iso] = _from_timestamps(text.values.filter(iso))
     reasons = {}
@@ -242,10 +244,10 @@ def _from_text(column: pa.Array, source: Source, layout: str | None, unclear: st
     return text.spread(values, np.nan)
 
 
-def _common_unix(values: pa.Array, layout: str | None) -> Array:
+def _common_unix(values: pa.Array, layout: str | None) -> np.ndarray:
     """Reads whole numbers of a known unit, and today's seconds and milliseconds. Others are NaN."""
     pattern = r"^-?[0-9]{1,19}$" if layout in UNITS else r"^(?:[0-9]{9,10}|[1-9][0-9]{12})$"
-    chosen = flags(pc.match_substring_regex(values, pattern))
+    chosen = to_mask(pc.match_substring_regex(values, pattern))
     numbers = np.full(len(values), np.nan)
     numbers[chosen] = values.filter(chosen).cast(pa.float64()).to_numpy()
     if layout in UNITS:
@@ -264,7 +266,9 @@ def _marked_times(marks: tuple[str, ...], layout: str | None) -> list[float]:
     return moments
 
 
-def count_units(column: pa.Array, source: Source, layout: str | None) -> Counter[tuple[int, int]]:
+def count_units(
+    column: pa.Array, source: ColumnContext, layout: str | None
+) -> Counter[tuple[int, int]]:
     """Counts Unix times by the unit that each one's own size suggests, and by its era then."""
     source = replace(source, problems=Problems())
     column, _ = single(column, source)
@@ -272,7 +276,7 @@ def count_units(column: pa.Array, source: Source, layout: str | None) -> Counter
         return Counter()
     if not pa.types.is_integer(column.type):
         text = to_text(column, source.name)
-        is_number = text.spread(flags(pc.match_substring_regex(text.values, _NUMBER)), False)
+        is_number = text.spread(to_mask(pc.match_substring_regex(text.values, _NUMBER)), False)
         column = column.filter(is_number)
     numbers = to_numbers(column, source)
     numbers = numbers[np.abs(numbers) >= 1e5]  # 0 or -1 is no sign of a unit
@@ -307,12 +311,12 @@ def column_unit(found: Counter[tuple[int, int]], layout: str | None) -> str | No
     return list(UNITS)[usual] if (strays or is_early) and mixed <= strays else None
 
 
-def _from_timestamps(column: pa.Array) -> Array:
+def _from_timestamps(column: pa.Array) -> np.ndarray:
     micros = column.cast(pa.timestamp("us", getattr(column.type, "tz", None)), safe=False)
     return micros.cast(pa.int64()).to_numpy(zero_copy_only=False) / 1e6
 
 
-def time_part(seconds: Array, part: str) -> Array:
+def time_part(seconds: np.ndarray, part: str) -> np.ndarray:
     """Monday is weekday 0."""
     moments = np.floor(np.nan_to_num(seconds)).astype(np.int64)
     hour, weekday = moments // 3600 % 24, (moments // 86400 + 3) % 7

@@ -9,10 +9,10 @@ import pyarrow as pa
 
 from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines.features import floats, spellings
-from xdeepfm.pipelines.features.cells import Source, Text, single, to_text
+from xdeepfm.pipelines.features.cells import ColumnContext, Text, single, to_text
 from xdeepfm.pipelines.features.numbers import to_numbers
 from xdeepfm.pipelines.features.times import to_times
-from xdeepfm.pipelines.io.readers.records import Array, Records
+from xdeepfm.pipelines.readers.records import Records
 
 _LOST_DIGITS = (
     "is an id that was rounded to a float, and has lost digits. Keep ids as text or as integers, "
@@ -23,12 +23,12 @@ _LOST_DIGITS = (
 class Values:
     """A column with one value a row. A cell that cannot be read rejects its row in `source`."""
 
-    def __init__(self, cells: pa.Array, source: Source) -> None:
+    def __init__(self, cells: pa.Array, source: ColumnContext) -> None:
         self.cells, self.source = cells, source
 
     @classmethod
     def of(cls, records: Records, name: str, data: Data) -> "Values":
-        return cls(records.columns[name], Source(name, data, records.problems))
+        return cls(records.columns[name], ColumnContext(name, data, records.problems))
 
     def ids(self, exact: bool = False) -> Text:
         """Returns each id in its plain spelling or, if `exact`, as it is written."""
@@ -44,11 +44,11 @@ class Values:
         self._reject_rounded(cells, written, ids, has_odd_spellings=exact or ids is not written)
         return written, ids
 
-    def numbers(self) -> Array:
+    def numbers(self) -> np.ndarray:
         """Returns float64 values, with NaN for a missing one."""
         return to_numbers(self.cells, self.source)
 
-    def times(self, layout: str | None, guess_unit: bool = False) -> Array:
+    def times(self, layout: str | None, guess_unit: bool = False) -> np.ndarray:
         """Returns seconds since 1970, with NaN for a missing time. See `to_times`."""
         return to_times(self.cells, self.source, layout, guess_unit)
 

@@ -7,18 +7,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from xdeepfm.pipelines.features.cells import (
+    ColumnContext,
     Lists,
-    Source,
     as_strings,
-    flags,
     merge_lists,
     text_and_lists,
     to_lists,
+    to_mask,
 )
 from xdeepfm.pipelines.features.numbers import to_numbers
 from xdeepfm.pipelines.features.printed import printed_lists
-from xdeepfm.pipelines.io.readers.records import Array
-from xdeepfm.pipelines.io.readers.structs import is_spark_vector
+from xdeepfm.pipelines.readers.structs import is_spark_vector
 
 _SPARK_SPARSE = (
     r"^\s*\((?P<size>\d{1,9}),\s*\[(?P<places>[\d,\s]*)\],\s*(?P<values>\[[^\]]*\])\)\s*$"
@@ -29,12 +28,12 @@ _SPARK_SPARSE = (
 class Vectors:
     """Only the entries that are given, so that a sparse or a missing vector takes no room."""
 
-    lengths: Array  # by row, and 0 for a missing vector
-    rows: Array
-    places: Array
-    values: Array
+    lengths: np.ndarray  # by row, and 0 for a missing vector
+    rows: np.ndarray
+    places: np.ndarray
+    values: np.ndarray
 
-    def of_rows(self, kept: Array) -> "Vectors":
+    def of_rows(self, kept: np.ndarray) -> "Vectors":
         """The other rows become missing."""
         if kept.all():
             return self
@@ -43,7 +42,7 @@ class Vectors:
         return Vectors(lengths, self.rows[entries], self.places[entries], self.values[entries])
 
 
-def to_vectors(cells: pa.Array, source: Source, separator: str) -> Vectors:
+def to_vectors(cells: pa.Array, source: ColumnContext, separator: str) -> Vectors:
     """A vector with no number in it is missing. One that lacks some rejects its row."""
     sizes, places = np.zeros(len(cells), np.int64), None  # of sparse vectors
     if is_spark_vector(cells.type):
@@ -79,7 +78,7 @@ def to_vectors(cells: pa.Array, source: Source, separator: str) -> Vectors:
     return vectors.of_rows((lacking == 0) & ~unfit)
 
 
-def _without_sparse_form(text: pa.Array) -> tuple[pa.Array, Array, Lists | None]:
+def _without_sparse_form(text: pa.Array) -> tuple[pa.Array, np.ndarray, Lists | None]:
     """Spark prints a sparse vector as `(8,[0,3],[1.0,2.0])`. This leaves only its values."""
     if not pc.starts_with(text, "(").true_count:
         return text, np.zeros(len(text), np.int64), None
@@ -89,9 +88,9 @@ def _without_sparse_form(text: pa.Array) -> tuple[pa.Array, Array, Lists | None]
     return pc.coalesce(values, text), size.cast(pa.int64()).fill_null(0).to_numpy(), indices
 
 
-def _split(text: pa.Array, source: Source, separator: str) -> Lists:
+def _split(text: pa.Array, source: ColumnContext, separator: str) -> Lists:
     text = pc.utf8_trim_whitespace(text)
-    absent = flags(pc.is_in(text, pa.array(["", *source.data.missing], pa.string())))
+    absent = to_mask(pc.is_in(text, pa.array(["", *source.data.missing], pa.string())))
     found = printed_lists(pc.if_else(absent, None, text), source, separator)
     printed, is_printed = found or (Lists.none(len(text)), absent)
     text = pc.if_else(absent | is_printed, None, text)
@@ -104,7 +103,7 @@ def _split(text: pa.Array, source: Source, separator: str) -> Lists:
     return merge_lists(printed, to_lists(words))
 
 
-def _numbers(items: pa.Array, source: Source) -> Array:
+def _numbers(items: pa.Array, source: ColumnContext) -> np.ndarray:
     """In float32, so that a number is the same whether it comes as one, as a double or as text."""
     if pa.types.is_nested(items.type):
         source.reject(np.ones(len(items), bool), "a vector that is nested too deeply")

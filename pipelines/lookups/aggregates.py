@@ -14,10 +14,9 @@ import pyarrow.compute as pc
 
 from xdeepfm.configs.durations import SECOND, duration
 from xdeepfm.configs.schema import Aggregate, Data
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.lookups import Entry
 from xdeepfm.pipelines.features.labels import canonical
-from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.lookups import timelines
 from xdeepfm.pipelines.lookups.base import Lookup
 from xdeepfm.pipelines.lookups.cells import NO_KEY, NO_TIME, Cells
@@ -64,18 +63,18 @@ class Aggregation(Lookup):
     def time_of_request(self, entry: Entry, now: int) -> int:
         return min(max(now, entry.until), entry.until + self.refresh - 1)
 
-    def moments(self, times: Array, entry: Entry) -> Array:
+    def moments(self, times: np.ndarray, entry: Entry) -> np.ndarray:
         """Past the lookups' time a window would only empty, so it stays where it was."""
         return np.minimum(times // self.refresh * self.refresh, entry.until)
 
-    def counts(self, cells: Cells) -> Array:
+    def counts(self, cells: Cells) -> np.ndarray:
         """Which rows are events. This parses every cell that `events` needs."""
         chosen = (cells.keys(self.keys, self.ids) != NO_KEY) & (cells.times() != NO_TIME)
         return (
             chosen & (cells.outcomes(self.aggregate.where) > 0) if self.aggregate.where else chosen
         )
 
-    def events(self, cells: Cells, rows: Array) -> pa.RecordBatch:
+    def events(self, cells: Cells, rows: np.ndarray) -> pa.RecordBatch:
         """Of these rows, which all count. They are not yet merged."""
         raise NotImplementedError
 
@@ -94,7 +93,7 @@ class Aggregation(Lookup):
     def events_in(self, timeline: pa.RecordBatch) -> pa.RecordBatch:
         return timeline.select(self.schema.names)
 
-    def _starts_anew(self, keys: Array, first: Array, last: Array) -> Array:
+    def _starts_anew(self, keys: np.ndarray, first: np.ndarray, last: np.ndarray) -> np.ndarray:
         """Whether each merged event is its key's first, or the first after it was forgotten."""
         anew = timelines.is_first(keys)
         anew[1:] |= first[1:] - last[:-1] > self.horizon
@@ -114,13 +113,13 @@ class Count(Aggregation):
         self.span = self.window or 0
         self.step = math.gcd(self.refresh, self.span)
 
-    def events(self, cells: Cells, rows: Array) -> pa.RecordBatch:
+    def events(self, cells: Cells, rows: np.ndarray) -> pa.RecordBatch:
         steps = (cells.times()[rows] + self.delay) // self.step * self.step
         return pa.record_batch(
             [cells.keys(self.keys, self.ids)[rows], steps, *self._amounts(cells, rows)], self.schema
         )
 
-    def _amounts(self, cells: Cells, rows: Array) -> list[Array]:
+    def _amounts(self, cells: Cells, rows: np.ndarray) -> list[np.ndarray]:
         return [np.ones(len(rows), np.int64)]
 
     def merged(self, events: pa.RecordBatch) -> pa.RecordBatch:
@@ -141,7 +140,9 @@ class Count(Aggregation):
         amounts = [np.diff(timeline[name].to_numpy(), prepend=0) for name in self.totals]
         return pa.record_batch([timeline["key"], timeline["time"], *amounts], self.schema)
 
-    def answer(self, timeline: pa.RecordBatch, keys: Array, moments: Array) -> pa.RecordBatch:
+    def answer(
+        self, timeline: pa.RecordBatch, keys: np.ndarray, moments: np.ndarray
+    ) -> pa.RecordBatch:
         starts, ends = timelines.rows_of(timeline, keys)
         ends = timelines.first_from(timeline, starts, ends, moments)
         starts = timelines.first_from(timeline, starts, ends, moments - self.span)
@@ -153,12 +154,16 @@ class Count(Aggregation):
         return pa.record_batch(in_window, self.totals)
 
     def columns(
-        self, answers: pa.RecordBatch, has_key: Array, times: Array, priors: Mapping[str, float]
+        self,
+        answers: pa.RecordBatch,
+        has_key: np.ndarray,
+        times: np.ndarray,
+        priors: Mapping[str, float],
     ) -> dict[str, pa.Array]:
         values = self._values(answers, priors).astype(np.float64)
         return {self.name: pa.array(values, mask=~has_key | np.isnan(values))}
 
-    def _values(self, answers: pa.RecordBatch, priors: Mapping[str, float]) -> Array:
+    def _values(self, answers: pa.RecordBatch, priors: Mapping[str, float]) -> np.ndarray:
         return answers["count"].to_numpy()
 
 
@@ -167,23 +172,23 @@ class Sum(Count):
     required: ClassVar[tuple[str, ...]] = ("of", "window")
     totals = ("count", "whole", "billionths")
 
-    def numbers(self, cells: Cells) -> Array:
+    def numbers(self, cells: Cells) -> np.ndarray:
         return cells.numbers(str(self.of))
 
-    def counts(self, cells: Cells) -> Array:
+    def counts(self, cells: Cells) -> np.ndarray:
         return super().counts(cells) & ~np.isnan(self.numbers(cells))
 
-    def _amounts(self, cells: Cells, rows: Array) -> list[Array]:
+    def _amounts(self, cells: Cells, rows: np.ndarray) -> list[np.ndarray]:
         fractions, wholes = np.modf(self.numbers(cells)[rows])
         parts = wholes.astype(np.int64), np.round(fractions * BILLION).astype(np.int64)
         return [np.ones(len(rows), np.int64), *parts]
 
-    def _values(self, answers: pa.RecordBatch, priors: Mapping[str, float]) -> Array:
+    def _values(self, answers: pa.RecordBatch, priors: Mapping[str, float]) -> np.ndarray:
         return answers["whole"].to_numpy() + answers["billionths"].to_numpy() / BILLION
 
 
 class Mean(Sum):
-    def _values(self, answers: pa.RecordBatch, priors: Mapping[str, float]) -> Array:
+    def _values(self, answers: pa.RecordBatch, priors: Mapping[str, float]) -> np.ndarray:
         counts = answers["count"].to_numpy()
         return super()._values(answers, priors) / np.where(counts > 0, counts, np.nan)
 
@@ -192,10 +197,10 @@ class Rate(Sum):
     options = Sum.options | {"smoothing"}
     required = ("window",)
 
-    def numbers(self, cells: Cells) -> Array:
+    def numbers(self, cells: Cells) -> np.ndarray:
         return cells.outcomes(str(self.of))
 
-    def _values(self, answers: pa.RecordBatch, priors: Mapping[str, float]) -> Array:
+    def _values(self, answers: pa.RecordBatch, priors: Mapping[str, float]) -> np.ndarray:
         smoothing, sums = self.aggregate.smoothing, super()._values(answers, priors)
         return (sums + smoothing * priors[self.name]) / (answers["count"].to_numpy() + smoothing)
 
@@ -206,7 +211,7 @@ class Age(Aggregation):
     options = frozenset({"horizon"})
     schema = pa.schema(dict.fromkeys(["key", "time", "first", "last"], pa.int64()))
 
-    def events(self, cells: Cells, rows: Array) -> pa.RecordBatch:
+    def events(self, cells: Cells, rows: np.ndarray) -> pa.RecordBatch:
         known = cells.times()[rows] + self.delay
         steps = known // self.refresh * self.refresh
         return pa.record_batch(
@@ -230,7 +235,9 @@ class Age(Aggregation):
         is_newest_before = np.roll(timelines.is_first(keys, times < since), -1)
         return events.filter((times >= since) | (is_newest_before & (last >= since - self.horizon)))
 
-    def answer(self, timeline: pa.RecordBatch, keys: Array, moments: Array) -> pa.RecordBatch:
+    def answer(
+        self, timeline: pa.RecordBatch, keys: np.ndarray, moments: np.ndarray
+    ) -> pa.RecordBatch:
         starts, ends = timelines.rows_of(timeline, keys)
         ends = timelines.first_from(timeline, starts, ends, moments)
         is_recent = timelines.value_before(timeline, "last", ends) >= moments - self.horizon
@@ -238,7 +245,11 @@ class Age(Aggregation):
         return pa.record_batch({"first": np.where((ends > starts) & is_recent, first, NO_TIME)})
 
     def columns(
-        self, answers: pa.RecordBatch, has_key: Array, times: Array, priors: Mapping[str, float]
+        self,
+        answers: pa.RecordBatch,
+        has_key: np.ndarray,
+        times: np.ndarray,
+        priors: Mapping[str, float],
     ) -> dict[str, pa.Array]:
         first = answers["first"].to_numpy()
         return {self.name: pa.array((times - first) / SECOND, mask=first == NO_TIME)}
@@ -254,10 +265,10 @@ class Last(Aggregation):
     def id_columns(self) -> list[str]:
         return [*self.keys, str(self.of)]
 
-    def counts(self, cells: Cells) -> Array:
+    def counts(self, cells: Cells) -> np.ndarray:
         return super().counts(cells) & (cells.keys([str(self.of)], self.ids) != NO_KEY)
 
-    def events(self, cells: Cells, rows: Array) -> pa.RecordBatch:
+    def events(self, cells: Cells, rows: np.ndarray) -> pa.RecordBatch:
         ids = cells.ids(str(self.of), self.ids)
         known, values = cells.times()[rows] + self.delay, ids.values.take(ids.index[rows])
         return pa.record_batch([cells.keys(self.keys, self.ids)[rows], known, values], self.schema)
@@ -284,7 +295,9 @@ class Last(Aggregation):
         depths = timelines.places_in_runs(self._starts_anew(keys, times, times)) + 1
         return events.append_column("depth", pa.array(depths))
 
-    def answer(self, timeline: pa.RecordBatch, keys: Array, moments: Array) -> pa.RecordBatch:
+    def answer(
+        self, timeline: pa.RecordBatch, keys: np.ndarray, moments: np.ndarray
+    ) -> pa.RecordBatch:
         starts, ends = timelines.rows_of(timeline, keys)
         ends = timelines.first_from(timeline, starts, ends, moments)
         if self.window is not None:
@@ -300,11 +313,15 @@ class Last(Aggregation):
         )
 
     def columns(
-        self, answers: pa.RecordBatch, has_key: Array, times: Array, priors: Mapping[str, float]
+        self,
+        answers: pa.RecordBatch,
+        has_key: np.ndarray,
+        times: np.ndarray,
+        priors: Mapping[str, float],
     ) -> dict[str, pa.Array]:
         return {self.name: answers["values"]}
 
 
-def _later_in_run(*columns: Array) -> Array:
+def _later_in_run(*columns: np.ndarray) -> np.ndarray:
     """How many of the following rows have the same values."""
     return timelines.places_in_runs(timelines.is_first(*(each[::-1] for each in columns)))[::-1]

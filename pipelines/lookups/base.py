@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from xdeepfm.pipelines.artifacts.lookups import Entry, IdRule
-from xdeepfm.pipelines.io.readers.records import Array, Problems
 from xdeepfm.pipelines.lookups.cells import NO_KEY, shown
 from xdeepfm.pipelines.lookups.timelines import part_of
+from xdeepfm.pipelines.readers.records import Problems
 
 
 class Lookup:
@@ -35,15 +35,19 @@ class Lookup:
         """For a row that has no time of its own."""
         return now
 
-    def moments(self, times: Array, entry: Entry) -> Array:
+    def moments(self, times: np.ndarray, entry: Entry) -> np.ndarray:
         """For rows at these times: each sees what the timeline has before its moment."""
         raise NotImplementedError
 
-    def answer(self, timeline: pa.RecordBatch, keys: Array, moments: Array) -> pa.RecordBatch:
+    def answer(
+        self, timeline: pa.RecordBatch, keys: np.ndarray, moments: np.ndarray
+    ) -> pa.RecordBatch:
         """One row for each key and moment."""
         raise NotImplementedError
 
-    def answers(self, parts: list[pa.RecordBatch], keys: Array, moments: Array) -> pa.RecordBatch:
+    def answers(
+        self, parts: list[pa.RecordBatch], keys: np.ndarray, moments: np.ndarray
+    ) -> pa.RecordBatch:
         """As `answer`, from all the parts of a timeline."""
         if len(parts) == 1 or not len(keys):
             return self.answer(parts[0], keys, moments)
@@ -54,13 +58,17 @@ class Lookup:
         return pa.concat_batches(found).take(np.argsort(order))
 
     def columns(
-        self, answers: pa.RecordBatch, has_key: Array, times: Array, priors: Mapping[str, float]
+        self,
+        answers: pa.RecordBatch,
+        has_key: np.ndarray,
+        times: np.ndarray,
+        priors: Mapping[str, float],
     ) -> dict[str, pa.Array]:
         """The outputs, for rows with these answers and times."""
         raise NotImplementedError
 
     def reject_forgotten(
-        self, keys: Array, moments: Array, entry: Entry, problems: Problems
+        self, keys: np.ndarray, moments: np.ndarray, entry: Entry, problems: Problems
     ) -> None:
         """A row from before what is kept must not be given newer values."""
         if entry.since is not None:

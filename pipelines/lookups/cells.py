@@ -14,10 +14,10 @@ from xdeepfm.configs.durations import SECOND
 from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines.artifacts.lookups import IdRule
 from xdeepfm.pipelines.features import hashing
-from xdeepfm.pipelines.features.cells import Source, Text
+from xdeepfm.pipelines.features.cells import ColumnContext, Text
 from xdeepfm.pipelines.features.labels import to_labels
 from xdeepfm.pipelines.features.values import Values
-from xdeepfm.pipelines.io.readers.records import Array, Records
+from xdeepfm.pipelines.readers.records import Records
 
 NO_KEY = 0
 NO_TIME = -(2**62)
@@ -39,10 +39,10 @@ class Cells:
     def __len__(self) -> int:
         return len(self.records)
 
-    def times(self) -> Array:
+    def times(self) -> np.ndarray:
         """In microseconds, or `NO_TIME`."""
 
-        def parse() -> Array:
+        def parse() -> np.ndarray:
             name = str(self.data.time)
             if name not in self.records.columns:
                 return np.full(len(self), NO_TIME)
@@ -63,10 +63,10 @@ class Cells:
 
         return self._once(("ids", name, name in rule.exact, rule.legacy), parse)
 
-    def keys(self, names: Sequence[str], rule: IdRule = PLAIN_IDS) -> Array:
+    def keys(self, names: Sequence[str], rule: IdRule = PLAIN_IDS) -> np.ndarray:
         """A hash of the columns' ids, or `NO_KEY` if any of them is missing."""
 
-        def parse() -> Array:
+        def parse() -> np.ndarray:
             keys, whole = np.zeros(len(self), np.uint64), np.ones(len(self), bool)
             for text in (self.ids(name, rule) for name in names):
                 keys = hashing.combine(keys, text.spread(hashing.hash_text(text.values), 0))
@@ -80,22 +80,22 @@ class Cells:
             known_as = (*known_as, rule.legacy)
         return self._once(known_as, parse)
 
-    def outcomes(self, name: str) -> Array:
+    def outcomes(self, name: str) -> np.ndarray:
         """As `numbers`, but the label is 1 or 0 even if it has a threshold."""
         if name != self.data.label:
             return self.numbers(name)
 
-        def parse() -> Array:
+        def parse() -> np.ndarray:
             return to_labels(self.records.columns[name], self._source(name))[0].astype(float)
 
         return self._once("labels", parse)
 
-    def numbers(self, name: str) -> Array:
+    def numbers(self, name: str) -> np.ndarray:
         """NaN is missing."""
         if name == self.data.label and self.data.threshold is None:
             return self.outcomes(name)
 
-        def parse() -> Array:
+        def parse() -> np.ndarray:
             column, source = self.records.columns[name], self._source(name)
             if pa.types.is_string(column.type):
                 coded = column.dictionary_encode()
@@ -112,7 +112,7 @@ class Cells:
 
         return self._once(("numbers", name), parse)
 
-    def digests(self, rows: Array) -> list[str]:
+    def digests(self, rows: np.ndarray) -> list[str]:
         """A hash of each of these rows' cells that have been parsed, but for the time."""
         hashes = np.zeros(len(rows), np.uint64)
         for name in sorted(self._parsed.keys() - {"times"}, key=str):
@@ -126,8 +126,8 @@ class Cells:
             self._parsed[name] = parse()
         return self._parsed[name]
 
-    def _source(self, name: str) -> Source:
-        return Source(name, self.data, self.records.problems)
+    def _source(self, name: str) -> ColumnContext:
+        return ColumnContext(name, self.data, self.records.problems)
 
 
 def with_own_columns(records: Records) -> Records:

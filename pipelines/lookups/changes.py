@@ -9,13 +9,13 @@ import pyarrow as pa
 from xdeepfm.configs.schema import Data
 from xdeepfm.configs.schema.retrain import Checks
 from xdeepfm.pipelines.artifacts.lookups import IdRule
-from xdeepfm.pipelines.features.cells import Source, is_list, to_lists
+from xdeepfm.pipelines.features.cells import ColumnContext, is_list, to_lists
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.numbers import to_numbers
-from xdeepfm.pipelines.io.readers.records import Array, Problems, Records
 from xdeepfm.pipelines.lookups.cells import LATEST, NO_KEY, Cells
 from xdeepfm.pipelines.lookups.joins import SideTable, stored_name
 from xdeepfm.pipelines.lookups.snapshots import present_keys
+from xdeepfm.pipelines.readers.records import Problems, Records
 
 SAMPLED_KEYS = 4096
 FEWEST_VALUES = 10  # from which a column's usual values are judged
@@ -34,10 +34,10 @@ class TableState:
             self.sampled_keys = np.append(self.sampled_keys, keys[:lacking])
         self.match_rate: float | None = None  # of a log's rows, if it has been given any
 
-    def answers(self, keys: Array) -> pa.RecordBatch:
+    def answers(self, keys: np.ndarray) -> pa.RecordBatch:
         return self.table.answers(self._timelines, keys, np.full(len(keys), LATEST))
 
-    def share_found(self, keys: Array) -> float:
+    def share_found(self, keys: np.ndarray) -> float:
         return float(self.answers(keys)["matched"].true_count / max(1, len(keys)))
 
     def join(self, records: Records, data: Data, ids: IdRule) -> None:
@@ -122,7 +122,7 @@ class Change:
                     )
 
 
-def _ids(values: pa.Array, name: str, data: Data) -> Array:
+def _ids(values: pa.Array, name: str, data: Data) -> np.ndarray:
     """Returns a hash of each value that is not missing."""
     keys = Cells(Records({name: values}, np.arange(len(values)), 0), data).keys([name])
     return keys[keys != NO_KEY]
@@ -135,6 +135,6 @@ def _empty_share(values: pa.Array, name: str, data: Data) -> float:
 
 def _typical_size(values: pa.Array, name: str, data: Data) -> float:
     """Returns the geometric mean of the numbers other than 0, or NaN if there are too few."""
-    sizes = np.abs(to_numbers(values, Source(name, data, Problems())))
+    sizes = np.abs(to_numbers(values, ColumnContext(name, data, Problems())))
     sizes = sizes[sizes > 0]
     return float(np.exp(np.log(sizes).mean())) if len(sizes) >= FEWEST_VALUES else np.nan

@@ -9,9 +9,9 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import MAX_LOOKUPS, Aggregate, Data, Join
 from xdeepfm.configs.tasks import label_columns
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.io.readers import FORMATS, format_names
 from xdeepfm.pipelines.lookups.joins import reading_of
 from xdeepfm.pipelines.lookups.plan import AGGREGATES, role_columns
+from xdeepfm.pipelines.readers import FORMATS, format_names
 
 
 def check_reading(data: Data, key: str) -> None:

@@ -7,10 +7,9 @@ import pyarrow as pa
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data, Join
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.lookups import Entry, IdRule
-from xdeepfm.pipelines.features.cells import flags
-from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.readers.records import Array
+from xdeepfm.pipelines.features.cells import to_mask
 from xdeepfm.pipelines.lookups import timelines
 from xdeepfm.pipelines.lookups.base import Lookup
 from xdeepfm.pipelines.lookups.cells import LATEST, NO_TIME, shown
@@ -85,7 +84,7 @@ class SideTable(Lookup):
     def time_of_request(self, entry: Entry, now: int) -> int:
         return now if self.needs_time else LATEST
 
-    def moments(self, times: Array, entry: Entry) -> Array:
+    def moments(self, times: np.ndarray, entry: Entry) -> np.ndarray:
         """Rows of one snapshot share a moment, so a key is asked for once in each."""
         if self.needs_time:
             return times + 1
@@ -93,17 +92,23 @@ class SideTable(Lookup):
         times = np.where(times == NO_TIME, LATEST, times)
         return starts[np.searchsorted(starts[1:], times, "right")] + 1
 
-    def answer(self, timeline: pa.RecordBatch, keys: Array, moments: Array) -> pa.RecordBatch:
+    def answer(
+        self, timeline: pa.RecordBatch, keys: np.ndarray, moments: np.ndarray
+    ) -> pa.RecordBatch:
         starts, ends = timelines.rows_of(timeline, keys)
         places = timelines.first_from(timeline, starts, ends, moments)
         newest = pa.array(places - 1, mask=places == starts)
         values = {name: timeline[name].take(newest) for name in map(stored_name, self.outputs)}
         matched = places > starts
         if PRESENT in timeline.schema.names:
-            matched = flags(timeline[PRESENT].take(newest))
+            matched = to_mask(timeline[PRESENT].take(newest))
         return pa.record_batch({"matched": matched, **values})
 
     def columns(
-        self, answers: pa.RecordBatch, has_key: Array, times: Array, priors: Mapping[str, float]
+        self,
+        answers: pa.RecordBatch,
+        has_key: np.ndarray,
+        times: np.ndarray,
+        priors: Mapping[str, float],
     ) -> dict[str, pa.Array]:
         return {name: answers[stored_name(name)] for name in self.outputs}

@@ -45,7 +45,7 @@ class LookupPlan:
         self.lookups: list[Lookup] = [*self.joins, *self.aggregates]
         self.outputs = frozenset(name for each in self.lookups for name in each.outputs)
 
-    def behind(self, columns: Iterable[str]) -> list[Lookup]:
+    def dependencies_of(self, columns: Iterable[str]) -> list[Lookup]:
         """Those that give these columns, and those that give their keys."""
         wanted, found = set(columns), []
         for lookup in reversed(self.lookups):

@@ -12,8 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from xdeepfm.pipelines.artifacts.lookups import Snapshot
-from xdeepfm.pipelines.features.cells import as_strings, flags, is_list, to_lists
-from xdeepfm.pipelines.io.readers.records import Array
+from xdeepfm.pipelines.features.cells import as_strings, is_list, to_lists, to_mask
 from xdeepfm.pipelines.lookups.timelines import is_first
 
 PRESENT = "present"  # a timeline from which no key has been removed has no such column
@@ -69,11 +68,11 @@ class Revision:
         return _changes(_with(merged, time=pa.array(times)).take(order))
 
 
-def present_keys(timeline: pa.RecordBatch) -> Array:
+def present_keys(timeline: pa.RecordBatch) -> np.ndarray:
     """Returns the keys that the table has in the end, in order."""
     keys = timeline["key"].to_numpy()
     is_last = np.roll(is_first(keys), -1)
-    return keys[is_last & flags(_with_present(timeline)[PRESENT])]
+    return keys[is_last & to_mask(_with_present(timeline)[PRESENT])]
 
 
 def _with_present(rows: pa.RecordBatch) -> pa.RecordBatch:
@@ -122,7 +121,7 @@ def _with_same_columns(
 
 def _changes(rows: pa.RecordBatch) -> pa.RecordBatch:
     """Drops each row that says no more than the one before it."""
-    is_new_key, present = is_first(rows["key"].to_numpy()), flags(rows[PRESENT])
+    is_new_key, present = is_first(rows["key"].to_numpy()), to_mask(rows[PRESENT])
     differs = is_first(present)
     for name in rows.schema.names:
         if name not in _OWN_COLUMNS and len(rows):
@@ -131,14 +130,14 @@ def _changes(rows: pa.RecordBatch) -> pa.RecordBatch:
     return rows if rows[PRESENT].false_count else rows.drop_columns(PRESENT)
 
 
-def _are_equal(first: pa.Array, second: pa.Array) -> Array:
+def _are_equal(first: pa.Array, second: pa.Array) -> np.ndarray:
     """Compares cells of any type. Two nulls are equal."""
-    both_null = flags(first.is_null()) & flags(second.is_null())
+    both_null = to_mask(first.is_null()) & to_mask(second.is_null())
     if pa.types.is_struct(first.type):
         members = map(_are_equal, first.flatten(), second.flatten())
         return np.logical_and.reduce([*members, np.ones(len(first), bool)])
     if not is_list(first):
-        return both_null if both_null.all() else both_null | flags(pc.equal(first, second))
+        return both_null if both_null.all() else both_null | to_mask(pc.equal(first, second))
     equal = to_lists(first).lengths == to_lists(second).lengths
     ours, theirs = to_lists(first.filter(equal)), to_lists(second.filter(equal))
     alike = _are_equal(ours.items, theirs.items)

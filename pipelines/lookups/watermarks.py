@@ -6,7 +6,6 @@ from collections.abc import Iterable
 import numpy as np
 
 from xdeepfm.pipelines.artifacts.lookups import Watermark
-from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.lookups.cells import Cells
 
 MOST_TIES = 1000  # distinct rows. With more, the watermark's own time is taken to be complete
@@ -20,7 +19,7 @@ class NewRows:
         self.found: Watermark | None = None
         self._unmet = Counter(watermark.ties if watermark else None)
 
-    def among(self, cells: Cells, chosen: Array) -> Array:
+    def among(self, cells: Cells, chosen: np.ndarray) -> np.ndarray:
         times, old = cells.times(), self.watermark
         is_new = chosen.copy() if old is None else chosen & (times > old.time)
         if old and old.ties is not None:

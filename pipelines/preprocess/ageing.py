@@ -9,11 +9,10 @@ import pyarrow.compute as pc
 
 from xdeepfm.pipelines.artifacts import dataset_files
 from xdeepfm.pipelines.artifacts.dataset import Ageing, StoredDataset
+from xdeepfm.pipelines.engine.spark import Batches, Engine, one_row
 from xdeepfm.pipelines.features.bags import FIRST_ID
-from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.preprocess import entries
 from xdeepfm.pipelines.preprocess.entries import NO_ID
-from xdeepfm.pipelines.preprocess.tasks import Batches, Tasks, one_row
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class ParentVocabulary:
             idle = stored["idle"].to_numpy() + self.ageing.days
             yield entries.of(table, keys, stored["value"], counts, ids, idle=idle)
 
-    def _halved(self, counts: Array, keys: Array, has_id: Array) -> Array:
+    def _halved(self, counts: np.ndarray, keys: np.ndarray, has_id: np.ndarray) -> np.ndarray:
         """Each value has a day of its own, so that they do not all go at once."""
         if not (half_life := self.ageing.half_life_days):
             return counts
@@ -52,7 +51,7 @@ class ParentVocabulary:
 
 
 def write_freed(
-    tasks: Tasks, parent: StoredDataset, vocabulary: ParentVocabulary, build: str
+    engine: Engine, parent: StoredDataset, vocabulary: ParentVocabulary, build: str
 ) -> dict[str, str]:
     """Lists each table's rows that no value keeps. Returns the files, by table."""
     evict_days = vocabulary.ageing.evict_days or np.inf
@@ -75,5 +74,5 @@ def write_freed(
     if not rows:
         return {}
     return dict(
-        sorted(tasks.collect(tasks.for_each(len(rows), write, "table string, path string")))
+        sorted(engine.collect(engine.for_each(len(rows), write, "table string, path string")))
     )

@@ -11,21 +11,23 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.models import model_spec
 from xdeepfm.configs.schema import Config
 from xdeepfm.configs.stored import differences
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import dataset_files, layouts, migrations, staged, trial_rows
 from xdeepfm.pipelines.artifacts.dataset import DATAFRAME, Ageing, StoredDataset
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
+from xdeepfm.pipelines.engine import local
+from xdeepfm.pipelines.engine.new_session import JobNeeds
+from xdeepfm.pipelines.engine.session import SparkOnDemand, spark_on_demand
+from xdeepfm.pipelines.engine.spark import Engine
 from xdeepfm.pipelines.features import encoder
-from xdeepfm.pipelines.features.splits import FileSet, RawRows
-from xdeepfm.pipelines.io import lock, ownership, storage
-from xdeepfm.pipelines.io.readers.files import revisions, stamp
-from xdeepfm.pipelines.io.storage import MANIFEST, DamagedError
-from xdeepfm.pipelines.preprocess import checks, local, passes, sampling, trees, vectors
+from xdeepfm.pipelines.preprocess import checks, passes, trees, vectors
+from xdeepfm.pipelines.preprocess.dataset_lookups import earlier_snapshots
 from xdeepfm.pipelines.preprocess.inputs import GetSpark, Inputs, configured, of_days
-from xdeepfm.pipelines.preprocess.lookups.for_training import earlier_snapshots
-from xdeepfm.pipelines.preprocess.new_session import JobNeeds
-from xdeepfm.pipelines.preprocess.session import SparkOnDemand, spark_on_demand
-from xdeepfm.pipelines.preprocess.tasks import Tasks
+from xdeepfm.pipelines.readers.files import revisions, stamp
 from xdeepfm.pipelines.resume import datasets
+from xdeepfm.pipelines.sources import sampling
+from xdeepfm.pipelines.sources.raw_rows import FileSet, RawRows
+from xdeepfm.pipelines.storage import MANIFEST, DamagedError, lock, ownership
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +65,7 @@ def preprocess(
                 dataset = _reuse_or_build(config, inputs, get_spark)
         if model_spec(config.model.name).needs_trees:
             with lock.reading(dataset.url):
-                trees.fit(lambda: Tasks(get_spark(), config.storage), config.model.trees, dataset)
+                trees.fit(lambda: Engine(get_spark(), config.storage), config.model.trees, dataset)
     return dataset
 
 
@@ -164,7 +166,7 @@ def _build(config: Config, inputs: Inputs, get_spark: GetSpark) -> StoredDataset
         if dataset is None:
             log.info(f"Reading {_described(inputs)} with Spark.")
             marker = storage.absolute(storage.join(url, layouts.DATASET.marker))
-            tasks = Tasks(get_spark(), config.storage, marker)
+            tasks = Engine(get_spark(), config.storage, marker)
             if inputs.unstaged:
                 inputs.stage(tasks, url)
                 raw = RawRows(config.data, features, inputs.sets)
@@ -197,7 +199,7 @@ def _build_here(config: Config, inputs: Inputs, build: str) -> StoredDataset | N
     log.info(f"Reading {_described(inputs)}.")
     raw = RawRows(config.data, encoder.Encoder(config.features, config.tasks), inputs.sets)
     try:
-        return passes.build(local.LocalTasks(), raw, inputs, config, build)
+        return passes.build(local.LocalEngine(), raw, inputs, config, build)
     except local.TooLargeError:
         ownership.remove(build, layouts.BUILD)
         return None

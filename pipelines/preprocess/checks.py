@@ -6,12 +6,12 @@ from collections.abc import Mapping
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.dataset import SPLITS
+from xdeepfm.pipelines.engine.spark import not_shared
 from xdeepfm.pipelines.features.labels import check_binary
-from xdeepfm.pipelines.features.splits import REJECTED, TEST, TRAIN, VALID, RawRows
-from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.preprocess.summary import Summary
-from xdeepfm.pipelines.preprocess.tasks import not_shared
+from xdeepfm.pipelines.sources.raw_rows import REJECTED, TEST, TRAIN, VALID, RawRows
 
 FILES_TRIED = 8  # of each split, before Spark starts
 _TRY_AGAIN = "Run again once the input files are complete."
@@ -21,15 +21,15 @@ def try_files(raw: RawRows) -> None:
     """Reads the start of a few files, so that a wrong column fails at once."""
     for split in SPLITS:
         starts = (
-            (number, piece)
+            (number, file_split)
             for number, files in enumerate(raw.sets)
             if files.given == split
-            for portion in raw.portions.of_set[number]
-            for piece in raw.portions[portion].pieces
-            if not piece.start
+            for partition in raw.partitions.of_set[number]
+            for file_split in raw.partitions[partition].file_splits
+            if not file_split.start
         )
-        for number, piece in itertools.islice(starts, FILES_TRIED):
-            raw.peek(number, piece)
+        for number, file_split in itertools.islice(starts, FILES_TRIED):
+            raw.peek(number, file_split)
 
 
 def check_survey(raw: RawRows, total: Summary) -> None:

@@ -3,35 +3,33 @@
 import numpy as np
 import pyarrow as pa
 
-from xdeepfm.pipelines.io.readers.records import Array
-
 NO_ID = 0
 OWED_ID = 1  # it gets an id whatever its count, as with a pretrained vector. Real ids are larger
-NO_PORTION = -1  # for an entry of the parent's vocabulary
-# A span is some runs of a portion's rows, and goes by the number of its first. `idle` is the days
+NO_PARTITION = -1  # for an entry of the parent's vocabulary
+# A span is some runs of a partition's rows, and goes by the number of its first. `idle` is the days
 # since the value was last seen.
 ENTRY = pa.schema({
     "table": pa.int32(), "key": pa.int64(), "value": pa.string(), "count": pa.int64(),
-    "id": pa.int32(), "portion": pa.int32(), "span": pa.int32(), "idle": pa.int32(),
+    "id": pa.int32(), "partition": pa.int32(), "span": pa.int32(), "idle": pa.int32(),
 })  # fmt: skip
 COUNTED = pa.schema([ENTRY.field(name) for name in ("table", "key", "count", "id")])
 
 
 def of(
-    table: Array,
-    key: Array,
+    table: np.ndarray,
+    key: np.ndarray,
     value: pa.Array,
-    count: Array,
-    ids: Array | int = NO_ID,
-    portion: int = NO_PORTION,
+    count: np.ndarray,
+    ids: np.ndarray | int = NO_ID,
+    partition: int = NO_PARTITION,
     span: int = 0,
-    idle: Array | int = 0,
+    idle: np.ndarray | int = 0,
 ) -> pa.RecordBatch:
-    rest = [np.full(len(key), each, np.int32) for each in (ids, portion, span, idle)]
+    rest = [np.full(len(key), each, np.int32) for each in (ids, partition, span, idle)]
     return pa.record_batch([table, key, value, count, *rest], ENTRY)
 
 
-def add_up(entries: pa.Table) -> tuple[pa.RecordBatch, Array]:
+def add_up(entries: pa.Table) -> tuple[pa.RecordBatch, np.ndarray]:
     """One entry for each value, in the order of the keys, and each given entry's place there.
 
     The entries have the columns of `ENTRY` or of `COUNTED`. Values of one table whose 64-bit keys

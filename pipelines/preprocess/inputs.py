@@ -10,20 +10,22 @@ from pyspark.sql import DataFrame, SparkSession
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Config, Data
 from xdeepfm.configs.tasks import label_columns
+from xdeepfm.pipelines import readers
 from xdeepfm.pipelines.artifacts import staged
 from xdeepfm.pipelines.artifacts.dataset import DATAFRAME, SPLITS, Ageing, StoredDataset
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
+from xdeepfm.pipelines.engine.spark import Engine
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.features.splits import FileSet, is_staged, needed_columns
-from xdeepfm.pipelines.io import readers
-from xdeepfm.pipelines.io.readers.files import File, list_files
-from xdeepfm.pipelines.io.readers.records import Wanted, find_columns
+from xdeepfm.pipelines.lookups.batch import side_tables
 from xdeepfm.pipelines.lookups.plan import LookupPlan, role_columns
-from xdeepfm.pipelines.preprocess import query_checks, sources, staging
-from xdeepfm.pipelines.preprocess.lookups import side_tables
-from xdeepfm.pipelines.preprocess.tasks import Tasks
+from xdeepfm.pipelines.readers.files import File, list_files
+from xdeepfm.pipelines.readers.records import ColumnRequest, find_columns
 from xdeepfm.pipelines.resume import datasets
 from xdeepfm.pipelines.resume.warm_start import named_start
+from xdeepfm.pipelines.sources import frames as sources
+from xdeepfm.pipelines.sources import staging
+from xdeepfm.pipelines.sources.raw_rows import FileSet, is_staged, needed_columns
+from xdeepfm.pipelines.sources.sql import query_checks
 
 GetSpark = Callable[[], SparkSession]
 
@@ -45,11 +47,11 @@ class Inputs:
         lists = [*(each.files for each in self.sets), *self.vector_files.values()]
         return [file for files in lists for file in files]
 
-    def stage(self, tasks: Tasks, dataset_url: str) -> None:
+    def stage(self, engine: Engine, dataset_url: str) -> None:
         for at, files in enumerate(self.sets):
             if rows := self.unstaged.pop(files.name, None):
                 folder = staged.folder_for(dataset_url, files.name)
-                written = rows.stage(tasks, folder)
+                written = rows.stage(engine, folder)
                 self.sets[at] = replace(files, files=written.files(folder), staged=written)
 
 
@@ -85,7 +87,7 @@ def configured(config: Config, get_spark: GetSpark, train: DataFrame | None) -> 
         if train is not None:
             inputs.sources["train"] = [DATAFRAME]
         inputs.side_stamps = [
-            side_tables.stamp(lambda: Tasks(get_spark(), config.storage), table, data)
+            side_tables.stamp(lambda: Engine(get_spark(), config.storage), table, data)
             for table in LookupPlan(data, {}).joins
         ]
         yield inputs
@@ -102,14 +104,14 @@ def hashed_rows(
     only_lookups: bool = False,
 ) -> Iterator[staging.HashedRows]:
     """`data` is the config's, with any date filled in. `also` names more columns to keep."""
-    tasks, encoder = Tasks(get_spark(), config.storage), Encoder(config.features, config.tasks)
+    tasks, encoder = Engine(get_spark(), config.storage), Encoder(config.features, config.tasks)
     needed = needed_columns(data, encoder, given) | data.lookup_columns()
     required = needed.keys() - data.aggregates.keys()
     if data.joins or only_lookups:  # any other may be a side table's, or not be needed
         own = role_columns(data) | label_columns(config.tasks)
         required &= {data.time} if only_lookups else own.keys()
     optional = frozenset({*also, *data.ids, *needed} - required)
-    wanted = Wanted(dict.fromkeys(optional, "") | needed, data.label, optional)
+    wanted = ColumnRequest(dict.fromkeys(optional, "") | needed, data.label, optional)
     needs = sources.needs_of(data, encoder)
 
     def check_names(outputs: list[str]) -> None:
@@ -121,7 +123,7 @@ def hashed_rows(
         if isinstance(rows, Sequence):
             source = stack.enter_context(sources.opened(tasks, data, needs, rows, given))
         else:
-            source = sources.Source(DATAFRAME, rows, rows.count)
+            source = sources.FrameSource(DATAFRAME, rows, rows.count)
         check = None if only_lookups else check_names
         with staging.hashed(tasks, source, data, wanted, given, config.spark.conf, check) as hashed:
             if data.sql and not only_lookups:

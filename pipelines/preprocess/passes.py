@@ -7,19 +7,16 @@ import posixpath
 from pyspark.sql import DataFrame
 
 from xdeepfm.configs.schema import Config
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import dataset_files
 from xdeepfm.pipelines.artifacts.dataset import SPLITS, FieldInfo, SplitInfo, StoredDataset
+from xdeepfm.pipelines.engine import blobs, session
+from xdeepfm.pipelines.engine.spark import Engine
 from xdeepfm.pipelines.features import encoder
 from xdeepfm.pipelines.features.kinds.base import Fitted, Kind
-from xdeepfm.pipelines.features.splits import REJECTED, SAMPLED_OUT, FileSet, RawRows
-from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.preprocess import (
     ageing,
-    blobs,
     checks,
-    rejects,
-    session,
     shards,
     splitting,
     summary,
@@ -28,52 +25,56 @@ from xdeepfm.pipelines.preprocess import (
     vectors,
     vocabulary,
 )
+from xdeepfm.pipelines.preprocess.dataset_lookups import columns_added
 from xdeepfm.pipelines.preprocess.inputs import Inputs
-from xdeepfm.pipelines.preprocess.lookups.for_training import columns_added
-from xdeepfm.pipelines.preprocess.tasks import Tasks
 from xdeepfm.pipelines.resume import datasets
+from xdeepfm.pipelines.sources import rejects
+from xdeepfm.pipelines.sources.raw_rows import REJECTED, SAMPLED_OUT, FileSet, RawRows
+from xdeepfm.pipelines.storage import Json
 
 log = logging.getLogger(__name__)
 
 
-def build(tasks: Tasks, raw: RawRows, inputs: Inputs, config: Config, url: str) -> StoredDataset:
+def build(engine: Engine, raw: RawRows, inputs: Inputs, config: Config, url: str) -> StoredDataset:
     """Writes a build's files at the URL. Its manifest is for the caller to publish."""
-    parent, folder, portions = inputs.parent, posixpath.dirname(url), len(raw.portions)
+    parent, folder, partitions = inputs.parent, posixpath.dirname(url), len(raw.partitions)
     with contextlib.ExitStack() as stack:
         options = {**session.SQL, session.BATCH_ROWS: str(blobs.batch_blobs(len(config.features)))}
-        stack.enter_context(tasks.options(options, config.spark.conf))
+        stack.enter_context(engine.options(options, config.spark.conf))
         for number in range(len(raw.sets)):
-            splitting.find_cuts(tasks, raw, number)
+            splitting.find_cuts(engine, raw, number)
         dataset_files.write_moved_groups(url, {each.name: each.moved_groups for each in raw.sets})
 
-        lookup_info = stack.enter_context(columns_added(tasks, raw, inputs, config, url))
+        lookup_info = stack.enter_context(columns_added(engine, raw, inputs, config, url))
 
         # First pass: count the values.
-        seen, total, settled = _survey(tasks, raw, parent, stack)
-        rejects.write(tasks, seen, total.rejects, raw.portions, url)
-        rejects.judge(total.rejects, raw.portions, raw.data.max_rejected, raw.unit(), url)
+        seen, total, settled = _survey(engine, raw, parent, stack)
+        rejects.write(engine, seen, total.rejects, raw.partitions, url)
+        rejects.judge(total.rejects, raw.partitions, raw.data.max_rejected, raw.unit(), url)
         checks.check_survey(raw, total)
         earlier = parent.task_infos if parent else {}
         task_infos = task_labels.fit(raw.tasks, total.task_labels, earlier)
 
         # Turn the counts into ids.
         limits = vocabulary.IdLimits.of(raw.encoder, config.dataset, config.retrain, parent)
-        values, size = tasks.having(seen, "blob", ["rows", "blob"]), total.entry_bytes
+        values, size = engine.having(seen, "blob", ["rows", "blob"]), total.entry_bytes
         for name, vector_files in inputs.vector_files.items():
-            values = tasks.union(values, vectors.as_entries(tasks, raw.encoder, name, vector_files))
+            values = engine.union(
+                values, vectors.as_entries(engine, raw.encoder, name, vector_files)
+            )
             size += sum(file.size for file in vector_files)
         inherited, freed = None, {}
         if parent:
             inherited = ageing.ParentVocabulary.of(parent, limits.tables, inputs.ageing)
-            freed = ageing.write_freed(tasks, parent, inherited, url)
+            freed = ageing.write_freed(engine, parent, inherited, url)
             limits.freed = {name: storage.join(folder, path) for name, path in freed.items()}
-        assigned = vocabulary.assign_ids(tasks, values, size, limits, parent, inherited, url)
-        stack.enter_context(tasks.cached(assigned))
-        stored = vocabulary.stored_vocabulary(tasks, assigned, limits)
+        assigned = vocabulary.assign_ids(engine, values, size, limits, parent, inherited, url)
+        stack.enter_context(engine.cached(assigned))
+        stored = vocabulary.stored_vocabulary(engine, assigned, limits)
         initial, pretrained = {}, {}
         for name, vector_files in inputs.vector_files.items():
             initial[name], pretrained[name] = vectors.add_to_dataset(
-                tasks, raw.encoder, name, vector_files, stored, url
+                engine, raw.encoder, name, vector_files, stored, url
             )
         fitted = {}
         for name, sketch in total.sketches.items():
@@ -82,10 +83,10 @@ def build(tasks: Tasks, raw: RawRows, inputs: Inputs, config: Config, url: str) 
 
         # Second pass: encode the rows, and shuffle them into shards.
         sizes = shards.ShardSizes.of(total, config.dataset.shard_rows)
-        lookups = vocabulary.lookups(tasks, assigned, portions)
-        encoded = shards.encode(tasks, lookups, raw, fitted, sizes)
+        lookups = vocabulary.lookups(engine, assigned, partitions)
+        encoded = shards.encode(engine, lookups, raw, fitted, sizes)
         schema = shards.encoded_schema(raw, fitted)
-        written = shards.write(tasks, encoded, schema, raw.encoder, sizes, url)
+        written = shards.write(engine, encoded, schema, raw.encoder, sizes, url)
 
     checks.check_written(sum(each.shard.rows for each in written), total)
     checks.check_visible(folder, [*stored.files, *(each.shard.path for each in written)])
@@ -146,7 +147,7 @@ def _needs_gain(name: str, features: encoder.Encoder, parent: StoredDataset) -> 
 
 
 def _survey(
-    tasks: Tasks, raw: RawRows, parent: StoredDataset | None, stack: contextlib.ExitStack
+    engine: Engine, raw: RawRows, parent: StoredDataset | None, stack: contextlib.ExitStack
 ) -> tuple[DataFrame, summary.Summary, dict[str, Json]]:
     """Also settles, in `raw.encoder`, the options that the config leaves to the data.
 
@@ -159,10 +160,10 @@ def _survey(
     raw.encoder = raw.encoder.with_options(settled)
     while True:
         this_pass = stack.enter_context(contextlib.ExitStack())
-        seen = this_pass.enter_context(tasks.cached(survey.scan(tasks, raw)))
-        total, again = summary.total(tasks, seen, len(raw.portions)), False
+        seen = this_pass.enter_context(engine.cached(survey.scan(engine, raw)))
+        total, again = summary.total(engine, seen, len(raw.partitions)), False
         for name, found in total.findings.items():
-            result = None if name in old else raw.encoder.kinds[name].settle(name, found)
+            result = None if name in old else raw.encoder.kinds[name].infer_options(name, found)
             if result is None or (owner := result.owner or name) in old:
                 continue
             settled[owner] = settled.get(owner, {}) | result.options

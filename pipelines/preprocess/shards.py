@@ -13,15 +13,14 @@ from pyspark.sql import DataFrame
 
 from xdeepfm.pipelines.artifacts import dataset_files
 from xdeepfm.pipelines.artifacts.dataset import SPLITS, Shard
+from xdeepfm.pipelines.engine import blobs
+from xdeepfm.pipelines.engine.spark import Batches, Engine, grouped, one_row
 from xdeepfm.pipelines.features.bags import take_rows
 from xdeepfm.pipelines.features.encoder import Encoder, search
-from xdeepfm.pipelines.features.kinds.base import Counts, Fitted, Learned, Lookup
-from xdeepfm.pipelines.features.splits import REJECTED, LabelledRows, RawRows
-from xdeepfm.pipelines.io.readers.records import Array
-from xdeepfm.pipelines.preprocess import blobs
+from xdeepfm.pipelines.features.kinds.base import Counts, Fitted, KeySearch, Learned
 from xdeepfm.pipelines.preprocess.summary import Summary
-from xdeepfm.pipelines.preprocess.tasks import Batches, Tasks, grouped, one_row
 from xdeepfm.pipelines.preprocess.vocabulary import LOOKUP
+from xdeepfm.pipelines.sources.raw_rows import REJECTED, LabelledRows, RawRows
 
 SHARD_VALUES = 24_000_000
 BLOCK_VALUES = 500_000  # a loader holds many blocks
@@ -70,31 +69,31 @@ def encoded_schema(raw: RawRows, fitted: dict[str, Fitted]) -> pa.Schema:
 
 
 def encode(
-    tasks: Tasks, lookups: DataFrame, raw: RawRows, fitted: dict[str, Fitted], sizes: ShardSizes
+    engine: Engine, lookups: DataFrame, raw: RawRows, fitted: dict[str, Fitted], sizes: ShardSizes
 ) -> DataFrame:
     """shard, and blobs of `encoded_schema`"""
 
     shard_starts = np.unique(np.arange(8) * sum(sizes.shards) // 8)
 
-    def runs(portion: int, batches: Batches) -> Batches:
+    def runs(partition: int, batches: Batches) -> Batches:
         spans = ((span, blobs.unpack_all(own, LOOKUP)) for span, own in grouped(batches, "span"))
-        upcoming = next(spans, None)  # every portion has a span before its first run
-        for run, rows in enumerate(raw.read(portion)):
+        upcoming = next(spans, None)  # every partition has a span before its first run
+        for run, rows in enumerate(raw.read(partition)):
             while upcoming and upcoming[0] <= run:
                 learned, upcoming = Learned(fitted, _lookup(upcoming[1])), next(spans, None)
             yield _with_shards(_encoded(raw.encoder, rows, learned), rows, sizes)
 
-    def task(portion: int, batches: Batches) -> Batches:
-        for held in _held(runs(portion, batches)):
+    def task(partition: int, batches: Batches) -> Batches:
+        for held in _held(runs(partition, batches)):
             for rows in _in_slices(held, "shard", shard_starts):
                 yield blobs.pack(rows, ["shard"])
 
     schema = f"shard int, {blobs.BLOB_COLUMNS}"
-    return tasks.for_each_group(lookups, ["portion", "span"], len(raw.portions), task, schema)
+    return engine.for_each_group(lookups, ["partition", "span"], len(raw.partitions), task, schema)
 
 
 def write(
-    tasks: Tasks,
+    engine: Engine,
     encoded: DataFrame,
     schema: pa.Schema,
     encoder: Encoder,
@@ -123,12 +122,12 @@ def write(
         written = WrittenShard(SPLITS[split], shard, float(sum(weights)), counts)
         yield one_row(shard=pickle.dumps(written))
 
-    rows = tasks.for_each_group(encoded, ["shard"], sum(sizes.shards), task, "shard binary")
-    written = (pickle.loads(shard) for (shard,) in tasks.collect(rows))
+    rows = engine.for_each_group(encoded, ["shard"], sum(sizes.shards), task, "shard binary")
+    written = (pickle.loads(shard) for (shard,) in engine.collect(rows))
     return sorted(written, key=lambda each: each.shard.path)
 
 
-def _lookup(known: pa.Table) -> Lookup:
+def _lookup(known: pa.Table) -> KeySearch:
     keys, ids = known["key"].to_numpy(), known["id"].to_numpy()
     order = np.lexsort((ids, keys))
     return functools.partial(search, keys[order], ids[order])
@@ -162,7 +161,7 @@ def _held(batches: Batches) -> Iterator[list[pa.RecordBatch]]:
         yield held
 
 
-def _in_slices(held: list[pa.RecordBatch], column: str, starts: Array) -> Batches:
+def _in_slices(held: list[pa.RecordBatch], column: str, starts: np.ndarray) -> Batches:
     """The rows in a column's order, cut at its values `starts`. It empties the list, and makes one
     slice at a time, so that the rows are seldom held twice."""
     rows = pa.concat_batches(held)

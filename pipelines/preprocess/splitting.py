@@ -14,13 +14,13 @@ from pyspark.sql import DataFrame
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines.artifacts.dataset_files import MOVED_GROUPS
+from xdeepfm.pipelines.engine import blobs
+from xdeepfm.pipelines.engine.spark import Batches, Engine, in_sql, one_row, padded
 from xdeepfm.pipelines.features.sketch import Sketch
-from xdeepfm.pipelines.features.splits import RawRows
-from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.lookups.plan import LookupPlan
-from xdeepfm.pipelines.preprocess import blobs, summary
+from xdeepfm.pipelines.preprocess import summary
 from xdeepfm.pipelines.preprocess.summary import SUMMARY, Summary
-from xdeepfm.pipelines.preprocess.tasks import Batches, Tasks, in_sql, one_row, padded
+from xdeepfm.pipelines.sources.raw_rows import RawRows
 
 log = logging.getLogger(__name__)
 # A span is a group's rows, with the positions of the first and the last.
@@ -38,7 +38,7 @@ MAX_MOVED_GROUPS = 5_000_000  # every later task gets the list
 _FEW_MOVED = 0.1  # as a share of the rows
 
 
-def find_cuts(tasks: Tasks, raw: RawRows, set_number: int) -> None:
+def find_cuts(engine: Engine, raw: RawRows, set_number: int) -> None:
     """Sets a file set's `cuts` and `moved_groups`, in a pass of its own if it needs any."""
     files, split = raw.sets[set_number], raw.split
     groups_may_be_cut = split.whole_groups and raw.data.split_column not in (None, raw.data.group)
@@ -46,34 +46,34 @@ def find_cuts(tasks: Tasks, raw: RawRows, set_number: int) -> None:
         return
     if split.by == "hash" and not groups_may_be_cut:
         return
-    portions = raw.portions.of_set[set_number]
-    count = len(portions)
-    read = summary.reporting_bad_input(lambda place: _read(raw, portions[place], place, count))
-    messages = tasks.for_each(
+    partitions = raw.partitions.of_set[set_number]
+    count = len(partitions)
+    read = summary.reporting_bad_input(lambda place: _read(raw, partitions[place], place, count))
+    messages = engine.for_each(
         count, lambda place: (padded(rows, _MESSAGE) for rows in read(place)), in_sql(_MESSAGE)
     )
     if not groups_may_be_cut:
-        files.cuts = _time_cuts(raw, _positions(tasks, messages, count))
+        files.cuts = _time_cuts(raw, _positions(engine, messages, count))
         return
 
-    with tasks.cached(messages) as messages:
-        positions = _positions(tasks, messages, count)
-        sent = tasks.having(messages, "blob", _BLOBS)
-        spans = tasks.for_each_group(sent, ["target"], count, _join_spans, in_sql(_MESSAGE))
-        with tasks.cached(spans) as spans:
-            positions.add(_positions(tasks, spans, count))
+    with engine.cached(messages) as messages:
+        positions = _positions(engine, messages, count)
+        sent = engine.having(messages, "blob", _BLOBS)
+        spans = engine.for_each_group(sent, ["target"], count, _join_spans, in_sql(_MESSAGE))
+        with engine.cached(spans) as spans:
+            positions.add(_positions(engine, spans, count))
             if split.by == "time":
                 files.cuts = _time_cuts(raw, positions)
-            spread = tasks.having(spans, "blob", _BLOBS)
+            spread = engine.having(spans, "blob", _BLOBS)
             files.moved_groups = _moved(
-                tasks, raw, spread, raw.cuts(files), positions.weights.sum()
+                engine, raw, spread, raw.cuts(files), positions.weights.sum()
             )
 
 
-def _read(raw: RawRows, portion: int, place: int, targets: int) -> Batches:
+def _read(raw: RawRows, partition: int, place: int, targets: int) -> Batches:
     """Sends each group's span to that group's task, and summarises the rows that have none."""
     alone, held = Summary(), []
-    for positions, groups in raw.positions(portion):
+    for positions, groups in raw.positions(partition):
         lone = positions[groups == 0]
         alone.add(Summary(sketches={"position": Sketch.of(lone, len(lone))}))
         kept = (groups != 0) & ~np.isnan(positions)
@@ -112,8 +112,8 @@ def _join_spans(target: int, messages: Batches) -> Batches:
             yield padded(blobs.pack(batch), _MESSAGE)
 
 
-def _positions(tasks: Tasks, messages: DataFrame, count: int) -> Sketch:
-    return summary.total(tasks, messages, count).sketches.get("position", Sketch())
+def _positions(engine: Engine, messages: DataFrame, count: int) -> Sketch:
+    return summary.total(engine, messages, count).sketches.get("position", Sketch())
 
 
 def _time_cuts(raw: RawRows, times: Sketch) -> list[float]:
@@ -122,11 +122,11 @@ def _time_cuts(raw: RawRows, times: Sketch) -> list[float]:
 
 
 def _moved(
-    tasks: Tasks, raw: RawRows, spans: DataFrame, cuts: list[float], all_rows: float
+    engine: Engine, raw: RawRows, spans: DataFrame, cuts: list[float], all_rows: float
 ) -> pa.Table:
     """Returns the groups that have rows on both sides of a cut, each with its last row's split."""
 
-    def crossing(messages: Batches) -> tuple[pa.Table, Array]:
+    def crossing(messages: Batches) -> tuple[pa.Table, np.ndarray]:
         found = blobs.unpack_all(messages, _SPAN)
         first, last = (np.searchsorted(cuts, found[end], "right") for end in ("first", "last"))
         return found.filter(first != last), last[first != last].astype(np.int8)
@@ -139,12 +139,12 @@ def _moved(
         found, splits = crossing(messages)
         yield one_row(groups=found["group"].to_numpy().tobytes(), splits=splits.tobytes())
 
-    counts = tasks.collect(tasks.map(spans, count, "groups long, rows long"))
+    counts = engine.collect(engine.map(spans, count, "groups long, rows long"))
     groups, rows = (sum(row[at] for row in counts) for at in range(2))
     if not groups:
         return MOVED_GROUPS.empty_table()
     _check_moved(raw, groups, rows / all_rows)
-    parts = tasks.collect(tasks.map(spans, listed, "groups binary, splits binary"))
+    parts = engine.collect(engine.map(spans, listed, "groups binary, splits binary"))
     columns = [
         np.frombuffer(b"".join(part[at] for part in parts), dtype)
         for at, dtype in enumerate((np.uint64, np.int8))

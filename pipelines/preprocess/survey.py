@@ -7,33 +7,35 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 
 from xdeepfm.pipelines.artifacts.dataset_files import Reject
+from xdeepfm.pipelines.engine import blobs
+from xdeepfm.pipelines.engine.spark import Batches, Engine, in_sql, padded
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.classes import ClassCounts
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.features.splits import TRAIN, UNUSED, FileSet, LabelledRows, RawRows
-from xdeepfm.pipelines.preprocess import blobs, entries, rejects, summary, task_labels
+from xdeepfm.pipelines.preprocess import entries, summary, task_labels
 from xdeepfm.pipelines.preprocess.summary import SUMMARY, Summary
-from xdeepfm.pipelines.preprocess.tasks import Batches, Tasks, in_sql, padded
+from xdeepfm.pipelines.sources import rejects
+from xdeepfm.pipelines.sources.raw_rows import TRAIN, UNUSED, FileSet, LabelledRows, RawRows
 
 # A row holds a part of a summary, some rejects, or a blob of vocabulary entries.
 SEEN = pa.schema([*SUMMARY, ("rejects", pa.binary()), ("rows", pa.int32()), ("blob", pa.binary())])
 SPAN_BYTES = 20 * 2**20  # of entries that a task adds up before it passes them on
 
 
-def scan(tasks: Tasks, raw: RawRows) -> DataFrame:
+def scan(engine: Engine, raw: RawRows) -> DataFrame:
     """The columns of `SEEN`."""
-    survey = summary.reporting_bad_input(lambda portion: _survey(raw, portion))
+    survey = summary.reporting_bad_input(lambda partition: _survey(raw, partition))
 
-    def task(portion: int) -> Batches:
-        return (padded(rows, SEEN) for rows in survey(portion))
+    def task(partition: int) -> Batches:
+        return (padded(rows, SEEN) for rows in survey(partition))
 
-    return tasks.for_each(len(raw.portions), task, in_sql(SEEN))
+    return engine.for_each(len(raw.partitions), task, in_sql(SEEN))
 
 
-def _survey(raw: RawRows, portion: int) -> Batches:
+def _survey(raw: RawRows, partition: int) -> Batches:
     """A span of runs gives one entry for each distinct value in it, so a value that fills half the
     log weighs no more in a shuffle than a rare one."""
-    files, total, reject_parts = raw.set_of(portion), Summary(), 0
+    files, total, reject_parts = raw.set_of(partition), Summary(), 0
     span: list[pa.RecordBatch] = []
     first_run = 0
 
@@ -43,9 +45,9 @@ def _survey(raw: RawRows, portion: int) -> Batches:
         total.entry_bytes += values.nbytes
         yield blobs.pack(values)
 
-    for run, rows in enumerate(raw.read(portion)):
+    for run, rows in enumerate(raw.read(partition)):
         found = _rejects(rows, files)
-        for part in rejects.to_rows(portion, found, reject_parts):
+        for part in rejects.to_rows(partition, found, reject_parts):
             reject_parts += 1
             yield part
         total.add(_summarise(rows, raw))
@@ -54,20 +56,20 @@ def _survey(raw: RawRows, portion: int) -> Batches:
             ClassCounts.of(rows.records, raw.data, raw.encoder.tasks),
         )
         total.rejects.add(
-            rejects.Rejects.of(files.given, portion, len(rows.split), lines, found, classes)
+            rejects.Rejects.of(files.given, partition, len(rows.split), lines, found, classes)
         )
-        span += _entries(raw.encoder, rows, portion, first_run)
+        span += _entries(raw.encoder, rows, partition, first_run)
         if sum(batch.get_total_buffer_size() for batch in span) > SPAN_BYTES:
             yield from end_span()
             first_run = run + 1
     yield from end_span()
-    if portion == 0:
+    if partition == 0:
         yield from map(blobs.pack, _fixed_entries(raw.encoder))
-    yield total.to_rows(portion)
+    yield total.to_rows(partition)
 
 
 def _entries(
-    encoder: Encoder, rows: LabelledRows, portion: int, span: int
+    encoder: Encoder, rows: LabelledRows, partition: int, span: int
 ) -> Iterator[pa.RecordBatch]:
     """Each value with its training count. Those with none are listed to be looked up."""
     numbers = {name: number for number, name in enumerate(encoder.vocabularies())}
@@ -85,7 +87,7 @@ def _entries(
         table, value = np.concatenate(tables), pa.concat_arrays(values)
         table_hashes = hashing.hash_text(pa.array(list(numbers)))[table]
         key = hashing.vocabulary_keys(hashing.hash_text(value), table_hashes)
-        yield entries.of(table, key, value, np.concatenate(counts), portion=portion, span=span)
+        yield entries.of(table, key, value, np.concatenate(counts), partition=partition, span=span)
 
 
 def _fixed_entries(encoder: Encoder) -> Iterator[pa.RecordBatch]:

@@ -9,8 +9,8 @@ import numpy as np
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines.artifacts.dataset import TaskInfo
-from xdeepfm.pipelines.features.splits import TRAIN, LabelledRows
 from xdeepfm.pipelines.features.tasks import TaskLabels
+from xdeepfm.pipelines.sources.raw_rows import TRAIN, LabelledRows
 
 log = logging.getLogger(__name__)
 

@@ -13,17 +13,17 @@ from xdeepfm.configs.errors import JobError
 from xdeepfm.configs.schema import Trees
 from xdeepfm.pipelines.artifacts import dataset_files
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
+from xdeepfm.pipelines.engine.session import check_mllib
+from xdeepfm.pipelines.engine.spark import Batches, Engine
 from xdeepfm.pipelines.features import forest
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.io.storage import Json
-from xdeepfm.pipelines.preprocess.session import check_mllib
-from xdeepfm.pipelines.preprocess.tasks import Batches, Tasks
+from xdeepfm.pipelines.storage import Json
 
 log = logging.getLogger(__name__)
 _SPLIT = re.compile(r"If \(feature (?P<input>\d+) (?:<= (?P<threshold>\S+)|in \{(?P<left>.*)\})\)")
 
 
-def fit(get_tasks: Callable[[], Tasks], trees: Trees, dataset: StoredDataset) -> None:
+def fit(get_tasks: Callable[[], Engine], trees: Trees, dataset: StoredDataset) -> None:
     """Stores them with the dataset, unless they are there."""
     settings = forest.tree_settings(trees)
     if dataset_files.read_trees(dataset, settings):
@@ -36,7 +36,7 @@ def fit(get_tasks: Callable[[], Tasks], trees: Trees, dataset: StoredDataset) ->
     dataset_files.write_trees(dataset, settings, describe(model, inputs, trees.depth))
 
 
-def training_rows(tasks: Tasks, dataset: StoredDataset, inputs: list[Json]) -> DataFrame:
+def training_rows(engine: Engine, dataset: StoredDataset, inputs: list[Json]) -> DataFrame:
     from pyspark.ml.functions import array_to_vector  # MLlib is slow to import
 
     url, split = dataset.url, dataset.splits["train"]
@@ -62,7 +62,7 @@ def training_rows(tasks: Tasks, dataset: StoredDataset, inputs: list[Json]) -> D
         else:
             attributes.setdefault("numeric", []).append({"idx": at})
     metadata = {"ml_attr": {"attrs": attributes, "num_attrs": len(inputs)}}
-    rows = tasks.for_each(len(split.shards), read, "label byte, weight float, inputs array<float>")
+    rows = engine.for_each(len(split.shards), read, "label byte, weight float, inputs array<float>")
     features = array_to_vector(rows["inputs"]).alias("features", metadata=metadata)
     return rows.select("label", "weight", features)
 

@@ -11,20 +11,21 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from xdeepfm.configs.errors import UserError
+from xdeepfm.pipelines import readers, storage
 from xdeepfm.pipelines.artifacts import dataset_files
+from xdeepfm.pipelines.engine import blobs, session
+from xdeepfm.pipelines.engine.properties import sql_options
+from xdeepfm.pipelines.engine.spark import Batches, Engine, one_row
 from xdeepfm.pipelines.features import hashing, spellings
 from xdeepfm.pipelines.features.bags import FIRST_ID
 from xdeepfm.pipelines.features.cells import as_strings, is_list
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.io import readers, storage
-from xdeepfm.pipelines.io.readers import lines, parquet
-from xdeepfm.pipelines.io.readers.files import File
-from xdeepfm.pipelines.io.readers.records import Piece
-from xdeepfm.pipelines.io.storage import Json
-from xdeepfm.pipelines.preprocess import blobs, entries, session
-from xdeepfm.pipelines.preprocess.properties import sql_options
-from xdeepfm.pipelines.preprocess.tasks import Batches, Tasks, one_row
+from xdeepfm.pipelines.preprocess import entries
 from xdeepfm.pipelines.preprocess.vocabulary import StoredVocabulary
+from xdeepfm.pipelines.readers import lines, parquet
+from xdeepfm.pipelines.readers.files import File
+from xdeepfm.pipelines.readers.records import FileSplit
+from xdeepfm.pipelines.storage import Json
 
 log = logging.getLogger(__name__)
 FILE_ROWS = 500_000
@@ -64,7 +65,7 @@ def _from_parquet(url: str) -> Iterator[tuple[pa.Array, pa.Array]]:
 
 
 def _from_text(url: str) -> Iterator[tuple[pa.Array, pa.Array]]:
-    for number, run in enumerate(lines.read_lines(Piece(url), "utf-8", 2**23)):
+    for number, run in enumerate(lines.read_lines(FileSplit(url), "utf-8", 2**23)):
         text = pc.utf8_trim_whitespace(run.keep(run.where(r"\S")).text)
         if run.where("\t").any():
             separator = "\t"
@@ -86,7 +87,7 @@ def _in_spelling(url: str, exact: bool) -> Iterator[tuple[pa.Array, pa.Array]]:
         yield values if exact else spellings.plain(values), vectors.filter(named)
 
 
-def as_entries(tasks: Tasks, encoder: Encoder, table: str, files: list[File]) -> DataFrame:
+def as_entries(engine: Engine, encoder: Encoder, table: str, files: list[File]) -> DataFrame:
     """Blobs of `ENTRY`. A value with a vector gets an id, even if no training row has it."""
     urls, exact = [file.url for file in files], encoder.kinds[table].is_exact(table)
     table_number = encoder.vocabularies().index(table)
@@ -100,11 +101,11 @@ def as_entries(tasks: Tasks, encoder: Encoder, table: str, files: list[File]) ->
             keys = hashing.keys_in(table, values)
             yield blobs.pack(entries.of(tables, keys, values, counts, entries.OWED_ID))
 
-    return tasks.for_each(len(urls), read, blobs.BLOB_COLUMNS)
+    return engine.for_each(len(urls), read, blobs.BLOB_COLUMNS)
 
 
 def match(
-    tasks: Tasks, vocabulary: list[str], table: str, exact: bool, files: list[File]
+    engine: Engine, vocabulary: list[str], table: str, exact: bool, files: list[File]
 ) -> DataFrame:
     """id, count, vector: for the values that the vocabulary's files hold."""
     urls = [file.url for file in files]
@@ -113,21 +114,21 @@ def match(
         for values, vectors in _in_spelling(urls[number], exact):
             yield pa.record_batch({"key": hashing.keys_in(table, values), "vector": vectors})
 
-    given = tasks.for_each(len(urls), read, "key long, vector array<float>")
-    matched = given.join(_known(tasks, vocabulary, table).dropna(), "key", "inner")
+    given = engine.for_each(len(urls), read, "key long, vector array<float>")
+    matched = given.join(_known(engine, vocabulary, table).dropna(), "key", "inner")
     return matched.groupBy("id", "count").agg(F.min("vector").alias("vector"))
 
 
-def _known(tasks: Tasks, vocabulary: list[str], table: str) -> DataFrame:
+def _known(engine: Engine, vocabulary: list[str], table: str) -> DataFrame:
     def read(number: int) -> Batches:
         for values in dataset_files.vocabulary_batches(vocabulary[number]):
             yield values.filter(pc.equal(values["table"], table)).select(["key", "id", "count"])
 
-    return tasks.for_each(len(vocabulary), read, "key long, id int, count long")
+    return engine.for_each(len(vocabulary), read, "key long, id int, count long")
 
 
 def store(
-    tasks: Tasks, matched: DataFrame, feature_number: int, vocabulary_size: int, build: str
+    engine: Engine, matched: DataFrame, feature_number: int, vocabulary_size: int, build: str
 ) -> tuple[list[str], Json]:
     """The files, and how many ids they hold that were `seen` and `unseen`, and their `count`."""
 
@@ -145,13 +146,13 @@ def store(
     parts = matched.withColumn("part", F.expr(f"id div {FILE_ROWS}"))
     count = (FIRST_ID + vocabulary_size) // FILE_ROWS + 1
     schema = ", ".join(["path string", *(f"{name} long" for name in _SUMS)])
-    written = tasks.for_each_group(parts, ["part", "id"], count, write, schema).collect()
+    written = engine.for_each_group(parts, ["part", "id"], count, write, schema).collect()
     sums = {name: sum(row[name] for row in written) for name in _SUMS}
     return sorted(row.path for row in written), sums
 
 
 def add_to_dataset(
-    tasks: Tasks,
+    engine: Engine,
     encoder: Encoder,
     table: str,
     files: list[File],
@@ -160,15 +161,15 @@ def add_to_dataset(
 ) -> tuple[list[str], Json]:
     """Returns the files that it wrote, and `FieldInfo.pretrained`."""
     vocabulary = [storage.join(posixpath.dirname(build), path) for path in stored.files]
-    matched = match(tasks, vocabulary, table, encoder.kinds[table].is_exact(table), files)
+    matched = match(engine, vocabulary, table, encoder.kinds[table].is_exact(table), files)
     number = list(encoder.features).index(table)
-    with sql_options(tasks.spark, {session.BATCH_ROWS: str(BATCH_ROWS)}, {}):
-        written, sums = store(tasks, matched, number, stored.sizes[table], build)
+    with sql_options(engine.spark, {session.BATCH_ROWS: str(BATCH_ROWS)}, {}):
+        written, sums = store(engine, matched, number, stored.sizes[table], build)
     if not sums["seen"]:
         raise UserError(
             f"features.{table}.vectors: no value in {files[0].url} is in the feature's vocabulary."
         )
-    ((total,),) = _known(tasks, vocabulary, table).agg(F.sum("count")).collect()
+    ((total,),) = _known(engine, vocabulary, table).agg(F.sum("count")).collect()
     share = sums.pop("count") / total
     log.log(
         logging.WARNING if share < 0.5 else logging.INFO,

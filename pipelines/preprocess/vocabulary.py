@@ -16,20 +16,20 @@ from pyspark.sql import DataFrame
 from xdeepfm.configs.schema import Dataset, Retrain
 from xdeepfm.pipelines.artifacts import dataset_files
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
+from xdeepfm.pipelines.engine import blobs
+from xdeepfm.pipelines.engine.spark import Batches, Engine, in_sql, one_row, padded
 from xdeepfm.pipelines.features.bags import FIRST_ID
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.io.readers.records import Array
-from xdeepfm.pipelines.preprocess import blobs, entries
+from xdeepfm.pipelines.preprocess import entries
 from xdeepfm.pipelines.preprocess.ageing import ParentVocabulary
-from xdeepfm.pipelines.preprocess.entries import COUNTED, ENTRY, NO_ID, NO_PORTION, OWED_ID
-from xdeepfm.pipelines.preprocess.tasks import Batches, Tasks, in_sql, one_row, padded
+from xdeepfm.pipelines.preprocess.entries import COUNTED, ENTRY, NO_ID, NO_PARTITION, OWED_ID
 
 RANGE_BYTES = 2**25  # of entries, which a task holds at once
 PARENT_ENTRY_BYTES = 64
 LOOKUP = pa.schema({"key": pa.int64(), "id": pa.int32()})
 # A row holds a blob of the ids that a span of rows asked for, or a range's `StoredVocabulary`.
 ASSIGNED = pa.schema({
-    "portion": pa.int32(), "span": pa.int32(), "rows": pa.int32(), "blob": pa.binary(),
+    "partition": pa.int32(), "span": pa.int32(), "rows": pa.int32(), "blob": pa.binary(),
     "stored": pa.binary(),
 })  # fmt: skip
 _RANGED = f"range int, {blobs.BLOB_COLUMNS}"
@@ -40,9 +40,9 @@ class IdLimits:
     """Each array is by table."""
 
     tables: list[str]
-    min_count: Array
-    first_free: Array  # beyond the parent's rows
-    end: Array
+    min_count: np.ndarray
+    first_free: np.ndarray  # beyond the parent's rows
+    end: np.ndarray
     freed: dict[str, str] = field(default_factory=dict)  # URLs of the lists of other free rows
 
     @classmethod
@@ -72,7 +72,7 @@ class StoredVocabulary:
 
 
 def assign_ids(
-    tasks: Tasks,
+    engine: Engine,
     seen: DataFrame,
     entry_bytes: int,
     limits: IdLimits,
@@ -87,7 +87,7 @@ def assign_ids(
         entry_bytes += values * PARENT_ENTRY_BYTES
     bits = (entry_bytes // RANGE_BYTES).bit_length()
     counted, ranged = (
-        _ranged_entries(tasks, seen, inherited, bits, columns)
+        _ranged_entries(engine, seen, inherited, bits, columns)
         for columns in (COUNTED.names, ENTRY.names)
     )
 
@@ -117,16 +117,16 @@ def assign_ids(
         yield padded(_answers(asked, ids[places]), ASSIGNED)
 
     schema = "table int, rarity long, range int, rank long"
-    sizes = tasks.for_each_group(counted, ["range"], 2**bits, measure, schema)
-    ranks = tasks.sum_before(sizes, "rank", "table", ["rarity", "range"], len(limits.tables))
-    both = tasks.union(ranged, ranks)
+    sizes = engine.for_each_group(counted, ["range"], 2**bits, measure, schema)
+    ranks = engine.sum_before(sizes, "rank", "table", ["rarity", "range"], len(limits.tables))
+    both = engine.union(ranged, ranks)
     order = ["range", "table", "rarity"]
-    return tasks.for_each_group(both, order, 2**bits, assign, in_sql(ASSIGNED))
+    return engine.for_each_group(both, order, 2**bits, assign, in_sql(ASSIGNED))
 
 
-def stored_vocabulary(tasks: Tasks, assigned: DataFrame, limits: IdLimits) -> StoredVocabulary:
+def stored_vocabulary(engine: Engine, assigned: DataFrame, limits: IdLimits) -> StoredVocabulary:
     tables, least = limits.tables, (limits.first_free - FIRST_ID).tolist()  # a table never shrinks
-    rows = tasks.collect(tasks.having(assigned, "stored", ["stored"]))
+    rows = engine.collect(engine.having(assigned, "stored", ["stored"]))
     parts: list[StoredVocabulary] = [pickle.loads(stored) for (stored,) in rows]
     return StoredVocabulary(
         sorted(file for part in parts for file in part.files),
@@ -140,15 +140,17 @@ def stored_vocabulary(tasks: Tasks, assigned: DataFrame, limits: IdLimits) -> St
     )
 
 
-def lookups(tasks: Tasks, assigned: DataFrame, portions: int) -> DataFrame:
-    """portion, span, and blobs of `LOOKUP`: the part of the vocabulary that each span needs."""
-    # A portion must be encoded even if none of its values is known.
-    every = tasks.numbered(portions, "portion", span=-1)
-    return tasks.union(tasks.having(assigned, "blob", ["portion", "span", "rows", "blob"]), every)
+def lookups(engine: Engine, assigned: DataFrame, partitions: int) -> DataFrame:
+    """partition, span, and blobs of `LOOKUP`: the part of the vocabulary that each span needs."""
+    # A partition must be encoded even if none of its values is known.
+    every = engine.numbered(partitions, "partition", span=-1)
+    return engine.union(
+        engine.having(assigned, "blob", ["partition", "span", "rows", "blob"]), every
+    )
 
 
 def _ranged_entries(
-    tasks: Tasks,
+    engine: Engine,
     seen: DataFrame,
     inherited: ParentVocabulary | None,
     bits: int,
@@ -163,17 +165,17 @@ def _ranged_entries(
     def cut(batches: Batches) -> Batches:
         return (by_range(blobs.unpack(batch, ENTRY)) for batch in batches)
 
-    ranged = tasks.map(tasks.having(seen, "blob", ["rows", "blob"]), cut, _RANGED)
+    ranged = engine.map(engine.having(seen, "blob", ["rows", "blob"]), cut, _RANGED)
     if inherited is None:
         return ranged
 
     def read(number: int) -> Batches:
         return map(by_range, inherited.entries(number))
 
-    return tasks.union(ranged, tasks.for_each(len(inherited.urls), read, _RANGED))
+    return engine.union(ranged, engine.for_each(len(inherited.urls), read, _RANGED))
 
 
-def _new_values(values: pa.RecordBatch, limits: IdLimits) -> tuple[Array, Array]:
+def _new_values(values: pa.RecordBatch, limits: IdLimits) -> tuple[np.ndarray, np.ndarray]:
     """The values that have earned an id, in the order in which they get one, and where each group
     of one table and count starts among them."""
     tables, counts = values["table"].to_numpy(), values["count"].to_numpy()
@@ -183,7 +185,7 @@ def _new_values(values: pa.RecordBatch, limits: IdLimits) -> tuple[Array, Array]
     return new, np.flatnonzero(np.diff(tables[new], prepend=-1) | np.diff(counts[new], prepend=0))
 
 
-def _ids(values: pa.RecordBatch, group_ranks: Array, limits: IdLimits) -> Array:
+def _ids(values: pa.RecordBatch, group_ranks: np.ndarray, limits: IdLimits) -> np.ndarray:
     new, starts = _new_values(values, limits)
     tables, ids = values["table"].to_numpy()[new], values["id"].to_numpy().copy()
     ranks = np.arange(len(new)) + np.repeat(group_ranks - starts, np.diff(starts, append=len(new)))
@@ -200,7 +202,7 @@ def _ids(values: pa.RecordBatch, group_ranks: Array, limits: IdLimits) -> Array:
 
 
 def _store(
-    values: pa.RecordBatch, ids: Array, tables: list[str], build: str, number: int
+    values: pa.RecordBatch, ids: np.ndarray, tables: list[str], build: str, number: int
 ) -> StoredVocabulary:
     kept = (values["count"].to_numpy() > 0) | (ids != NO_ID)
     values, ids = values.filter(kept), ids[kept]
@@ -225,9 +227,9 @@ def _store(
     )
 
 
-def _answers(asked: pa.Table, ids: Array) -> pa.RecordBatch:
-    columns = {name: asked[name].to_numpy() for name in ("portion", "span", "key")} | {"id": ids}
-    known = np.flatnonzero((ids != NO_ID) & (columns["portion"] != NO_PORTION))
-    order = known[np.lexsort((columns["span"][known], columns["portion"][known]))]
+def _answers(asked: pa.Table, ids: np.ndarray) -> pa.RecordBatch:
+    columns = {name: asked[name].to_numpy() for name in ("partition", "span", "key")} | {"id": ids}
+    known = np.flatnonzero((ids != NO_ID) & (columns["partition"] != NO_PARTITION))
+    order = known[np.lexsort((columns["span"][known], columns["partition"][known]))]
     answers = pa.record_batch({name: column[order] for name, column in columns.items()})
-    return blobs.pack(answers, ["portion", "span"])
+    return blobs.pack(answers, ["partition", "span"])

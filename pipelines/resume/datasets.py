@@ -9,10 +9,10 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import CATALOG_FORMAT, Config, Data
 from xdeepfm.configs.secrets import redact
 from xdeepfm.configs.stored import compact, differences
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.dataset import DATAFRAME, SPLITS, StoredDataset
 from xdeepfm.pipelines.features import encoder
-from xdeepfm.pipelines.io import lock, storage
-from xdeepfm.pipelines.io.storage import Json
+from xdeepfm.pipelines.storage import Json, lock
 
 log = logging.getLogger(__name__)
 # These keys of `data` do not change what the input files become.

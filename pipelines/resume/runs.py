@@ -7,17 +7,17 @@ from collections.abc import Callable
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Config
 from xdeepfm.configs.stored import complete, differences, with_stored_values
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.bundle import Bundle
-from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, Series
+from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, CheckpointSet
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.config import check_config
-from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.resume import datasets
 from xdeepfm.pipelines.resume.schedule import Schedule, validation_score
 from xdeepfm.pipelines.resume.splits import with_stored_split
+from xdeepfm.pipelines.storage import Json
 
 log = logging.getLogger(__name__)
 # These keys of `train` may change between one attempt and the next.
@@ -93,7 +93,7 @@ def is_trained_on(output: str, dataset: StoredDataset) -> bool:
     return any(checkpoint.settings["dataset"] == dataset.fingerprint for checkpoint in newest)
 
 
-def matching_series(config: Config, dataset: StoredDataset) -> Series | None:
+def matching_checkpoints(config: Config, dataset: StoredDataset) -> CheckpointSet | None:
     """The checkpoints that this config made, or can continue from."""
     for series, checkpoint in _newest_checkpoints(config.output).items():
         if not _conflicts(checkpoint, config, dataset):
@@ -101,9 +101,9 @@ def matching_series(config: Config, dataset: StoredDataset) -> Series | None:
     return None
 
 
-def series_to_train(config: Config, dataset: StoredDataset) -> Series:
+def checkpoints_to_train(config: Config, dataset: StoredDataset) -> CheckpointSet:
     """The checkpoints to continue, or a place for new ones, beside any that they will replace."""
-    if series := matching_series(config, dataset):
+    if series := matching_checkpoints(config, dataset):
         return series
     if Registry(config.output).current_name():
         raise UserError(
@@ -112,17 +112,17 @@ def series_to_train(config: Config, dataset: StoredDataset) -> Series:
         )
     if not config.overwrite:
         _refuse_other_runs(config, dataset)
-    return next_series(config.output)
+    return next_checkpoint_set(config.output)
 
 
-def next_series(output: str) -> Series:
-    newest = Series.all_in(output)[0]
-    return Series(output, newest.generation + 1) if newest.checkpoints() else newest
+def next_checkpoint_set(output: str) -> CheckpointSet:
+    newest = CheckpointSet.all_in(output)[0]
+    return CheckpointSet(output, newest.generation + 1) if newest.checkpoints() else newest
 
 
-def trained_series(config: Config, dataset: StoredDataset) -> Series:
+def trained_checkpoints(config: Config, dataset: StoredDataset) -> CheckpointSet:
     """The checkpoints to evaluate or export."""
-    series = matching_series(config, dataset)
+    series = matching_checkpoints(config, dataset)
     if series is None:
         _refuse_other_runs(config, dataset)
         raise _not_validated(config.output)
@@ -162,7 +162,7 @@ def find_best(
 
 def last_of_finished(config: Config, dataset: StoredDataset) -> Checkpoint | None:
     """The run's last checkpoint, if its training is done."""
-    series = matching_series(config, dataset)
+    series = matching_checkpoints(config, dataset)
     if series is None:
         return None
     last = series.checkpoints()[0]
@@ -182,9 +182,9 @@ def finished_metrics(config: Config, dataset: StoredDataset) -> Json | None:
     return metrics if ended_here else None
 
 
-def _newest_checkpoints(output: str) -> dict[Series, Checkpoint]:
+def _newest_checkpoints(output: str) -> dict[CheckpointSet, Checkpoint]:
     """Of each series that has any, newest series first."""
-    found = {series: series.checkpoints() for series in Series.all_in(output)}
+    found = {series: series.checkpoints() for series in CheckpointSet.all_in(output)}
     return {series: checkpoints[0] for series, checkpoints in found.items() if checkpoints}
 
 

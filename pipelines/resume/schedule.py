@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import RANKING_METRICS, Train
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
-from xdeepfm.pipelines.io.storage import Json
+from xdeepfm.pipelines.storage import Json
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from xdeepfm.configs.errors import UserError
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.bundle import Bundle
-from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, Series
+from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, CheckpointSet
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.artifacts.versions import Parent, Registry
-from xdeepfm.pipelines.io import storage
 
 
 @dataclass
@@ -43,7 +43,7 @@ class TrainedModel:
 
 def _checkpoint(url: str) -> Checkpoint:
     bundle = Bundle.read(RunFolder(url).model_url)
-    for series in Series.all_in(url):
+    for series in CheckpointSet.all_in(url):
         checkpoints = series.checkpoints()
         for each in checkpoints:
             if bundle:

@@ -6,11 +6,11 @@ from xdeepfm.configs.models import model_spec
 from xdeepfm.configs.schema import Config
 from xdeepfm.configs.schema.model import FIELD_LISTS
 from xdeepfm.configs.stored import complete, differences, with_stored_values
-from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.storage import Json
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.resume.datasets import dataset_settings
 from xdeepfm.pipelines.resume.runs import model_settings
 from xdeepfm.pipelines.resume.trained import TrainedModel
+from xdeepfm.pipelines.storage import Json
 
 _FREE_FEATURE_KEYS = ("min_count", "max_size", "vectors")
 

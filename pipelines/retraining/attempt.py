@@ -9,11 +9,11 @@ from xdeepfm.pipelines.artifacts.dataset import Ageing, StoredDataset
 from xdeepfm.pipelines.artifacts.dataset_files import require_whole
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
 from xdeepfm.pipelines.artifacts.versions import REFUSED, Day, Parent, Plan, Registry, Version
-from xdeepfm.pipelines.features.splits import TEST, TRAIN, UNUSED, VALID, FileSet
 from xdeepfm.pipelines.resume import warm_start
 from xdeepfm.pipelines.resume.splits import with_stored_split
 from xdeepfm.pipelines.resume.trained import TrainedModel
 from xdeepfm.pipelines.retraining import days
+from xdeepfm.pipelines.sources.raw_rows import TEST, TRAIN, UNUSED, VALID, FileSet
 
 # Where a day's train, valid and test rows go, by the part of it that is trained on.
 _DESTINATIONS = {

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 from xdeepfm.configs.errors import JobError, RefusedError, UserError
 from xdeepfm.configs.schema import Config
 from xdeepfm.configs.secrets import redact
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import layouts
-from xdeepfm.pipelines.artifacts.checkpoint import Series
+from xdeepfm.pipelines.artifacts.checkpoint import CheckpointSet
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.dataset_files import damaged_file
 from xdeepfm.pipelines.artifacts.run import RunFolder
@@ -22,13 +23,12 @@ from xdeepfm.pipelines.artifacts.versions import (
     Registry,
     timestamp,
 )
-from xdeepfm.pipelines.features.splits import is_staged, is_table
-from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.lock import HeldError, Lock
-from xdeepfm.pipelines.io.readers.files import MissingError
+from xdeepfm.pipelines.readers.files import MissingError
 from xdeepfm.pipelines.resume import runs
 from xdeepfm.pipelines.retraining import days, history, outcomes, planning, status
 from xdeepfm.pipelines.retraining.attempt import Attempt, UncheckedError
+from xdeepfm.pipelines.sources.raw_rows import is_staged, is_table
+from xdeepfm.pipelines.storage.lock import HeldError, Lock
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -83,8 +83,8 @@ def retrain(
     ):
         get_spark = None
         if needs_spark(config, stages):
-            from xdeepfm.pipelines.preprocess.new_session import JobNeeds
-            from xdeepfm.pipelines.preprocess.session import spark_on_demand
+            from xdeepfm.pipelines.engine.new_session import JobNeeds
+            from xdeepfm.pipelines.engine.session import spark_on_demand
 
             on_demand = spark_on_demand(config.spark, spark, JobNeeds.of(config))
             get_spark = with_spark.enter_context(on_demand)
@@ -212,7 +212,7 @@ def _preprocessed(config: Config, attempt: Attempt, get_spark: days.GetSpark | N
 def _holds_a_run(output: str) -> bool:
     manifest = storage.join(RunFolder(output).model_url, storage.MANIFEST)
     has_model = layouts.RUN.is_ours(output) and storage.exists(manifest)
-    return has_model or any(series.steps() for series in Series.all_in(output))
+    return has_model or any(series.steps() for series in CheckpointSet.all_in(output))
 
 
 def _announce(plan: Plan) -> None:

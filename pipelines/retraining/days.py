@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.configs.schema import Config, Data
 from xdeepfm.configs.secrets import redact
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import layouts, staged
 from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.artifacts.staged import StagedRows
 from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.features.splits import FileSet, is_staged, is_table
-from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.readers.arrival import why_unfinished
-from xdeepfm.pipelines.io.readers.files import File, MissingError, list_files, stamp
+from xdeepfm.pipelines.readers.arrival import why_unfinished
+from xdeepfm.pipelines.readers.files import File, MissingError, list_files, stamp
+from xdeepfm.pipelines.sources.raw_rows import FileSet, is_staged, is_table
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -89,8 +89,8 @@ def fetch(config: Config, date: str, get_spark: GetSpark | None) -> FileSet:
     files = [] if is_table(data) else _finished_files(config.data, date, marker)
     if not is_staged(data):
         return FileSet(date, "train", files)
+    from xdeepfm.pipelines.engine.spark import Engine
     from xdeepfm.pipelines.preprocess.inputs import hashed_rows
-    from xdeepfm.pipelines.preprocess.tasks import Tasks
 
     assert get_spark and data.train
     registry, folder = Registry(config.output), staged.folder_for(config.output, date)
@@ -102,7 +102,7 @@ def fetch(config: Config, date: str, get_spark: GetSpark | None) -> FileSet:
     shared_file = storage.absolute(storage.join(config.output, layouts.REGISTRY.marker))
     try:
         with hashed_rows(config, get_spark, data, data.train, "train", also) as rows:
-            written = rows.stage(Tasks(get_spark(), config.storage, shared_file), folder)
+            written = rows.stage(Engine(get_spark(), config.storage, shared_file), folder)
     except MissingError as error:
         raise MissingError(f"The data for {date} is not there: {error}") from None
     return FileSet(date, "train", written.files(folder), staged=written)

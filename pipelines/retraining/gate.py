@@ -4,6 +4,7 @@ import logging
 
 from xdeepfm.configs.errors import RefusedError, UserError
 from xdeepfm.configs.schema import RANKING_METRICS, Gate
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.bundle import find_bundle
 from xdeepfm.pipelines.artifacts.dataset_files import read_moved_groups
 from xdeepfm.pipelines.artifacts.run import RunFolder
@@ -11,12 +12,9 @@ from xdeepfm.pipelines.artifacts.versions import PROMOTED, REFUSED, Day, Plan, V
 from xdeepfm.pipelines.evaluation.comparison import Comparison
 from xdeepfm.pipelines.evaluation.metrics import Z95
 from xdeepfm.pipelines.evaluation.ranking import describe_ranking
+from xdeepfm.pipelines.evaluation.report import page
 from xdeepfm.pipelines.evaluation.tasks import describe_task
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.lock import Lock
-from xdeepfm.pipelines.io.storage import Json
-from xdeepfm.pipelines.report import page
 from xdeepfm.pipelines.resume import runs
 from xdeepfm.pipelines.resume.datasets import open_dataset
 from xdeepfm.pipelines.retraining import history, status
@@ -25,6 +23,8 @@ from xdeepfm.pipelines.retraining.scores import score_rows
 from xdeepfm.pipelines.scoring import preflight
 from xdeepfm.pipelines.scoring.predictor import Predictor
 from xdeepfm.pipelines.scoring.together import CommonTasks
+from xdeepfm.pipelines.storage import Json
+from xdeepfm.pipelines.storage.lock import Lock
 from xdeepfm.pipelines.tracking.tracker import send_export
 from xdeepfm.pipelines.training.export import export
 

@@ -4,19 +4,19 @@ from typing import TYPE_CHECKING
 
 from xdeepfm.configs.schema import Config, Data
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
-from xdeepfm.pipelines.artifacts.samples import Sample, write_samples
+from xdeepfm.pipelines.artifacts.samples import ValueSample, write_samples
 from xdeepfm.pipelines.artifacts.versions import Day, Registry, Version
 from xdeepfm.pipelines.evaluation.comparison import Comparison
+from xdeepfm.pipelines.evaluation.quality.baseline import Reference, Usual
+from xdeepfm.pipelines.evaluation.quality.day_checks import LEAK, Examination, Fault
+from xdeepfm.pipelines.evaluation.quality.leaks import MAIN_LABEL, Views, views_of
+from xdeepfm.pipelines.evaluation.quality.profile import WHOLE_ROWS, Profile, other_columns
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.labels import check_binary
-from xdeepfm.pipelines.features.splits import REJECTED, FileSet, LabelledRows
-from xdeepfm.pipelines.io.readers.records import Records
-from xdeepfm.pipelines.io.storage import Json
+from xdeepfm.pipelines.readers.records import Records
 from xdeepfm.pipelines.retraining import scores
-from xdeepfm.pipelines.retraining.checks import LEAK, Examination, Fault
-from xdeepfm.pipelines.retraining.leaks import MAIN_LABEL, Views, views_of
-from xdeepfm.pipelines.retraining.profile import WHOLE_ROWS, Profile, other_columns
-from xdeepfm.pipelines.retraining.usual import Reference, Usual
+from xdeepfm.pipelines.sources.raw_rows import REJECTED, FileSet, LabelledRows
+from xdeepfm.pipelines.storage import Json
 
 if TYPE_CHECKING:
     from xdeepfm.pipelines.scoring.predictor import Predictor
@@ -71,19 +71,19 @@ def examine(
 def _read(
     config: Config, files: FileSet, models: list["Predictor"], draft: StoredLookups | None
 ) -> tuple[Profile, Comparison, float]:
-    """Whole portions, at random, until there are enough rows. Also returns the share of them."""
+    """Whole partitions, at random, until there are enough rows. Also returns the share of them."""
     data, enough = config.data, config.retrain.gate.rows
     raw = scores.raw_rows(
         data, Encoder(config.features, config.tasks), files, models, draft, other_columns(data)
     )
     profile, scored = Profile(raw), Comparison(len(models), data.group is not None)
-    for read, number in enumerate(scores.portion_order(raw), 1):
+    for read, number in enumerate(scores.partition_order(raw), 1):
         for rows in raw.read(number):
             profile.add(rows, _joined_views(models[0], rows, raw.data) if models else {})
             if models and scored.rows < enough:
                 scores.add_scores(scored, models, rows, rows.split < REJECTED, raw.data)
         if profile.rows >= enough:
-            return profile, scored, read / len(raw.portions)
+            return profile, scored, read / len(raw.partitions)
     return profile, scored, 1.0
 
 
@@ -111,7 +111,9 @@ def _at_usual_size(profile: Profile, usual: Usual) -> Json | None:
     return profile.signals.measures(int(MOST_GROWTH * band.high))
 
 
-def _compare(health: Json, samples: dict[str, Sample], references: dict[str, Reference]) -> None:
+def _compare(
+    health: Json, samples: dict[str, ValueSample], references: dict[str, Reference]
+) -> None:
     if rows := samples.get(WHOLE_ROWS):
         health["paired"] = float((rows.counts % 2 == 0).mean())
     for name, reference in references.items():

@@ -1,11 +1,12 @@
 """Removes what versions and days no longer need, so that a registry stops growing."""
 
 from xdeepfm.configs.schema import Retrain
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import layouts
-from xdeepfm.pipelines.artifacts.checkpoint import Series
+from xdeepfm.pipelines.artifacts.checkpoint import CheckpointSet
 from xdeepfm.pipelines.artifacts.versions import Registry
-from xdeepfm.pipelines.io import ownership, storage
-from xdeepfm.pipelines.retraining.usual import SAMPLED_DAYS
+from xdeepfm.pipelines.evaluation.quality.baseline import SAMPLED_DAYS
+from xdeepfm.pipelines.storage import ownership
 
 
 def prune(registry: Registry, settings: Retrain) -> None:
@@ -50,7 +51,7 @@ def trim_refused(registry: Registry, name: str) -> None:
 
 def trim_promoted(registry: Registry, name: str, step: int) -> None:
     """Keeps only what scoring and the next warm start need."""
-    for series in Series.all_in(registry.folder(name)):
+    for series in CheckpointSet.all_in(registry.folder(name)):
         series.remove(lambda other: other != step)
     ownership.remove(registry.folder(name), layouts.PRETRAINING)
     registry.dataset(name).remove_shards()

@@ -13,26 +13,26 @@ import pyarrow as pa
 from xdeepfm.configs.durations import DAY, duration
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Config, Data
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, changing, folder_in
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.artifacts.versions import Registry
+from xdeepfm.pipelines.engine.spark import Engine
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.features.splits import FileSet, RawRows
-from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.lock import Lock
-from xdeepfm.pipelines.io.storage import DamagedError
+from xdeepfm.pipelines.lookups.batch.counting import Scope
+from xdeepfm.pipelines.lookups.batch.events import Account
+from xdeepfm.pipelines.lookups.batch.job import lookup_job
+from xdeepfm.pipelines.lookups.batch.side_tables import Reading
 from xdeepfm.pipelines.lookups.cells import now, shown
 from xdeepfm.pipelines.lookups.plan import LookupPlan
-from xdeepfm.pipelines.preprocess import sampling
-from xdeepfm.pipelines.preprocess.lookups.counting import Scope
-from xdeepfm.pipelines.preprocess.lookups.events import Account
-from xdeepfm.pipelines.preprocess.lookups.job import lookup_job
-from xdeepfm.pipelines.preprocess.lookups.side_tables import Reading
-from xdeepfm.pipelines.preprocess.tasks import Tasks
 from xdeepfm.pipelines.retraining import days
 from xdeepfm.pipelines.scoring import preflight
+from xdeepfm.pipelines.sources import sampling
+from xdeepfm.pipelines.sources.raw_rows import FileSet, RawRows
+from xdeepfm.pipelines.storage import DamagedError
+from xdeepfm.pipelines.storage.lock import Lock
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def update(
         preflight.admit(faults, subject, override, reading.is_forced)
 
     marker = storage.join(stored.url, layouts.LOOKUPS.marker)
-    tasks = Tasks(get_spark(), config.storage, marker)
+    tasks = Engine(get_spark(), config.storage, marker)
     raw = RawRows(config.data, Encoder(config.features), sets)
     with lookup_job(tasks, raw, stored, stored.url, config.spark.conf) as job:
         if current:

@@ -6,7 +6,7 @@ import logging
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines.artifacts.versions import PROMOTED, ROLLED_BACK, Day, Registry, Version
-from xdeepfm.pipelines.io.readers.files import MissingError, RejectedRowsError
+from xdeepfm.pipelines.readers.files import MissingError, RejectedRowsError
 from xdeepfm.pipelines.retraining import days
 
 log = logging.getLogger(__name__)

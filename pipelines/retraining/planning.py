@@ -9,18 +9,19 @@ from typing import TYPE_CHECKING
 
 from xdeepfm.configs.errors import JobError, RefusedError, UserError
 from xdeepfm.configs.schema import Config
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import staged
 from xdeepfm.pipelines.artifacts.versions import Day, Plan, Registry, Version
-from xdeepfm.pipelines.features.splits import FileSet
-from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.readers.files import RejectedRowsError
+from xdeepfm.pipelines.evaluation.quality import day_checks
+from xdeepfm.pipelines.readers.files import RejectedRowsError
 from xdeepfm.pipelines.resume import warm_start
 from xdeepfm.pipelines.resume.datasets import dataset_settings
 from xdeepfm.pipelines.resume.runs import model_settings
 from xdeepfm.pipelines.resume.trained import TrainedModel
-from xdeepfm.pipelines.retraining import checks, days, health, outcomes
+from xdeepfm.pipelines.retraining import days, health, outcomes
 from xdeepfm.pipelines.retraining.attempt import with_folders_split
 from xdeepfm.pipelines.scoring.preflight import FaultsError
+from xdeepfm.pipelines.sources.raw_rows import FileSet
 
 if TYPE_CHECKING:  # it needs Spark
     from xdeepfm.pipelines.retraining.lookups import Draft
@@ -300,7 +301,7 @@ def _in_new_units(day: Day, warm_from: Plan, registry: Registry) -> list[str]:
     changes = [
         each.health.get("faulty_columns", {}) for each in (day, *since) if each.is_new_normal
     ]
-    kinds = checks.UNIT, checks.SWAPPED
+    kinds = day_checks.UNIT, day_checks.SWAPPED
     return sorted({name for each in changes for name, kind in each.items() if kind in kinds})
 
 

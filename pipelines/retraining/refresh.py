@@ -10,22 +10,22 @@ from xdeepfm.configs.checks import require
 from xdeepfm.configs.durations import DAY, duration
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Config, Data
+from xdeepfm.pipelines import readers, storage
 from xdeepfm.pipelines.artifacts import layouts, staged
 from xdeepfm.pipelines.artifacts.dataset import SPLITS
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, changing, folder_in
-from xdeepfm.pipelines.features.splits import FileSet, is_staged, is_table
-from xdeepfm.pipelines.io import readers, storage
-from xdeepfm.pipelines.io.readers.arrival import is_draft
-from xdeepfm.pipelines.io.readers.files import MissingError
+from xdeepfm.pipelines.engine.spark import Engine
 from xdeepfm.pipelines.lookups.aggregates import Aggregation
+from xdeepfm.pipelines.lookups.batch import counting
+from xdeepfm.pipelines.lookups.batch.events import Account
+from xdeepfm.pipelines.lookups.batch.side_tables import Reading
 from xdeepfm.pipelines.lookups.cells import now, shown
 from xdeepfm.pipelines.lookups.plan import LookupPlan
 from xdeepfm.pipelines.preprocess.inputs import hashed_rows
-from xdeepfm.pipelines.preprocess.lookups import counting
-from xdeepfm.pipelines.preprocess.lookups.events import Account
-from xdeepfm.pipelines.preprocess.lookups.side_tables import Reading
-from xdeepfm.pipelines.preprocess.tasks import Tasks
+from xdeepfm.pipelines.readers.arrival import is_draft
+from xdeepfm.pipelines.readers.files import MissingError
 from xdeepfm.pipelines.retraining import days, lookups
+from xdeepfm.pipelines.sources.raw_rows import FileSet, is_staged, is_table
 
 log = logging.getLogger(__name__)
 LONGEST_GAP = 31  # days with no rows, after which no later ones are looked for
@@ -149,7 +149,7 @@ def _rows(config: Config, data: Data, split: str, number: int, get_spark: days.G
     current = lookups.current_settings(config.output)
     also = current.data.lookup_columns() if current else {}
     with hashed_rows(config, get_spark, data, names, split, also, only_lookups=True) as rows:
-        tasks = Tasks(get_spark(), config.storage, storage.join(url, layouts.LOOKUPS.marker))
+        tasks = Engine(get_spark(), config.storage, storage.join(url, layouts.LOOKUPS.marker))
         written = rows.stage(tasks, folder)
     return FileSet(f"{split} {number}", split, written.files(folder), staged=written)
 

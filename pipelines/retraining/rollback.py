@@ -8,9 +8,9 @@ from xdeepfm.configs.errors import UserError, nearest
 from xdeepfm.pipelines.artifacts.bundle import find_bundle
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
 from xdeepfm.pipelines.artifacts.versions import PROMOTED, Registry
-from xdeepfm.pipelines.io.storage import DamagedError
 from xdeepfm.pipelines.retraining import status
 from xdeepfm.pipelines.scoring import preflight
+from xdeepfm.pipelines.storage import DamagedError
 
 log = logging.getLogger(__name__)
 

@@ -9,12 +9,12 @@ import numpy as np
 from xdeepfm.configs.schema import Data, Train
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
 from xdeepfm.pipelines.evaluation.comparison import Comparison
-from xdeepfm.pipelines.features.added import AddedColumns
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.features.splits import REJECTED, TEST, FileSet, LabelledRows, RawRows
-from xdeepfm.pipelines.io.readers.records import Array, Records
 from xdeepfm.pipelines.lookups.plan import LookupPlan
+from xdeepfm.pipelines.readers.records import Records
 from xdeepfm.pipelines.scoring.together import CommonTasks, main_logits, score_together
+from xdeepfm.pipelines.sources.added import AddedColumns
+from xdeepfm.pipelines.sources.raw_rows import REJECTED, TEST, FileSet, LabelledRows, RawRows
 
 if TYPE_CHECKING:
     from xdeepfm.pipelines.scoring.predictor import Predictor
@@ -31,13 +31,13 @@ def score_rows(
     top_k: int = Train.top_k,
     tasks: CommonTasks | None = None,
 ) -> Comparison:
-    """On the rows that all models can read. Portions are drawn at random, as needed.
+    """On the rows that all models can read. Partitions are drawn at random, as needed.
 
     The same rows are added to `tasks`, whose labels `encoder` must then read.
     """
     raw = raw_rows(data, encoder, files, models, lookups)
     comparison = Comparison(len(models), data.group is not None, top_k=top_k)
-    for rows in (rows for number in portion_order(raw) for rows in raw.read(number)):
+    for rows in (rows for number in partition_order(raw) for rows in raw.read(number)):
         chosen = rows.split == TEST if only_test else rows.split < REJECTED
         add_scores(comparison, models, rows, chosen, raw.data, tasks)
         if comparison.rows >= enough_rows:
@@ -64,15 +64,15 @@ def raw_rows(
     return raw
 
 
-def portion_order(raw: RawRows) -> list[int]:
-    return np.random.default_rng(0).permutation(len(raw.portions)).tolist()
+def partition_order(raw: RawRows) -> list[int]:
+    return np.random.default_rng(0).permutation(len(raw.partitions)).tolist()
 
 
 def add_scores(
     comparison: Comparison,
     models: Sequence["Predictor"],
     rows: LabelledRows,
-    chosen: Array,
+    chosen: np.ndarray,
     data: Data,
     tasks: CommonTasks | None = None,
 ) -> None:

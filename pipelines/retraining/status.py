@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.secrets import redact
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.versions import (
     PROMOTED,
@@ -19,9 +20,8 @@ from xdeepfm.pipelines.artifacts.versions import (
     Registry,
     Version,
 )
-from xdeepfm.pipelines.io import ownership, storage
-from xdeepfm.pipelines.io.storage import DamagedError, Json
 from xdeepfm.pipelines.retraining.outcomes import changed_by_rollbacks
+from xdeepfm.pipelines.storage import DamagedError, Json, ownership
 
 log = logging.getLogger(__name__)
 LATE, FAILED = "late", "failed"  # a run's outcomes, besides a promotion and a refusal
@@ -107,7 +107,7 @@ def publish(registry: Registry) -> None:
     found = summary(registry)
     texts = {"metrics.prom": prometheus(found)}
     if all(map(importlib.util.find_spec, ("jinja2", "matplotlib"))):
-        from xdeepfm.pipelines.report.status import status_page
+        from xdeepfm.pipelines.evaluation.report.status import status_page
 
         texts["status.html"] = status_page(found)
     ours = set(ownership.our_files(registry.output, layouts.STATUS))

@@ -14,25 +14,25 @@ from xdeepfm.configs.tasks import label_columns
 from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.evaluation import slices
 from xdeepfm.pipelines.evaluation.comparison import Comparison
-from xdeepfm.pipelines.evaluation.coverage import describe_gaps, gaps_at_scoring
+from xdeepfm.pipelines.evaluation.quality.coverage import describe_gaps, gaps_at_scoring
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.bags import FIRST_ID, MISSING
-from xdeepfm.pipelines.features.cells import Source
+from xdeepfm.pipelines.features.cells import ColumnContext
 from xdeepfm.pipelines.features.classes import ClassCounts
 from xdeepfm.pipelines.features.labels import check_binary, to_labels, to_weights
-from xdeepfm.pipelines.features.splits import hash_column
 from xdeepfm.pipelines.features.values import Values
-from xdeepfm.pipelines.io.readers.records import Array, Records, Wanted
-from xdeepfm.pipelines.io.storage import Json
+from xdeepfm.pipelines.readers.records import ColumnRequest, Records
 from xdeepfm.pipelines.scoring.predictor import Predictor
 from xdeepfm.pipelines.scoring.results import Tally
 from xdeepfm.pipelines.scoring.together import CommonTasks, main_logits, score_together
 from xdeepfm.pipelines.scoring.untimed import refuse_untimed
+from xdeepfm.pipelines.sources.raw_rows import hash_column
+from xdeepfm.pipelines.storage import Json
 
 FORMAT_VERSION = 1
 MAX_MODELS = 100
 # Gives each run of rows, with its source's name and how it is read.
-ReadRuns = Callable[[Data, Wanted], Iterable[tuple[str, Data, Records]]]
+ReadRuns = Callable[[Data, ColumnRequest], Iterable[tuple[str, Data, Records]]]
 
 
 def open_models(
@@ -94,7 +94,7 @@ def compare(
         len(models), data.group is not None, [each.name for each in fields], top_k
     )
     tally, classes = Tally(), ClassCounts()
-    for source, read_as, records in read_runs(data, Wanted(required, data.label, optional)):
+    for source, read_as, records in read_runs(data, ColumnRequest(required, data.label, optional)):
         given |= records.columns.keys()
         for column in task_labels.keys() - records.columns.keys():
             records.columns[column] = pa.nulls(len(records), pa.string())
@@ -155,8 +155,8 @@ def _add(
     records: Records,
     data: Data,
 ) -> None:
-    def source(column: str) -> Source:
-        return Source(column, data, records.problems)
+    def source(column: str) -> ColumnContext:
+        return ColumnContext(column, data, records.problems)
 
     labels, negatives = to_labels(records.columns[data.label], source(data.label))
     check_binary(negatives, data)
@@ -190,7 +190,7 @@ class _FeatureSlices:
         self.slicer = slices.Slicer(name, model.encoder, model.bundle.fields[name])
         self.values: dict[int, str] = {}
 
-    def members(self, records: Records, data: Data) -> Array:
+    def members(self, records: Records, data: Data) -> np.ndarray:
         encoder, learned, name = self.model.encoder, self.model.learned, self.name
         data = self.model.own_settings(data)
         parsed = encoder.parse(self.model.with_lookups(records, data, [name]), data, [name])
@@ -215,7 +215,7 @@ class _ColumnSlices:
         self.name, self.columns = name, [name]
         self.values: list[str] = []
 
-    def members(self, records: Records, data: Data) -> Array:
+    def members(self, records: Records, data: Data) -> np.ndarray:
         text = Values.of(records, self.name, data).ids()
         counts = np.bincount(text.index + 1, minlength=len(text.values) + 1)[1:]
         commonest = text.values.take(np.argsort(-counts, kind="stable")[: slices.MOST_VALUES])

@@ -11,14 +11,13 @@ import pyarrow as pa
 
 from xdeepfm.configs.schema import CATALOG_FORMAT, Config, Data
 from xdeepfm.configs.secrets import redact
+from xdeepfm.pipelines import readers, storage
 from xdeepfm.pipelines.artifacts.bundle import Bundle, find_bundle
-from xdeepfm.pipelines.features.cells import Source, as_strings, single
-from xdeepfm.pipelines.features.splits import is_table
-from xdeepfm.pipelines.io import readers, storage
-from xdeepfm.pipelines.io.readers.files import File, list_files
-from xdeepfm.pipelines.io.readers.layout import find_layout
-from xdeepfm.pipelines.io.readers.records import Piece, Records, Wanted
+from xdeepfm.pipelines.features.cells import ColumnContext, as_strings, single
 from xdeepfm.pipelines.lookups.plan import LookupPlan
+from xdeepfm.pipelines.readers.files import File, list_files
+from xdeepfm.pipelines.readers.layout import find_layout
+from xdeepfm.pipelines.readers.records import ColumnRequest, FileSplit, Records
 from xdeepfm.pipelines.scoring.predictor import Allowed, Predictor, read_as, wanted_columns
 from xdeepfm.pipelines.scoring.results import (
     Tally,
@@ -29,6 +28,7 @@ from xdeepfm.pipelines.scoring.results import (
     result_writer,
 )
 from xdeepfm.pipelines.scoring.untimed import outcome_columns, refuse_untimed
+from xdeepfm.pipelines.sources.raw_rows import is_table
 
 log = logging.getLogger(__name__)
 RUN_BYTES = 2**23
@@ -61,35 +61,37 @@ def raw_data_for_file(data: Data, url: str, format: str | None) -> Data:
     return replace(data_for_file(data, url, format), columns=data.columns)
 
 
-def wanted_by(bundle: Bundle, config: Config) -> Wanted:
+def wanted_by(bundle: Bundle, config: Config) -> ColumnRequest:
     """Returns the columns that `predict` reads. A label only shows that a row is a past one."""
     wanted, ids = wanted_columns(bundle, config), dict.fromkeys(config.data.ids, "data.ids")
     outcomes = outcome_columns(config, LookupPlan(config.data, bundle.lookups.joined))
     required = dict.fromkeys(outcomes, _LABEL) | wanted.required | ids
     optional = wanted.optional.difference(ids) | {n for n in outcomes if required[n] == _LABEL}
     hint = " The model reads the columns that data.sql puts out." if config.data.sql else ""
-    return Wanted(required, wanted.label, optional, hint)
+    return ColumnRequest(required, wanted.label, optional, hint)
 
 
-def _read(piece: Piece, data: Data, wanted: Wanted) -> Iterator[Records]:
+def _read(file_split: FileSplit, data: Data, wanted: ColumnRequest) -> Iterator[Records]:
     """A file with no header may be one cell short, and is then taken to have no label."""
     if data.columns and data.format == "csv" and wanted.label in wanted.optional:
         others = {name: key for name, key in wanted.required.items() if name != wanted.label}
         unlabelled = replace(wanted, required=others, optional=wanted.optional - {wanted.label})
-        layout = find_layout(piece.url, data, unlabelled)
+        layout = find_layout(file_split.url, data, unlabelled)
         if layout and layout.header is None and wanted.label not in layout.names:
             wanted = unlabelled
-    return readers.read(piece, data, wanted, RUN_BYTES)
+    return readers.read(file_split, data, wanted, RUN_BYTES)
 
 
-def first_run(url: str, data: Data, wanted: Wanted) -> Iterator[Records]:
-    return itertools.islice(_read(Piece(url), data, wanted), 1)
+def first_run(url: str, data: Data, wanted: ColumnRequest) -> Iterator[Records]:
+    return itertools.islice(_read(FileSplit(url), data, wanted), 1)
 
 
 def score(model: Predictor, records: Records, data: Data, with_input_row: bool = False) -> pa.Table:
     """One row for each of the records. One that cannot be read has no probability."""
     ids = [
-        as_strings(single(records.columns[name], Source(name, data, records.problems))[0], name)
+        as_strings(
+            single(records.columns[name], ColumnContext(name, data, records.problems))[0], name
+        )
         for name in data.ids
     ]
     predicted = model.predictions(model.encode(records, data))
@@ -118,10 +120,12 @@ def score_runs(
     return tally
 
 
-def score_piece(model: Predictor, piece: Piece, format: str | None, write: Write) -> Tally:
-    data = data_for_file(model.config.data, piece.url, format)
-    runs = _read(piece, data, wanted_by(model.bundle, model.config))
-    return score_runs(model, runs, data, piece.url, write)
+def score_file_split(
+    model: Predictor, file_split: FileSplit, format: str | None, write: Write
+) -> Tally:
+    data = data_for_file(model.config.data, file_split.url, format)
+    runs = _read(file_split, data, wanted_by(model.bundle, model.config))
+    return score_runs(model, runs, data, file_split.url, write)
 
 
 def predict(
@@ -151,19 +155,21 @@ def predict(
 
 
 def file_runs(
-    source: str, format: str | None, data: Data, wanted: Wanted
+    source: str, format: str | None, data: Data, wanted: ColumnRequest
 ) -> Iterator[tuple[str, Data, Records]]:
     """Each run of rows, in order, with its file and how that is read."""
     return _runs(input_files(source, format), format, data, wanted)
 
 
 def _runs(
-    files: list[File], format: str | None, data: Data, wanted: Wanted
+    files: list[File], format: str | None, data: Data, wanted: ColumnRequest
 ) -> Iterator[tuple[str, Data, Records]]:
     for file in files:
         read = data_for_file(data, file.url, format)
-        for piece in readers.pieces(file, read) if is_table(read) else [Piece(file.url)]:
-            for records in _read(piece, read, wanted):
+        for file_split in (
+            readers.file_splits(file, read) if is_table(read) else [FileSplit(file.url)]
+        ):
+            for records in _read(file_split, read, wanted):
                 yield file.url, read, records
 
 

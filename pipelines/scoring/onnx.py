@@ -16,11 +16,10 @@ from xdeepfm.configs.tasks import PROBABILITY
 from xdeepfm.model.cin.kernels import TRACEABLE
 from xdeepfm.model.fields import DENSE, Field, InputLayout
 from xdeepfm.model.tasks import scores
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.tables import StoredTable
 from xdeepfm.pipelines.features.bags import IDS, WEIGHTS, Encoded, as_arrow, bags_of, dense_values
-from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.readers.records import Array
-from xdeepfm.pipelines.pooling import BATCH_ROWS, first_rows
+from xdeepfm.pipelines.networks.pooling import BATCH_ROWS, first_rows
 from xdeepfm.pipelines.scoring.predictor import Allowed, OpenBundle, Predictor
 
 log = logging.getLogger(__name__)
@@ -29,7 +28,7 @@ SEQUENCE = "sequence"
 ABOUT = "xdeepfm"  # the key of our metadata in a graph
 
 
-def inputs(model: OpenBundle, rows: Encoded) -> dict[str, Array]:
+def inputs(model: OpenBundle, rows: Encoded) -> dict[str, np.ndarray]:
     """`ids:NAME` and `weights:NAME` are (rows, longest bag), padded with weights of 0.
 
     `sequence:NAME` is (rows, places), and is padded at the start.
@@ -50,7 +49,7 @@ def inputs(model: OpenBundle, rows: Encoded) -> dict[str, Array]:
     return feed
 
 
-def _spread(values: Array, filled: Array) -> Array:
+def _spread(values: np.ndarray, filled: np.ndarray) -> np.ndarray:
     padded = np.zeros(filled.shape, values.dtype)
     padded[filled] = values
     return padded
@@ -75,7 +74,7 @@ class OnnxPredictor(OpenBundle):
             )
         self.layout = InputLayout(**about["layout"])
 
-    def predictions(self, rows: Encoded) -> dict[str, Array]:
+    def predictions(self, rows: Encoded) -> dict[str, np.ndarray]:
         whole, starts = as_arrow(rows), range(0, len(rows), BATCH_ROWS)
         feeds = (inputs(self, whole.slice(start, BATCH_ROWS)) for start in starts)
         values = np.concatenate([self._session.run(None, feed) for feed in feeds], 1, dtype=float)

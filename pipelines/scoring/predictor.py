@@ -33,12 +33,12 @@ from xdeepfm.pipelines.features.bags import Encoded, EncodedRows, as_arrow
 from xdeepfm.pipelines.features.encoder import Encoder, Names, search
 from xdeepfm.pipelines.features.forest import Forest
 from xdeepfm.pipelines.features.kinds.base import Counts, Learned
-from xdeepfm.pipelines.io.readers.records import Array, Records, Wanted
-from xdeepfm.pipelines.io.storage import DamagedError
+from xdeepfm.pipelines.lookups.online import ModelLookups
 from xdeepfm.pipelines.lookups.plan import LookupPlan
-from xdeepfm.pipelines.networks import build_network, task_specs
-from xdeepfm.pipelines.pooling import BATCH_ROWS, Pooling
-from xdeepfm.pipelines.scoring.lookups import ModelLookups
+from xdeepfm.pipelines.networks.build import build_network, task_specs
+from xdeepfm.pipelines.networks.pooling import BATCH_ROWS, Pooling
+from xdeepfm.pipelines.readers.records import ColumnRequest, Records
+from xdeepfm.pipelines.storage import DamagedError
 
 log = logging.getLogger(__name__)
 MOST_CONTEXTS = 8  # sets of context features for which a network is kept ready
@@ -52,17 +52,17 @@ def read_as(data: Data, format: str) -> Data:
     return data if format == data.format else dataclasses.replace(data, format=format, decimal=None)
 
 
-def wanted_columns(bundle: Bundle, config: Config) -> Wanted:
+def wanted_columns(bundle: Bundle, config: Config) -> ColumnRequest:
     """Those that a model reads of a row. The time is optional, and so is what a lookup can give."""
     data, columns = config.data, Encoder(config.features).columns()
     plan = LookupPlan(data, bundle.lookups.joined)
-    lookups = plan.behind(columns)
+    lookups = plan.dependencies_of(columns)
     columns |= {name: each.setting for each in lookups for name in each.keys if name not in columns}
     optional = plan.outputs.intersection(columns)
     if any(each.reads_time for each in lookups) and data.time not in columns:
         columns[str(data.time)] = "data.time"
         optional |= {str(data.time)}
-    return Wanted(columns, data.label, optional)
+    return ColumnRequest(columns, data.label, optional)
 
 
 def refuse_unnamed_class(bundle: Bundle, allow: Allowed) -> None:
@@ -138,13 +138,13 @@ class OpenBundle:
         counts, self.counts = self.counts, {name: Counts() for name in self.counts}
         return counts
 
-    def predictions(self, rows: Encoded) -> dict[str, Array]:
+    def predictions(self, rows: Encoded) -> dict[str, np.ndarray]:
         """`probability`, and each other task's probability or number."""
         raise NotImplementedError
 
     def predictions_in_context(
         self, rows: EncodedRows, context: EncodedRows, shared: frozenset[str]
-    ) -> dict[str, Array]:
+    ) -> dict[str, np.ndarray]:
         """The features in `shared` are those of the context's one row, and `rows` has the rest."""
         repeated = as_arrow(context).take(np.zeros(len(rows), np.int64))
         for key, column in rows.columns.items():
@@ -183,22 +183,22 @@ class Predictor(OpenBundle):
         self._for_context = functools.lru_cache(MOST_CONTEXTS)(self._prepare_context)
         self.shift = math.log(config.data.keep_negatives)  # undoes the down-sampling
 
-    def predictions(self, rows: Encoded) -> dict[str, Array]:
+    def predictions(self, rows: Encoded) -> dict[str, np.ndarray]:
         return self._named(self.scores(rows))
 
     def predictions_in_context(
         self, rows: EncodedRows, context: EncodedRows, shared: frozenset[str]
-    ) -> dict[str, Array]:
+    ) -> dict[str, np.ndarray]:
         if self.forest or not rows.columns:
             return super().predictions_in_context(rows, context, shared)
         network, pooling = self._for_context(shared)
         return self._named(self._scores(network, pooling.batches(rows, context)))
 
-    def logits(self, rows: Encoded) -> Array:
+    def logits(self, rows: Encoded) -> np.ndarray:
         """Of the main task."""
         return self.scores(rows)[:, 0]
 
-    def scores(self, rows: Encoded) -> Array:
+    def scores(self, rows: Encoded) -> np.ndarray:
         """(B, T), as model/tasks.py gives them."""
         return self._scores(self.network, self.batches(rows))
 
@@ -210,13 +210,13 @@ class Predictor(OpenBundle):
         parts = (whole.slice(start, BATCH_ROWS) for start in range(0, len(whole), BATCH_ROWS))
         return (inputs for part in parts for inputs in self._pooling.batches(leaves(part)))
 
-    def _scores(self, network: Network, batches: Iterable[Inputs]) -> Array:
+    def _scores(self, network: Network, batches: Iterable[Inputs]) -> np.ndarray:
         with torch.inference_mode():
             parts = list(map(network.outputs, batches)) or [torch.zeros(0, len(network.bias))]
             outputs = parts[0] if len(parts) == 1 else torch.cat(parts)
             return scores(outputs, network.tasks, self.shift).numpy()
 
-    def _named(self, scored: Array) -> dict[str, Array]:
+    def _named(self, scored: np.ndarray) -> dict[str, np.ndarray]:
         found = {PROBABILITY: sigmoid(scored[:, 0])}
         for at, task in enumerate(self.network.tasks, 1):
             own = scored[:, at]
@@ -252,7 +252,7 @@ def _say_that_kernels_are_missing() -> None:
     )
 
 
-def _open(url: str | Bundle, in_place: bool) -> tuple[Bundle, dict[str, dict[str, Array]]]:
+def _open(url: str | Bundle, in_place: bool) -> tuple[Bundle, dict[str, dict[str, np.ndarray]]]:
     """The bundle, and the arrays in each of its files. A mapped file outlives its removal."""
     bundle = url if isinstance(url, Bundle) else find_bundle(url)
     while True:

@@ -23,12 +23,12 @@ from xdeepfm.pipelines.artifacts import trial_rows
 from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.artifacts.lookups import Entry, StoredLookups, map_part
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.io.readers.records import Records
-from xdeepfm.pipelines.io.storage import DamagedError
 from xdeepfm.pipelines.lookups.changes import Change, TableState
 from xdeepfm.pipelines.lookups.joins import SideTable
+from xdeepfm.pipelines.lookups.online import ModelLookups
 from xdeepfm.pipelines.lookups.plan import LookupPlan
-from xdeepfm.pipelines.scoring.lookups import ModelLookups
+from xdeepfm.pipelines.readers.records import Records
+from xdeepfm.pipelines.storage import DamagedError
 
 if TYPE_CHECKING:  # `refresh` and `rollback` need no torch
     from xdeepfm.pipelines.scoring.predictor import Allowed, OpenBundle

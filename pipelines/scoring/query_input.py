@@ -15,21 +15,21 @@ import pyarrow.compute as pc
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Config, Data
 from xdeepfm.configs.tasks import label_columns
+from xdeepfm.pipelines import readers
 from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.features.cells import as_strings, is_list
-from xdeepfm.pipelines.io import readers
-from xdeepfm.pipelines.io.readers.delimited import Csv
-from xdeepfm.pipelines.io.readers.folders import folder_columns
-from xdeepfm.pipelines.io.readers.jsonl import JsonLines
-from xdeepfm.pipelines.io.readers.layout import find_layout
-from xdeepfm.pipelines.io.readers.records import Wanted, simplify
 from xdeepfm.pipelines.lookups.plan import LookupPlan
-from xdeepfm.pipelines.queries.lineage import Lineage, Origin, with_outer_names
-from xdeepfm.pipelines.queries.rewriting import ScoringQuery, for_scoring
-from xdeepfm.pipelines.queries.syntax import DATE
+from xdeepfm.pipelines.readers.delimited import Csv
+from xdeepfm.pipelines.readers.folders import folder_columns
+from xdeepfm.pipelines.readers.jsonl import JsonLines
+from xdeepfm.pipelines.readers.layout import find_layout
+from xdeepfm.pipelines.readers.records import ColumnRequest, simplify
 from xdeepfm.pipelines.scoring import files
 from xdeepfm.pipelines.scoring.predictor import wanted_columns
 from xdeepfm.pipelines.scoring.untimed import outcome_columns
+from xdeepfm.pipelines.sources.sql.lineage import Lineage, Origin, with_outer_names
+from xdeepfm.pipelines.sources.sql.rewriting import ScoringQuery, for_scoring
+from xdeepfm.pipelines.sources.sql.syntax import DATE
 
 log = logging.getLogger(__name__)
 # Spark SQL can call Java's methods and run a script, and a bundle may have come from anyone.
@@ -247,7 +247,7 @@ def _has_uncast_values(origins: dict[str, Origin], given: Input) -> bool:
     if not (patterns and given.first_file):
         return False
     url, data = given.first_file
-    wanted = Wanted(dict.fromkeys(patterns, "data.sql"), data.label)
+    wanted = ColumnRequest(dict.fromkeys(patterns, "data.sql"), data.label)
     return any(
         pc.match_substring_regex(as_strings(column, name), patterns[name]).true_count
         for records in files.first_run(url, data, wanted)
@@ -280,11 +280,11 @@ def _header(url: str, data: Data, configs: Sequence[Config]) -> list[str]:
     """Returns a CSV file's columns: those of its header, or else `data.columns`."""
     words = {word for each in configs for word in re.findall(r"[^\W\d]\w*", each.data.sql or "")}
     words |= {each.column or name for config in configs for name, each in config.features.items()}
-    hints = Wanted(dict.fromkeys(words - {"true", "false"}, "data.sql"), data.label)
+    hints = ColumnRequest(dict.fromkeys(words - {"true", "false"}, "data.sql"), data.label)
     layout = find_layout(url, replace(data, columns=None), hints)
     if layout and data.columns:
         known = {simplify(name) for name in [*hints.required, *data.columns]}
         if 2 * len(known.intersection(map(simplify, layout.names))) <= len(layout.names):
             names = dict.fromkeys((name for name in data.columns if name != data.label), "data.sql")
-            layout = find_layout(url, data, Wanted(names, data.label))
+            layout = find_layout(url, data, ColumnRequest(names, data.label))
     return [*layout.names, *folder_columns(url, layout.names)] if layout else []

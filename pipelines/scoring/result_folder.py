@@ -12,8 +12,9 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from xdeepfm.configs.errors import UserError
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import layouts
-from xdeepfm.pipelines.io import ownership, storage
+from xdeepfm.pipelines.storage import ownership
 
 FINISHED = "_SUCCESS"
 NEXT = "_next"  # Spark and Arrow pass over a name that starts so

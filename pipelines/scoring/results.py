@@ -15,12 +15,12 @@ import pyarrow.parquet as pq
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Config
 from xdeepfm.configs.tasks import PROBABILITY
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.dataset import FieldInfo
-from xdeepfm.pipelines.evaluation.coverage import describe_gaps, gaps_at_scoring
+from xdeepfm.pipelines.evaluation.quality.coverage import describe_gaps, gaps_at_scoring
 from xdeepfm.pipelines.features.kinds.base import Counts
-from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.readers.files import File, contains
-from xdeepfm.pipelines.io.readers.records import Records
+from xdeepfm.pipelines.readers.files import File, contains
+from xdeepfm.pipelines.readers.records import Records
 
 log = logging.getLogger(__name__)
 EXAMPLES = 3

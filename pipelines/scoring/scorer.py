@@ -13,15 +13,15 @@ import pyarrow as pa
 
 from xdeepfm.configs.errors import UserError, nearest
 from xdeepfm.configs.tasks import PROBABILITY
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.features.bags import EncodedRows
 from xdeepfm.pipelines.features.cells import FEW
 from xdeepfm.pipelines.features.numbers import LARGEST
-from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.extras import naming_missing_extras
-from xdeepfm.pipelines.io.readers.objects import Columns, columns_of
-from xdeepfm.pipelines.io.readers.records import Array, Records
+from xdeepfm.pipelines.lookups.online import STALE, UNTIMED, OpenedLookups
+from xdeepfm.pipelines.readers.objects import Columns, columns_of
+from xdeepfm.pipelines.readers.records import Records
+from xdeepfm.pipelines.runtime.extras import naming_missing_extras
 from xdeepfm.pipelines.scoring import onnx as onnx_graph
-from xdeepfm.pipelines.scoring.lookups import STALE, UNTIMED, OpenedLookups
 from xdeepfm.pipelines.scoring.predictor import Allowed, OpenBundle, Predictor, read_as
 from xdeepfm.pipelines.scoring.ties import with_ties_kept
 from xdeepfm.pipelines.scoring.untimed import outcome_columns
@@ -108,11 +108,11 @@ class Scorer:
         """The names of those besides the main one."""
         return list(self._model.config.tasks)
 
-    def score(self, rows: Any) -> Array:
+    def score(self, rows: Any) -> np.ndarray:
         """Each row's probability."""
         return self.predict(rows)[PROBABILITY]
 
-    def predict(self, rows: Any) -> dict[str, Array]:
+    def predict(self, rows: Any) -> dict[str, np.ndarray]:
         """Each row's `probability`, and its prediction for each other task."""
         given = self._columns_of(rows, "rows")
         self._follow_lookups()
@@ -161,7 +161,7 @@ class Scorer:
             for at in np.argsort(-scores, kind="stable")[:top_k].tolist()
         ]
 
-    def onnx_inputs(self, rows: Any) -> dict[str, Array]:
+    def onnx_inputs(self, rows: Any) -> dict[str, np.ndarray]:
         """What the graph from `xdeepfm onnx` takes for these rows."""
         self._follow_lookups()
         encoded = self._encode(self._columns_of(rows, "rows"))
@@ -187,7 +187,7 @@ class Scorer:
 
     def _predict_in_context(
         self, candidates: Columns, context: Columns, varying: set[str]
-    ) -> dict[str, Array]:
+    ) -> dict[str, np.ndarray]:
         """`varying` has the columns that the candidates give."""
         each = [name for name in self._features if not varying.isdisjoint(self._sources[name])]
         once = [name for name in self._features if varying.isdisjoint(self._sources[name])]
@@ -280,7 +280,7 @@ class Scorer:
     def _sources_of(self, feature: str) -> list[str]:
         """Its columns, and those by which any of them are looked up."""
         columns = list(self._encoder.columns([feature]))
-        for lookup in self._plan.behind(columns):
+        for lookup in self._plan.dependencies_of(columns):
             columns += [*lookup.keys, *([str(self._data.time)] if lookup.reads_time else [])]
         return columns
 

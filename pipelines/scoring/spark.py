@@ -13,19 +13,15 @@ from pyspark.sql import DataFrame
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import CATALOG_FORMAT, Config, Data, Spark
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.bundle import Bundle, find_bundle
-from xdeepfm.pipelines.features.cells import flags
+from xdeepfm.pipelines.engine.new_session import JobNeeds
+from xdeepfm.pipelines.engine.session import spark_on_demand, spark_session
+from xdeepfm.pipelines.engine.spark import Batches, Engine, one_row, task_errors
+from xdeepfm.pipelines.features.cells import to_mask
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.features.portions import Portions
-from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.readers.records import Records, Wanted
-from xdeepfm.pipelines.preprocess import query, sources, tables
 from xdeepfm.pipelines.preprocess.checks import check_visible
-from xdeepfm.pipelines.preprocess.new_session import JobNeeds
-from xdeepfm.pipelines.preprocess.session import spark_on_demand, spark_session
-from xdeepfm.pipelines.preprocess.staging import flat_names
-from xdeepfm.pipelines.preprocess.tasks import Batches, Tasks, one_row, task_errors
-from xdeepfm.pipelines.queries.rewriting import ROW
+from xdeepfm.pipelines.readers.records import ColumnRequest, Records
 from xdeepfm.pipelines.scoring import files as file_scoring
 from xdeepfm.pipelines.scoring.files import Write
 from xdeepfm.pipelines.scoring.predictor import Predictor, read_as, refuse_unnamed_class
@@ -39,6 +35,11 @@ from xdeepfm.pipelines.scoring.results import (
     result_format,
     result_writer,
 )
+from xdeepfm.pipelines.sources import frames, tables
+from xdeepfm.pipelines.sources.partitions import InputPartitions
+from xdeepfm.pipelines.sources.sql import query
+from xdeepfm.pipelines.sources.sql.rewriting import ROW
+from xdeepfm.pipelines.sources.staging import flat_names
 
 log = logging.getLogger(__name__)
 _SCORED = "number long, name string, tally binary"
@@ -89,10 +90,12 @@ def predict(
             rows = stack.enter_context(_rows(source, config, chosen, wanted, allowed))
             total, scored = _empty_tally(rows), rows.each_part(score_rows, _SCORED)
         else:
-            portions = Portions()
-            portions.add_set(files, lambda file: file_scoring.data_for_file(data, file.url, format))
+            partitions = InputPartitions()
+            partitions.add_set(
+                files, lambda file: file_scoring.data_for_file(data, file.url, format)
+            )
             total = Tally()
-            scored = _score_files(Tasks(get_spark(), {}), portions, format, score_part)
+            scored = _score_files(Engine(get_spark(), {}), partitions, format, score_part)
         done = sorted(scored.collect())
         names = [row.name for row in done]
         for row in done:
@@ -145,7 +148,7 @@ class SparkRuns:
         self.allowed = config.data.max_rejected if max_rejected is None else max_rejected
         self.rejected = 0  # the rows that could not be read for the query
 
-    def __call__(self, data: Data, wanted: Wanted) -> Iterator[tuple[str, Data, Records]]:
+    def __call__(self, data: Data, wanted: ColumnRequest) -> Iterator[tuple[str, Data, Records]]:
         name = "The result of data.sql" if self.chosen else self.source
         with _rows(
             self.source, self.config, self.chosen, wanted, self.allowed, "are left out"
@@ -159,7 +162,7 @@ class SparkRuns:
 def catalog_input(name: str) -> Iterator[Input]:
     """Gives a table's columns, and keeps the session for the reading of its rows."""
     with spark_session(Spark(), needs=JobNeeds(catalog=True)) as spark:
-        frame = sources.of_tables(Tasks(spark, {}), [name], "INPUT").frame
+        frame = frames.of_tables(Engine(spark, {}), [name], "INPUT").frame
         yield Input(name, flat_names(frame.schema.fields), is_table=True)
 
 
@@ -168,7 +171,7 @@ def _rows(
     source: str,
     config: Config,
     chosen: ChosenQuery | None,
-    wanted: Wanted,
+    wanted: ColumnRequest,
     allowed: float,
     outcome: str = "have no probability",
 ) -> Iterator[tables.Rows]:
@@ -177,7 +180,7 @@ def _rows(
     data = first_file[1] if first_file else replace(config.data, format=CATALOG_FORMAT)
     data = replace(data, train=[source], sql=chosen.query.sql if chosen else None)
     labelled = wanted.label in wanted.required.keys() - wanted.optional
-    needs = replace(sources.needs_of(data, Encoder(config.features)), labelled=labelled)
+    needs = replace(frames.needs_of(data, Encoder(config.features)), labelled=labelled)
     with contextlib.ExitStack() as stack:
         needs_catalog = bool(chosen and chosen.needs_catalog)
         rows = stack.enter_context(tables.opened(data, needs, needs_catalog, "INPUT"))
@@ -216,27 +219,27 @@ def _score(
     return file_scoring.score_runs(model, runs, data, name, write, with_input_row)
 
 
-def _records(batch: pa.RecordBatch, wanted: Wanted, name: str) -> Records:
+def _records(batch: pa.RecordBatch, wanted: ColumnRequest, name: str) -> Records:
     records = tables.to_records(batch, wanted, name)
     if tables.PLACE in batch.schema.names:  # each row has the number of its input row
         records.lines, records.line_count = batch[ROW].to_numpy(), 0
-        records.problems.add(np.flatnonzero(flags(batch[tables.PLACE].is_null())), LEFT_OUT)
+        records.problems.add(np.flatnonzero(to_mask(batch[tables.PLACE].is_null())), LEFT_OUT)
     return records
 
 
 def _score_files(
-    tasks: Tasks, portions: Portions, format: str | None, score_part: ScorePart
+    engine: Engine, partitions: InputPartitions, format: str | None, score_part: ScorePart
 ) -> DataFrame:
     def task(number: int) -> Batches:
         def score(model: Predictor, write: Write) -> Tally:
             tally = Tally()
-            for piece in portions[number].pieces:
-                tally.extend(file_scoring.score_piece(model, piece, format, write))
+            for file_split in partitions[number].file_splits:
+                tally.extend(file_scoring.score_file_split(model, file_split, format, write))
             return tally
 
         return score_part(number, score)
 
-    return tasks.for_each(len(portions), task, _SCORED)
+    return engine.for_each(len(partitions), task, _SCORED)
 
 
 @functools.lru_cache(1)

@@ -9,12 +9,11 @@ import numpy as np
 from xdeepfm.configs.tasks import PROBABILITY
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.bags import Column, EncodedRows
-from xdeepfm.pipelines.io.readers.records import Array
 
 _ROUNDING = 5e-5  # the most, as a share of a probability, by which two copies' may differ
 
 
-def with_ties_kept(predicted: dict[str, Array], rows: EncodedRows) -> dict[str, Array]:
+def with_ties_kept(predicted: dict[str, np.ndarray], rows: EncodedRows) -> dict[str, np.ndarray]:
     """Returns the predictions with each row's replaced by those of its first copy."""
     if len(rows) < 2:
         return predicted
@@ -39,7 +38,7 @@ def with_ties_kept(predicted: dict[str, Array], rows: EncodedRows) -> dict[str, 
     return {name: values[originals] for name, values in predicted.items()}
 
 
-def _cell_hashes(column: Column, places: Array) -> Array:
+def _cell_hashes(column: Column, places: np.ndarray) -> np.ndarray:
     bits = column.values.view(f"u{column.values.itemsize}")
     if column.lengths is None:
         return bits[places]

@@ -12,15 +12,15 @@ from xdeepfm.configs.schema import Data, Task
 from xdeepfm.configs.tasks import conditions
 from xdeepfm.pipelines.evaluation.tasks import TaskComparison
 from xdeepfm.pipelines.features.tasks import TaskLabels
-from xdeepfm.pipelines.io.readers.records import Array, Records
-from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.lookups.cells import Cells
+from xdeepfm.pipelines.readers.records import Records
+from xdeepfm.pipelines.storage import Json
 
 if TYPE_CHECKING:  # a Spark machine imports this, and needs no torch
     from xdeepfm.pipelines.scoring.predictor import Predictor
 
 
-def score_together(models: Sequence["Predictor"], records: Records, data: Data) -> list[Array]:
+def score_together(models: Sequence["Predictor"], records: Records, data: Data) -> list[np.ndarray]:
     """Each model's (rows, its tasks) scores. Each encodes the rows in its own way.
 
     A row that any of them cannot read is added to `records.problems`. So is one with no time, if
@@ -28,14 +28,17 @@ def score_together(models: Sequence["Predictor"], records: Records, data: Data) 
     """
     scores = [np.zeros((len(records), 1 + len(model.config.tasks))) for model in models]
     for own, model in zip(scores, models, strict=True):
-        if any(lookup.needs_time for lookup in model.lookups.plan.behind(model.wanted.required)):
+        if any(
+            lookup.needs_time
+            for lookup in model.lookups.plan.dependencies_of(model.wanted.required)
+        ):
             Cells(records, model.own_settings(data)).require_times()
         encoded = model.encode(records, data)
         own[records.readable()] = model.scores(encoded)
     return scores
 
 
-def main_logits(scores: Sequence[Array], kept: Array) -> Array:
+def main_logits(scores: Sequence[np.ndarray], kept: np.ndarray) -> np.ndarray:
     """(models, the kept rows)"""
     return np.array([own[kept, 0] for own in scores]).reshape(len(scores), kept.sum())
 
@@ -59,7 +62,9 @@ class CommonTasks:
             infos = models[-1].bundle.task_infos
             self._comparison = TaskComparison(len(models), self.labels, infos, top_k)
 
-    def add(self, scores: Sequence[Array], kept: Array, columns: Mapping[str, Array]) -> None:
+    def add(
+        self, scores: Sequence[np.ndarray], kept: np.ndarray, columns: Mapping[str, np.ndarray]
+    ) -> None:
         """`columns` are those of `LabelledRows`, for all the rows that were scored."""
         if self._comparison:
             chosen = [own[kept][:, at] for own, at in zip(scores, self._places, strict=True)]

@@ -10,11 +10,11 @@ import pyarrow as pa
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Config, Data
 from xdeepfm.configs.tasks import label_columns
-from xdeepfm.pipelines.features.cells import flags, text_and_lists, to_text
+from xdeepfm.pipelines.features.cells import text_and_lists, to_mask, to_text
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.io.readers.records import Array, Records
-from xdeepfm.pipelines.io.readers.text_types import NOT_AVAILABLE
 from xdeepfm.pipelines.lookups.plan import LookupPlan
+from xdeepfm.pipelines.readers.records import Records
+from xdeepfm.pipelines.readers.text_types import NOT_AVAILABLE
 
 
 def outcome_columns(config: Config, plan: LookupPlan) -> list[str]:
@@ -44,15 +44,15 @@ def refuse_untimed(config: Config, plan: LookupPlan, records: Records, source: s
 
 def _label_aggregates(config: Config, plan: LookupPlan) -> list[str]:
     of_labels = plan.of_labels(config.tasks)
-    in_use = plan.behind(Encoder(config.features).columns()) if of_labels else []
+    in_use = plan.dependencies_of(Encoder(config.features).columns()) if of_labels else []
     return [name for name in of_labels if any(name in each.outputs for each in in_use)]
 
 
-def _has_value(records: Records, name: str, data: Data) -> Array:
+def _has_value(records: Records, name: str, data: Data) -> np.ndarray:
     found = np.zeros(len(records), bool)
     text, lists = text_and_lists(records.columns.get(name, pa.nulls(len(records), pa.string())))
     if lists is not None:
-        found |= flags(lists.is_valid())
+        found |= to_mask(lists.is_valid())
     if text is not None:
         cells = to_text(text, name, data.missing)
         are_marks = [value.lower() in NOT_AVAILABLE for value in cells.values.to_pylist()]

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from xdeepfm.pipelines.evaluation.coverage import describe_gaps, gaps_at_scoring
+from xdeepfm.pipelines.evaluation.quality.coverage import describe_gaps, gaps_at_scoring
 from xdeepfm.pipelines.features.bags import IDS, Column, EncodedRows
 from xdeepfm.pipelines.features.kinds.base import Counts
 from xdeepfm.pipelines.scoring.predictor import OpenBundle

@@ -15,10 +15,10 @@ from xdeepfm.configs.loader import dump_config
 from xdeepfm.configs.schema import Config
 from xdeepfm.configs.secrets import redact
 from xdeepfm.configs.syntax import leaves
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.bundle import Bundle
-from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.resume.runs import OPERATIONAL
+from xdeepfm.pipelines.storage import Json
 from xdeepfm.pipelines.tracking import pyfunc
 
 LONGEST_NAME, LONGEST_VALUE = 250, 500  # that every MLflow store takes

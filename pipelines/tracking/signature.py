@@ -18,7 +18,7 @@ def signature_of(bundle: Bundle) -> ModelSignature:
     config = bundle.settings()
     encoder, plan = Encoder(config.features), LookupPlan(config.data, bundle.lookups.joined)
     read = encoder.columns()
-    lookups = plan.behind(read)
+    lookups = plan.dependencies_of(read)
     keys = [key for lookup in lookups for key in lookup.keys]
     texts = {*keys, *_text_columns(config, encoder)}
     is_required = {name: name not in plan.outputs for name in [*read, *keys]}

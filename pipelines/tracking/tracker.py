@@ -15,7 +15,7 @@ from xdeepfm.configs.secrets import redact
 from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
 from xdeepfm.pipelines.artifacts.run import RunFolder
-from xdeepfm.pipelines.io.storage import Json
+from xdeepfm.pipelines.storage import Json
 
 if TYPE_CHECKING:
     from xdeepfm.pipelines.tracking.record import Record

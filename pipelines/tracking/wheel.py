@@ -17,7 +17,7 @@ class Wheel:
     def __init__(self) -> None:
         self._installed = metadata.distribution("xdeepfm")
         self._files = {
-            "xdeepfm/__init__.py": (resources.files("xdeepfm") / "__init__.py").read_bytes()
+            "xdeepfm/storage.py": (resources.files("xdeepfm") / "storage.py").read_bytes()
         }
         for package in _PACKAGES:
             folder = Path(str(resources.files(f"xdeepfm.{package}")))

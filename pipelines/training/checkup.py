@@ -10,11 +10,10 @@ from xdeepfm.configs.schema import Train
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.evaluation.diagnosis import Evidence, diagnose
-from xdeepfm.pipelines.evaluation.label_signal import CodedColumn, label_signal
+from xdeepfm.pipelines.evaluation.quality.label_signal import CodedColumn, label_signal
 from xdeepfm.pipelines.features.bags import VALUE, WEIGHTS, bags_of, flat
-from xdeepfm.pipelines.io.readers.records import Array
-from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.resume.schedule import Schedule
+from xdeepfm.pipelines.storage import Json
 from xdeepfm.pipelines.training.data.loader import Loader
 
 SAMPLE_ROWS, SAMPLE_VALUES = 100_000, 2**23
@@ -46,7 +45,7 @@ def find_warnings(dataset: StoredDataset, metrics: Json, train: Train, last: Pro
     return diagnose(Evidence(dataset, metrics, last, ran_out, aucs_alone, mean_weights))
 
 
-def _auc_alone(name: str, rows: pa.RecordBatch, held_out: Array) -> float:
+def _auc_alone(name: str, rows: pa.RecordBatch, held_out: np.ndarray) -> float:
     """Returns the better AUC of a feature's ids and of its number, on the held-out rows."""
     columns, value = [], f"{VALUE}:{name}"
     if value in rows.schema.names and not pa.types.is_list(rows[value].type):

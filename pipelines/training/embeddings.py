@@ -12,10 +12,10 @@ import pyarrow.parquet as pq
 import torch
 
 from xdeepfm.configs.checks import require, require_features
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.dataset_files import vocabulary_batches
 from xdeepfm.pipelines.artifacts.tensors import Part, TensorReader
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.resume.trained import TrainedModel
 
 log = logging.getLogger(__name__)

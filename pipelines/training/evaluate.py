@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from xdeepfm.pipelines.evaluation.slices import NewIds, Slices
 from xdeepfm.pipelines.evaluation.tasks import TaskMetrics
-from xdeepfm.pipelines.io.storage import Json
+from xdeepfm.pipelines.storage import Json
 from xdeepfm.pipelines.training.data.batch import Batches
 from xdeepfm.pipelines.training.distributed.metrics import SplitMetrics
 from xdeepfm.pipelines.training.distributed.sharded_model import ShardedModel

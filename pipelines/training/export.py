@@ -28,13 +28,12 @@ from xdeepfm.pipelines.artifacts.tensors import BLOCK_VALUES, Part, TensorReader
 from xdeepfm.pipelines.features.bags import FIRST_ID
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.forest import open_forest
-from xdeepfm.pipelines.io.lock import Lock
-from xdeepfm.pipelines.io.readers.records import Array
-from xdeepfm.pipelines.io.storage import Json
-from xdeepfm.pipelines.networks import network_for, require_same_towers
-from xdeepfm.pipelines.queries.options import overridden_options
+from xdeepfm.pipelines.networks.build import network_for, require_same_towers
 from xdeepfm.pipelines.resume import runs
 from xdeepfm.pipelines.resume.datasets import locked_dataset
+from xdeepfm.pipelines.sources.sql.options import overridden_options
+from xdeepfm.pipelines.storage import Json
+from xdeepfm.pipelines.storage.lock import Lock
 from xdeepfm.pipelines.training import rounding
 
 log = logging.getLogger(__name__)
@@ -50,10 +49,10 @@ def export(config: Config, check: Check = lambda bundle, lookups: None) -> str:
     """
     url = RunFolder(config.output).model_url
     with locked_dataset(config) as dataset:
-        runs.trained_series(config, dataset)  # refuses before the folder is touched
+        runs.trained_checkpoints(config, dataset)  # refuses before the folder is touched
         layouts.RUN.take(config.output)
         with Lock(config.output):
-            checkpoints = runs.trained_series(config, dataset).checkpoints()
+            checkpoints = runs.trained_checkpoints(config, dataset).checkpoints()
             monitor = config.train.monitor
             best = runs.require_best(config.output, checkpoints, monitor, Checkpoint.damaged)
             # Retraining keeps its lookups itself, so a version's dataset has none.
@@ -123,7 +122,7 @@ def _towers(reader: TensorReader, network: Network) -> dict[str, BlockedArray]:
     return {name: BlockedArray.of(value.numpy()) for name, value in values.items()}
 
 
-def _table_blocks(reader: TensorReader, name: str, group: TableGroup) -> Iterator[Array]:
+def _table_blocks(reader: TensorReader, name: str, group: TableGroup) -> Iterator[np.ndarray]:
     """A group's tables, end to end."""
     block_rows = max(1, BLOCK_VALUES // group.width)
     for table, members in group.tables().items():
@@ -135,7 +134,7 @@ def _table_blocks(reader: TensorReader, name: str, group: TableGroup) -> Iterato
 
 
 def _vocabulary(dataset: StoredDataset) -> dict[str, BlockedArray]:
-    def blocks(column: str) -> Iterator[Array]:
+    def blocks(column: str) -> Iterator[np.ndarray]:
         for values in vocabulary_parts(dataset, ["key", "id"]):
             yield values.filter(pc.is_valid(values["id"]))[column].to_numpy()
 

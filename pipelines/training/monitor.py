@@ -10,8 +10,8 @@ from tqdm import tqdm
 
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
 from xdeepfm.pipelines.evaluation.ranking import describe_ranking
-from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.resume.schedule import Schedule
+from xdeepfm.pipelines.storage import Json
 from xdeepfm.pipelines.tracking.tracker import Tracker
 from xdeepfm.pipelines.training.distributed.sharded_model import ShardedModel
 from xdeepfm.pipelines.training.traces import Curves

@@ -11,15 +11,14 @@ from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.tables import StoredTable
 from xdeepfm.pipelines.evaluation.metrics import Scores, sigmoid
 from xdeepfm.pipelines.features.forest import Forest
-from xdeepfm.pipelines.io.readers.records import Array
-from xdeepfm.pipelines.io.storage import Json
-from xdeepfm.pipelines.pooling import Pooling, Tables, table_places
+from xdeepfm.pipelines.networks.pooling import Pooling, Tables, table_places
+from xdeepfm.pipelines.storage import Json
 from xdeepfm.pipelines.training.data.loader import Loader
 
 MOST_ROWS = 100_000
 MOST_VALUES = 2**26  # in the vectors that those rows look up
 NOTABLE_AUC = 0.001
-Blocks = Callable[[], Iterator[Array]]  # a group's float32 rows, in order
+Blocks = Callable[[], Iterator[np.ndarray]]  # a group's float32 rows, in order
 
 
 def measure(
@@ -45,7 +44,7 @@ def measure(
         exact[name] = _among(places, StoredTable(values))
         rounded[name] = _among(places, StoredTable.of(values, dtype))
 
-    def score(tables: Tables) -> tuple[Json, Array]:
+    def score(tables: Tables) -> tuple[Json, np.ndarray]:
         with torch.inference_mode():
             logits = torch.cat(list(map(network, Pooling(network, tables).batches(rows)))).numpy()
         logits, scores = logits + math.log(dataset.data.keep_negatives), Scores()
@@ -80,7 +79,7 @@ def is_notable(cost: Json) -> bool:
     return (cost["float32"]["auc"] or 0) - (cost["stored"]["auc"] or 0) > NOTABLE_AUC
 
 
-def _rows_at(places: Array, blocks: Blocks) -> Array:
+def _rows_at(places: np.ndarray, blocks: Blocks) -> np.ndarray:
     parts, start = [], 0
     for block in blocks():
         first, last = places.searchsorted([start, start + len(block)])
@@ -89,5 +88,5 @@ def _rows_at(places: Array, blocks: Blocks) -> Array:
     return np.concatenate(parts)
 
 
-def _among(places: Array, table: StoredTable) -> Callable[[Array], Array]:
+def _among(places: np.ndarray, table: StoredTable) -> Callable[[np.ndarray], np.ndarray]:
     return lambda wanted: table.rows(places.searchsorted(wanted))

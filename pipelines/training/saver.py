@@ -12,13 +12,13 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from xdeepfm.configs.schema import Checkpoints
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import tensors
-from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, Progress, Series
-from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.host import free_host_bytes
-from xdeepfm.pipelines.io.lock import Lock
-from xdeepfm.pipelines.io.storage import Json
-from xdeepfm.pipelines.io.threads import in_background
+from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, CheckpointSet, Progress
+from xdeepfm.pipelines.runtime.memory import free_host_bytes
+from xdeepfm.pipelines.storage import Json
+from xdeepfm.pipelines.storage.lock import Lock
+from xdeepfm.pipelines.storage.threads import in_background
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def copies_fit(needs: Sequence[CopyNeed]) -> bool:
 
 class CheckpointSaver:
     def __init__(
-        self, series: Series, settings: Json, options: Checkpoints, ranks: Ranks, lock: Lock
+        self, series: CheckpointSet, settings: Json, options: Checkpoints, ranks: Ranks, lock: Lock
     ) -> None:
         self.series, self.settings, self.options = series, settings, options
         self.ranks, self.lock = ranks, lock

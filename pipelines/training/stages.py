@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.models import model_spec
 from xdeepfm.configs.schema import Config, Model, Tower
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.bundle import Bundle
-from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, Progress, Series
+from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, CheckpointSet, Progress
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.artifacts.versions import Parent
@@ -19,13 +20,12 @@ from xdeepfm.pipelines.evaluation.slices import default_slices
 from xdeepfm.pipelines.evaluation.tasks import describe_task
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.forest import open_forest
-from xdeepfm.pipelines.io import storage
-from xdeepfm.pipelines.io.lock import Lock
-from xdeepfm.pipelines.io.storage import Json
-from xdeepfm.pipelines.networks import network_for
+from xdeepfm.pipelines.networks.build import network_for
 from xdeepfm.pipelines.resume import runs, warm_start
 from xdeepfm.pipelines.resume.datasets import locked_dataset, mismatch
 from xdeepfm.pipelines.resume.schedule import Schedule
+from xdeepfm.pipelines.storage import Json
+from xdeepfm.pipelines.storage.lock import Lock
 from xdeepfm.pipelines.tracking.tracker import Tracker, require_client
 from xdeepfm.pipelines.training import checkup, memory, start, traces, trainer
 from xdeepfm.pipelines.training.data import hiding
@@ -45,7 +45,7 @@ log = logging.getLogger(__name__)
 class Trained:
     model: ShardedModel
     batches: Batches
-    series: Series
+    series: CheckpointSet
     best: Checkpoint
     last: Progress
     record: Json  # for training.json
@@ -95,7 +95,7 @@ def evaluate(config: Config, ranks: Ranks) -> Json:
     config = ranks.from_leader(lambda: runs.resumed_config(config))
     with contextlib.ExitStack() as held:
         dataset = ranks.from_leader(lambda: held.enter_context(locked_dataset(config)))
-        series = ranks.from_leader(lambda: runs.trained_series(config, dataset))
+        series = ranks.from_leader(lambda: runs.trained_checkpoints(config, dataset))
         ranks.from_leader(lambda: layouts.RUN.take(config.output))
         checkpoints = ranks.from_leader(series.checkpoints)
         best = runs.require_best(
@@ -132,10 +132,10 @@ def _train(
     room = limits.USABLE * min(ranks.gather(limits.rank_bytes(sharding.topology_of(ranks))))
     memory.refuse_large_towers(lambda: network_for(config, dataset), config.train, room)
     schedule = Schedule(config.train, dataset.splits["train"].rows)
-    series = ranks.from_leader(lambda: runs.series_to_train(config, dataset))
+    series = ranks.from_leader(lambda: runs.checkpoints_to_train(config, dataset))
     last = start.checkpoint_to_resume(series, config.train.monitor, ranks)
     if last is None:  # any checkpoints are damaged, and stay until new ones replace them
-        series = ranks.from_leader(lambda: runs.next_series(config.output))
+        series = ranks.from_leader(lambda: runs.next_checkpoint_set(config.output))
     if series.generation == 1:  # or else the earlier training's config stays until this one ends
         ranks.from_leader(lambda: RunFolder(config.output).write_config(config))
 
@@ -207,7 +207,7 @@ def _require_whole(checkpoint: Checkpoint, ranks: Ranks) -> None:
         )
 
 
-def _remove_after(step: int, series: Series, curves: traces.Curves) -> None:
+def _remove_after(step: int, series: CheckpointSet, curves: traces.Curves) -> None:
     """Checkpoints after the one that training starts from are torn or damaged."""
     series.remove(lambda other: other > step)
     curves.forget_after(step)

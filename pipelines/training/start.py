@@ -3,11 +3,11 @@
 import logging
 from dataclasses import dataclass
 
-from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, Series
+from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, CheckpointSet
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.dataset_files import read_vectors
 from xdeepfm.pipelines.artifacts.tensors import TensorReader
-from xdeepfm.pipelines.networks import require_same_towers
+from xdeepfm.pipelines.networks.build import require_same_towers
 from xdeepfm.pipelines.resume import runs
 from xdeepfm.pipelines.resume.schedule import validation_score
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
@@ -29,7 +29,7 @@ class DamageFinder:
         return [name for share in shares for name in share]
 
 
-def checkpoint_to_resume(series: Series, monitor: str, ranks: Ranks) -> Checkpoint | None:
+def checkpoint_to_resume(series: CheckpointSet, monitor: str, ranks: Ranks) -> Checkpoint | None:
     """The newest that is whole. If its best is lost, the best of the others takes that place."""
     checkpoints, find_damage = ranks.from_leader(series.checkpoints), DamageFinder(ranks)
     while checkpoints and (damaged := find_damage(checkpoints[0])):

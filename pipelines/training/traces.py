@@ -9,8 +9,9 @@ import torch
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import layouts
-from xdeepfm.pipelines.io import ownership, storage
+from xdeepfm.pipelines.storage import ownership
 
 UNPROFILED_STEPS = 3  # the first ones allocate, compile and fill the pipeline
 _PREFIX = "events.out.tfevents."

@@ -12,7 +12,7 @@ from rigs.criteo import small_criteo
 from support import ROOT, assert_same_weights, command, rigs_environment, torchrun, train_all
 
 import xdeepfm
-from xdeepfm.pipelines.io import extras
+from xdeepfm.pipelines.runtime import extras
 
 SMOOTH = [
     "model.dim=8",
@@ -133,4 +133,4 @@ def test_a_step_does_not_make_the_host_wait(machine, ranks, words):
     found = machine.step(ranks, machine.config, "model.dim=8", *words)
     assert found["waits"] == []
     if not words:
-        assert found["graphs"] and found["upkeep"] == ["TritonUpkeep"]
+        assert found["graphs"] and found["lazy_updates"] == ["TritonLazyUpdates"]

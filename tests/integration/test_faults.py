@@ -13,11 +13,12 @@ from support import BIN, command, environment, needs_root, running, wait_until
 
 from xdeepfm.configs.errors import JobError
 from xdeepfm.jobs import cli
-from xdeepfm.pipelines.artifacts.checkpoint import Series
+from xdeepfm.pipelines import storage
+from xdeepfm.pipelines.artifacts.checkpoint import CheckpointSet
 from xdeepfm.pipelines.artifacts.tensors import Part, write_tensors
-from xdeepfm.pipelines.io import lock, storage
-from xdeepfm.pipelines.io.lock import Lock
 from xdeepfm.pipelines.scoring.predictor import Predictor
+from xdeepfm.pipelines.storage import lock
+from xdeepfm.pipelines.storage.lock import Lock
 
 LONG = [
     "train.nproc=2",
@@ -30,7 +31,9 @@ LONG = [
 
 def whole_steps(output):
     return [
-        found.progress.step for found in Series(str(output)).checkpoints() if not found.damaged()
+        found.progress.step
+        for found in CheckpointSet(str(output)).checkpoints()
+        if not found.damaged()
     ]
 
 
@@ -70,7 +73,7 @@ def test_a_lost_peer_stops_the_rest(clicks, tmp_path, fault, message):
         [BIN / "xdeepfm", "train", clicks.config, f"output={tmp_path}", *LONG, "train.timeout=8"],
         tmp_path / "log",
     ) as job:
-        wait_until(lambda: Series(str(tmp_path)).checkpoints())
+        wait_until(lambda: CheckpointSet(str(tmp_path)).checkpoints())
         _, _, survivor, supervisor, lost = descendants(job.pid)
         os.kill(lost, fault)
         wait_until(lambda: not lock.is_running(survivor), 30)

@@ -10,7 +10,7 @@ import torch
 
 from xdeepfm import Scorer
 from xdeepfm.configs.models import MODELS
-from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, Series
+from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, CheckpointSet
 from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.resume import runs
 from xdeepfm.pipelines.scoring import onnx as onnx_graph
@@ -39,7 +39,7 @@ def test_the_trainer_the_scorer_spark_and_onnx_agree(
     expected = scorer.score(rows)
 
     config = load_config(clicks.config, [f"output={trained}"])
-    checkpoints = Series(str(trained)).checkpoints()
+    checkpoints = CheckpointSet(str(trained)).checkpoints()
     best = runs.find_best(checkpoints, config.train.monitor, Checkpoint.damaged)
     model, batches = stages.build_model(config, clicks.dataset, one_rank, best.progress)
     start.resume(model, best)

@@ -16,9 +16,9 @@ from support import (
     read_csv,
 )
 
-from xdeepfm.pipelines import generate
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.config import load_config
+from xdeepfm.pipelines.preprocess import demo_log
 from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.training import stages
 
@@ -63,7 +63,7 @@ def test_the_demo_from_raw_rows_to_predictions(tmp_path):
     report = (output / "report.html").read_text()
     planted = {
         frozenset(pair)
-        for names in generate.SECOND_ORDER | generate.THIRD_ORDER
+        for names in demo_log.SECOND_ORDER | demo_log.THIRD_ORDER
         for pair in itertools.combinations(names, 2)
     }
     for strongest in re.findall(r'class="strongest">(.*?)</p>', report, re.DOTALL):
@@ -104,13 +104,13 @@ def test_bank_marketing_from_init_alone(tmp_path):
 
 def test_each_order_of_model_finds_its_effects_in_the_demo(one_rank, tmp_path):
     config = load_config("demo", [f"output={tmp_path}"])
-    generate.write_log(config.output, config.data.generate)
+    demo_log.write_log(config.output, config.data.generate)
     preprocess(config)
     auc = {}
     for name in ("lr", "fm", "cin", "xdeepfm"):
         settings = [f"output={tmp_path}", f"model.name={name}", "overwrite=true"]
         auc[name] = stages.train(load_config("demo", settings), one_rank)["test"]["auc"]
-    rows = generate.split_log(config.data.generate, "test")
+    rows = demo_log.split_log(config.data.generate, "test")
     truth = roc_auc_score(rows["clicked"].to_numpy(), rows["true_probability"].to_numpy())
     print(auc, truth)
     assert auc["fm"] > auc["lr"] + 0.02

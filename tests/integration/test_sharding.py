@@ -12,7 +12,7 @@ from support import assert_same_weights, command, probabilities, read_csv, train
 from xdeepfm import Scorer
 from xdeepfm.configs.models import MODELS
 from xdeepfm.configs.syntax import leaves
-from xdeepfm.pipelines.artifacts.checkpoint import Series
+from xdeepfm.pipelines.artifacts.checkpoint import CheckpointSet
 from xdeepfm.pipelines.artifacts.tensors import TensorReader
 from xdeepfm.pipelines.scoring.files import predict
 from xdeepfm.pipelines.training.export import export
@@ -136,7 +136,7 @@ def test_the_docs_own_model_runs_on_two_ranks_through_to_scoring(outcomes, tmp_p
 @pytest.mark.parametrize("kind", SHARDINGS[1:])
 def test_the_tables_really_were_split(kind, two_ranks, clicks):
     """Each rank's file in the checkpoint holds what that rank held."""
-    index = TensorReader(Series(str(two_ranks / kind)).checkpoints()[0].url).read_metadata()
+    index = TensorReader(CheckpointSet(str(two_ranks / kind)).checkpoints()[0].url).read_metadata()
 
     def shards(table):
         files = {

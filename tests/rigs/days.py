@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from xdeepfm.configs.errors import RefusedError
 from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
-from xdeepfm.pipelines.generate import click_log
+from xdeepfm.pipelines.preprocess.demo_log import click_log
 from xdeepfm.pipelines.retraining import cycle
 from xdeepfm.pipelines.retraining.attempt import Attempt
 from xdeepfm.pipelines.retraining.days import shifted

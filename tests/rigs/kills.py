@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 from rigs.processes import descendants, kill_tree
-from xdeepfm.pipelines.artifacts.checkpoint import Series
+from xdeepfm.pipelines.artifacts.checkpoint import CheckpointSet
 from xdeepfm.pipelines.artifacts.tensors import Part, TensorReader
 
 NOISE = ["model.dnn.dropout=0.2", "model.dnn.batch_norm=true"]
@@ -33,7 +33,7 @@ SAVE_STEPS = 7
 
 def tensors(output: object) -> dict[str, torch.Tensor]:
     """Everything in a run's newest checkpoint."""
-    reader = TensorReader(Series.all_in(str(output))[0].checkpoints()[0].url)
+    reader = TensorReader(CheckpointSet.all_in(str(output))[0].checkpoints()[0].url)
     stored = reader.read_metadata().state_dict_metadata
     found = {
         name: torch.empty(entry.size, dtype=entry.properties.dtype)
@@ -87,16 +87,16 @@ class Job:
         self.agents = []
 
     def saving(self) -> bool:
-        steps = Series(str(self.output)).steps()
+        steps = CheckpointSet(str(self.output)).steps()
         return (
             bool(steps)
-            and not Path(Series(str(self.output)).url(steps[0]), "manifest.json").exists()
+            and not Path(CheckpointSet(str(self.output)).url(steps[0]), "manifest.json").exists()
         )
 
     def reach(self, step: int) -> None:
         """Returns as a save at or after a step begins."""
         deadline = time.monotonic() + 300
-        while max(Series(str(self.output)).steps(), default=0) < step:
+        while max(CheckpointSet(str(self.output)).steps(), default=0) < step:
             self._require(
                 time.monotonic() < deadline and all(agent.poll() is None for agent in self.agents)
             )
@@ -117,7 +117,7 @@ def run(job: Job, steps: int, kills: int, draw: random.Random, resize: bool) -> 
         job.start(nodes)
         kinds = ["rank", "node"] * kills
         for number, step in enumerate(sorted(draw.sample(range(1, steps - 6 * SAVE_STEPS), kills))):
-            job.reach(max(step, max(Series(str(job.output)).steps(), default=0) + 1))
+            job.reach(max(step, max(CheckpointSet(str(job.output)).steps(), default=0) + 1))
             time.sleep(draw.uniform(0, 0.2) if number % 3 else 0)
             agent, during = draw.choice(job.agents), job.saving()
             if resize or kinds[number] == "node":
@@ -148,6 +148,8 @@ def drill(
     )
     if not unbroken.output.exists():
         run(unbroken, 7 * SAVE_STEPS, 0, random.Random(), False)
-    torn = run(broken, Series(str(unbroken.output)).steps()[0], kills, random.Random(seed), resize)
+    torn = run(
+        broken, CheckpointSet(str(unbroken.output)).steps()[0], kills, random.Random(seed), resize
+    )
     found, expected = tensors(broken.output), tensors(unbroken.output)
     return max(float((found[name] - tensor).abs().max()) for name, tensor in expected.items()), torn

@@ -9,8 +9,8 @@ if per_node := os.environ.get("STAND_IN_GPUS_PER_NODE"):
 
     stand_in.become_gpus(int(per_node))
 
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.config import load_config
-from xdeepfm.pipelines.io import storage
 from xdeepfm.pipelines.training import stages
 from xdeepfm.pipelines.training.distributed.ranks import join_ranks
 

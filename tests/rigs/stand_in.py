@@ -32,9 +32,9 @@ def become_gpus(per_node: int | None = None) -> None:
 
     from xdeepfm.model import devices
     from xdeepfm.pipelines.training.distributed import sharding
-    from xdeepfm.pipelines.training.optim import triton_upkeep
+    from xdeepfm.pipelines.training.optim import triton_lazy
 
-    triton_upkeep.TILE_VALUES = 2**17  # the interpreter takes long over each tile
+    triton_lazy.TILE_VALUES = 2**17  # the interpreter takes long over each tile
     devices.is_cpu = lambda tensor: False
     sharding.topology_of = lambda ranks: Topology(
         world_size=ranks.size,

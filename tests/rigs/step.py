@@ -68,7 +68,9 @@ def main() -> None:
         with (noting_cuda_waits if has_gpu else stand_in.noting_waits)(note):
             steps(WATCHED_STEPS)
         found = {"waits": sorted(set().union(*ranks.gather(waits))), "graphs": model.graphed}
-        found["upkeep"] = sorted({type(each.upkeep).__name__ for each in model.optimizer.tables})
+        found["lazy_updates"] = sorted(
+            {type(each.lazy_updates).__name__ for each in model.optimizer.tables}
+        )
         if ranks.is_leader:
             print(json.dumps(found), flush=True)
         ranks.wait_for_slowest()

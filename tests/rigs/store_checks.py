@@ -15,11 +15,12 @@ from deltalake import write_deltalake
 
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.configs.schema import Data
+from xdeepfm.pipelines import readers, storage
 from xdeepfm.pipelines.artifacts import tensors
-from xdeepfm.pipelines.io import ownership, readers, storage
-from xdeepfm.pipelines.io.lock import Lock
-from xdeepfm.pipelines.io.readers.files import contains, list_files
-from xdeepfm.pipelines.io.readers.records import Wanted
+from xdeepfm.pipelines.readers.files import contains, list_files
+from xdeepfm.pipelines.readers.records import ColumnRequest
+from xdeepfm.pipelines.storage import ownership
+from xdeepfm.pipelines.storage.lock import Lock
 
 
 def listing(url, tmp_path):
@@ -112,12 +113,12 @@ def check_delta_table(url, folder, upload=True):
     _delete_second_row(folder)
     for path in filter(Path.is_file, folder.rglob("*")) if upload else ():
         storage.upload(str(path), f"{url}/{path.relative_to(folder)}")
-    data, wanted = Data(format="delta"), Wanted({"n": "a test"}, "label")
+    data, wanted = Data(format="delta"), ColumnRequest({"n": "a test"}, "label")
     found = [
         number
         for file in readers.FORMATS["delta"].list_files([f"{url}/day=a b"], "k")
-        for piece in readers.pieces(file, data)
-        for run in readers.read(piece, data, wanted)
+        for file_split in readers.file_splits(file, data)
+        for run in readers.read(file_split, data, wanted)
         for number in run.columns["n"].to_pylist()
     ]
     assert found == [1, 3]

@@ -13,7 +13,7 @@ from triton.compiler import ASTSource
 
 from xdeepfm.model import CIN
 from xdeepfm.model.cin import gpu
-from xdeepfm.pipelines.training.optim import triton_upkeep
+from xdeepfm.pipelines.training.optim import triton_lazy
 
 SHARED_BYTES = 99 * 1024  # the least that a block gets on any GPU from sm_80 on
 
@@ -106,10 +106,10 @@ def build():
     types |= dict.fromkeys(["power", "lr", "eps"], "fp32")
     for architecture, width in itertools.product((80, 90), (4, 128)):
         for kernel, own in (
-            (triton_upkeep.visit_kernel, {"AVERAGES": True}),
-            (triton_upkeep.shrink_kernel, {"SQUARES": width}),
+            (triton_lazy.visit_kernel, {"AVERAGES": True}),
+            (triton_lazy.shrink_kernel, {"SQUARES": width}),
         ):
-            constants = triton_upkeep.constants(width) | own
+            constants = triton_lazy.constants(width) | own
             compiled_without_spills(
                 kernel, constants, lambda name: types.get(name, "*fp32"), architecture, []
             )

@@ -9,7 +9,7 @@ import re
 import pyarrow.csv
 from support import free_port, probabilities
 
-from xdeepfm.pipelines.generate import click_log
+from xdeepfm.pipelines.preprocess.demo_log import click_log
 
 
 def example(page, language, start):

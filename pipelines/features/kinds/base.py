@@ -21,19 +21,19 @@ from xdeepfm.pipelines.features.bags import (
     Encoded,
     column_of,
 )
-from xdeepfm.pipelines.features.cells import Source, Text
+from xdeepfm.pipelines.features.cells import ColumnContext, Text
 from xdeepfm.pipelines.features.sketch import Sketch
 from xdeepfm.pipelines.features.values import Values
 from xdeepfm.pipelines.features.vectors import Vectors
-from xdeepfm.pipelines.io.readers.records import Array, Problems
+from xdeepfm.pipelines.readers.records import Problems
 
 MAX_VALUES = 10_000  # in one field of one row
 VOCABULARY_OPTIONS = frozenset({"min_count", "max_size"})
 
 Fitted = dict[str, Any]  # what a feature learns from the training rows, besides a vocabulary
-Lookup = Callable[[Array], Array]  # vocabulary keys to ids
-Ids = Mapping[str, Array]  # by feature: the id of each cell of its text
-Findings = Counter[Any]  # what some rows say about the options that a config leaves to the data
+KeySearch = Callable[[np.ndarray], np.ndarray]  # vocabulary keys to ids
+Ids = Mapping[str, np.ndarray]  # by feature: the id of each cell of its text
+Observations = Counter[Any]  # what some rows say about the options that a config leaves to the data
 
 
 @dataclass
@@ -41,14 +41,14 @@ class Parsed:
     """A feature's cells once read: text for a vocabulary or a hash, numbers, or both."""
 
     text: Text | None = None
-    lengths: Array | None = None  # the values in each row, if a row may have several
-    weights: Array | None = None
-    numbers: Array | None = None
+    lengths: np.ndarray | None = None  # the values in each row, if a row may have several
+    weights: np.ndarray | None = None
+    numbers: np.ndarray | None = None
     vectors: Vectors | None = None
     # If some values were given their plain spelling: all as they were written, the same in that
     # spelling, and the row of each.
-    respelt: tuple[Text, Text, Array] | None = None
-    has_several: Array | None = None  # by row, if its values may have been cut out of text
+    respelt: tuple[Text, Text, np.ndarray] | None = None
+    has_several: np.ndarray | None = None  # by row, if its values may have been cut out of text
     raw: Values | None = None  # for a kind whose `observe` needs more than was parsed
 
     def present(self) -> int:
@@ -65,12 +65,12 @@ class Learned:
     """What the training rows taught."""
 
     fitted: Mapping[str, Fitted]
-    lookup: Lookup
+    lookup: KeySearch
     is_whole: bool = False  # whether it knows every key, and not only those that were asked for
 
 
 @dataclass(frozen=True)
-class Settled:
+class InferredOptions:
     """Options that a config left to the data."""
 
     options: dict[str, Any]
@@ -171,26 +171,26 @@ class Kind:
 
     # From raw cells to stored columns
 
-    def parse(self, name: str, cells: pa.Array, source: Source) -> Parsed:
+    def parse(self, name: str, cells: pa.Array, source: ColumnContext) -> Parsed:
         """Reports the cells that cannot be read to `source`."""
         raise NotImplementedError
 
-    def parse_plain(self, name: str, cells: list[Any], source: Source) -> Parsed | None:
+    def parse_plain(self, name: str, cells: list[Any], source: ColumnContext) -> Parsed | None:
         """What `parse` would give for a few Python values that need no cleaning, or else None."""
         return None
 
     def check_rows(self, name: str, parsed: Mapping[str, Parsed], problems: Problems) -> None:
         """Rejects rows for what their features are together."""
 
-    def observe(self, name: str, cells: Parsed, files: Array) -> Findings:
+    def observe(self, name: str, cells: Parsed, files: np.ndarray) -> Observations:
         """`files` numbers each training row's file, and is -1 for other rows."""
         return Counter()
 
-    def settle(self, name: str, found: Findings) -> Settled | None:
+    def infer_options(self, name: str, found: Observations) -> InferredOptions | None:
         """Called if `observe` found anything, with the sum of its findings."""
         raise NotImplementedError
 
-    def sketch(self, name: str, cells: Parsed, trained_on: Array) -> Sketch | None:
+    def sketch(self, name: str, cells: Parsed, trained_on: np.ndarray) -> Sketch | None:
         """What `fit` needs to know of these rows, if anything."""
         if cells.numbers is None:
             return None
@@ -249,5 +249,5 @@ class Kind:
         return self.features[name].max_length or 1
 
 
-def hashed_ids(hashes: Array, buckets: Array | int) -> Array:
+def hashed_ids(hashes: np.ndarray, buckets: np.ndarray | int) -> np.ndarray:
     return FIRST_ID + (hashes % np.asarray(buckets, np.uint64)).astype(np.int64)

@@ -7,17 +7,16 @@ import numpy as np
 import pyarrow as pa
 
 from xdeepfm.configs.checks import require, require_defaults, require_features
-from xdeepfm.pipelines.features.cells import Source, Text
+from xdeepfm.pipelines.features.cells import ColumnContext, Text
 from xdeepfm.pipelines.features.kinds.base import (
     VOCABULARY_OPTIONS,
-    Findings,
+    InferredOptions,
     Kind,
+    Observations,
     Parsed,
-    Settled,
 )
 from xdeepfm.pipelines.features.spellings import missing_ids, plain_text, two_spellings
 from xdeepfm.pipelines.features.values import Values
-from xdeepfm.pipelines.io.readers.records import Array
 
 TABLE_OPTIONS = VOCABULARY_OPTIONS | {"hash_buckets", "vectors", "exact"}
 
@@ -38,29 +37,29 @@ class Categorical(Kind):
             reason = f"belongs on {owner!r}, which owns the table"
             require_defaults(feature, TABLE_OPTIONS, key, reason)
 
-    def parse(self, name: str, cells: pa.Array, source: Source) -> Parsed:
+    def parse(self, name: str, cells: pa.Array, source: ColumnContext) -> Parsed:
         return self.parse_ids(name, Values(cells, source), np.arange(len(cells)))
 
-    def parse_plain(self, name: str, cells: list[Any], source: Source) -> Parsed | None:
+    def parse_plain(self, name: str, cells: list[Any], source: ColumnContext) -> Parsed | None:
         text = self.plain_ids(name, cells, source)
         return None if text is None else Parsed(text)
 
-    def plain_ids(self, name: str, cells: list[Any], source: Source) -> Text | None:
+    def plain_ids(self, name: str, cells: list[Any], source: ColumnContext) -> Text | None:
         return plain_text(cells, source.data.missing and missing_ids(source, self.is_exact(name)))
 
-    def parse_ids(self, name: str, values: Values, rows: Array) -> Parsed:
+    def parse_ids(self, name: str, values: Values, rows: np.ndarray) -> Parsed:
         """`rows` has each value's row."""
         written, text = values.written_and_ids(self.is_exact(name))
         return Parsed(text, respelt=None if text is written else (written, text, rows))
 
-    def observe(self, name: str, cells: Parsed, files: Array) -> Findings:
+    def observe(self, name: str, cells: Parsed, files: np.ndarray) -> Observations:
         if cells.respelt is None or self.features[self.table(name)].exact is not None:
             return Counter()
         written, merged, rows = cells.respelt
         pair = two_spellings(written, merged, files[rows])
         return Counter([pair] if pair else [])
 
-    def settle(self, name: str, found: Findings) -> Settled | None:
+    def infer_options(self, name: str, found: Observations) -> InferredOptions | None:
         """A tool spells a value in one way. So a file that has two spellings means two values."""
         first, second = min(found)
         warning = (
@@ -68,4 +67,6 @@ class Categorical(Kind):
             f"exactly as they are written. If those two are one value, set "
             f"features.{self.table(name)}.exact=false."
         )
-        return Settled({"exact": True}, changes_rows=True, warning=warning, owner=self.table(name))
+        return InferredOptions(
+            {"exact": True}, changes_rows=True, warning=warning, owner=self.table(name)
+        )

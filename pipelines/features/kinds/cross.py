@@ -17,7 +17,7 @@ from xdeepfm.pipelines.features.kinds.base import (
     Parsed,
     hashed_ids,
 )
-from xdeepfm.pipelines.io.readers.records import Array, Problems
+from xdeepfm.pipelines.readers.records import Problems
 
 DEFAULT_BUCKETS = 100_000
 
@@ -94,9 +94,9 @@ def _pairs(left: Bag, right: Bag) -> Bag:
     return Bag(hashing.combine(left.ids[i], right.ids[j]), lengths, weights)
 
 
-def _lengths(bag: Bag) -> Array:
+def _lengths(bag: Bag) -> np.ndarray:
     return np.ones(len(bag.ids), np.int64) if bag.lengths is None else bag.lengths.astype(np.int64)
 
 
-def _starts(lengths: Array) -> Array:
+def _starts(lengths: np.ndarray) -> np.ndarray:
     return np.cumsum(lengths) - lengths

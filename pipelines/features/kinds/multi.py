@@ -13,20 +13,19 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Feature
 from xdeepfm.pipelines.features.bags import IDS, WEIGHTS
 from xdeepfm.pipelines.features.cells import (
+    ColumnContext,
     Lists,
-    Source,
     Text,
     as_strings,
-    flags,
     merge_lists,
     text_and_lists,
     to_lists,
+    to_mask,
 )
-from xdeepfm.pipelines.features.kinds.base import MAX_VALUES, Findings, Parsed, Settled
+from xdeepfm.pipelines.features.kinds.base import MAX_VALUES, InferredOptions, Observations, Parsed
 from xdeepfm.pipelines.features.kinds.categorical import Categorical
 from xdeepfm.pipelines.features.printed import may_be_printed, printed_lists
 from xdeepfm.pipelines.features.values import Values
-from xdeepfm.pipelines.io.readers.records import Array
 
 MAX_WEIGHT = 1e9
 _LIST_OPTIONS = {"separator", "weight_separator", "pooling", "max_length", "keep"}
@@ -59,7 +58,7 @@ class Multi(Categorical):
         """The options by which its cells are read."""
         return self.features[name]
 
-    def parse(self, name: str, cells: pa.Array, source: Source) -> Parsed:
+    def parse(self, name: str, cells: pa.Array, source: ColumnContext) -> Parsed:
         text, _ = text_and_lists(cells)
         if text is not None and pa.types.is_floating(text.type):
             Values(text, source).ids()  # once it is text, nothing shows that a float32 lost digits
@@ -70,7 +69,7 @@ class Multi(Categorical):
         parsed.has_several = None if text is None else lists.lengths > 1
         return parsed
 
-    def parse_plain(self, name: str, cells: list[Any], source: Source) -> Parsed | None:
+    def parse_plain(self, name: str, cells: list[Any], source: ColumnContext) -> Parsed | None:
         feature, items, lengths = self.as_bag(name), [], []
         for cell in cells:
             if type(cell) is str and feature.weight_separator is None and not may_be_printed(cell):
@@ -84,7 +83,7 @@ class Multi(Categorical):
             return None
         return self._bags(name, Lists(items, np.array(lengths)), Parsed(text), source)
 
-    def observe(self, name: str, cells: Parsed, files: Array) -> Findings:
+    def observe(self, name: str, cells: Parsed, files: np.ndarray) -> Observations:
         """Also counts the values that hold another separator, if this one splits hardly a row."""
         found, trained_on = super().observe(name, cells, files), files >= 0
         if cells.has_several is None or self.is_legacy(name):
@@ -97,13 +96,13 @@ class Multi(Categorical):
             found += _count_separators(cells.text.values, index)
         return found
 
-    def settle(self, name: str, found: Findings) -> Settled | None:
+    def infer_options(self, name: str, found: Observations) -> InferredOptions | None:
         """A bag that never has two values is most likely cut at the wrong mark."""
         feature, other = self.features[name], _likeliest_separator(found)
         if other and other not in (feature.separator, feature.weight_separator):
             if feature.separator == Feature().separator:
                 note = f"features.{name}: its values are split at {other!r}."
-                return Settled({"separator": other}, changes_rows=True, note=note)
+                return InferredOptions({"separator": other}, changes_rows=True, note=note)
             if found[other] >= _COMMON * found[_ROWS]:
                 raise UserError(
                     f"features.{name}.separator is {feature.separator!r}, which splits "
@@ -112,9 +111,9 @@ class Multi(Categorical):
                     "one value, use `kind: categorical`."
                 )
         spellings = Counter({key: count for key, count in found.items() if isinstance(key, tuple)})
-        return super().settle(name, spellings) if spellings else None
+        return super().infer_options(name, spellings) if spellings else None
 
-    def _bags(self, name: str, lists: Lists, ids: Parsed, source: Source) -> Parsed:
+    def _bags(self, name: str, lists: Lists, ids: Parsed, source: ColumnContext) -> Parsed:
         """Drops the missing entries and those past `max_length`, and weighs the rest."""
         feature, rows, text = self.as_bag(name), lists.rows(), ids.text
         assert text is not None
@@ -144,10 +143,10 @@ class Multi(Categorical):
         return Parsed(Text(text.given, text.index[kept]), lengths, weights, respelt=ids.respelt)
 
 
-def _count_separators(values: pa.Array, index: Array) -> Findings:
+def _count_separators(values: pa.Array, index: np.ndarray) -> Observations:
     """Counts the cells, given by their index in `values`, that hold each separator."""
     counts = np.bincount(index, minlength=len(values))
-    holding = {mark: flags(pc.match_substring(values, mark)) for mark in (*_SEPARATORS, " ")}
+    holding = {mark: to_mask(pc.match_substring(values, mark)) for mark in (*_SEPARATORS, " ")}
     if not _are_lists_of_words(values.filter(holding[" "])):
         del holding[" "]
     return Counter({mark: int(counts[chosen].sum()) for mark, chosen in holding.items()})
@@ -160,14 +159,14 @@ def _are_lists_of_words(values: pa.Array) -> bool:
     return bool(are_ids or len(words) >= 3 * len(values) or len(words.unique()) <= len(values))
 
 
-def _likeliest_separator(found: Findings) -> str | None:
+def _likeliest_separator(found: Observations) -> str | None:
     mark = max(_SEPARATORS, key=found.__getitem__)
     if found[" "] >= _COMMON * found[_ROWS] and found[mark] < _COMMON * found[" "]:
         mark = " "
     return mark if found[_SPLIT_ROWS] < _RARE * found[mark] else None
 
 
-def to_entries(cells: pa.Array, source: Source, feature: Feature) -> Lists:
+def to_entries(cells: pa.Array, source: ColumnContext, feature: Feature) -> Lists:
     """Each cell is a list, a printed list, or text with separators."""
     text, given = text_and_lists(cells)
     lists = Lists.none(len(cells)) if given is None else to_lists(given)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from xdeepfm.configs.checks import require, require_defaults
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.bags import FIRST_ID, IDS, MISSING, VALUE, WEIGHTS, Bag, Column
-from xdeepfm.pipelines.features.cells import Source, whole_numbers
+from xdeepfm.pipelines.features.cells import ColumnContext, whole_numbers
 from xdeepfm.pipelines.features.floats import narrowed_number
 from xdeepfm.pipelines.features.kinds.base import (
     VOCABULARY_OPTIONS,
@@ -24,7 +24,6 @@ from xdeepfm.pipelines.features.kinds.base import (
 from xdeepfm.pipelines.features.numbers import plain_numbers
 from xdeepfm.pipelines.features.sketch import Sketch, signed_log
 from xdeepfm.pipelines.features.values import Values
-from xdeepfm.pipelines.io.readers.records import Array
 
 CLIP = 10.0  # standard deviations
 VALUES_AT_ONCE = 2**14  # features of few rows are encoded together
@@ -62,14 +61,14 @@ class Numeric(Kind):
     def has_vocabulary(self, name: str) -> bool:
         return self.features[name].encoding == "log_squared"
 
-    def parse(self, name: str, cells: pa.Array, source: Source) -> Parsed:
+    def parse(self, name: str, cells: pa.Array, source: ColumnContext) -> Parsed:
         return self._parsed(name, Values(cells, source).numbers())
 
-    def parse_plain(self, name: str, cells: list[Any], source: Source) -> Parsed | None:
+    def parse_plain(self, name: str, cells: list[Any], source: ColumnContext) -> Parsed | None:
         numbers = plain_numbers(cells, source)
         return None if numbers is None else self._parsed(name, numbers)
 
-    def _parsed(self, name: str, numbers: Array) -> Parsed:
+    def _parsed(self, name: str, numbers: np.ndarray) -> Parsed:
         if not self.has_vocabulary(name):
             return Parsed(numbers=numbers)
         squared_logs = np.log(np.maximum(numbers, 2)) ** 2
@@ -108,7 +107,7 @@ class Numeric(Kind):
                 )
         return columns
 
-    def _encode(self, names: list[str], numbers: Array, learned: Learned) -> dict[str, Column]:
+    def _encode(self, names: list[str], numbers: np.ndarray, learned: Learned) -> dict[str, Column]:
         """Of features with one encoding. `numbers` is (features, rows)."""
         fitted, first = [learned.fitted[name] for name in names], names[0]
         scores = _standard_scores(numbers, fitted, self.features[first].encoding)
@@ -163,7 +162,7 @@ class Numeric(Kind):
         return self.features[name].encoding == "interpolated"
 
 
-def _standard_scores(numbers: Array, fitted: list[Fitted], encoding: str) -> Array:
+def _standard_scores(numbers: np.ndarray, fitted: list[Fitted], encoding: str) -> np.ndarray:
     """Missing is 0, the mean."""
     moments = np.array([(each["mean"], each["deviation"]) for each in fitted])
     values = numbers if encoding == "scaled" else signed_log(numbers)
@@ -172,7 +171,7 @@ def _standard_scores(numbers: Array, fitted: list[Fitted], encoding: str) -> Arr
     return scores
 
 
-def _knots(sketch: Sketch, buckets: int) -> Array:
+def _knots(sketch: Sketch, buckets: int) -> np.ndarray:
     shares = np.arange(buckets + 1) / buckets
     # A value that fills most rows would leave all the others a single span.
     capped = Sketch(sketch.values, np.minimum(sketch.weights, sketch.weights.sum() / buckets))
@@ -180,24 +179,24 @@ def _knots(sketch: Sketch, buckets: int) -> Array:
     return max(choices, key=lambda knots: len(np.unique(knots)))
 
 
-def _bucket_edges(sketch: Sketch, buckets: int) -> Array:
+def _bucket_edges(sketch: Sketch, buckets: int) -> np.ndarray:
     edges = sketch.quantiles(np.arange(1, buckets) / buckets)
     # A value that fills several quantiles gets a bucket to itself.
     after = np.searchsorted(sketch.values, edges[:-1][edges[:-1] == edges[1:]], "right")
     return np.append(edges, sketch.values[after[after < len(sketch.values)]])
 
 
-def _bucket_ids(numbers: Array, edges: list[float]) -> Array:
+def _bucket_ids(numbers: np.ndarray, edges: list[float]) -> np.ndarray:
     """A bucket holds its lower edge."""
     return np.where(np.isnan(numbers), MISSING, FIRST_ID + np.searchsorted(edges, numbers, "right"))
 
 
-def _one_row(numbers: Array, scores: Array) -> Bag:
+def _one_row(numbers: np.ndarray, scores: np.ndarray) -> Bag:
     missing = np.isnan(numbers)
     return Bag(np.where(missing, MISSING, FIRST_ID), weights=np.where(missing, 1, scores))
 
 
-def _blend(numbers: Array, knots: list[list[float]]) -> list[Bag]:
+def _blend(numbers: np.ndarray, knots: list[list[float]]) -> list[Bag]:
     """The rows of the two knots around each number, weighted by how near it is to each."""
     pairs = zip(numbers, knots, strict=True)
     place = np.array([np.interp(own, edges, np.arange(len(edges))) for own, edges in pairs])

@@ -2,19 +2,19 @@
 
 from collections import Counter
 
+import numpy as np
 import pyarrow as pa
 
-from xdeepfm.pipelines.features.cells import Source, whole_numbers
+from xdeepfm.pipelines.features.cells import ColumnContext, whole_numbers
 from xdeepfm.pipelines.features.kinds.base import (
     VOCABULARY_OPTIONS,
-    Findings,
+    InferredOptions,
     Kind,
+    Observations,
     Parsed,
-    Settled,
 )
 from xdeepfm.pipelines.features.times import column_unit, count_units, time_part
 from xdeepfm.pipelines.features.values import Values
-from xdeepfm.pipelines.io.readers.records import Array
 
 _VALUES = {
     "minute": range(60),
@@ -38,20 +38,20 @@ class Time(Kind):
         feature = self.features[name]
         return [] if feature.min_count else [str(each) for each in _VALUES.get(feature.part, [])]
 
-    def parse(self, name: str, cells: pa.Array, source: Source) -> Parsed:
+    def parse(self, name: str, cells: pa.Array, source: ColumnContext) -> Parsed:
         feature, values = self.features[name], Values(cells, source)
         seconds = values.times(feature.format, guess_unit=True)
         return Parsed(whole_numbers(time_part(seconds, feature.part)), raw=values)
 
-    def observe(self, name: str, cells: Parsed, files: Array) -> Findings:
+    def observe(self, name: str, cells: Parsed, files: np.ndarray) -> Observations:
         """Looks at every row, since those that show the unit may be rejected until it is known."""
         layout = self.features[name].format
         if cells.raw is None or layout not in (None, "unix") or self.is_legacy(name):
             return Counter()
         return count_units(cells.raw.cells, cells.raw.source, layout)
 
-    def settle(self, name: str, found: Findings) -> Settled | None:
+    def infer_options(self, name: str, found: Observations) -> InferredOptions | None:
         if (unit := column_unit(found, self.features[name].format)) is None:
             return None
         note = f"features.{name}: its numbers are read in the format {unit}."
-        return Settled({"format": unit}, changes_rows=True, note=note)
+        return InferredOptions({"format": unit}, changes_rows=True, note=note)

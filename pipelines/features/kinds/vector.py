@@ -13,21 +13,20 @@ import pyarrow as pa
 from xdeepfm.configs.checks import require
 from xdeepfm.configs.schema import MAX_VECTOR
 from xdeepfm.pipelines.features.bags import FIRST_ID, IDS, MISSING, VALUE, Column
-from xdeepfm.pipelines.features.cells import Source
+from xdeepfm.pipelines.features.cells import ColumnContext
 from xdeepfm.pipelines.features.kinds.base import (
-    Findings,
     Fitted,
     Ids,
+    InferredOptions,
     Kind,
     Learned,
     ModelInputs,
+    Observations,
     Parsed,
-    Settled,
 )
 from xdeepfm.pipelines.features.kinds.numeric import CLIP
 from xdeepfm.pipelines.features.sketch import Moments, Sketch
 from xdeepfm.pipelines.features.vectors import to_vectors
-from xdeepfm.pipelines.io.readers.records import Array
 
 
 class Vector(Kind):
@@ -47,7 +46,7 @@ class Vector(Kind):
     def has_vocabulary(self, name: str) -> bool:
         return False
 
-    def parse(self, name: str, cells: pa.Array, source: Source) -> Parsed:
+    def parse(self, name: str, cells: pa.Array, source: ColumnContext) -> Parsed:
         feature = self.features[name]
         vectors = to_vectors(cells, source, feature.separator)
         lengths = vectors.lengths
@@ -62,19 +61,19 @@ class Vector(Kind):
         vectors = vectors.of_rows(~wrong)
         return Parsed(lengths=vectors.lengths, vectors=vectors)
 
-    def observe(self, name: str, cells: Parsed, files: Array) -> Findings:
+    def observe(self, name: str, cells: Parsed, files: np.ndarray) -> Observations:
         assert cells.lengths is not None
         if self.features[name].length:
             return Counter()
         lengths, counts = np.unique(cells.lengths[cells.lengths > 0], return_counts=True)
         return Counter(dict(zip(lengths.tolist(), counts.tolist(), strict=True)))
 
-    def settle(self, name: str, found: Findings) -> Settled:
+    def infer_options(self, name: str, found: Observations) -> InferredOptions:
         """Its length is that of most rows."""
         length = max(sorted(found), key=found.__getitem__)
-        return Settled({"length": length}, changes_rows=len(found) > 1)
+        return InferredOptions({"length": length}, changes_rows=len(found) > 1)
 
-    def sketch(self, name: str, cells: Parsed, trained_on: Array) -> Sketch | None:
+    def sketch(self, name: str, cells: Parsed, trained_on: np.ndarray) -> Sketch | None:
         """It is of no use while the lengths differ, and the rows are then surveyed again."""
         assert cells.vectors is not None
         vectors = cells.vectors.of_rows(trained_on)

@@ -20,7 +20,6 @@ from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.features.bags import VALUE, dense_values
 from xdeepfm.pipelines.features.forest import Forest
 from xdeepfm.pipelines.features.tasks import TaskLabels
-from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.training.data import hiding
 from xdeepfm.pipelines.training.data.loader import Loader, RankRows
 from xdeepfm.pipelines.training.data.sparse import CompactBags
@@ -42,9 +41,13 @@ class Batch(Pipelineable):  # type: ignore[misc]
 
     @classmethod
     def of(
-        cls, rows: RankRows, layout: InputLayout, tasks: Array | None = None, pinned: bool = False
+        cls,
+        rows: RankRows,
+        layout: InputLayout,
+        tasks: np.ndarray | None = None,
+        pinned: bool = False,
     ) -> "Batch":
-        def tensor(values: Array) -> Tensor:
+        def tensor(values: np.ndarray) -> Tensor:
             made = torch.from_numpy(values.astype(np.float32, order="C", copy=False))
             return made.pin_memory() if pinned else made
 
@@ -147,7 +150,7 @@ class Batches:
         tasks = self._task_targets(rows) if self.tasks.tasks else None
         return Batch.of(rows, self._layout, tasks, pinned=self.ranks.device.type == "cuda")
 
-    def _task_targets(self, rows: RankRows) -> Array:
+    def _task_targets(self, rows: RankRows) -> np.ndarray:
         """The main task undoes the sampling of its negatives by a shift. The others cannot, so for
         them a negative row weighs as many as it stands for, and the mean weight stays 1."""
         labels = self.tasks.matrix({name: rows.column(name) for name in self.tasks.columns})

@@ -16,7 +16,6 @@ import pyarrow as pa
 
 from xdeepfm.model.native import build
 from xdeepfm.pipelines.features.bags import Column, EncodedRows, column_of
-from xdeepfm.pipelines.io.readers.records import Array
 
 SPARE_BYTES = 256  # for each column: its entry in the block's table, and its alignment
 _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -42,7 +41,7 @@ class ColumnTypes:
 class PackedBlock:
     """Some of a record batch's rows, in a given order that names none twice, in one buffer."""
 
-    def __init__(self, rows: pa.RecordBatch, order: Array, types: ColumnTypes) -> None:
+    def __init__(self, rows: pa.RecordBatch, order: np.ndarray, types: ColumnTypes) -> None:
         self.types, self.num_rows = types, len(order)
         size = rows.get_total_buffer_size() + SPARE_BYTES * len(types.sizes)
         self._memory = pa.allocate_buffer(size)  # Arrow's pool reuses pages that are mapped already
@@ -55,7 +54,7 @@ class PackedBlock:
 Block: TypeAlias = PackedBlock | pa.RecordBatch
 
 
-class Run(NamedTuple):
+class RowRange(NamedTuple):
     """Some rows of a block that follow one another."""
 
     block: Block
@@ -74,11 +73,11 @@ class Rows(abc.ABC):
         """Returns the number of values in each of these columns."""
 
     @abc.abstractmethod
-    def copy_values(self, names: tuple[str, ...], out: Array) -> None:
+    def copy_values(self, names: tuple[str, ...], out: np.ndarray) -> None:
         """Fills `out` with the values of these columns, which have its type."""
 
     @abc.abstractmethod
-    def copy_lengths(self, names: tuple[str, ...], out: Array) -> None:
+    def copy_lengths(self, names: tuple[str, ...], out: np.ndarray) -> None:
         """Fills the int32 array `out` with the length of each row's list in these columns."""
 
     def columns(self, names: Sequence[str]) -> EncodedRows:
@@ -94,7 +93,7 @@ class Rows(abc.ABC):
 
 
 class PackedRows(Rows):
-    def __init__(self, runs: Sequence[Run]) -> None:
+    def __init__(self, runs: Sequence[RowRange]) -> None:
         self._runs = runs  # they keep the blocks' memory
         self._described = np.array([(block.address, start, rows) for block, start, rows in runs])
         self.types, self.count = runs[0].block.types, int(self._described[:, 2].sum())
@@ -104,13 +103,13 @@ class PackedRows(Rows):
         self._fill("count_values", names, counts)
         return counts.tolist()
 
-    def copy_values(self, names: tuple[str, ...], out: Array) -> None:
+    def copy_values(self, names: tuple[str, ...], out: np.ndarray) -> None:
         self._fill("copy_values", names, out)
 
-    def copy_lengths(self, names: tuple[str, ...], out: Array) -> None:
+    def copy_lengths(self, names: tuple[str, ...], out: np.ndarray) -> None:
         self._fill("copy_lengths", names, out)
 
-    def _fill(self, function: str, names: tuple[str, ...], out: Array) -> None:
+    def _fill(self, function: str, names: tuple[str, ...], out: np.ndarray) -> None:
         if names:
             places = self.types.places(names)
             _call(function, out, places, len(names), self._described, len(self._runs))
@@ -123,21 +122,21 @@ class ArrowRows(Rows):
     def count_values(self, names: tuple[str, ...]) -> list[int]:
         return [len(column_of(self._table, name).values) for name in names]
 
-    def copy_values(self, names: tuple[str, ...], out: Array) -> None:
+    def copy_values(self, names: tuple[str, ...], out: np.ndarray) -> None:
         if names:
             np.concatenate([column_of(self._table, name).values for name in names], out=out)
 
-    def copy_lengths(self, names: tuple[str, ...], out: Array) -> None:
+    def copy_lengths(self, names: tuple[str, ...], out: np.ndarray) -> None:
         if names:
             np.concatenate([np.diff(self._table[name].offsets) for name in names], out=out)
 
 
-def taken(rows: pa.RecordBatch, order: Array, types: ColumnTypes) -> Block:
+def taken(rows: pa.RecordBatch, order: np.ndarray, types: ColumnTypes) -> Block:
     """Returns a block of these rows, which have just been read, in an order that repeats none."""
     return PackedBlock(rows, order, types) if build.library("gather") else rows.take(order)
 
 
-def joined(runs: Sequence[Run]) -> Rows:
+def joined(runs: Sequence[RowRange]) -> Rows:
     if isinstance(runs[0].block, PackedBlock):
         return PackedRows(runs)
     tables: list[pa.RecordBatch] = [run.block for run in runs]
@@ -145,7 +144,7 @@ def joined(runs: Sequence[Run]) -> Rows:
     return ArrowRows(pa.concat_batches(list(parts)))
 
 
-def _call(name: str, *arguments: Array | int) -> None:
+def _call(name: str, *arguments: np.ndarray | int) -> None:
     """Arrays are contiguous, and of the types that gather.c declares."""
     words = (each if isinstance(each, int) else each.ctypes.data for each in arguments)
     getattr(build.library("gather"), name)(*map(ctypes.c_long, words))

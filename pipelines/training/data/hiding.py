@@ -10,7 +10,6 @@ from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.bags import FIRST_ID, IDS, UNKNOWN, flat
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.io.readers.records import Array
 
 # Rare ids make the unknown share of other rows up to about twice that of the training rows.
 LEAST_RISE, MOST_HIDDEN = 0.05, 0.5
@@ -29,7 +28,7 @@ def shares(train: Train, dataset: StoredDataset) -> dict[str, float]:
 
 
 def hidden(
-    rows: pa.RecordBatch, shares: Mapping[str, float], seed: int, places: Array
+    rows: pa.RecordBatch, shares: Mapping[str, float], seed: int, places: np.ndarray
 ) -> pa.RecordBatch:
     """A draw depends only on a row's place in the training, not on ranks or restarts."""
     draws = hashing.combine(places, seed)

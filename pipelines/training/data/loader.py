@@ -17,9 +17,8 @@ import pyarrow as pa
 from xdeepfm.pipelines.artifacts.dataset import SplitInfo
 from xdeepfm.pipelines.artifacts.dataset_files import ShardReader
 from xdeepfm.pipelines.features.bags import as_arrow
-from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.training.data import blocks
-from xdeepfm.pipelines.training.data.blocks import ArrowRows, Block, ColumnTypes, Rows, Run
+from xdeepfm.pipelines.training.data.blocks import ArrowRows, Block, ColumnTypes, RowRange, Rows
 
 MAX_LANES = 512  # each keeps a file open
 # The threads that read blocks ahead. On a small machine they still hide a store's latency.
@@ -29,7 +28,7 @@ READERS = max(8, min(32, len(os.sched_getaffinity(0))))
 class RankRows:
     """One rank's rows of a global batch. They are joined by the thread that first asks for them."""
 
-    def __init__(self, join: Callable[[], Rows], real: Array) -> None:
+    def __init__(self, join: Callable[[], Rows], real: np.ndarray) -> None:
         self.real = real  # False for the repeated rows that fill a batch up; they get no weight
         # Before Python 3.12, `cached_property` would make all instances share one lock.
         self._join = join
@@ -37,7 +36,7 @@ class RankRows:
         self._table: pa.RecordBatch | None = None
 
     @classmethod
-    def of(cls, table: pa.RecordBatch, real: Array) -> "RankRows":
+    def of(cls, table: pa.RecordBatch, real: np.ndarray) -> "RankRows":
         rows = cls(functools.partial(ArrowRows, table), real)
         rows._table = table
         return rows
@@ -53,10 +52,10 @@ class RankRows:
             self._table = _as_table(self.rows)
         return self._table
 
-    def column(self, name: str) -> Array:
+    def column(self, name: str) -> np.ndarray:
         return self.rows.columns([name]).columns[name].values
 
-    def weights(self) -> Array:
+    def weights(self) -> np.ndarray:
         if "weight" in self.rows.types.dtypes:
             return self.real * self.column("weight")
         return self.real.astype(np.float32)
@@ -116,7 +115,7 @@ def _as_table(rows: Rows) -> pa.RecordBatch:
     return as_arrow(rows.columns(list(rows.types.dtypes)))
 
 
-def _rows_at(runs: list[Run], places: Array) -> Rows:
+def _rows_at(runs: list[RowRange], places: np.ndarray) -> Rows:
     """Returns the rows at these places, which follow one another but may repeat the last."""
     first, end = int(places[0]), int(places[-1]) + 1
     kept, at = [], 0
@@ -124,20 +123,20 @@ def _rows_at(runs: list[Run], places: Array) -> Rows:
         low, high = max(first - at, 0), min(end - at, run.rows)
         if low < high:
             kept.append(
-                run if high - low == run.rows else Run(run.block, run.start + low, high - low)
+                run if high - low == run.rows else RowRange(run.block, run.start + low, high - low)
             )
         at += run.rows
     rows = blocks.joined(kept)
     return rows if rows.count == len(places) else ArrowRows(_as_table(rows).take(places - first))
 
 
-def _in_runs(lane: Iterator[Block], width: int) -> Iterator[list[Run]]:
+def _in_runs(lane: Iterator[Block], width: int) -> Iterator[list[RowRange]]:
     """`width` rows at a time, which may lie in several blocks."""
     runs, needed = [], width
     for block in lane:
         at = 0
         while count := min(needed, block.num_rows - at):
-            runs.append(Run(block, at, count))
+            runs.append(RowRange(block, at, count))
             at, needed = at + count, needed - count
             if not needed:
                 yield runs
@@ -155,7 +154,7 @@ class _Order:
         self.ends = np.cumsum([split.shards[number].rows for number in self.shards])
         self._types: ColumnTypes | None = None  # every shard's are the same
 
-    def _permutation(self, count: int, *place: int) -> Array:
+    def _permutation(self, count: int, *place: int) -> np.ndarray:
         if self.seed is None:
             return np.arange(count)
         return np.random.default_rng([*self.seed, len(place), *place]).permutation(count)

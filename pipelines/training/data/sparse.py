@@ -11,7 +11,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from xdeepfm.model.fields import InputLayout
 from xdeepfm.pipelines.features.bags import IDS, WEIGHTS, places_of
-from xdeepfm.pipelines.networks import lookup_names
+from xdeepfm.pipelines.networks.build import lookup_names
 from xdeepfm.pipelines.training.data.blocks import Rows
 
 

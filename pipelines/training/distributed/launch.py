@@ -18,14 +18,15 @@ from xdeepfm.configs.errors import ERRORS, JobError, UserError, portable
 from xdeepfm.configs.models import is_own_model
 from xdeepfm.configs.own_models import import_root
 from xdeepfm.configs.schema import Config
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.artifacts.versions import Parent
 from xdeepfm.pipelines.features.forest import open_forest
-from xdeepfm.pipelines.io import logs, storage
-from xdeepfm.pipelines.io.storage import Json
 from xdeepfm.pipelines.resume import runs
 from xdeepfm.pipelines.resume.datasets import open_dataset
+from xdeepfm.pipelines.runtime import logs
+from xdeepfm.pipelines.storage import Json
 
 log = logging.getLogger(__name__)
 RANK_MODULE = "xdeepfm.jobs.rank"
@@ -68,9 +69,9 @@ def _refuse_early(task: RankTask) -> None:
     dataset = open_dataset(config)
     open_forest(config.model, dataset)
     if task.stage == "train":
-        runs.series_to_train(config, dataset)
+        runs.checkpoints_to_train(config, dataset)
     else:
-        runs.trained_series(config, dataset)
+        runs.trained_checkpoints(config, dataset)
     if importlib.util.find_spec("torch") is None:
         raise ModuleNotFoundError(name="torch")
 

@@ -9,8 +9,7 @@ from torchrec.distributed.planner import Topology
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Train
 from xdeepfm.model.network import Network
-from xdeepfm.pipelines.io.readers.records import Array
-from xdeepfm.pipelines.io.storage import Json
+from xdeepfm.pipelines.storage import Json
 from xdeepfm.pipelines.training.memory import format_bytes, row_bytes, table_bytes, tower_bytes
 
 USABLE = 0.85  # of a device's memory; activations need the rest
@@ -39,7 +38,7 @@ def does_not_fit(network: Network, train: Train, topology: Topology) -> UserErro
     )
 
 
-def table_memory(tables: list[Json], network: Network, train: Train, ranks: int) -> Array:
+def table_memory(tables: list[Json], network: Network, train: Train, ranks: int) -> np.ndarray:
     """By rank. `tables` is a plan's description."""
     memory = np.zeros(ranks)
     for table in tables:

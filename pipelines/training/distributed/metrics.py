@@ -12,8 +12,7 @@ from xdeepfm.pipelines.evaluation.metrics import Scores
 from xdeepfm.pipelines.evaluation.ranking import RankingMeans, by_group
 from xdeepfm.pipelines.evaluation.slices import NewIds, Slices
 from xdeepfm.pipelines.evaluation.tasks import TaskMetrics
-from xdeepfm.pipelines.io.readers.records import Array
-from xdeepfm.pipelines.io.storage import Json
+from xdeepfm.pipelines.storage import Json
 from xdeepfm.pipelines.training.data.loader import RankRows
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
 
@@ -28,9 +27,9 @@ class GroupedMetrics:
         self.ranks, self.top_k = ranks, top_k
         self.spill = GroupSpill(_GROUPED, files=-(-rows // ranks.size // SPILL_ROWS))
 
-    def add(self, *columns: Array) -> None:
+    def add(self, *columns: np.ndarray) -> None:
         """Every rank calls this once a step. Rows with no group are left out."""
-        rows: Array = np.rec.fromarrays(columns, dtype=_GROUPED)
+        rows: np.ndarray = np.rec.fromarrays(columns, dtype=_GROUPED)
         rows = rows[rows["group"] != 0]
         owners = rows["group"] % self.ranks.size
         sizes = torch.from_numpy(np.bincount(owners, minlength=self.ranks.size) * _GROUPED.itemsize)
@@ -75,7 +74,7 @@ class SplitMetrics:
         ranked = tasks.binary_names() if tasks else []
         self.task_groups = {name: GroupedMetrics(ranks, rows, top_k) for name in ranked if top_k}
 
-    def add(self, scores: Array, rows: RankRows) -> None:
+    def add(self, scores: np.ndarray, rows: RankRows) -> None:
         """`scores` is (B, T)."""
         table, real = rows.table, rows.real
         columns = scores[real, 0], table["label"].to_numpy()[real], rows.weights()[real]

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.configs.schema import Train
-from xdeepfm.pipelines.io import extras
+from xdeepfm.pipelines.runtime import extras
 
 T = TypeVar("T")
 START = timedelta(minutes=2)  # the least wait for ranks that are still importing

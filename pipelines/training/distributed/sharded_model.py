@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -18,7 +19,6 @@ from xdeepfm.model.network import Network
 from xdeepfm.model.tasks import scores
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
 from xdeepfm.pipelines.artifacts.tensors import Parts
-from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.training import precision
 from xdeepfm.pipelines.training.data.batch import Batch, Batches
 from xdeepfm.pipelines.training.data.loader import RankRows
@@ -119,7 +119,7 @@ class ShardedModel:
             yield
         self.module.train()
 
-    def score_step(self, batches: Iterator[Batch], shift: float) -> tuple[Array, RankRows]:
+    def score_step(self, batches: Iterator[Batch], shift: float) -> tuple[np.ndarray, RankRows]:
         """(B, T) scores of this rank's next rows, as model/tasks.py gives them."""
         _, outputs, batch = self._pipeline.progress(batches)
         return scores(outputs, self.network.tasks, shift).cpu().numpy(), batch.rows

@@ -24,7 +24,7 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Train
 from xdeepfm.model.fields import Field, TableGroup
 from xdeepfm.model.network import Network
-from xdeepfm.pipelines.io.host import host_bytes
+from xdeepfm.pipelines.runtime.memory import host_bytes
 from xdeepfm.pipelines.training.distributed import limits
 from xdeepfm.pipelines.training.distributed.proposals import FewProposals
 from xdeepfm.pipelines.training.distributed.ranks import Ranks

@@ -11,9 +11,9 @@ from xdeepfm.configs.schema import MAX_ROWS, Config, Feature, Train
 from xdeepfm.model.network import Network
 from xdeepfm.pipelines.artifacts.dataset import FieldInfo, StoredDataset
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.io.storage import Json
-from xdeepfm.pipelines.networks import build_network, task_specs
+from xdeepfm.pipelines.networks.build import build_network, task_specs
 from xdeepfm.pipelines.resume.datasets import open_dataset
+from xdeepfm.pipelines.storage import Json
 from xdeepfm.pipelines.training.distributed import limits, sharding
 from xdeepfm.pipelines.training.memory import format_bytes, refuse_large_towers, tower_bytes
 

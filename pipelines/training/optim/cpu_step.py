@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from xdeepfm.model.native import build
-from xdeepfm.pipelines.training.optim.upkeep import Upkeep
+from xdeepfm.pipelines.training.optim.lazy import LazyUpdates
 
 _SIZES = ("threads", "batch", "width", "squares_width", "shards", "step", "averaged_to")
 _STATE = ("weight", "squares", "average", "last_step", "shard_starts", "first_lookups", "l2")
@@ -31,25 +31,29 @@ def suits(weight: Tensor) -> bool:
 
 
 class CpuStep:
-    def __init__(self, upkeep: Upkeep, lookups_by_shard: Sequence[int]) -> None:
-        self.upkeep, weight = upkeep, upkeep.state["weight"]
-        self._tensors = upkeep.state | {
-            "shard_starts": torch.cat([upkeep.shard_starts, torch.tensor([len(weight)])]),
+    def __init__(self, lazy_updates: LazyUpdates, lookups_by_shard: Sequence[int]) -> None:
+        self.lazy_updates, weight = lazy_updates, lazy_updates.state["weight"]
+        self._tensors = lazy_updates.state | {
+            "shard_starts": torch.cat([lazy_updates.shard_starts, torch.tensor([len(weight)])]),
             "first_lookups": torch.tensor([0, *itertools.accumulate(lookups_by_shard)]),
-            "l2": upkeep.l2,
+            "l2": lazy_updates.l2,
         }
 
     def in_backward(
         self, pooled: Tensor, bags: Mapping[str, Tensor], step: int, averaged_to: int, lr: float
     ) -> Tensor:
         """FBGEMM's output for the keywords `bags`, with this step in place of its backward pass."""
-        upkeep, state, library = self.upkeep, self.upkeep.state, build.library("rows")
+        lazy_updates, state, library = (
+            self.lazy_updates,
+            self.lazy_updates.state,
+            build.library("rows"),
+        )
         assert library is not None
         sizes = (
             *(torch.get_num_threads(), len(pooled), state["weight"].shape[1]),
-            *(state["squares"].shape[1] if "squares" in state else 0, len(upkeep.l2)),
+            *(state["squares"].shape[1] if "squares" in state else 0, len(lazy_updates.l2)),
         )
-        job = _Job(*sizes, step, averaged_to, upkeep.power, lr, upkeep.eps)
+        job = _Job(*sizes, step, averaged_to, lazy_updates.power, lr, lazy_updates.eps)
         tensors = self._tensors | {
             "ids": bags["indices"].long(),
             "offsets": bags["offsets"].long(),

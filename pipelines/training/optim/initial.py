@@ -11,7 +11,6 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines.artifacts.tensors import Part
 from xdeepfm.pipelines.features.bags import UNKNOWN
 from xdeepfm.pipelines.features.hashing import hash_name
-from xdeepfm.pipelines.io.readers.records import Array
 
 SEEDED_ROWS = 4096  # share a random stream
 
@@ -48,7 +47,7 @@ def _fill(part: Part, start: int, stream: np.random.Generator, deviation: float)
     part.tensor[low - first : high - first] = torch.from_numpy(values)
 
 
-def copy_vectors(table: str, part: Part, blocks: Iterable[tuple[Array, Array]]) -> None:
+def copy_vectors(table: str, part: Part, blocks: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:
     """Each block is ids and their vectors."""
     (first, column), (rows, columns) = part.offsets, part.tensor.shape
     for ids, vectors in blocks:

@@ -22,10 +22,10 @@ from xdeepfm.configs.schema import TableOptimizer, Train
 from xdeepfm.model import devices
 from xdeepfm.model.fields import TableGroup
 from xdeepfm.pipelines.artifacts.tensors import BLOCK_VALUES, Part
-from xdeepfm.pipelines.training.optim import cpu_step, upkeep
+from xdeepfm.pipelines.training.optim import cpu_step, lazy
+from xdeepfm.pipelines.training.optim.lazy import LazyUpdates, Visit
 from xdeepfm.pipelines.training.optim.rates import Rates
 from xdeepfm.pipelines.training.optim.rows import distinct, nonzero_rows, take
-from xdeepfm.pipelines.training.optim.upkeep import Upkeep, Visit
 
 BETAS = 0.9, 0.999  # Adam's
 
@@ -104,7 +104,7 @@ class LocalTables:
         self._feature_starts = torch.tensor(starts, device=self.weight.device)
         by_shard = [[own.scale, float(own.l2), own.frozen] for own in self._rates]
         self._rates_by_shard = torch.tensor(by_shard, device=self.weight.device)
-        self.upkeep = Upkeep(
+        self.lazy_updates = LazyUpdates(
             self.state,
             torch.tensor(self._starts, device=self.weight.device),
             self._rates_by_shard[:, 1].contiguous(),
@@ -123,13 +123,13 @@ class LocalTables:
         on_cpu = devices.is_cpu(self.weight)
         if on_cpu and self._only_shrinks and not self.replicated and cpu_step.suits(self.weight):
             self._cpu_step = cpu_step.CpuStep(
-                self.upkeep, [len(s.feature_names) for s in self.shards]
+                self.lazy_updates, [len(s.feature_names) for s in self.shards]
             )
             self.module.register_forward_hook(self._step_in_backward, with_kwargs=True)
         elif not self._only_shrinks or "last_step" in self.state:
             lookup.register_forward_pre_hook(self._note_rows)
             if not on_cpu and self._only_shrinks and self.weight.dtype == torch.float32:
-                self.upkeep = upkeep.on_gpu(self.upkeep)
+                self.lazy_updates = lazy.on_gpu(self.lazy_updates)
         if self._corrects and not self.replicated:
             lookup.register_forward_hook(lambda *_: self._hold_rows())
         # Otherwise FBGEMM finds the gradient of the ids' weights, which are data.
@@ -191,7 +191,7 @@ class LocalTables:
 
     def _start_visit(self, rows: Tensor) -> None:
         if "last_step" in self.state:
-            self._visit = self.upkeep.visit(rows, self.step, self.averaged_to)
+            self._visit = self.lazy_updates.visit(rows, self.step, self.averaged_to)
         else:
             self._visit = Visit(distinct(rows, len(self.weight)), missed=rows.new_zeros(()))
 
@@ -219,7 +219,7 @@ class LocalTables:
         if visit and not self._only_shrinks:
             self.weight.index_copy_(0, visit.rows, self._updated(visit).to(self.weight.dtype))
         elif visit and self._has_l2:
-            self.upkeep.shrink(visit, self.lr)
+            self.lazy_updates.shrink(visit, self.lr)
 
     def _replicated_step(self) -> None:
         """What the fused kernel does in the backward pass."""
@@ -239,12 +239,12 @@ class LocalTables:
         state, rows = self.state, visit.rows
         weight, inverse_step = (
             take(self.weight, rows).float(),
-            self.upkeep.inverse_step(rows, self.lr),
+            self.lazy_updates.inverse_step(rows, self.lr),
         )
         before, self._before = self._before, None
         l2: Tensor | float = self._rates[0].l2
         if before is not None or len(set(self._rates)) > 1:
-            scale, l2, frozen = self._rates_by_shard[self.upkeep.shards_of(rows)].split(1, 1)
+            scale, l2, frozen = self._rates_by_shard[self.lazy_updates.shards_of(rows)].split(1, 1)
 
         if before is not None:
             if self._is_adam:
@@ -283,7 +283,7 @@ class LocalTables:
             if self.averaged_to < self.step:
                 rows = torch.arange(start, start + len(weight), device=weight.device)
                 last_step = self.state["last_step"][start : start + size]
-                self.upkeep.extend_average(rows, last_step, self.step, self.averaged_to)
+                self.lazy_updates.extend_average(rows, last_step, self.step, self.averaged_to)
             held = weight.clone()
             weight.copy_(average)
             average.copy_(held)

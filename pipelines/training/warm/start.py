@@ -7,7 +7,7 @@ from xdeepfm.pipelines.artifacts.checkpoint import Progress
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.tensors import TensorReader
 from xdeepfm.pipelines.artifacts.versions import Parent
-from xdeepfm.pipelines.networks import earlier_network, require_same_towers
+from xdeepfm.pipelines.networks.build import earlier_network, require_same_towers
 from xdeepfm.pipelines.training.distributed.sharded_model import ShardedModel
 from xdeepfm.pipelines.training.warm.tables import TableCarrier
 from xdeepfm.pipelines.training.warm.towers import carry_towers

@@ -18,7 +18,6 @@ from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.dataset_files import read_freed, read_vectors
 from xdeepfm.pipelines.artifacts.tensors import Part, Parts, TensorReader
 from xdeepfm.pipelines.features.bags import UNKNOWN
-from xdeepfm.pipelines.io.readers.records import Array
 from xdeepfm.pipelines.training.optim import initial
 
 
@@ -48,11 +47,11 @@ class TableCarrier:
             first_row = torch.zeros_like(part.tensor[:1])  # the state of a new row is zero
             unknown = Part(first_row, (UNKNOWN, part.offsets[1]), part.size)
             for each in (part, unknown) if is_weight else (part,):
-                wanted += [(source, piece) for piece in self._pieces(each, group, table)]
+                wanted += [(source, file_split) for file_split in self._pieces(each, group, table)]
             loaded.append((path, part, table, self.reader.rows(source), first_row))
         self.reader.load(wanted)
 
-        freed: dict[str, Array] = {}
+        freed: dict[str, np.ndarray] = {}
         for path, part, table, rows, first_row in loaded:
             if table not in freed:
                 freed = {table: self._freed(table)}
@@ -68,11 +67,13 @@ class TableCarrier:
             initial.randomise(path, part, self.config.train.deep.init, self.config.seed)
             initial.copy_vectors(table, part, read_vectors(self.dataset, table))
 
-    def _freed(self, table: str) -> Array:
+    def _freed(self, table: str) -> np.ndarray:
         path = self.dataset.freed.get(self.dataset.fields[table].table)
         return read_freed(self.dataset.url_of(path)) if path else np.zeros(0, np.int32)
 
-    def _new_vectors(self, table: str, rows: int, freed: Array) -> Iterator[tuple[Array, Array]]:
+    def _new_vectors(
+        self, table: str, rows: int, freed: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for ids, vectors in read_vectors(self.dataset, table):
             is_new = (ids >= rows) | np.isin(ids, freed)
             yield ids[is_new], vectors[is_new]

@@ -19,14 +19,14 @@ from support import contents, flip_a_bit, read_vocabulary
 import xdeepfm
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.jobs import cli
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.dataset_files import read_freed
 from xdeepfm.pipelines.artifacts.versions import Day, Registry
 from xdeepfm.pipelines.config import load_config
-from xdeepfm.pipelines.features import portions
-from xdeepfm.pipelines.generate import click_log
-from xdeepfm.pipelines.io import storage
+from xdeepfm.pipelines.preprocess.demo_log import click_log
 from xdeepfm.pipelines.retraining import cycle, days, history, planning
 from xdeepfm.pipelines.retraining.rollback import rollback
+from xdeepfm.pipelines.sources import partitions
 from xdeepfm.pipelines.training import stages, trainer
 
 ROWS = 1500
@@ -106,7 +106,7 @@ def test_a_corrupt_day_and_a_missing_one_hold_up_no_later_one(own, caplog):
 
 
 def test_a_corrupt_file_that_the_check_did_not_read(own, monkeypatch):
-    monkeypatch.setattr(portions, "PORTION_BYTES", 1)
+    monkeypatch.setattr(partitions, "PARTITION_BYTES", 1)
     truncate(write(own.folder, 2, day_text(2, 20), "b"))
     words = ["retrain.window=2", "retrain.gate.rows=1000", "retrain.checks.least_size=0"]
     assert DATES[2] in planning.check(own.config(*words), DATES[3]).plan.days

@@ -8,7 +8,7 @@ from rigs.days import DATES, write_day
 from rigs.processes import kill_tree
 from support import ROOT, command, environment, free_port, running, wait_until
 
-from xdeepfm.pipelines.artifacts.checkpoint import Series
+from xdeepfm.pipelines.artifacts.checkpoint import CheckpointSet
 from xdeepfm.pipelines.artifacts.versions import Registry
 
 MANIFESTS = list(yaml.safe_load_all((ROOT / "deploy/kubernetes/retrain.yaml").read_text()))
@@ -75,7 +75,7 @@ def test_a_late_day_lost_pods_and_a_refused_day(tmp_path):
     folder = registry.folder(registry.day(DATES[0]).plan.name)
     with contextlib.ExitStack() as stack:
         pods, failures = [pod(0), pod(1)], []
-        wait_until(Series(folder).checkpoints)
+        wait_until(CheckpointSet(folder).checkpoints)
         kill_tree(pods[1].pid)
         wait_until(gate_has_begun, 400)
         kill_tree(pods[0].pid)  # it comes back alone

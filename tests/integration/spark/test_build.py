@@ -10,9 +10,9 @@ from unit.pipelines.preprocess import test_build
 from unit.pipelines.preprocess.test_build import config_for, numbered, numbers_in
 
 from xdeepfm.configs.errors import UserError
-from xdeepfm.pipelines.io.readers import lines
 from xdeepfm.pipelines.preprocess import vocabulary
 from xdeepfm.pipelines.preprocess.build import preprocess
+from xdeepfm.pipelines.readers import lines
 from xdeepfm.pipelines.scoring.predictor import Predictor
 from xdeepfm.pipelines.training import stages
 from xdeepfm.pipelines.training.export import export
@@ -22,7 +22,7 @@ globals().update(item for item in vars(test_build).items() if item[0].startswith
 
 
 def test_many_pieces_key_ranges_and_shards(tmp_path, monkeypatch):
-    monkeypatch.setattr(lines, "PIECE_BYTES", 30_000)
+    monkeypatch.setattr(lines, "FILE_SPLIT_BYTES", 30_000)
     monkeypatch.setattr(vocabulary, "RANGE_BYTES", 20_000)
     draw = random.Random(0)
     rows = [

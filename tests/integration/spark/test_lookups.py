@@ -29,13 +29,13 @@ from xdeepfm.pipelines.artifacts.lookups import StoredLookups
 from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.evaluation.metrics import sigmoid
 from xdeepfm.pipelines.features.bags import MISSING
+from xdeepfm.pipelines.lookups.batch import storing
 from xdeepfm.pipelines.preprocess.build import preprocess
-from xdeepfm.pipelines.preprocess.lookups import storing
 from xdeepfm.pipelines.retraining import cycle
 from xdeepfm.pipelines.retraining.rollback import rollback
 from xdeepfm.pipelines.scoring.predictor import Predictor
-from xdeepfm.pipelines.serving.current import CurrentModel
-from xdeepfm.pipelines.serving.metrics import Metrics
+from xdeepfm.pipelines.scoring.server.current import CurrentModel
+from xdeepfm.pipelines.scoring.server.metrics import Metrics
 from xdeepfm.pipelines.training import stages
 from xdeepfm.pipelines.training.export import export
 

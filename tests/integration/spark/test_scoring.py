@@ -13,7 +13,7 @@ from support import (
 
 from xdeepfm import UserError
 from xdeepfm.jobs import cli
-from xdeepfm.pipelines.io.readers import lines
+from xdeepfm.pipelines.readers import lines
 from xdeepfm.pipelines.scoring import spark as spark_scoring
 
 
@@ -28,7 +28,7 @@ def test_spark_submit_scores_as_one_machine_does(trained, clicks, tmp_path):
 
 
 def test_spark_keeps_the_order_and_names_the_line(trained, rows, spark, tmp_path, monkeypatch):
-    monkeypatch.setattr(lines, "PIECE_BYTES", 20_000)
+    monkeypatch.setattr(lines, "FILE_SPLIT_BYTES", 20_000)
     rows[500]["price"] = "dear"
     (tmp_path / "in").mkdir()
     shutil.copy(write_csv(tmp_path / "in/a.csv", rows), tmp_path / "in/b.csv")

@@ -14,9 +14,9 @@ import xdeepfm
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.configs.loader import dump_config
 from xdeepfm.configs.schema import Spark
-from xdeepfm.pipelines.preprocess import new_session, session
-from xdeepfm.pipelines.preprocess.properties import sql_options
-from xdeepfm.pipelines.preprocess.session import spark_session
+from xdeepfm.pipelines.engine import new_session, session
+from xdeepfm.pipelines.engine.properties import sql_options
+from xdeepfm.pipelines.engine.session import spark_session
 
 SECRET = "not-a-real-secret"
 

@@ -7,10 +7,11 @@ from support import contents, read_csv, write_csv
 
 from xdeepfm.pipelines.artifacts.dataset import Ageing
 from xdeepfm.pipelines.config import load_config
-from xdeepfm.pipelines.features.splits import FileSet
-from xdeepfm.pipelines.io.readers import list_files
-from xdeepfm.pipelines.preprocess import build, local, summary, vocabulary
-from xdeepfm.pipelines.preprocess.session import SparkOnDemand, spark_on_demand
+from xdeepfm.pipelines.engine import local
+from xdeepfm.pipelines.engine.session import SparkOnDemand, spark_on_demand
+from xdeepfm.pipelines.preprocess import build, summary, vocabulary
+from xdeepfm.pipelines.readers import list_files
+from xdeepfm.pipelines.sources.raw_rows import FileSet
 
 
 def no_spark():
@@ -68,5 +69,5 @@ def test_a_spark_that_is_named_or_running_is_used(spark, clicks, monkeypatch):
             ).is_chosen
 
     assert is_chosen()
-    monkeypatch.setattr("xdeepfm.pipelines.preprocess.session._running_session", lambda: None)
+    monkeypatch.setattr("xdeepfm.pipelines.engine.session._running_session", lambda: None)
     assert is_chosen("spark.master=local") and not is_chosen()

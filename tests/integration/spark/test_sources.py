@@ -20,11 +20,11 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data
 from xdeepfm.jobs import cli
 from xdeepfm.pipelines.artifacts.dataset import SPLITS, StoredDataset
+from xdeepfm.pipelines.engine.properties import sql_options
 from xdeepfm.pipelines.features import hashing
-from xdeepfm.pipelines.preprocess import staging
-from xdeepfm.pipelines.preprocess.properties import sql_options
 from xdeepfm.pipelines.resume.datasets import open_dataset
 from xdeepfm.pipelines.retraining import days
+from xdeepfm.pipelines.sources import staging
 
 pytestmark = pytest.mark.usefixtures("spark")
 ROWS = [{"label": n % 2, "n": n + 1, "user": f"u{n % 7}", "day": f"d{n % 3}"} for n in range(600)]

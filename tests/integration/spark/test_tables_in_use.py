@@ -14,7 +14,7 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.jobs import cli
 from xdeepfm.pipelines.artifacts.bundle import find_bundle
 from xdeepfm.pipelines.artifacts.versions import Registry
-from xdeepfm.pipelines.io.readers import lines
+from xdeepfm.pipelines.readers import lines
 
 DATES = ["2026-03-01", "2026-03-02", "2026-03-03", "2026-03-04"]
 
@@ -89,7 +89,7 @@ def test_predict_runs_the_query_and_each_raw_row_keeps_its_place(
     model, parts = with_query(retrained, tmp_path, sql), [3, 4, 6, 12, 0] * 40
     parts[150] = "many"
     rows = [{"id": f"r{n}", "parts": own, "bot": n % 2 == 0} for n, own in enumerate(parts)]
-    monkeypatch.setattr(lines, "PIECE_BYTES", 1500)
+    monkeypatch.setattr(lines, "FILE_SPLIT_BYTES", 1500)
     source = write_csv(tmp_path / "rows.csv", rows)
     expected = probabilities_of(retrained, [None if n in (0, "many") else 12 // n for n in parts])
     for result, flags in (("here.csv", []), ("there.csv", ["--spark"])):

@@ -11,13 +11,14 @@ from unit.pipelines.preprocess.test_blobs import scattered
 
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.pipelines.artifacts.dataset import SPLITS
-from xdeepfm.pipelines.features import portions, splits
+from xdeepfm.pipelines.engine import spark as tasks
+from xdeepfm.pipelines.engine.spark import Engine
 from xdeepfm.pipelines.features.sketch import Sketch
-from xdeepfm.pipelines.io.readers import lines
-from xdeepfm.pipelines.preprocess import checks, shards, summary, survey, tasks
+from xdeepfm.pipelines.preprocess import checks, shards, summary, survey
 from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.preprocess.summary import SUMMARY, Summary
-from xdeepfm.pipelines.preprocess.tasks import Tasks
+from xdeepfm.pipelines.readers import lines
+from xdeepfm.pipelines.sources import partitions, raw_rows
 
 
 @pytest.mark.parametrize("count", [1, 7, 40])
@@ -34,15 +35,15 @@ def test_summaries_add_up_in_order_through_a_tree(spark, monkeypatch):
         def task(_):
             for n in reversed(range(10)):
                 sketches = {"x": Sketch.of(np.array([n, n + 0.5]))}
-                error = f"portion {n}" if n >= error_from else None
+                error = f"partition {n}" if n >= error_from else None
                 yield Summary(sketches=sketches, values=n, error=error).to_rows(n)
 
-        own = Tasks(spark, {})
+        own = Engine(spark, {})
         return summary.total(own, own.for_each(1, task, tasks.in_sql(SUMMARY)), 10)
 
     found = total(error_from=99)
     assert found.values == 45 and found.sketches["x"].values.tolist() == [n / 2 for n in range(20)]
-    with pytest.raises(UserError, match=r"^portion 4$"):
+    with pytest.raises(UserError, match=r"^partition 4$"):
         total(error_from=4)
 
 
@@ -57,7 +58,7 @@ def test_a_passing_error_is_retried_and_bad_input_is_not(spark, tmp_path):
                 raise kind("the first attempt fails")
             yield Summary(values=1).to_rows(number)
 
-        own = Tasks(spark, {})
+        own = Engine(spark, {})
         frame = own.for_each(1, summary.reporting_bad_input(task), tasks.in_sql(SUMMARY))
         return summary.total(own, frame, 1).values, marks.read_text()
 
@@ -68,7 +69,7 @@ def test_a_passing_error_is_retried_and_bad_input_is_not(spark, tmp_path):
 
 
 def test_outputs_that_are_not_shared_fail(spark, tmp_path):
-    unshared = Tasks(spark, {}, str(tmp_path / "marker"))
+    unshared = Engine(spark, {}, str(tmp_path / "marker"))
     with pytest.raises(UserError, match="do not see the same files"), tasks.task_errors():
         unshared.for_each(1, lambda _: iter([]), "n long").collect()
     (tmp_path / "here").touch()
@@ -77,9 +78,9 @@ def test_outputs_that_are_not_shared_fail(spark, tmp_path):
         checks.check_visible(str(tmp_path), ["here", "train/elsewhere"])
 
 
-def test_many_portions_spans_and_slices_give_the_same_dataset(spark, tmp_path, monkeypatch):
+def test_many_partitions_spans_and_slices_give_the_same_dataset(spark, tmp_path, monkeypatch):
     config = scattered(tmp_path / "log", [20] * 6 + [900])
-    monkeypatch.setattr(lines, "PIECE_BYTES", 8000)
+    monkeypatch.setattr(lines, "FILE_SPLIT_BYTES", 8000)
     first = preprocess(config)
     rejects = Path(first.url, first.rejects).iterdir()
     found = [json.loads(line) for file in rejects for line in file.read_text().splitlines()]
@@ -92,21 +93,21 @@ def test_many_portions_spans_and_slices_give_the_same_dataset(spark, tmp_path, m
 
         def run(batches):
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(splits, "RUN_ROWS", 50)
+                patch.setattr(raw_rows, "RUN_ROWS", 50)
                 patch.setattr(survey, "SPAN_BYTES", 3000)
                 patch.setattr(shards, "HELD_BYTES", 3000)
                 yield from task(batches)
 
         return run
 
-    plain_map = Tasks.map
+    plain_map = Engine.map
     monkeypatch.setattr(
-        Tasks,
+        Engine,
         "map",
         lambda self, frame, task, schema: plain_map(self, frame, in_small_steps(task), schema),
     )
     monkeypatch.setattr(shards, "SLICE_VALUES", 1000)
-    monkeypatch.setattr(portions, "PORTION_BYTES", 2 * portions.OPEN_BYTES)
+    monkeypatch.setattr(partitions, "PARTITION_BYTES", 2 * partitions.OPEN_BYTES)
     config.dataset.url = str(tmp_path / "again")
     second = preprocess(config)
     assert read_vocabulary(second.url) == read_vocabulary(first.url)

@@ -9,7 +9,7 @@ from support import config_of
 
 import xdeepfm
 from xdeepfm.configs.errors import UserError
-from xdeepfm.pipelines.io.readers.files import list_files
+from xdeepfm.pipelines.readers.files import list_files
 
 VECTOR = [0.5, 0.0, -2.0]
 

@@ -23,8 +23,9 @@ from support import (
 )
 
 from xdeepfm.configs.errors import JobError, UserError
-from xdeepfm.pipelines.io import storage, stores
-from xdeepfm.pipelines.io.readers.files import list_files
+from xdeepfm.pipelines import storage
+from xdeepfm.pipelines.readers.files import list_files
+from xdeepfm.pipelines.storage import stores
 
 KEY = base64.b64encode(b"not-a-real-secret").decode()
 ROOT = "abfss://box@tester.dfs.core.windows.net"

@@ -20,9 +20,10 @@ from rigs.store_checks import CHECKS, check_delta_table
 from support import command, environment, free_port
 
 from xdeepfm.configs.errors import JobError, UserError
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import tensors
-from xdeepfm.pipelines.io import s3, storage, stores
-from xdeepfm.pipelines.io.readers.files import File, list_files
+from xdeepfm.pipelines.readers.files import File, list_files
+from xdeepfm.pipelines.storage import s3, stores
 
 URL = "s3://bucket/folder/file"
 CONTENT = bytes(range(256)) * 2**15  # 8 MB, which is two of `open_file`'s reads

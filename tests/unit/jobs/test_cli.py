@@ -11,7 +11,7 @@ from support import (
 
 from xdeepfm.configs.errors import JobError
 from xdeepfm.jobs import cli
-from xdeepfm.pipelines.io.extras import check_fbgemm
+from xdeepfm.pipelines.runtime.extras import check_fbgemm
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_the_wrong_fbgemm_gets_one_line(tmp_path, monkeypatch):
     ],
 )
 def test_fbgemms_build_must_suit_the_device(monkeypatch, builds, has_gpu, device, is_refused):
-    monkeypatch.setattr("xdeepfm.pipelines.io.extras._fbgemm_builds", lambda: builds)
+    monkeypatch.setattr("xdeepfm.pipelines.runtime.extras._fbgemm_builds", lambda: builds)
     with pytest.raises(JobError, match="machine needs") if is_refused else contextlib.nullcontext():
         check_fbgemm(has_gpu, device)
 

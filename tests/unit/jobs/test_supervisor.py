@@ -65,7 +65,7 @@ def deaths(tmp_path_factory):
     ("name", "words"),
     [
         ("abort", ["Rank 1 died of signal 6", '"NCCL\'s watchdog caught a timeout"']),
-        ("crash", ["(Segmentation fault) at ", "ctypes/__init__.py:"]),
+        ("crash", ["(Segmentation fault) at ", "ctypes/storage.py:"]),
         ("leave", ["died with status 7", "Thread creation failed"]),
         ("kill", ["signal 9 (Killed), which a user"]),
         ("oom", ["ran out of memory"]),

@@ -14,9 +14,9 @@ from xdeepfm import Scorer, UserError, load_config
 from xdeepfm.pipelines.artifacts import arrays, trial_rows, verified
 from xdeepfm.pipelines.artifacts.bundle import NETWORK, TABLES, VOCABULARY, find_bundle
 from xdeepfm.pipelines.artifacts.dataset_files import ShardReader
-from xdeepfm.pipelines.artifacts.samples import Sample, read_samples, write_samples
+from xdeepfm.pipelines.artifacts.samples import ValueSample, read_samples, write_samples
 from xdeepfm.pipelines.preprocess.build import preprocess
-from xdeepfm.pipelines.serving.current import CurrentModel
+from xdeepfm.pipelines.scoring.server.current import CurrentModel
 from xdeepfm.pipelines.training import export
 
 
@@ -148,7 +148,7 @@ def test_a_dataset_with_a_truncated_or_deleted_shard_is_built_again(tmp_path):
 
 
 def test_a_days_truncated_samples_are_named(tmp_path):
-    write_samples(str(tmp_path), {"item": Sample(np.arange(9, dtype=np.uint64), np.arange(9))})
+    write_samples(str(tmp_path), {"item": ValueSample(np.arange(9, dtype=np.uint64), np.arange(9))})
     path = tmp_path / "samples.parquet"
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(UserError, match=f"{path} is damaged.*Delete it"):

@@ -15,14 +15,14 @@ from xdeepfm import Scorer, UserError, load_config
 from xdeepfm.configs.errors import JobError
 from xdeepfm.jobs import cli
 from xdeepfm.pipelines.artifacts import bundle, dataset_files
-from xdeepfm.pipelines.artifacts.checkpoint import Series
+from xdeepfm.pipelines.artifacts.checkpoint import CheckpointSet
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.tensors import TensorReader
-from xdeepfm.pipelines.io import lock, ownership
 from xdeepfm.pipelines.preprocess import summary
 from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.resume.datasets import locked_dataset
 from xdeepfm.pipelines.scoring import predictor
+from xdeepfm.pipelines.storage import lock, ownership
 from xdeepfm.pipelines.training import start, trainer
 from xdeepfm.pipelines.training.export import export
 
@@ -91,7 +91,7 @@ def test_files_among_ours_outlive_a_replacement(train_here, trained_copy, scores
     export(train_here(trained_copy, "model.dim=4", "overwrite=true")[0])
     found = contents(trained_copy)
     assert [found[path] for path in theirs] == [b"mine"] * 4 and scores(trained_copy) != before
-    assert Series(str(trained_copy)).checkpoints() == []
+    assert CheckpointSet(str(trained_copy)).checkpoints() == []
     assert sum(path.endswith("tables.safetensors") for path in found) == 1
 
 
@@ -120,7 +120,9 @@ def test_a_stopped_overwrite_continues_and_only_then_replaces(
     train_here(trained_copy, *words)
     train_here(tmp_path / "unbroken", *words)
     assert_same_weights(trained_copy, tmp_path / "unbroken", exact=True)
-    assert len([each for each in Series.all_in(str(trained_copy)) if each.checkpoints()]) == 1
+    assert (
+        len([each for each in CheckpointSet.all_in(str(trained_copy)) if each.checkpoints()]) == 1
+    )
 
 
 def test_more_epochs_leave_the_model_and_its_report(train_here, one_epoch, tmp_path, scores):
@@ -168,15 +170,15 @@ def test_a_corrupt_best_checkpoint_costs_only_itself(train_here, tmp_path, monke
     words = ["train.deep.lr=0.5", "train.dense.lr=0.02", "train.deep.l2=0", "train.wide.l2=0"]
     words += ["train.monitor=logloss", "train.patience=9", "train.checkpoint.keep=2"]
     _, metrics = train_here(tmp_path, *words, "train.epochs=3")
-    assert metrics["best_step"] == 10 and Series(str(tmp_path)).steps() == [30, 20, 10]
+    assert metrics["best_step"] == 10 and CheckpointSet(str(tmp_path)).steps() == [30, 20, 10]
     flip_a_bit(tmp_path / "checkpoints/step-000000010/__0_0.distcp")
     monkeypatch.setattr(start, "start_cold", interrupt)
     config, metrics = train_here(tmp_path, *words, "train.epochs=3")
-    assert metrics["best_step"] in (20, 30) and Series(str(tmp_path)).steps() == [30, 20, 10]
+    assert metrics["best_step"] in (20, 30) and CheckpointSet(str(tmp_path)).steps() == [30, 20, 10]
     assert "best checkpoint, of step 10, is damaged" in caplog.text
     assert bundle.find_bundle(export(config)).source["step"] == metrics["best_step"]
     train_here(tmp_path, *words, "train.epochs=4")
-    assert Series(str(tmp_path)).steps()[0] == 40
+    assert CheckpointSet(str(tmp_path)).steps()[0] == 40
 
 
 def test_a_checkpoint_from_python_3_13_opens(trained_copy):

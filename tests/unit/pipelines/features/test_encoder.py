@@ -12,7 +12,7 @@ from support import config_of
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines.features import hashing
-from xdeepfm.pipelines.features.cells import Source, as_strings
+from xdeepfm.pipelines.features.cells import ColumnContext, as_strings
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.floats import narrowed_number
 from xdeepfm.pipelines.features.kinds import numeric
@@ -21,13 +21,13 @@ from xdeepfm.pipelines.features.labels import check_binary, to_labels
 from xdeepfm.pipelines.features.numbers import to_numbers
 from xdeepfm.pipelines.features.sketch import Sketch
 from xdeepfm.pipelines.features.times import time_part, to_times
-from xdeepfm.pipelines.io.readers.records import Problems, Records
+from xdeepfm.pipelines.readers.records import Problems, Records
 
 NORMAL = {"allow_subnormal": False}  # training, in an earlier test, has them flushed to zero
 
 
 def read(function, cells, *arguments, **options):
-    source = Source("c", Data(**options), Problems())
+    source = ColumnContext("c", Data(**options), Problems())
     return function(pa.array(cells), source, *arguments), source.problems
 
 

@@ -21,8 +21,8 @@ from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.features import hashing, spellings
 from xdeepfm.pipelines.features.encoder import Encoder, search
 from xdeepfm.pipelines.features.kinds.base import Learned
-from xdeepfm.pipelines.io.readers.objects import columns_of
-from xdeepfm.pipelines.io.readers.records import Piece, Records
+from xdeepfm.pipelines.readers.objects import columns_of
+from xdeepfm.pipelines.readers.records import FileSplit, Records
 from xdeepfm.pipelines.scoring import files
 from xdeepfm.pipelines.scoring.predictor import Predictor
 from xdeepfm.pipelines.training import stages
@@ -258,6 +258,6 @@ def test_one_table_scores_the_same_in_any_form(model, rows):
         np.testing.assert_allclose(scorer.score(form), expected, atol=1e-6)
     for name in ("a.parquet", "a.jsonl", "a.csv", "hive.csv", "numpy.csv"):
         tables = []
-        files.score_piece(predictor, Piece(str(folder / name)), None, tables.append)
+        files.score_file_split(predictor, FileSplit(str(folder / name)), None, tables.append)
         found = pa.concat_tables(tables)["probability"]
         np.testing.assert_allclose(found, expected, atol=1e-6, err_msg=name)

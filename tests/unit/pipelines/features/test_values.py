@@ -20,15 +20,15 @@ import xdeepfm
 from xdeepfm import Scorer, UserError
 from xdeepfm.configs.schema import Data, Feature, Task
 from xdeepfm.pipelines.features import floats, hashing
-from xdeepfm.pipelines.features.cells import Source
+from xdeepfm.pipelines.features.cells import ColumnContext
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.labels import check_binary, to_labels, to_weights
-from xdeepfm.pipelines.features.splits import hash_column
 from xdeepfm.pipelines.features.tasks import TaskLabels
 from xdeepfm.pipelines.features.values import Values
-from xdeepfm.pipelines.io.readers.objects import columns_of
-from xdeepfm.pipelines.io.readers.records import Problems, Records
 from xdeepfm.pipelines.lookups.cells import NO_KEY, NO_TIME, Cells
+from xdeepfm.pipelines.readers.objects import columns_of
+from xdeepfm.pipelines.readers.records import Problems, Records
+from xdeepfm.pipelines.sources.raw_rows import hash_column
 from xdeepfm.pipelines.training import stages
 
 EPOCH = datetime.datetime(1970, 1, 1)
@@ -94,7 +94,7 @@ def records_of(cells):
 
 
 def source_of(records):
-    return Source("x", DATA, records.problems)
+    return ColumnContext("x", DATA, records.problems)
 
 
 def parsed(records, **options):
@@ -484,14 +484,14 @@ def test_identical_candidates_tie_and_keep_their_order(trained, rows):
     ],
 )
 def test_a_mark_for_missing_is_no_class(cells, options, expected):
-    source = Source("x", Data(**options), Problems())
+    source = ColumnContext("x", Data(**options), Problems())
     labels, negatives = to_labels(pa.array(cells), source)
     check_binary(negatives, source.data)
     assert [None if at in source.problems else x for at, x in enumerate(labels)] == expected
 
 
 def test_zero_beside_another_negative_is_not_guessed_to_be_one():
-    source = Source("x", Data(missing=["0"]), Problems())
+    source = ColumnContext("x", Data(missing=["0"]), Problems())
     with pytest.raises(UserError, match="not binary"):
         check_binary(to_labels(pa.array(["true", "false", "0"]), source)[1], source.data)
 
@@ -508,7 +508,7 @@ def test_zero_beside_another_negative_is_not_guessed_to_be_one():
     ],
 )
 def test_any_spelling_of_a_number_or_a_time_is_read_under_any_format(layout, cells):
-    values = Values(pa.array(cells), Source("x", Data(), Problems()))
+    values = Values(pa.array(cells), ColumnContext("x", Data(), Problems()))
     assert values.times(layout).tolist() == [1709602200] * len(cells), values.source.problems
 
 
@@ -522,6 +522,6 @@ def test_any_spelling_of_a_number_or_a_time_is_read_under_any_format(layout, cel
     ],
 )
 def test_a_time_that_could_be_another_is_refused(layout, cell, reason):
-    values = Values(pa.array([cell]), Source("x", Data(), Problems()))
+    values = Values(pa.array([cell]), ColumnContext("x", Data(), Problems()))
     values.times(layout)
     assert reason in values.source.problems[0]

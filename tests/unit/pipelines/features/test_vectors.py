@@ -14,8 +14,8 @@ from xdeepfm.pipelines.features.bags import dense_values
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.kinds.base import Learned
 from xdeepfm.pipelines.features.sketch import Sketch
-from xdeepfm.pipelines.io.readers.objects import columns_of
-from xdeepfm.pipelines.io.readers.records import Records
+from xdeepfm.pipelines.readers.objects import columns_of
+from xdeepfm.pipelines.readers.records import Records
 from xdeepfm.pipelines.training import stages
 
 VECTOR = [0.5, 0.0, -2.0]

@@ -10,11 +10,11 @@ from xdeepfm.configs.schema import Data, Feature, Join
 from xdeepfm.configs.schema.retrain import Checks
 from xdeepfm.pipelines.artifacts.lookups import Entry, IdRule, Snapshot
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.io.readers.records import Records
 from xdeepfm.pipelines.lookups.cells import NO_TIME, Cells
 from xdeepfm.pipelines.lookups.changes import Change, TableState
 from xdeepfm.pipelines.lookups.joins import SideTable, stored_name
 from xdeepfm.pipelines.lookups.snapshots import Revision, present_keys
+from xdeepfm.pipelines.readers.records import Records
 
 TYPES = {"price": pa.float64(), "tags": pa.list_(pa.string())}
 KEYS = np.arange(1, 6)

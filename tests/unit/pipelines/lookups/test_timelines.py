@@ -10,11 +10,11 @@ from rigs import plain_lookups
 from xdeepfm.configs.durations import SECOND
 from xdeepfm.configs.schema import Aggregate, Data, Join
 from xdeepfm.pipelines.artifacts.lookups import Entry
-from xdeepfm.pipelines.io.readers.records import Records
 from xdeepfm.pipelines.lookups import watermarks
 from xdeepfm.pipelines.lookups.cells import NO_KEY, Cells
 from xdeepfm.pipelines.lookups.joins import KEY_TEXT, SideTable, stored_name
 from xdeepfm.pipelines.lookups.plan import AGGREGATES
+from xdeepfm.pipelines.readers.records import Records
 
 START, REFRESH, PRIOR = 1_700_000_040, 60, 0.25
 COLUMNS = ("time", "user", "item", "label", "watch")

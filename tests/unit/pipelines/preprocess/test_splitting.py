@@ -8,8 +8,8 @@ import xdeepfm
 from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines.artifacts.dataset import SPLITS, StoredDataset
 from xdeepfm.pipelines.artifacts.dataset_files import read_moved_groups
-from xdeepfm.pipelines.features import portions
 from xdeepfm.pipelines.preprocess import splitting
+from xdeepfm.pipelines.sources import partitions
 
 START = 1_700_000_000
 
@@ -66,7 +66,9 @@ def test_the_newest_rows_are_held_out(tmp_path):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_group_goes_by_the_time_of_its_last_row(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr(portions, "PORTION_BYTES", 1)  # so that a group's rows meet in a shuffle
+    monkeypatch.setattr(
+        partitions, "PARTITION_BYTES", 1
+    )  # so that a group's rows meet in a shuffle
     monkeypatch.setattr(splitting, "_SPANS_HELD", 10 if seed else 2**20)
     rows = sessions(seed)
     config = config_for(tmp_path, rows, group="session", time="at")

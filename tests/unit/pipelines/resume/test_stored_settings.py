@@ -6,7 +6,7 @@ from support import assert_same_weights
 import xdeepfm
 from xdeepfm import UserError, load_config
 from xdeepfm.configs.models import MODELS, ModelSpec
-from xdeepfm.pipelines.artifacts.checkpoint import Series
+from xdeepfm.pipelines.artifacts.checkpoint import CheckpointSet
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.features import encoder
 from xdeepfm.pipelines.scoring.predictor import Predictor
@@ -50,7 +50,7 @@ def test_a_key_that_a_checkpoint_lacks_means_the_old_behaviour(
     train_here, trained, tmp_path, monkeypatch
 ):
     train_here(tmp_path, "train.epochs=1")
-    for checkpoint in Series(str(tmp_path)).checkpoints():
+    for checkpoint in CheckpointSet(str(tmp_path)).checkpoints():
         del checkpoint.settings["model"]["embedding_dropout"]
         checkpoint.write_manifest()
     change_defaults(monkeypatch, "model.embedding_dropout=0.5")
@@ -76,7 +76,7 @@ def test_a_dataset_of_another_encoding_is_out_of_date(
         assert "out of date, since its encoding is version" in caplog.text
         assert StoredDataset.read(begun.dataset_url).encoding_version == today
     train_here(begun.output, place)
-    assert Series(begun.output).checkpoints()[0].step == 20  # of two epochs
+    assert CheckpointSet(begun.output).checkpoints()[0].step == 20  # of two epochs
 
     fresh.overwrite = True
     xdeepfm.preprocess(fresh)

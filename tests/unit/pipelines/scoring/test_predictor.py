@@ -24,11 +24,11 @@ from xdeepfm.pipelines.artifacts.tables import StoredTable
 from xdeepfm.pipelines.features import cells, hashing, numbers
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.kinds.base import Learned
-from xdeepfm.pipelines.io.readers.objects import from_values
-from xdeepfm.pipelines.io.readers.records import Records
 from xdeepfm.pipelines.preprocess.build import preprocess
+from xdeepfm.pipelines.readers.objects import from_values
+from xdeepfm.pipelines.readers.records import Records
 from xdeepfm.pipelines.scoring.onnx import write_onnx
-from xdeepfm.pipelines.serving.current import ServedModel
+from xdeepfm.pipelines.scoring.server.current import ServedModel
 from xdeepfm.pipelines.training import stages
 from xdeepfm.pipelines.training.export import export
 

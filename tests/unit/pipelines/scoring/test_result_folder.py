@@ -8,7 +8,7 @@ import fsspec
 import pytest
 
 from xdeepfm.configs.errors import UserError
-from xdeepfm.pipelines.io import storage
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.scoring import result_folder
 from xdeepfm.pipelines.scoring.result_folder import ResultFolder
 

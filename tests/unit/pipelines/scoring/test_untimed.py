@@ -6,8 +6,8 @@ import pytest
 from support import config_of
 
 from xdeepfm.configs.errors import UserError
-from xdeepfm.pipelines.io.readers.records import Records
 from xdeepfm.pipelines.lookups.plan import LookupPlan
+from xdeepfm.pipelines.readers.records import Records
 from xdeepfm.pipelines.scoring.untimed import refuse_untimed
 
 NOON = "2026-03-01T12:00"

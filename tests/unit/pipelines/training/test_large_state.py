@@ -11,12 +11,12 @@ from torchrec.distributed import comm
 
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.pipelines.artifacts import tensors
-from xdeepfm.pipelines.artifacts.checkpoint import Progress, Series
+from xdeepfm.pipelines.artifacts.checkpoint import CheckpointSet, Progress
 from xdeepfm.pipelines.artifacts.tensors import Part, TensorReader
 from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.features.hashing import hash_name
-from xdeepfm.pipelines.io import host
-from xdeepfm.pipelines.io.lock import Lock
+from xdeepfm.pipelines.runtime import memory
+from xdeepfm.pipelines.storage.lock import Lock
 from xdeepfm.pipelines.training import saver
 from xdeepfm.pipelines.training.distributed import limits, proposals
 from xdeepfm.pipelines.training.distributed.sizing import Cluster, describe
@@ -92,7 +92,7 @@ def test_initial_values_are_the_first_releases_on_any_cores_and_shards(monkeypat
 def saving(one_rank, tmp_path):
     with Lock(str(tmp_path)) as lock:
         options = load_config({"features": {"a": {}}}).train.checkpoint
-        yield saver.CheckpointSaver(Series(str(tmp_path)), {}, options, one_rank, lock)
+        yield saver.CheckpointSaver(CheckpointSet(str(tmp_path)), {}, options, one_rank, lock)
 
 
 @pytest.mark.parametrize("has_room", [True, False])
@@ -134,9 +134,9 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch, line, folder, limit, s
     (tmp_path / folder / limit).write_text("1000\n")
     (tmp_path / folder / "memory.stat").write_text(stat)
     (tmp_path / "own").write_text(f"3:cpu:/\n{line}\n")
-    monkeypatch.setattr(host, "CGROUPS", tmp_path)
-    monkeypatch.setattr(host, "PROCESS_CGROUPS", tmp_path / "own")
-    assert (host.host_bytes(), host.free_host_bytes()) == (1000, 600)
+    monkeypatch.setattr(memory, "CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "PROCESS_CGROUPS", tmp_path / "own")
+    assert (memory.host_bytes(), memory.free_host_bytes()) == (1000, 600)
 
 
 @pytest.mark.parametrize("optimizer", ["adagrad", "rowwise_adagrad", "sgd"])
@@ -184,9 +184,9 @@ def test_torchrecs_node_groups_get_the_timeout(train_here, tmp_path):
 )
 def test_the_kernels_kills_for_memory_are_counted(line, file, tmp_path, monkeypatch):
     (tmp_path / "own").write_text(line)
-    monkeypatch.setattr(host, "CGROUPS", tmp_path)
-    monkeypatch.setattr(host, "PROCESS_CGROUPS", tmp_path / "own")
-    assert host.oom_kills() == 0
+    monkeypatch.setattr(memory, "CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "PROCESS_CGROUPS", tmp_path / "own")
+    assert memory.oom_kills() == 0
     (tmp_path / file).parent.mkdir()
     (tmp_path / file).write_text("oom 9\noom_kill_disable 0\noom_kill 2\n")
-    assert host.oom_kills() == 2
+    assert memory.oom_kills() == 2

@@ -14,7 +14,7 @@ from support import assert_same_weights, flip_a_bit, probabilities, read_csv
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.configs.schema import Train
 from xdeepfm.pipelines.artifacts import tensors as checkpoint_format
-from xdeepfm.pipelines.artifacts.checkpoint import Progress, Series
+from xdeepfm.pipelines.artifacts.checkpoint import CheckpointSet, Progress
 from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.resume.schedule import Schedule
@@ -36,7 +36,9 @@ NOISY = [
 
 
 def steps_in(output):
-    return [each.step for series in Series.all_in(str(output)) for each in series.checkpoints()]
+    return [
+        each.step for series in CheckpointSet.all_in(str(output)) for each in series.checkpoints()
+    ]
 
 
 def by_hand(batches, rows, settings, average):

@@ -20,8 +20,8 @@ from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.features.bags import Bag, EncodedRows, as_arrow, places_of
 from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.retraining.gate import task_faults
-from xdeepfm.pipelines.serving import answers, openapi
-from xdeepfm.pipelines.serving.current import ServedModel
+from xdeepfm.pipelines.scoring.server import answers, openapi
+from xdeepfm.pipelines.scoring.server.current import ServedModel
 from xdeepfm.pipelines.training import stages
 
 

@@ -1,0 +1,1 @@
+"""Runs Arrow functions as map, shuffle and collect steps, on Spark or in this process."""

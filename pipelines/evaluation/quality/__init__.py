@@ -1,0 +1,1 @@
+"""Measures the quality of data, for `init`, training and retraining alike."""

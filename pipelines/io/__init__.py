@@ -1,1 +1,0 @@
-"""Files at any URL: storage, locks, and readers of raw rows."""
