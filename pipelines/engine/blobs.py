@@ -1,82 +1,82 @@
-"""Rows cross a shuffle in blobs, which the JVM moves without looking inside.
+"""Packs rows into binary blobs, which the JVM moves across a shuffle without looking inside.
 
-A blob is its columns' bytes, end to end. It has no header, since with thousands of shards it holds
-only a few rows, and Arrow's own format would take more room than they do.
+By default a blob is its columns' bytes, end to end. It has no header, since with thousands of
+shards a blob holds only a few rows, and Arrow's header would cost more than they do. Rows of any
+other types, and rows whose schema the receiver does not know, are packed `with_schema`.
 """
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-BLOB_BYTES = 2**17  # about the most, since Spark bounds a batch by its rows and not by their size
-BLOB_COLUMNS = "rows int, blob binary"
-_LENGTH = np.dtype(np.int32)
+BLOB_BYTES = 2**17  # roughly the largest blob. Spark limits a batch by its rows, not by its size
+_LENGTH_TYPE = np.dtype(np.int32)
+# The items of one part of a column, and each row's offset in them unless every row has one item.
+_Buffer = tuple[np.ndarray, np.ndarray | None]
 
 
-def batch_blobs(features: int) -> int:
-    """That Spark hands to a task at a time. Each column has a fixed cost in each batch."""
-    return max(64, features // 4)
+def frame_schema(*keys: str) -> pa.Schema:
+    """Returns the schema of a frame of blobs that have these integer keys."""
+    return pa.schema({**dict.fromkeys([*keys, "rows"], pa.int32()), "blob": pa.binary()})
 
 
-def pack(rows: pa.RecordBatch, by: Sequence[str] = ()) -> pa.RecordBatch:
-    """The columns `by`, which the rows are sorted by, and then `BLOB_COLUMNS`.
+def pack(
+    rows: pa.RecordBatch, *, with_schema: bool = False, start: int = 0, **keys: np.ndarray | int
+) -> pa.RecordBatch:
+    """Returns a row for each blob, with the keys and the columns `start`, `rows` and `blob`.
 
-    The other columns hold numbers, lists of numbers or text, and no nulls.
+    A key is one number, or a number for each row. A new blob begins wherever a key changes, so the
+    rows should be sorted by their keys. `start` is the position of a blob's first row, by which a
+    shuffle can keep the order. Unless `with_schema` is set, the columns must hold numbers, lists of
+    numbers or strings, and no nulls.
     """
-    parts = [part for column in rows.drop_columns(by).columns for part in _parts(column)]
-    before = np.zeros(len(rows) + 1, np.int64)  # the bytes of all earlier rows
-    for values, offsets in parts:
-        if offsets is not None:
-            before += (offsets - offsets[0]) * np.int64(values.itemsize)
-    width = sum(values.itemsize for values, offsets in parts if offsets is None)
-    before += np.arange(len(rows) + 1) * width
-
-    is_start = np.diff(before[:-1] // BLOB_BYTES, prepend=-1) != 0
-    for name in by:
-        is_start[1:] |= np.diff(rows[name].to_numpy()) != 0
-    bounds = np.append(np.flatnonzero(is_start), len(rows))
-    cut = [
-        _binary(
-            values, (bounds if offsets is None else offsets[bounds]) * np.int64(values.itemsize)
-        )
-        for values, offsets in parts
-    ]
-    blobs = pc.binary_join_element_wise(*cut, pa.scalar(b"", pa.large_binary()))
-    columns = {name: rows[name].take(bounds[:-1]) for name in by}
-    counts = np.diff(bounds).astype(np.int32)
-    return pa.record_batch({**columns, "rows": counts, "blob": blobs.cast(pa.binary())})
+    key_columns = {name: np.broadcast_to(key, len(rows)) for name, key in keys.items()}
+    if with_schema:
+        sizes_before = np.arange(len(rows)) * rows.nbytes // max(1, len(rows))
+        bounds = _blob_bounds(sizes_before, key_columns.values())
+        streams = [_ipc_stream(rows[first:stop]) for first, stop in itertools.pairwise(bounds)]
+        blobs = pa.array(streams, pa.binary())
+    else:
+        buffers = [buffer for column in rows.columns for buffer in _buffers(column)]
+        bounds = _blob_bounds(_sizes_before(buffers, len(rows)), key_columns.values())
+        blobs = _joined(buffers, bounds)
+    numbers = {name: key[bounds[:-1]] for name, key in key_columns.items()}
+    numbers |= {"start": start + bounds[:-1], "rows": np.diff(bounds)}
+    columns = {name: values.astype(np.int32) for name, values in numbers.items()}
+    return pa.record_batch({**columns, "blob": blobs})
 
 
 def unpack(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    """The rows in a batch's blobs. A row of the batch that has no blob is passed over."""
+    """Returns the rows in a batch's blobs. Rows of the batch that have no blob are skipped."""
     batch = batch.filter(batch["blob"].is_valid()) if batch["blob"].null_count else batch
     if not len(batch):
         return pa.RecordBatch.from_pylist([], schema)
     counts = batch["rows"].to_numpy().astype(np.int64)
     content, starts = _bytes_and_offsets(batch["blob"].cast(pa.large_binary()), np.int64)
-    cursor, every_other = starts[:-1].copy(), pa.array(2 * np.arange(len(batch)))
+    cursors, every_other = starts[:-1].copy(), pa.array(2 * np.arange(len(batch)))
 
-    def take(items: np.ndarray, dtype: np.dtype[np.generic]) -> np.ndarray:
-        """The next so many items of each blob."""
-        ends = cursor + items * dtype.itemsize
-        taken = _binary(content, np.stack([cursor, ends], 1).ravel()).take(every_other)
-        cursor[:] = ends
+    def read(items: np.ndarray, dtype: np.dtype[np.generic]) -> np.ndarray:
+        """Reads the next `items[i]` items of each blob `i`, into one array."""
+        ends = cursors + items * dtype.itemsize
+        taken = _binary_array(content, np.stack([cursors, ends], 1).ravel()).take(every_other)
+        cursors[:] = ends
         return np.frombuffer(taken.buffers()[2], dtype, int(items.sum()))
 
     columns = []
-    for column in schema.types:
-        if pa.types.is_primitive(column):
-            columns.append(pa.array(take(counts, np.dtype(column.to_pandas_dtype()))))
+    for column_type in schema.types:
+        if pa.types.is_primitive(column_type):
+            columns.append(pa.array(read(counts, np.dtype(column_type.to_pandas_dtype()))))
             continue
-        offsets = np.append(0, np.cumsum(take(counts, _LENGTH))).astype(np.int32)
+        offsets = np.append(0, np.cumsum(read(counts, _LENGTH_TYPE))).astype(np.int32)
         items = np.diff(offsets[np.append(0, np.cumsum(counts))]).astype(np.int64)
-        if pa.types.is_string(column):
-            buffers = map(pa.py_buffer, (offsets, take(items, np.dtype(np.uint8))))
+        if pa.types.is_string(column_type):
+            buffers = map(pa.py_buffer, (offsets, read(items, np.dtype(np.uint8))))
             columns.append(pa.StringArray.from_buffers(len(offsets) - 1, *buffers))
         else:
-            values = take(items, np.dtype(column.value_type.to_pandas_dtype()))
+            values = read(items, np.dtype(column_type.value_type.to_pandas_dtype()))
             columns.append(pa.ListArray.from_arrays(offsets, values))
     return pa.record_batch(columns, schema)
 
@@ -85,8 +85,34 @@ def unpack_all(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> pa.Table
     return pa.Table.from_batches([unpack(batch, schema) for batch in batches], schema)
 
 
-def _parts(column: pa.Array) -> list[tuple[np.ndarray, np.ndarray | None]]:
-    """Each is some items, and the offsets of the rows' items unless every row has one."""
+def unpack_each(
+    batches: Iterable[pa.RecordBatch],
+) -> Iterator[tuple[dict[str, int], pa.RecordBatch]]:
+    """Yields the keys and the rows of each blob that was packed `with_schema`."""
+    for batch in batches:
+        for keys in batch.to_pylist():
+            keys.pop("rows", None)
+            if (blob := keys.pop("blob")) is not None:
+                yield keys, pa.ipc.open_stream(blob).read_next_batch()
+
+
+def _blob_bounds(sizes_before: np.ndarray, keys: Iterable[np.ndarray]) -> np.ndarray:
+    """Returns the first row of each blob, and then the number of rows."""
+    is_first = np.diff(sizes_before // BLOB_BYTES, prepend=-1) != 0
+    for key in keys:
+        is_first[1:] |= key[1:] != key[:-1]
+    return np.append(np.flatnonzero(is_first), len(sizes_before))
+
+
+def _ipc_stream(rows: pa.RecordBatch) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, rows.schema) as writer:
+        writer.write_batch(rows)
+    return sink.getvalue().to_pybytes()
+
+
+def _buffers(column: pa.Array) -> list[_Buffer]:
+    """Returns a column's values, which for strings and lists follow their lengths."""
     if pa.types.is_primitive(column.type):
         return [(column.to_numpy(), None)]
     if pa.types.is_string(column.type):
@@ -94,6 +120,25 @@ def _parts(column: pa.Array) -> list[tuple[np.ndarray, np.ndarray | None]]:
     else:
         items, offsets = column.values.to_numpy(), column.offsets.to_numpy()
     return [(np.diff(offsets), None), (items, offsets)]
+
+
+def _sizes_before(buffers: list[_Buffer], rows: int) -> np.ndarray:
+    """Returns, for each row, the bytes of all earlier rows."""
+    sizes = np.arange(rows) * sum(items.itemsize for items, offsets in buffers if offsets is None)
+    for items, offsets in buffers:
+        if offsets is not None:
+            sizes += (offsets[:-1] - offsets[0]) * np.int64(items.itemsize)
+    return sizes
+
+
+def _joined(buffers: list[_Buffer], bounds: np.ndarray) -> pa.Array:
+    """Cuts each buffer at the blobs' bounds, and joins the pieces of each blob."""
+    pieces = []
+    for items, offsets in buffers:
+        item_bounds = bounds if offsets is None else offsets[bounds]
+        pieces.append(_binary_array(items, item_bounds * np.int64(items.itemsize)))
+    blobs = pc.binary_join_element_wise(*pieces, pa.scalar(b"", pa.large_binary()))
+    return blobs.cast(pa.binary())
 
 
 def _bytes_and_offsets(
@@ -104,6 +149,6 @@ def _bytes_and_offsets(
     return np.frombuffer(content or b"", np.uint8), own
 
 
-def _binary(content: np.ndarray, offsets: np.ndarray) -> pa.Array:
+def _binary_array(content: np.ndarray, offsets: np.ndarray) -> pa.Array:
     buffers = [None, pa.py_buffer(offsets.astype(np.int64)), pa.py_buffer(content)]
     return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)

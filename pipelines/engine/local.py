@@ -1,99 +1,112 @@
-"""Runs a small build's tasks in this process, since Spark would take longer to start than they do.
-
-The tasks are the same, and so is the dataset. A frame is an Arrow table.
-"""
+"""The engine that runs tasks one after another in this process. It needs no Java."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from xdeepfm.pipelines.engine.spark import SQL_TYPES, Batches, Engine, Schema, grouped
+from xdeepfm.configs.errors import UserError, portable
+from xdeepfm.pipelines.engine.base import (
+    NO_COLUMNS,
+    Batches,
+    Engine,
+    Frame,
+    Outputs,
+    Result,
+    conformed,
+)
 
-MOST_FILE_BYTES = 2**24
-MOST_FRAME_BYTES = 2**27
-BATCH_ROWS = 64  # as Spark hands blobs to a task
+MAX_FRAME_BYTES = 2**27
 
 
 class TooLargeError(Exception):
-    """Small files may hold many values. Spark then takes over."""
+    """A step has made more rows than this process should hold, so Spark must take over."""
+
+
+@dataclass(frozen=True)
+class LocalFrame(Frame):
+    rows: pa.Table
+    results: list[Any] = field(default_factory=list)
+
+    def having(self, column: str, columns: Sequence[str]) -> Frame:
+        return LocalFrame(self.rows.select(columns).filter(self.rows[column].is_valid()))
+
+    def union(self, other: Frame) -> Frame:
+        tables = [self.rows, cast(LocalFrame, other).rows]
+        return LocalFrame(pa.concat_tables(tables, promote_options="permissive"))
 
 
 class LocalEngine(Engine):
+    """Runs each step as soon as it is defined, and keeps its rows in memory."""
+
     def __init__(self) -> None:
-        super().__init__(cast(Any, None), {})
+        self._batch_rows = 10_000  # Spark's default
 
-    def for_each(self, count: int, task: Callable[[int], Batches], schema: Schema) -> pa.Table:
-        return _frame((batch for number in range(count) for batch in task(number)), schema)
+    def generate(
+        self, count: int, task: Callable[[int], Outputs], schema: pa.Schema = NO_COLUMNS
+    ) -> Frame:
+        return _run((task(number) for number in range(count)), schema)
 
-    def for_each_group(
+    def map(
+        self, frame: Frame, task: Callable[[Batches], Outputs], schema: pa.Schema = NO_COLUMNS
+    ) -> Frame:
+        return self.generate(1, lambda _: task(self._batches(cast(LocalFrame, frame).rows)), schema)
+
+    def shuffle(
         self,
-        frame: pa.Table,
-        columns: list[str],
+        frame: Frame,
+        by: Sequence[str],
         groups: int,
-        task: Callable[[int, Batches], Batches],
-        schema: str,
-    ) -> pa.Table:
-        in_groups = grouped(_batches(_sorted(frame, columns)), columns[0])
-        return _frame((batch for group in in_groups for batch in task(*group)), schema)
+        task: Callable[[int, Batches], Outputs],
+        schema: pa.Schema = NO_COLUMNS,
+        include_empty: bool = False,
+    ) -> Frame:
+        rows = cast(LocalFrame, frame).rows
+        keys = [rows[name].cast(pa.int64()).fill_null(-(2**63)).to_numpy() for name in by]
+        order = np.lexsort(keys[::-1])
+        bounds = np.searchsorted(keys[0][order], np.arange(groups + 1))
 
-    def map(self, frame: pa.Table, task: Callable[[Batches], Batches], schema: Schema) -> pa.Table:
-        return _frame(task(_batches(frame)), schema)
+        def run(group: int) -> Outputs:
+            positions = order[bounds[group] : bounds[group + 1]]
+            if len(positions) or include_empty:
+                yield from task(group, self._batches(rows.take(positions)))
 
-    def options(
-        self, values: Mapping[str, str], configured: Mapping[str, str]
-    ) -> AbstractContextManager[None]:
-        return contextlib.nullcontext()
+        return self.generate(groups, run, schema)
 
-    def cached(self, frame: pa.Table) -> AbstractContextManager[pa.Table]:
+    def collect(self, frame: Frame) -> list[Any]:
+        return list(cast(LocalFrame, frame).results)
+
+    def cached(self, frame: Frame) -> AbstractContextManager[Frame]:
         return contextlib.nullcontext(frame)
 
-    def having(self, frame: pa.Table, column: str, kept: Sequence[str]) -> pa.Table:
-        return frame.select(kept).filter(frame[column].is_valid())
+    @contextlib.contextmanager
+    def batch_rows(self, rows: int) -> Iterator[None]:
+        previous, self._batch_rows = self._batch_rows, rows
+        try:
+            yield
+        finally:
+            self._batch_rows = previous
 
-    def union(self, first: pa.Table, second: pa.Table) -> pa.Table:
-        return pa.concat_tables([first, second], promote_options="default")
-
-    def collect(self, frame: pa.Table) -> list[tuple[Any, ...]]:
-        return [tuple(row.values()) for row in frame.to_pylist()]
-
-    def numbered(self, count: int, column: str, **constants: int) -> pa.Table:
-        others = {name: np.full(count, value, np.int32) for name, value in constants.items()}
-        return pa.table({column: np.arange(count, dtype=np.int32), **others})
-
-    def with_quotient(self, frame: pa.Table, name: str, column: str, divisor: int) -> pa.Table:
-        return frame.append_column(name, pc.divide(frame[column], divisor))
-
-    def sum_before(
-        self, frame: pa.Table, column: str, by: str, order: Sequence[str], groups: int
-    ) -> pa.Table:
-        frame = _sorted(frame, [by, *order])
-        values, keys = frame[column].to_numpy(), frame[by].to_numpy()
-        before = np.cumsum(values) - values
-        before -= before[np.searchsorted(keys, keys)]
-        return frame.drop_columns(column).append_column(column, pa.array(before))
+    def _batches(self, rows: pa.Table) -> Batches:
+        return (batch for batch in rows.to_batches(self._batch_rows) if len(batch))
 
 
-def _sorted(frame: pa.Table, columns: Sequence[str]) -> pa.Table:
-    """As in Spark, nulls come first."""
-    keys = [frame[name].cast(pa.int64()).fill_null(-(2**63)).to_numpy() for name in columns]
-    return frame.take(np.lexsort(keys[::-1]))
-
-
-def _batches(frame: pa.Table) -> Batches:
-    return (batch for batch in frame.to_batches(BATCH_ROWS) if len(batch))
-
-
-def _frame(batches: Iterable[pa.RecordBatch], schema: Schema) -> pa.Table:
-    types = {word: kind for kind, word in SQL_TYPES.items()}
-    columns = (column.split() for column in str(schema).split(", "))
-    wanted, held, size = pa.schema([(name, types[word]) for name, word in columns]), [], 0
-    for batch in batches:
-        held.append(batch.rename_columns(wanted.names).cast(wanted))
-        if (size := size + batch.nbytes) > MOST_FRAME_BYTES:
-            raise TooLargeError
-    return pa.Table.from_batches(held, wanted)
+def _run(tasks: Iterable[Outputs], schema: pa.Schema) -> LocalFrame:
+    batches, results, size = [], [], 0
+    try:
+        for outputs in tasks:
+            for output in outputs:
+                if isinstance(output, Result):
+                    results.append(output.value)
+                    continue
+                batches.append(conformed(output, schema))
+                size += batches[-1].nbytes
+                if size > MAX_FRAME_BYTES:
+                    raise TooLargeError
+    except UserError as error:
+        raise portable(error) from None  # the driver gets the same error from Spark
+    return LocalFrame(pa.Table.from_batches(batches, schema), results)

@@ -21,7 +21,7 @@ from xdeepfm.pipelines.engine.properties import (
     under_spark_submit,
     warn_ignored,
 )
-from xdeepfm.pipelines.sources.raw_rows import run_bytes
+from xdeepfm.pipelines.engine.base import read_batch_bytes as run_bytes
 
 _DEFAULTS = {
     "spark.app.name": "xdeepfm",

@@ -21,6 +21,7 @@ from pyspark.sql import SparkSession
 
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.configs.schema import Spark
+from xdeepfm.pipelines.engine.choice import SparkOnDemand as SparkOnDemand
 from xdeepfm.pipelines.engine.new_session import (
     LOOPBACK_ONLY,
     JobNeeds,
@@ -95,17 +96,6 @@ def spark_session(
         stack.callback(_open.remove, (settings, spark))
         with _naming_bare_executors(), _naming_full_scratch(), task_errors():
             yield spark
-
-
-@dataclass
-class SparkOnDemand:
-    """Gives the session when it is called, and starts one if it must."""
-
-    get: Callable[[], SparkSession]
-    is_chosen: bool  # the user has named a Spark, or has one running
-
-    def __call__(self) -> SparkSession:
-        return self.get()
 
 
 @contextlib.contextmanager

@@ -1,143 +1,239 @@
-"""Arrow functions as steps of a Spark job.
+"""The engine that runs tasks on Spark's executors, through `mapInArrow`.
 
-Only DataFrame calls that Spark 3.5 and Spark Connect have are used, here and in the steps.
+It uses only DataFrame calls that both Spark 3.5 and Spark Connect have.
 """
 
 import contextlib
-import itertools
 import json
+import pickle
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
-from pyspark import StorageLevel
-from pyspark.sql import Column, DataFrame, SparkSession, Window
+from pyspark import StorageLevel, TaskContext
+from pyspark.errors import IllegalArgumentException
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
-from pyspark.sql.types import StructType
+from pyspark.sql.pandas.types import from_arrow_schema
 
-from xdeepfm.configs.errors import ERRORS, UserError, portable
+from xdeepfm.configs.errors import ERRORS, JobError, UserError, portable
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.engine.properties import sql_options
+from xdeepfm.pipelines.engine import base
+from xdeepfm.pipelines.engine.base import NO_COLUMNS, Batches, Frame, Outputs, Result
 
-Batches = Iterator[pa.RecordBatch]
-Schema = str | StructType
+BATCH_ROWS_OPTION = "spark.sql.execution.arrow.maxRecordsPerBatch"
+# Spark takes the output of a Python task for a few bytes, and would broadcast it in a join.
+JOIN_OPTIONS = {
+    "spark.sql.autoBroadcastJoinThreshold": "-1",
+    "spark.sql.join.preferSortMergeJoin": "false",
+}
+# A step that is collected or cached has these columns too. They are null except in the row that
+# ends each task, which holds the task's results or its error.
+_REPORT = pa.schema({"xdeepfm_task": pa.int32(), "xdeepfm_report": pa.binary()})
+_PLACEHOLDER = "xdeepfm_placeholder"  # a column that marks a row which only keeps a group alive
 _ERROR_TAG = "xdeepfm error: "
-SQL_TYPES = {pa.int32(): "int", pa.int64(): "long", pa.string(): "string", pa.binary(): "binary"}
+_CANDIDATES_PER_PARTITION = 32  # the chance that none lands in a given partition is exp(-32)
+_integer_hashes: list[int] = []  # Spark's hashes of 0, 1, 2 ..., which are alike in all sessions
+
+
+class SparkFrame(Frame):
+    """Wraps a DataFrame, so that it can be the input of a step."""
+
+    def __init__(self, rows: DataFrame, results: list[Any] | None = None) -> None:
+        self._rows, self.results = rows, results
+
+    def dataframe(self) -> DataFrame:
+        return self._rows
+
+    def having(self, column: str, columns: Sequence[str]) -> Frame:
+        return SparkFrame(self.dataframe().where(F.col(column).isNotNull()).select(*columns))
+
+    def union(self, other: Frame) -> Frame:
+        rows = self.dataframe().unionByName(dataframe_of(other), allowMissingColumns=True)
+        return SparkFrame(rows)
+
+
+class _Step(SparkFrame):
+    """A step that has not run. How its tasks report depends on how its frame comes to be used."""
+
+    def __init__(
+        self, source: DataFrame, task: Callable[[Batches], Outputs], schema: pa.Schema
+    ) -> None:
+        super().__init__(source)
+        self.task, self.schema = task, schema
+
+    def dataframe(self) -> DataFrame:
+        """Returns the rows alone. Bad input fails the task, since no one would read a report."""
+        task, schema = self.task, self.schema
+
+        def run(batches: Iterable[pa.RecordBatch]) -> Batches:
+            with _encoding_errors():
+                for output in task(iter(batches)):
+                    if not isinstance(output, Result):
+                        yield base.conformed(output, schema)
+
+        return self._rows.mapInArrow(run, from_arrow_schema(schema, prefer_timestamp_ntz=True))
+
+    def with_reports(self) -> DataFrame:
+        """Returns the rows and each task's report.
+
+        Bad input goes in the report, since Spark would retry a task that failed. A `JobError` may
+        be transient, so it does fail the task.
+        """
+        task, schema = self.task, pa.schema([*self.schema, *_REPORT])
+
+        def run(batches: Iterable[pa.RecordBatch]) -> Batches:
+            results: list[Any] = []
+            report: list[Any] | UserError = results
+            with _encoding_errors():
+                try:
+                    for output in task(iter(batches)):
+                        if isinstance(output, Result):
+                            results.append(output.value)
+                        else:
+                            yield base.conformed(output, schema)
+                except JobError:
+                    raise
+                except UserError as error:
+                    report = portable(error)
+            number = cast(TaskContext, TaskContext.get()).partitionId()
+            row = base.one_row(xdeepfm_task=number, xdeepfm_report=pickle.dumps(report))
+            yield base.conformed(row, schema)
+
+        return self._rows.mapInArrow(run, from_arrow_schema(schema, prefer_timestamp_ntz=True))
+
+
+def dataframe_of(frame: Frame) -> DataFrame:
+    """Returns the rows of a frame that a `SparkEngine` made, for work that only Spark can do."""
+    return cast(SparkFrame, frame).dataframe()
 
 
 @dataclass(frozen=True)
-class Engine:
-    """Runs functions on the executors, with the config's fsspec options in force."""
-
+class SparkEngine(base.Engine):
     spark: SparkSession
-    storage_options: Mapping[str, Any]
-    shared_file: str | None = None  # one that the driver wrote, and that each task must find
+    storage_options: Mapping[str, Any] = field(default_factory=dict)  # for fsspec, in each task
+    shared_file: str | None = None  # a file that the driver wrote, and that each task must see
+    spark_conf: Mapping[str, str] = field(default_factory=dict)  # the user's, which takes priority
 
-    def for_each(self, count: int, task: Callable[[int], Batches], schema: Schema) -> DataFrame:
-        """The rows of `task(0)`, `task(1)` and so on, in a Spark task each."""
-
-        def run(batches: Batches) -> Batches:
+    def generate(
+        self, count: int, task: Callable[[int], Outputs], schema: pa.Schema = NO_COLUMNS
+    ) -> Frame:
+        def run(batches: Batches) -> Outputs:
             for batch in batches:
                 for number in batch["id"].to_pylist():
                     yield from task(number)
 
-        return self.map(self.spark.range(count, numPartitions=max(1, count)), run, schema)
-
-    def for_each_group(
-        self,
-        frame: DataFrame,
-        columns: list[str],
-        groups: int,
-        task: Callable[[int, Batches], Batches],
-        schema: str,
-    ) -> DataFrame:
-        """Gives `task` the rows of each value of `columns[0]`, from 0 up, sorted by the others."""
-
-        def run(batches: Batches) -> Batches:
-            for value, group in grouped(batches, columns[0]):
-                yield from task(value, group)
-
-        spread = frame.repartition(max(1, groups), _own_partition(columns[0], max(1, groups)))
-        return self.map(spread.sortWithinPartitions(*columns), run, schema)
+        numbers = self.spark.range(count, numPartitions=max(1, count))
+        return self.map(SparkFrame(numbers), run, schema)
 
     def map(
-        self, frame: DataFrame, task: Callable[[Batches], Batches], schema: Schema
-    ) -> DataFrame:
+        self, frame: Frame, task: Callable[[Batches], Outputs], schema: pa.Schema = NO_COLUMNS
+    ) -> Frame:
         options, shared_file = self.storage_options, self.shared_file
 
-        def run(batches: Iterable[pa.RecordBatch]) -> Batches:
+        def run(batches: Batches) -> Outputs:
             storage.configure(options)
-            pa.default_memory_pool().release_unused()  # what the worker's last task left
-            try:
-                if shared_file and not storage.exists(shared_file):
-                    raise not_shared(posixpath.dirname(shared_file))
-                yield from task(iter(batches))
-            except UserError as error:
-                sent = portable(error)
-                details = json.dumps([type(sent).__name__, str(sent)])
-                raise RuntimeError(_ERROR_TAG + details) from None
+            pa.default_memory_pool().release_unused()  # what the worker's previous task left
+            if shared_file and not storage.exists(shared_file):
+                raise base.not_shared_error(posixpath.dirname(shared_file))
+            yield from task(batches)
 
-        return frame.mapInArrow(run, schema)
+        return _Step(dataframe_of(frame), run, schema)
 
-    # The rest of what a plain build does to a frame, so that local.py can do it without Spark.
+    def shuffle(
+        self,
+        frame: Frame,
+        by: Sequence[str],
+        groups: int,
+        task: Callable[[int, Batches], Outputs],
+        schema: pa.Schema = NO_COLUMNS,
+        include_empty: bool = False,
+    ) -> Frame:
+        key, partitions, rows = by[0], max(1, groups), dataframe_of(frame)
+        if include_empty:
+            placeholders = self.spark.range(groups, numPartitions=1).select(
+                F.col("id").cast("int").alias(key), F.lit(True).alias(_PLACEHOLDER)
+            )
+            rows = rows.unionByName(placeholders, allowMissingColumns=True)
 
-    def options(
-        self, values: Mapping[str, str], configured: Mapping[str, str]
-    ) -> AbstractContextManager[None]:
-        return sql_options(self.spark, values, configured)
+        def run(batches: Batches) -> Outputs:
+            for group, own in base.grouped(batches, key):
+                yield from task(group, _without_placeholders(own) if include_empty else own)
 
-    def cached(self, frame: DataFrame) -> AbstractContextManager[DataFrame]:
-        return cached(frame)
+        rows = rows.repartition(partitions, partitioning_key(self.spark, key, partitions))
+        return self.map(SparkFrame(rows.sortWithinPartitions(*by)), run, schema)
 
-    def having(self, frame: DataFrame, column: str, kept: Sequence[str]) -> DataFrame:
-        """The columns `kept`, of the rows in which a column is not null."""
-        return frame.where(F.col(column).isNotNull()).select(*kept)
+    def collect(self, frame: Frame) -> list[Any]:
+        if isinstance(frame, _Step):
+            return _results(frame.with_reports())
+        return list(cast(SparkFrame, frame).results or [])
 
-    def union(self, first: DataFrame, second: DataFrame) -> DataFrame:
-        """A column that one of them lacks is null in its rows."""
-        return first.unionByName(second, allowMissingColumns=True)
+    @contextlib.contextmanager
+    def cached(self, frame: Frame) -> Iterator[Frame]:
+        with persisted(cast(_Step, frame).with_reports()) as outputs:
+            rows = outputs.where(F.col("xdeepfm_task").isNull()).drop(*_REPORT.names)
+            yield SparkFrame(rows, _results(outputs))
 
-    def collect(self, frame: DataFrame) -> list[tuple[Any, ...]]:
-        return list(frame.collect())
-
-    def numbered(self, count: int, column: str, **constants: int) -> DataFrame:
-        others = (F.lit(value).alias(name) for name, value in constants.items())
-        return self.spark.range(count).select(F.col("id").cast("int").alias(column), *others)
-
-    def with_quotient(self, frame: DataFrame, name: str, column: str, divisor: int) -> DataFrame:
-        return frame.withColumn(name, F.expr(f"{column} div {divisor}"))
-
-    def sum_before(
-        self, frame: DataFrame, column: str, by: str, order: Sequence[str], groups: int
-    ) -> DataFrame:
-        """Replaces a column by its sum over the earlier rows that have the same `by`."""
-        earlier = F.sum(column).over(Window.partitionBy(by).orderBy(*order)) - F.col(column)
-        return frame.repartition(max(1, groups), by).withColumn(column, earlier)
+    def batch_rows(self, rows: int) -> AbstractContextManager[None]:
+        return sql_options(self.spark, {BATCH_ROWS_OPTION: str(rows)}, self.spark_conf)
 
 
-def not_shared(folder: str) -> UserError:
-    return UserError(
-        f"Spark's driver and its executors do not see the same files at {folder}. Choose a place "
-        "that they all share, such as an s3:// or hdfs:// URL, or a network disk."
-    )
+def partitioning_key(spark: SparkSession, column: str, partitions: int) -> Column:
+    """Returns a value that `repartition` sends to the partition whose number is in the column.
+
+    Hashing the number itself would give some tasks several groups and others none. So this asks
+    Spark for its hashes of the first integers, and picks an integer for each partition.
+    """
+    if partitions == 1:
+        return F.lit(0)
+    if len(_integer_hashes) < (needed := _CANDIDATES_PER_PARTITION * partitions):
+        hashes = F.expr(f"transform(sequence(0, {max(needed, 2**12)}), n -> hash(n))")
+        _integer_hashes[:] = spark.range(1, numPartitions=1).select(hashes).collect()[0][0]
+    _, integers = np.unique(np.array(_integer_hashes) % partitions, return_index=True)
+    # One string is far quicker to send to the JVM than a literal for each integer.
+    table = F.split(F.lit(",".join(map(str, integers))), ",").cast("array<int>")
+    return F.element_at(table, (F.col(column) + 1).cast("int"))
+
+
+def _without_placeholders(batches: Batches) -> Batches:
+    for batch in batches:
+        is_real = batch[_PLACEHOLDER].is_null()
+        if is_real.true_count:
+            rows = batch.filter(is_real) if is_real.false_count else batch
+            yield rows.drop_columns(_PLACEHOLDER)
+
+
+def _results(outputs: DataFrame) -> list[Any]:
+    """Runs a step. Returns its tasks' results, or raises the first task's error."""
+    with task_errors():
+        rows = outputs.where(F.col("xdeepfm_task").isNotNull()).select(*_REPORT.names).collect()
+    results = []
+    for row in sorted(rows):
+        report = pickle.loads(row.xdeepfm_report)
+        if isinstance(report, UserError):
+            raise report
+        results += report
+    return results
 
 
 @contextlib.contextmanager
-def cached(frame: DataFrame) -> Iterator[DataFrame]:
+def _encoding_errors() -> Iterator[None]:
+    """Puts a task's `UserError` in an exception's text, which is all that Spark passes on."""
     try:
-        yield frame.persist(StorageLevel.DISK_ONLY)
-    finally:
-        frame.unpersist()
+        yield
+    except UserError as error:
+        sent = portable(error)
+        raise RuntimeError(_ERROR_TAG + json.dumps([type(sent).__name__, str(sent)])) from None
 
 
 @contextlib.contextmanager
 def task_errors() -> Iterator[None]:
-    """Raises a task's UserError on the driver. Spark hands over nothing of it but its text."""
+    """Turns the exception of a failed Spark job back into the `UserError` that failed its task."""
     try:
         yield
     except Exception as error:
@@ -147,59 +243,35 @@ def task_errors() -> Iterator[None]:
         raise
 
 
-def grouped(batches: Iterable[pa.RecordBatch], column: str) -> Iterator[tuple[int, Batches]]:
-    """Streams rows that are sorted by an integer column, one value of it at a time."""
-
-    def slices() -> Iterator[tuple[int, pa.RecordBatch]]:
-        for batch in batches:
-            values = batch[column].to_numpy()
-            starts = [0, *(np.flatnonzero(np.diff(values)) + 1)] if len(values) else []
-            for start, stop in itertools.pairwise([*starts, len(values)]):
-                yield int(values[start]), batch.slice(start, stop - start)
-
-    for value, group in itertools.groupby(slices(), key=lambda pair: pair[0]):
-        yield value, (batch for _, batch in group)
+@contextlib.contextmanager
+def persisted(rows: DataFrame) -> Iterator[DataFrame]:
+    """Keeps a DataFrame on the executors' disks until the block ends."""
+    try:
+        yield rows.persist(StorageLevel.DISK_ONLY)
+    finally:
+        rows.unpersist()
 
 
-def one_row(**values: object) -> pa.RecordBatch:
-    return pa.record_batch({name: pa.array([value]) for name, value in values.items()})
+@contextlib.contextmanager
+def sql_options(
+    spark: SparkSession, options: Mapping[str, str], configured: Mapping[str, str]
+) -> Iterator[None]:
+    """Sets options of a session until the block ends. A value in `configured` takes priority."""
+    # `conf.get` may return an unset option's default, and Spark 3.5 has no `conf.getAll`.
+    already_set = {row.key for row in spark.sql("SET").collect()} if options else set()
+    with contextlib.ExitStack() as stack:
+        for key, value in options.items():
+            previous = spark.conf.get(key) if key in already_set else None
+            try:
+                spark.conf.set(key, configured.get(key, value))
+            except IllegalArgumentException:  # its text holds the value, which may be a secret
+                raise UserError(f"spark.conf: Spark refuses the value of {key}.") from None
+            if previous is None:
+                stack.callback(spark.conf.unset, key)
+            else:
+                stack.callback(spark.conf.set, key, previous)
+        yield
 
 
-def padded(rows: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    """With nulls for the columns that it lacks, for a step that puts out several sorts of rows."""
-    columns = [
-        rows[field.name].cast(field.type)
-        if field.name in rows.schema.names
-        else pa.nulls(len(rows), field.type)
-        for field in schema
-    ]
-    return pa.record_batch(columns, schema)
-
-
-def in_sql(schema: pa.Schema) -> str:
-    return ", ".join(f"{field.name} {SQL_TYPES[field.type]}" for field in schema)
-
-
-def _own_partition(column: str, count: int) -> Column:
-    """Four bytes that Spark's hash sends to the partition that the column numbers.
-
-    Hashing the number itself would give some tasks several groups and others none.
-    """
-    tried = np.arange(30 * count, dtype=np.uint32)
-    partitions, first = np.unique(_murmur3(tried).view(np.int32) % count, return_index=True)
-    keys = np.zeros(count, "<u4")
-    keys[partitions] = tried[first]
-    return F.lit(bytearray(keys)).substr((F.col(column) * 4 + 1).cast("int"), F.lit(4))
-
-
-def _murmur3(words: np.ndarray) -> np.ndarray:
-    """Of four bytes, with Spark's seed."""
-
-    def rotated(values: np.ndarray, bits: int) -> np.ndarray:
-        return (values << bits) | (values >> (32 - bits))
-
-    mixed = rotated(words * 0xCC9E2D51, 15) * 0x1B873593
-    state = (rotated(mixed ^ 42, 13) * 5 + 0xE6546B64) ^ 4
-    state = (state ^ (state >> 16)) * 0x85EBCA6B
-    state = (state ^ (state >> 13)) * 0xC2B2AE35
-    return state ^ (state >> 16)
+# LEGACY: goes when the last caller has switched.
+from xdeepfm.pipelines.engine.legacy import Engine as Engine, cached as cached, in_sql as in_sql, padded as padded, one_row as one_row, grouped as grouped, not_shared as not_shared  # noqa # fmt: skip # isort: skip

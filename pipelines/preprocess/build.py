@@ -15,7 +15,7 @@ from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import dataset_files, layouts, migrations, staged, trial_rows
 from xdeepfm.pipelines.artifacts.dataset import DATAFRAME, Ageing, StoredDataset
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
-from xdeepfm.pipelines.engine import local
+from xdeepfm.pipelines.engine import legacy_local as local
 from xdeepfm.pipelines.engine.new_session import JobNeeds
 from xdeepfm.pipelines.engine.session import SparkOnDemand, spark_on_demand
 from xdeepfm.pipelines.engine.spark import Engine

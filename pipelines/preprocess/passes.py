@@ -10,7 +10,7 @@ from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import dataset_files
 from xdeepfm.pipelines.artifacts.dataset import SPLITS, FieldInfo, SplitInfo, StoredDataset
-from xdeepfm.pipelines.engine import blobs, session
+from xdeepfm.pipelines.engine import legacy_blobs as blobs, session
 from xdeepfm.pipelines.engine.spark import Engine
 from xdeepfm.pipelines.features import encoder
 from xdeepfm.pipelines.features.kinds.base import Fitted, Kind

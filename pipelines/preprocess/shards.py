@@ -13,7 +13,7 @@ from pyspark.sql import DataFrame
 
 from xdeepfm.pipelines.artifacts import dataset_files
 from xdeepfm.pipelines.artifacts.dataset import SPLITS, Shard
-from xdeepfm.pipelines.engine import blobs
+from xdeepfm.pipelines.engine import legacy_blobs as blobs
 from xdeepfm.pipelines.engine.spark import Batches, Engine, grouped, one_row
 from xdeepfm.pipelines.features.bags import take_rows
 from xdeepfm.pipelines.features.encoder import Encoder, search

@@ -14,7 +14,7 @@ from pyspark.sql import DataFrame
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines.artifacts.dataset_files import MOVED_GROUPS
-from xdeepfm.pipelines.engine import blobs
+from xdeepfm.pipelines.engine import legacy_blobs as blobs
 from xdeepfm.pipelines.engine.spark import Batches, Engine, in_sql, one_row, padded
 from xdeepfm.pipelines.features.sketch import Sketch
 from xdeepfm.pipelines.lookups.plan import LookupPlan

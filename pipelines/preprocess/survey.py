@@ -7,7 +7,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 
 from xdeepfm.pipelines.artifacts.dataset_files import Reject
-from xdeepfm.pipelines.engine import blobs
+from xdeepfm.pipelines.engine import legacy_blobs as blobs
 from xdeepfm.pipelines.engine.spark import Batches, Engine, in_sql, padded
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.classes import ClassCounts

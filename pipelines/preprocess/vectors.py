@@ -13,7 +13,7 @@ from pyspark.sql import functions as F
 from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines import readers, storage
 from xdeepfm.pipelines.artifacts import dataset_files
-from xdeepfm.pipelines.engine import blobs, session
+from xdeepfm.pipelines.engine import legacy_blobs as blobs, session
 from xdeepfm.pipelines.engine.properties import sql_options
 from xdeepfm.pipelines.engine.spark import Batches, Engine, one_row
 from xdeepfm.pipelines.features import hashing, spellings

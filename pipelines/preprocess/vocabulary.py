@@ -16,7 +16,7 @@ from pyspark.sql import DataFrame
 from xdeepfm.configs.schema import Dataset, Retrain
 from xdeepfm.pipelines.artifacts import dataset_files
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
-from xdeepfm.pipelines.engine import blobs
+from xdeepfm.pipelines.engine import legacy_blobs as blobs
 from xdeepfm.pipelines.engine.spark import Batches, Engine, in_sql, one_row, padded
 from xdeepfm.pipelines.features.bags import FIRST_ID
 from xdeepfm.pipelines.features.encoder import Encoder

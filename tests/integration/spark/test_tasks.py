@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from pyspark.sql import functions as F
 from support import read_split, read_vocabulary
-from unit.pipelines.preprocess.test_blobs import scattered
+from unit.pipelines.engine.test_blobs import scattered
 
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.pipelines.artifacts.dataset import SPLITS
