@@ -1,4 +1,4 @@
-"""Which fields each place of a weight belongs to, so that a warm start can change the fields."""
+"""Records which fields each entry of a weight belongs to, so that a warm start can change them."""
 
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Label(NamedTuple):
-    """A place along an axis."""
+    """Names one position along an axis of a weight."""
 
     fields: frozenset[str]
     part: Hashable = 0  # tells apart the places of the same fields
@@ -19,6 +19,8 @@ class Label(NamedTuple):
 
 @dataclass(frozen=True)
 class FieldAxis:
+    """Labels each position along one dimension of a weight."""
+
     weight: Tensor
     dim: int
     labels: Sequence[Label]

@@ -1,4 +1,4 @@
-"""A network's fields, the tables behind them, and the tensors in which it is given them."""
+"""Describes a network's fields, the tables behind them, and the tensors that it is given."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from xdeepfm.model.axes import Label, of_fields, of_no_field
 
-# By group, (B, lookups, width) as a network is given them, or (B, fields, width) as its towers are.
+# By group, (B, bags, width) as a network is given them, or (B, fields, width) as its towers are.
 Inputs = Mapping[str, Tensor]
 # Also among the inputs, (B, values): the standardised numeric fields, then the vectors, and then
 # each sequence's length.
@@ -33,14 +33,17 @@ class Field:
 
 
 def place_names(sequence: str, length: int) -> list[str]:
-    """TorchRec cannot share a table between pooled and sequence collections. So each place of a
-    history is looked up as a bag of one id, or of none."""
+    """Names one bag for each position in a history.
+
+    TorchRec cannot share a table between pooled and sequence collections. So each position is
+    looked up as a bag of one id, or of none.
+    """
     return [f"{sequence}\t{place}" for place in range(length)]
 
 
 @dataclass
 class TableGroup:
-    """Tables of one width and one optimiser. The network is given only their output."""
+    """Holds tables of one width and one optimiser. The network is given only their output."""
 
     width: int
     optimizer: str  # "wide" or "deep": a section of `train`
@@ -49,24 +52,28 @@ class TableGroup:
     is_field_aware: bool = False  # a row is a vector for each other field, in their order
 
     def tables(self) -> dict[str, list[Field]]:
+        """Returns the fields that use each table."""
         tables: dict[str, list[Field]] = {}
         for member in self.fields:
             tables.setdefault(member.table if self.shared else member.name, []).append(member)
         return tables
 
     def column_labels(self, name: str) -> list[Label]:
-        """Of a field's vector."""
+        """Labels the columns of a field's vector."""
         if not self.is_field_aware:
             return of_no_field(self.width)
         others = [member.name for member in self.fields if member.name != name]
         return of_fields(others, self.width // len(others), is_from_tables=False)
 
     def attends(self, member: Field) -> bool:
-        """First-order weights have nothing to attend with, so they take a history's mean."""
+        """Says whether a field is pooled by attention.
+
+        First-order weights take a history's mean instead.
+        """
         return bool(member.sequence) and self.optimizer == "deep"
 
-    def lookups(self, members: Sequence[Field] | None = None) -> dict[str, Field]:
-        """The bags that are looked up for these fields, or for all. Each comes with its field."""
+    def bags(self, members: Sequence[Field] | None = None) -> dict[str, Field]:
+        """Returns the bags that are looked up for these fields, or for all, each with its field."""
         found: dict[str, Field] = {}
         for member in self.fields if members is None else members:
             places = place_names(member.name, member.sequence) if self.attends(member) else []
@@ -76,7 +83,7 @@ class TableGroup:
 
 @dataclass(frozen=True)
 class InputLayout:
-    """What a network reads of an encoded row."""
+    """Lists the parts of an encoded row that a network reads."""
 
     bags: list[str]
     sequences: dict[str, int]  # each one's places
@@ -85,7 +92,7 @@ class InputLayout:
 
 @functools.cache
 def _index(places: tuple[int, ...], device: torch.device) -> Tensor:
-    """Kept on the device, since a copy from the host would make a GPU wait."""
+    """Keeps an index on the device, since a copy from the host would make a GPU wait."""
     with torch.inference_mode(False):
         return torch.tensor(places, dtype=torch.long, device=device)
 
@@ -100,7 +107,7 @@ def select_fields(x: Tensor, places: Sequence[int]) -> Tensor:
 
 @dataclass(frozen=True)
 class View:
-    """A tower's fields among those of a group."""
+    """Selects a tower's fields from those of a table group."""
 
     group: str
     places: list[int]
@@ -108,7 +115,7 @@ class View:
     names: Sequence[str] = ()
 
     def labels(self) -> list[Label]:
-        """Of its values, once they are flattened."""
+        """Labels the view's values, as they lie when flattened."""
         return of_fields(self.names, self.width, is_from_tables=self.group != DENSE)
 
     def __len__(self) -> int:

@@ -1,4 +1,4 @@
-"""From what the towers give to a logit for each of the T tasks. The main task is the first."""
+"""Turns the towers' outputs into a logit for each of the T tasks. The main task is the first."""
 
 from collections.abc import Mapping
 
@@ -15,7 +15,7 @@ Towers = Mapping[str, Hidden | Tensor]
 
 
 def main_logits(towers: Towers) -> dict[str, Tensor]:
-    """Each tower's (B, 1), where there is one task."""
+    """Returns each tower's (B, 1) logits, for a network with one task."""
     found = {name: _checked(name, output, 1) for name, output in towers.items()}
     return {
         name: output.logit()[:, None] if isinstance(output, Hidden) else output
@@ -24,7 +24,10 @@ def main_logits(towers: Towers) -> dict[str, Tensor]:
 
 
 def _checked(name: str, output: Hidden | Tensor, tasks: int) -> Hidden | Tensor:
-    """One logit for several tasks is taken for a hidden vector of one value."""
+    """Checks a tower's output.
+
+    With several tasks, a single logit counts as a hidden vector of length 1.
+    """
     if isinstance(output, Hidden):
         return output
     logits = output[:, None] if output.dim() == 1 else output
@@ -37,7 +40,7 @@ def _checked(name: str, output: Hidden | Tensor, tasks: int) -> Hidden | Tensor:
 
 
 class Heads(nn.Module):
-    """The other tasks' heads on each hidden vector, and any experts over all those vectors."""
+    """Holds the other tasks' heads on each hidden vector, and any experts over those vectors."""
 
     def __init__(self, example: Towers, tasks: int, config: Model) -> None:
         super().__init__()
@@ -67,7 +70,7 @@ class Heads(nn.Module):
             self.experts = GatedExperts(width, tasks, config.sharing, config.experts)
 
     def forward(self, towers: Towers) -> dict[str, Tensor]:
-        """Each tower's (B, T), and that of the experts."""
+        """Returns the (B, T) logits of each tower, and of the experts."""
         logits, vectors = {}, []
         for name, given in towers.items():
             output = _checked(name, given, self.tasks)

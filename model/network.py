@@ -1,4 +1,4 @@
-"""What all networks share: they declare groups of tables, and add up their towers' logits."""
+"""The base class of all networks, which declare tables and add up their towers' logits."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Network(nn.Module):
     def __init__(
         self, config: Model, fields: Sequence[Field], tasks: Sequence[TaskSpec] = ()
     ) -> None:
-        """`tasks` are those besides the main one."""
+        """Builds the network. `tasks` lists the tasks besides the main one."""
         super().__init__()
         self.fields, self.tasks, self.dim = list(fields), list(tasks), config.dim
         self.dense_fields = [member.name for member in fields if member.numeric]
@@ -62,11 +62,14 @@ class Network(nn.Module):
         raise UserError(f"{type(self).__name__} must define towers(self, inputs).")
 
     def field_axes(self) -> list[FieldAxis]:
-        """The axes of the towers' weights that change when a field is added or removed."""
+        """Returns the axes of the towers' weights that change when a field is added or removed."""
         return []
 
     def field_readers(self) -> dict[str, View]:
-        """By attribute: each CIN or MLP that reads a view as it is. See scoring.py."""
+        """Returns, by attribute name, the view that each CIN or MLP reads unchanged.
+
+        See scoring.py.
+        """
         return {}
 
     def choose(
@@ -76,7 +79,10 @@ class Network(nn.Module):
         least: int = 1,
         without_ids: bool = False,
     ) -> list[Field]:
-        """A tower's fields. Only a tower that reads dense values can use those without ids."""
+        """Returns a tower's fields.
+
+        Only a tower that reads dense values can use fields without ids.
+        """
         by_name = {member.name: member for member in self.fields}
         chosen = [by_name[name] for name in (tower and tower.fields) or []]
         chosen = chosen or [member for member in self.fields if crosses or not member.cross]
@@ -88,15 +94,15 @@ class Network(nn.Module):
         return chosen
 
     def first_order(self, tower: Tower | None = None, crosses: bool = True) -> View:
-        """(B, m, T) weights: one for each task"""
+        """Returns a view of the (B, m, T) first-order weights, one for each task."""
         return self.view("wide", TableGroup(len(self.bias), "wide"), self.choose(tower, crosses))
 
     def embeddings(self, fields: Sequence[Field]) -> View:
-        """(B, m, D) vectors, the same for every tower"""
+        """Returns a view of the (B, m, D) embeddings, which all towers share."""
         return self.view("deep", TableGroup(self.dim, "deep", shared=True), fields)
 
     def numbers(self, fields: Sequence[Field]) -> View:
-        """(B, n) standardised values, of those that are numeric"""
+        """Returns a view of the (B, n) standardised values of the numeric fields among these."""
         names = [member.name for member in fields if member.numeric]
         self.reads_dense |= bool(names)
         return View(DENSE, [self.dense_fields.index(name) for name in names], names=names)
@@ -112,15 +118,15 @@ class Network(nn.Module):
     # What training and scoring call
 
     def forward(self, inputs: Inputs) -> Tensor:
-        """(B,) logits of the main task"""
+        """Returns the (B,) logits of the main task."""
         return self.outputs(inputs)[:, 0]
 
     def outputs(self, inputs: Inputs) -> Tensor:
-        """(B, T), which tasks.py gives a meaning"""
+        """Returns the (B, T) outputs of all tasks. tasks.py turns them into scores."""
         return sum(self.tower_logits(inputs).values(), self.bias)
 
     def tower_logits(self, inputs: Inputs) -> dict[str, Tensor]:
-        """Each tower's (B, T)"""
+        """Returns each tower's (B, T) logits."""
         fields = dict(inputs)
         for name, group in self.groups.items():
             if name in self.sequence_attention:
@@ -187,7 +193,7 @@ class Network(nn.Module):
                     self._length_places[member.name] = self._read_dense(member.name, 1)
 
     def _pool_sequences(self, name: str, inputs: Inputs) -> Tensor:
-        """(B, lookups, width) to (B, fields, width)"""
+        """Pools each history's positions, from (B, bags, width) to (B, fields, width)."""
         fields = self.groups[name].fields
         parts = inputs[name].split([member.sequence or 1 for member in fields], 1)
         by_name = {member.name: part for member, part in zip(fields, parts, strict=True)}
@@ -200,14 +206,14 @@ class Network(nn.Module):
         return torch.cat(list(by_name.values()), 1)
 
     def _read_dense(self, name: str, width: int) -> int:
-        """Returns where its values start."""
+        """Adds a field to the dense input, and returns where its values start."""
         start = sum(self.dense_widths.values())
         self.dense_widths[name], self.reads_dense = width, True
         return start
 
     @torch.no_grad()
     def _example(self) -> Towers:
-        """For the widths of the towers' hidden vectors."""
+        """Runs the towers on zeros, to find the widths of their hidden vectors."""
         inputs = {name: torch.zeros(2, len(g.fields), g.width) for name, g in self.groups.items()}
         towers = self.eval().towers(
             inputs | {DENSE: torch.zeros(2, sum(self.dense_widths.values()))}

@@ -1,4 +1,4 @@
-"""The network behind each value of `model.name`. The names are in configs/models.py."""
+"""Finds the network class for each value of `model.name`. The names are in configs/models.py."""
 
 import importlib
 
@@ -8,7 +8,10 @@ from xdeepfm.model.network import Network
 
 
 def network_class(name: str) -> type[Network]:
-    """A user's class is imported, so the caller must have checked a stored name."""
+    """Returns the class.
+
+    A user's own is imported, so the caller must have checked a stored name.
+    """
     if is_own_model(name):
         return import_class(name)
     file, class_name = model_spec(name).network.split(".")

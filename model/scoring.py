@@ -1,4 +1,4 @@
-"""A trained network made ready for scoring, and for ranking candidates that share a context."""
+"""Prepares a trained network for scoring, and for ranking candidates that share a context."""
 
 import copy
 from collections.abc import Collection, Sequence
@@ -17,7 +17,7 @@ from xdeepfm.model.network import Network
 
 
 def freeze(network: Network, kernels: Kernels | None = None) -> None:
-    """Its weights must be loaded, and it cannot be trained afterwards."""
+    """Prepares a network whose weights are loaded. It cannot be trained afterwards."""
     network.eval().requires_grad_(False)
     for module in list(network.modules()):
         if isinstance(module, CIN):
@@ -29,12 +29,12 @@ def freeze(network: Network, kernels: Kernels | None = None) -> None:
 
 
 def _field_readers(network: Network) -> dict[str, View]:
-    """Not those that a class inherits, since its towers may give them other inputs."""
+    """Ignores inherited field readers, since a subclass's towers may give them other inputs."""
     return network.field_readers() if "field_readers" in vars(type(network)) else {}
 
 
 class FrozenMLP(nn.Module):
-    """Calls only the layers that do something, and without the hooks that cost a row most."""
+    """Calls only the layers that do something, without the hooks that dominate one row's time."""
 
     def __init__(self, mlp: MLP) -> None:
         super().__init__()
@@ -50,8 +50,10 @@ class FrozenMLP(nn.Module):
 
 
 def in_context(network: Network, context: Collection[str]) -> Network:
-    """Of a frozen network: one that gives the same results where those fields are alike in all the
-    rows, and does their share of its first layers once."""
+    """Returns a copy of a frozen network for rows in which the `context` fields are all equal.
+
+    The copy gives the same results, and computes those fields' share of the first layers once.
+    """
     shared = {
         member.name
         for member in network.fields
@@ -72,7 +74,7 @@ def in_context(network: Network, context: Collection[str]) -> Network:
 
 
 class _FirstLayer(nn.Module):
-    """A linear layer on flattened fields. The shared ones' product is a part of its bias."""
+    """Applies a linear layer to flattened fields, adding the shared fields' product to its bias."""
 
     def __init__(self, layer: nn.Linear, is_shared: Sequence[bool]) -> None:
         super().__init__()

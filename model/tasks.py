@@ -1,4 +1,4 @@
-"""The tasks besides the main one: what a network's outputs mean for them, and their loss.
+"""Turns a network's outputs into the scores of each task, and computes the other tasks' loss.
 
 Outputs are (B, T), and the main task's logit is the first.
 """
@@ -22,7 +22,7 @@ class TaskSpec:
 
 
 def scores(outputs: Tensor, tasks: Sequence[TaskSpec], shift: float) -> Tensor:
-    """(B, T): for a row that is shown, each binary outcome's logit and each number's mean.
+    """Returns (B, T): for a row that is shown, each binary outcome's logit and each number's mean.
 
     `shift` undoes the down-sampling of the main task's negatives. A conditional task's output is
     multiplied by the probability of its condition, as in ESMM (Ma et al., SIGIR 2018).
@@ -47,7 +47,10 @@ def scores(outputs: Tensor, tasks: Sequence[TaskSpec], shift: float) -> Tensor:
 
 
 def loss(predicted: Tensor, labels: Tensor, weights: Tensor, tasks: Sequence[TaskSpec]) -> Tensor:
-    """Summed over the rows and the tasks. All three are (B, T - 1), without the main task."""
+    """Sums the loss over the rows and tasks.
+
+    The three tensors are (B, T - 1), without the main task.
+    """
     total = predicted.new_zeros(())
     for at, task in enumerate(tasks):
         own, label = predicted[:, at], labels[:, at]

@@ -1,4 +1,4 @@
-"""Gives the functions of native/cin.c to autograd."""
+"""Wraps the functions of native/cin.c for autograd."""
 
 import ctypes
 import functools
@@ -46,7 +46,10 @@ Shape = tuple[_Products, _Products]  # the weights' columns, and their rows
 
 
 def _call(name: str, shape: Shape, **tensors: Tensor) -> Tensor:
-    """A backward function returns the weights' gradient, and the others return `out`."""
+    """Calls a C function.
+
+    A backward one returns the weights' gradient, and the others return `out`.
+    """
     library, (pairs, maps) = build.library("cin"), shape
     assert library is not None
     a, b = tensors["a"], tensors.get("b", tensors["a"])
@@ -75,7 +78,7 @@ def _layer_shape(maps: int, inputs: int | None, m: int) -> Shape:
 
 @functools.cache
 def _quartic_shape(m: int) -> Shape:
-    """The staircase of quartic.py: a row's (i, j) meets a column's (k, l) where j <= k."""
+    """Describes the staircase of quartic.py: row (i, j) meets column (k, l) where j <= k."""
     count, (j, i), (k, last) = pair_count(m), torch.tril_indices(m, m), pair_index(m, _CPU)
     return (
         _Products.of(count, k, last, 0, (k + 1) * (k + 2) // 2),
@@ -85,7 +88,10 @@ def _quartic_shape(m: int) -> Shape:
 
 @functools.cache
 def _cubic_shape(m: int) -> Shape:
-    """A row's j meets a column's (k, l) where j <= k. Its other factor is the constant 1."""
+    """Describes a cubic's staircase: row j meets column (k, l) where j <= k.
+
+    The row's other factor is the constant 1.
+    """
     count, j, (k, last) = pair_count(m), torch.arange(m), pair_index(m, _CPU)
     return (
         _Products.of(count, k, last, 0, k + 1),
@@ -172,7 +178,7 @@ def _cubic(coefficients: Tensor, m: int) -> Evaluate:
 
 
 def kernels() -> Kernels | None:
-    """None where there is no C compiler with OpenMP."""
+    """Returns the compiled kernels, or None where there is no C compiler with OpenMP."""
     if build.library("cin") is None:
         return None
     return Kernels(

@@ -1,7 +1,7 @@
-"""A folded CIN for candidates that share a context.
+"""Evaluates a folded CIN for candidates that share a context.
 
-The context's values are put into the polynomial once. That leaves, for each of the D coordinates,
-a polynomial in the candidates' own fields alone, which has far fewer terms.
+The context's values are put into the polynomial once. That leaves, for each of the D coordinates, a
+polynomial in the candidates' own fields alone, which has far fewer terms.
 """
 
 import functools
@@ -20,7 +20,7 @@ FIXED_COST, TERM_COST = 2_000_000, 40
 
 
 class InContext:
-    """Takes columns (m, B * D) that end in 1, and whose fields at `shared` are alike in all rows.
+    """Evaluates columns (m, B * D) that end in 1, and whose shared fields are equal in all rows.
 
     With too few rows to repay the substitution, it calls `whole`.
     """
@@ -56,10 +56,11 @@ class InContext:
 
     @functools.cached_property
     def _terms(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Each term is a weight, times a product of shared fields, times one of own fields.
+        """Splits each term into a weight, a product of shared fields and a product of own fields.
 
-        Returns the fields of each distinct shared product, and then the terms in the order of their
-        own products' cells: the shared product that each uses, where each cell starts, and weights.
+        The first result has the fields of each distinct shared product. The other three list the
+        terms in the order of their own products' cells: the shared product that each term uses,
+        where each cell starts, and each term's weight.
         """
         m, own = len(self.is_shared), len(self.own)
         rows, columns = self.coefficients.nonzero().T

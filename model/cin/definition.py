@@ -18,7 +18,7 @@ class Layer:
 def pooled_maps(
     x0: Tensor, layers: Sequence[Layer], activation: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """(B, m, D) to (B, the maps of all layers that the head reads)"""
+    """Maps (B, m, D) to (B, the number of feature maps that the head reads, over all layers)."""
     pooled, x = [], x0
     for layer in layers:
         z = x[:, :, None, :] * x0[:, None, :, :]  # (B, H', m, D)
@@ -32,5 +32,5 @@ def pooled_maps(
 def outer_product_form(
     x0: Tensor, layers: Sequence[Layer], activation: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """(B, m, D) to (B,)"""
+    """Maps (B, m, D) to (B,) logits."""
     return pooled_maps(x0, layers, activation) @ torch.cat([layer.head for layer in layers])

@@ -1,4 +1,4 @@
-"""Where the CIN's fast path cannot serve, its definition does.
+"""Falls back to the CIN's definition where its fast path cannot be used.
 
 The fast path's kernels have hand-written first derivatives and read memory directly. So they cannot
 be traced, transformed by `torch.func`, or differentiated twice.
@@ -19,7 +19,7 @@ Definition = Callable[[Tensor, Sequence[Layer]], Tensor]
 def with_any_derivative(
     fast: Tensor, definition: Definition, x: Tensor, layers: Sequence[Layer]
 ) -> Tensor:
-    """`fast` is the value of `definition(x, layers)`, and gives its plain first derivative."""
+    """Returns `fast`, the value of `definition(x, layers)`, made differentiable to any order."""
     if not fast.requires_grad:
         return fast
     passed = [layer.passed for layer in layers]
@@ -32,7 +32,7 @@ def with_any_derivative(
 
 
 class _Switch(torch.autograd.Function):
-    """Only the backward pass can tell that its own derivative will be wanted."""
+    """Chooses the path in the backward pass, which alone knows if a second derivative is due."""
 
     @staticmethod
     def forward(ctx: Any, fast: Tensor, definition: Any, *inputs: Tensor | None) -> Tensor:

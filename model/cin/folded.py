@@ -21,7 +21,7 @@ LARGEST_QUARTIC = 72  # fields; its index holds m**4 / 4 entries
 
 
 def chain(layers: Sequence[Layer]) -> list[Tensor]:
-    """The same function as bare bilinear layers, the last of which has one map.
+    """Rewrites the CIN as bilinear layers with no bias, the last of which has one feature map.
 
     The input gains a constant 1. Each layer passes on two more maps: the logit so far, and 1.
     """
@@ -47,7 +47,10 @@ def chain(layers: Sequence[Layer]) -> list[Tensor]:
 
 
 def multiply_adds(sizes: Sequence[int], columns: int) -> dict[str, int]:
-    """The forward cost of each order of evaluation. `sizes` is m, then the maps passed on."""
+    """Returns the forward cost of each order of evaluation.
+
+    `sizes` is m, followed by the number of maps that each layer passes on.
+    """
     m, depth = sizes[0], len(sizes)
     pairs = pair_count(m)
     layers = [sizes[k] * (pairs if k == 1 else sizes[k - 1] * m) for k in range(1, depth)]
@@ -74,7 +77,7 @@ def cheapest(weights: Sequence[Tensor], columns: int, kernels: Kernels) -> str:
 
 
 def polynomial(weights: Sequence[Tensor]) -> Tensor:
-    """The coefficients of two layers' cubic or of three layers' quartic, as quartic.py lays out."""
+    """Returns the coefficients of two layers' cubic or three layers' quartic: see quartic.py."""
     *lower, (top,) = weights
     m, top = top.shape[1], symmetrise(torch.einsum("hk,hij->ikj", top, lower.pop()))
     if lower:
@@ -83,7 +86,10 @@ def polynomial(weights: Sequence[Tensor]) -> Tensor:
 
 
 def fold(weights: Sequence[Tensor], order: str, dtype: torch.dtype, kernels: Kernels) -> Evaluate:
-    """Does the work that does not depend on the input. The result takes columns that end in 1."""
+    """Does the work that does not depend on the input.
+
+    The function returned takes columns that end in 1.
+    """
     *lower, (top,) = weights  # top is (H, m)
     m, quadratic = top.shape[1], kernels.quadratic
     if kernel := kernels.polynomial(order):

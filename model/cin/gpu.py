@@ -67,7 +67,7 @@ def input_kernel(
     maps: tl.constexpr, count: tl.constexpr, A: tl.constexpr, B: tl.constexpr,
     H: tl.constexpr, P: tl.constexpr, N: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """Products' gradients reach their factors' rows through a product with a 0/1 matrix."""
+    """Sends each product's gradient to its factors' rows, by multiplying with a 0/1 matrix."""
     columns = tl.program_id(0) * N + tl.arange(0, N)
     rows_a, rows_b = tl.arange(0, A), tl.arange(0, B)
     total_a, total_b = tl.zeros((A, N), tl.float32), tl.zeros((B, N), tl.float32)
@@ -95,7 +95,7 @@ def _covering(size: int, most: int = MOST_INPUTS) -> int:
 
 
 def constants(kernel: Any, maps: int, count: int, a_rows: int, b_rows: int) -> dict[str, Any]:
-    """Blocks that fit sm_80's shared memory in float32, and the registers that `LAUNCH` gives."""
+    """Returns block sizes that fit sm_80's shared memory in float32, and `LAUNCH`'s registers."""
     # Three TF32 products give float32's accuracy on tensor cores.
     precision = "tf32x3" if torch.get_float32_matmul_precision() == "highest" else "tf32"
     common = {"maps": maps, "count": count, "PRECISION": precision}

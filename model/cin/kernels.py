@@ -1,4 +1,4 @@
-"""The few operations that every order of evaluation is made of, and the two in plain PyTorch."""
+"""Declares the operations that every order of evaluation is made of, and gives them in PyTorch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Kernels:
     cubic: Callable[[Tensor, int], Evaluate] | None = None
 
     def polynomial(self, order: str) -> Callable[[Tensor, int], Evaluate] | None:
-        """The kernel of an order that has a coefficient for each monomial."""
+        """Returns the kernel of an order that has a coefficient for each monomial, if any."""
         return {"cubic": self.cubic, "quartic": self.quartic}.get(order)
 
 

@@ -1,4 +1,4 @@
-"""The CIN's parameters, and the choice of how to evaluate them."""
+"""Holds the CIN's parameters, and chooses how to evaluate them."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -102,17 +102,17 @@ class CIN(nn.Module):
         return axes
 
     def definition(self, x: Tensor) -> Tensor:
-        """The same value as `forward`, by the paper's outer products."""
+        """Computes the same value as `forward`, by the paper's outer products."""
         logits = outer_product_form(x, self.layers(), self.activation)
         return logits + self._pooled_input(x, self.head)
 
     def freeze(self) -> None:
-        """Folds once, for scoring. Later changes to the parameters have no effect."""
+        """Folds the layers once, for scoring. Later changes to the parameters have no effect."""
         with torch.no_grad():
             self._frozen = self._prepare(self.layers(), SCORED_COLUMNS, self.head.dtype, None)
 
     def in_context(self, is_shared: Sequence[bool], dim: int) -> "CIN":
-        """Of a frozen CIN: the same, but faster where those fields are alike in all the rows."""
+        """Returns a copy of a frozen CIN for rows in which the shared fields are all equal."""
         if not (self._frozen and self._folds and any(is_shared)):
             return self
         (whole, height, dtype), twin = self._frozen, copy.copy(self)
@@ -124,18 +124,24 @@ class CIN(nn.Module):
         return twin
 
     def forward(self, x: Tensor, order: str | None = None) -> Tensor:
-        """`order` names one of `folded.multiply_adds`; the default is the cheapest."""
+        """Returns (B,) logits.
+
+        `order` is a key of `folded.multiply_adds`, and by default the cheapest.
+        """
         if self._frozen and torch.is_inference_mode_enabled():  # so no derivative can be asked for
             logits = self._sum_columns(self._frozen, x := self._checked(x))
             return logits + self._pooled_input(x, self.head) if self._pooled[0] else logits
         return self._logit(self._checked(x), self.head, order)
 
     def hidden(self, x: Tensor) -> Hidden:
-        """As a tower. The pooled maps are computed only if something needs them."""
+        """Returns the CIN's output as a tower's.
+
+        The pooled maps are computed only if they are needed.
+        """
         return _LazyMaps(self, x)
 
     def pooled(self, x: Tensor) -> Tensor:
-        """(B, len(head)): the vector that the head reads."""
+        """Returns the (B, len(head)) vector that the head reads."""
         x, layers = self._checked(x), self.layers()
 
         def fast(dtype: torch.dtype) -> Tensor:
@@ -148,7 +154,10 @@ class CIN(nn.Module):
         return torch.cat([x.sum(2), maps], 1) if self._pooled[0] else maps
 
     def logits(self, x: Tensor, heads: Tensor) -> Tensor:
-        """(T, len(head)) to (B, T). Deep layers cost more than a fold for each of a few heads."""
+        """Returns (B, T) logits for (T, len(head)) heads.
+
+        With deep layers and few heads, a fold for each head costs less than the pooled maps do.
+        """
         rows, sizes = 4096, [self.num_fields, *self._passed[:-1]]
         costs = folded.multiply_adds(sizes, rows * x.shape[2])
         if self._folds and len(heads) * min(costs.values()) < costs["top"]:
@@ -183,7 +192,10 @@ class CIN(nn.Module):
         x: Tensor,
         layers: Sequence[Layer],
     ) -> Tensor:
-        """The two give the same value. `fast` takes the precision to multiply in."""
+        """Runs the fast path or the definition, which agree.
+
+        `fast` is given the precision to use.
+        """
         if self.kernels is not TRACEABLE and needs_plain_operators([x, *self.parameters()]):
             return slow(x, layers, self.activation)
         device = x.device.type
@@ -220,7 +232,10 @@ class CIN(nn.Module):
         return folded.fold(weights, order, dtype, kernels), height, dtype
 
     def _height(self, kernels: Kernels, multiplied: Sequence[int]) -> int:
-        """The most values held for a column. `multiplied` has the maps that meet the fields."""
+        """Returns the most values held for one column.
+
+        `multiplied` has the maps that meet the fields.
+        """
         m = self.num_fields
         if kernels.holds_products:
             return max([pair_count(m), *(m * size for size in multiplied)])

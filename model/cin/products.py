@@ -1,7 +1,7 @@
-"""A layer on one tile of columns. Its products are formed, used and dropped, and formed again in
-the backward pass.
+"""Evaluates one CIN layer on one tile of columns.
 
-The D columns of an embedding never mix, so x is (m, n): n columns from any rows of the batch.
+The layer's products are formed, used and dropped, and formed again in the backward pass. The D
+columns of an embedding never mix, so x is (m, n): n columns from any rows of the batch.
 """
 
 import functools
@@ -20,21 +20,21 @@ def pair_count(m: int) -> int:
 
 @functools.cache
 def pair_index(m: int, device: torch.device) -> Tensor:
-    """(2, pairs): each pair's j and k."""
+    """Returns (2, pairs): the fields j and k of each pair."""
     with torch.inference_mode(False):
         return torch.triu_indices(m, m, device=device)
 
 
 @functools.cache
 def _pair_masks(m: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """(2, m, pairs): 1 where a field is a pair's j, and where it is its k."""
+    """Returns (2, m, pairs), with 1 where a field is a pair's j, and where it is its k."""
     with torch.inference_mode(False):
         return (pair_index(m, device)[:, None] == torch.arange(m, device=device)[:, None]).to(dtype)
 
 
 @functools.cache
 def outer_index(inputs: int, m: int, device: torch.device) -> Tensor:
-    """(2, inputs * m): each product's map and field."""
+    """Returns (2, inputs * m): the map and the field of each product."""
     with torch.inference_mode(False):
         places = torch.arange(inputs * m, device=device)
         return torch.stack([places // m, places % m])
@@ -42,7 +42,7 @@ def outer_index(inputs: int, m: int, device: torch.device) -> Tensor:
 
 @functools.cache
 def _pair_of_cell(m: int, device: torch.device) -> Tensor:
-    """For each (j, k), the place of {j, k} among the pairs."""
+    """Returns, for each (j, k), the position of the pair {j, k}."""
     with torch.inference_mode(False):
         j, k = pair_index(m, device)
         places = torch.empty(m, m, dtype=torch.long, device=device)
@@ -51,7 +51,7 @@ def _pair_of_cell(m: int, device: torch.device) -> Tensor:
 
 
 def symmetrise(weight: Tensor) -> Tensor:
-    """(H, m, m) to (H, pairs): x_j x_k and x_k x_j are one product, so their weights add."""
+    """Maps (H, m, m) to (H, pairs). x_j x_k and x_k x_j are one product, so their weights add."""
     maps, m, _ = weight.shape
     return weight.new_zeros(maps, pair_count(m)).index_add(
         1, _pair_of_cell(m, weight.device), weight.flatten(1)
@@ -59,7 +59,7 @@ def symmetrise(weight: Tensor) -> Tensor:
 
 
 def pairs(x: Tensor) -> Tensor:
-    """x_j x_k for j <= k, in the order of j and then k."""
+    """Returns x_j x_k for j <= k, in the order of j and then k."""
     m = len(x)
     if not devices.is_cpu(x):
         j, k = pair_index(m, x.device)
@@ -71,7 +71,7 @@ def pairs(x: Tensor) -> Tensor:
 
 
 def pairs_backward(x: Tensor, grad: Tensor) -> Tensor:
-    """The gradient of x, from that of `pairs(x)`, which is overwritten."""
+    """Returns the gradient of x from that of `pairs(x)`, which is overwritten."""
     if not devices.is_cpu(x):  # `index_add` would sum in a different order each time
         (j, k), (is_j, is_k) = pair_index(len(x), x.device), _pair_masks(len(x), x.device, x.dtype)
         grad_x = is_j @ x.index_select(0, k).mul_(grad)
@@ -114,10 +114,10 @@ class _Bilinear(torch.autograd.Function):
 
 
 def quadratic(weight: Tensor, x: Tensor) -> Tensor:
-    """(H, pairs) and (m, n) to (H, n)"""
+    """Maps weights (H, pairs) and fields (m, n) to (H, n)."""
     return _Quadratic.apply(weight, x)
 
 
 def bilinear(weight: Tensor, maps: Tensor, x: Tensor) -> Tensor:
-    """(H, H', m), (H', n) and (m, n) to (H, n)"""
+    """Maps weights (H, H', m), maps (H', n) and fields (m, n) to (H, n)."""
     return _Bilinear.apply(weight, maps, x)

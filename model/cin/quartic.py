@@ -1,7 +1,7 @@
-"""A quartic with each monomial once: the sum of C[ij, kl] x_i x_j x_k x_l, i <= j <= k <= l.
+"""Evaluates the quartic sum of C[ij, kl] x_i x_j x_k x_l over i <= j <= k <= l.
 
-With the left pairs in the order of j and the right pairs in the order of k, C is a staircase that
-fills a sixth of its square. It is multiplied in steps of a few fields.
+Each monomial appears once. With the left pairs in the order of j and the right pairs in the order
+of k, C is a staircase that fills a sixth of its square. It is multiplied in steps of a few fields.
 """
 
 import functools
@@ -18,7 +18,7 @@ STEP = 4
 
 
 def _steps(m: int) -> list[tuple[slice, slice]]:
-    """For each few fields: the left pairs whose j, and the right pairs whose k, is one of them."""
+    """Returns, for each few fields, the left pairs whose j and the right pairs whose k is one."""
     bounds = [(start, min(m, start + STEP)) for start in range(0, m, STEP)]
     total = pair_count(m)
     return [
@@ -37,7 +37,10 @@ def multiply_adds(m: int) -> int:
 
 
 def cells_of(monomials: Tensor, m: int) -> Tensor:
-    """Their places in C. The last axis has each one's four fields, or a cubic's three."""
+    """Returns the monomials' positions in C.
+
+    The last axis has each one's four fields, or a cubic's three.
+    """
     *first, j, k, last = monomials.sort(-1).values.unbind(-1)
     count, row = pair_count(m), j * (j + 1) // 2 + first[0] if first else j
     return (row * count + count - (m - k) * (m - k + 1) // 2 + last - k).long()
@@ -45,7 +48,7 @@ def cells_of(monomials: Tensor, m: int) -> Tensor:
 
 @functools.cache
 def _monomial_of_cell(m: int, device: torch.device) -> Tensor:
-    """For each product of two pairs, its place in C."""
+    """Returns the position in C of each product of two pairs."""
     with torch.inference_mode(False):
         pair = torch.triu_indices(m, m, device=device).T.int()
         count = len(pair)
@@ -54,7 +57,7 @@ def _monomial_of_cell(m: int, device: torch.device) -> Tensor:
 
 
 def collect(square: Tensor, m: int) -> Tensor:
-    """C, from the weights of all products of two pairs."""
+    """Builds C from the weights of all products of two pairs."""
     cells = _monomial_of_cell(m, square.device)
     return square.new_zeros(square.numel()).index_add(0, cells, square.flatten()).view_as(square)
 
@@ -69,7 +72,7 @@ def _cubic_monomial_of_cell(m: int, device: torch.device) -> Tensor:
 
 
 def collect_cubic(weights: Tensor) -> Tensor:
-    """The same for a cubic: C[j, kl], from the (m, pairs) weights of a field times a pair."""
+    """Builds a cubic's C[j, kl] from the (m, pairs) weights of each field times each pair."""
     cells = _cubic_monomial_of_cell(len(weights), weights.device)
     return (
         weights.new_zeros(weights.numel()).index_add(0, cells, weights.flatten()).view_as(weights)
@@ -77,7 +80,7 @@ def collect_cubic(weights: Tensor) -> Tensor:
 
 
 def _left_pairs(x: Tensor, last: Tensor) -> Tensor:
-    """x_i last_j for i <= j, in the order of j and then i."""
+    """Returns x_i last_j for i <= j, in the order of j and then i."""
     products = x.new_empty(pair_count(len(x)), x.shape[1])
     for j, rows in enumerate(products.split(list(range(1, len(x) + 1)))):
         torch.mul(x[: j + 1], last[j], out=rows)
@@ -122,7 +125,7 @@ class _Quartic(torch.autograd.Function):
 
 
 def quartic(coefficients: Tensor, m: int) -> Callable[[Tensor], Tensor]:
-    """The function from (m, n) to (n,)."""
+    """Returns the quartic as a function from (m, n) to (n,)."""
     steps = _steps(m)
     rows = coefficients.split([j.stop - j.start for j, _ in steps])
     blocks = [block[:, k.start :].contiguous() for block, (_, k) in zip(rows, steps, strict=True)]

@@ -1,4 +1,7 @@
-"""Gives native/rectified.c to autograd: a layer that skips the zeros which a ReLU leaves."""
+"""Wraps native/rectified.c for autograd.
+
+It is a CIN layer that skips the zeros which a ReLU leaves.
+"""
 
 import ctypes
 from typing import Any
@@ -24,12 +27,12 @@ def _in_rows(tensor: Tensor, width: int) -> Tensor:
 
 
 def _in_blocks(weight: Tensor, width: int) -> Tensor:
-    """(inputs, K, N) to (inputs, blocks of N, K, width)"""
+    """Rearranges (inputs, K, N) as (inputs, blocks of N, K, width)."""
     return _in_rows(weight, width).unflatten(2, (-1, width)).transpose(1, 2)
 
 
 class Layer(torch.autograd.Function):
-    """As `Kernels.bilinear`, except that the maps get no gradient where they are zero."""
+    """Computes `Kernels.bilinear`, except that the maps get no gradient where they are zero."""
 
     @staticmethod
     def forward(ctx: Any, library: ctypes.CDLL, weight: Tensor, a: Tensor, x: Tensor) -> Tensor:

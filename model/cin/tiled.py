@@ -1,4 +1,4 @@
-"""The CIN with any activation, layer by layer. It never holds more than a tile's products."""
+"""Evaluates a CIN with any activation, layer by layer, holding one tile's products at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -28,7 +28,7 @@ def layer_by_layer(
 def pooled_maps(
     layers: Sequence[Layer], activation: Activation, dtype: torch.dtype, kernels: Kernels
 ) -> Callable[[Tensor], Tensor]:
-    """As in definition.py, for a tile of rows.
+    """Computes `definition.pooled_maps` for a tile of rows.
 
     With no activation the last layer is linear, so it can come after the sum over D, at a D-th of
     the cost.
@@ -52,14 +52,14 @@ def pooled_maps(
 
 
 def as_columns(x: Tensor) -> Tensor:
-    """(B, m, D) to (m, B * D)"""
+    """Rearranges (B, m, D) as (m, B * D)."""
     return x.transpose(0, 1).flatten(1).contiguous()
 
 
 def _maps(
     layers: Sequence[Layer], activation: Activation, dtype: torch.dtype, kernels: Kernels
 ) -> Callable[[Tensor], Iterator[Tensor]]:
-    """From columns (m, n) to each layer's (H, n)."""
+    """Maps columns (m, n) to each layer's (H, n)."""
     weights = [
         symmetrise(layers[0].weight).to(dtype),
         *(layer.weight.to(dtype) for layer in layers[1:]),

@@ -43,9 +43,9 @@ def _seconds(cin: CIN, kernels: Kernels, x: Tensor) -> float:
 
 
 def proven_kernels(cin: CIN, rows: int, dim: int, timed: bool = True) -> Kernels:
-    """The fused kernels if they match PyTorch's here and, if `timed`, are faster on this batch.
+    """Returns the fused kernels if they match PyTorch's here and, if `timed`, are faster.
 
-    Call it under the autocast that training will have.
+    Call this under the autocast that training will have.
     """
     fused, before, device = fused_kernels(cin), cin.kernels, cin.head.device
     if fused is None:

@@ -10,15 +10,17 @@ SMALL = 1e-4  # a mean square: that of a new table's rows
 
 
 def _direction(x: Tensor) -> Tensor:
-    """Products of the vectors themselves start too faint to learn from."""
+    """Normalises the vectors, whose own products start too small to learn from."""
     return x * (x.square().mean(-1, keepdim=True) + SMALL).rsqrt()
 
 
 class TargetAttention(nn.Module):
-    """The sum of a_j (k_j + p_j) / sqrt(n) over a history of n. As in DIN, there is no softmax.
+    """Computes the sum of a_j (k_j + p_j) / sqrt(n) over a history of n.
+
+    As in DIN, there is no softmax.
 
     a_j is an MLP of the directions of the target q and the entry k_j, plus a term for the entry's
-    place. p_j is a learned vector for that place. The newest entry has the last place.
+    position. p_j is a learned vector for that position. The newest entry has the last position.
     """
 
     def __init__(self, length: int, width: int) -> None:
@@ -30,7 +32,10 @@ class TargetAttention(nn.Module):
         self.place_vectors = nn.Parameter(torch.randn(width).repeat(length, 1) * SMALL**0.5)
 
     def forward(self, history: Tensor, target: Tensor, lengths: Tensor) -> Tensor:
-        """(B, L, width), (B, width) and (B,) to (B, width). Padding has no effect at all."""
+        """Maps a history (B, L, width), a target (B, width) and lengths (B,) to (B, width).
+
+        Padding has no effect at all.
+        """
         q, k = _direction(target), _direction(history)
         products = q[:, None] * k
         similarity = products.mean(2, keepdim=True)

@@ -13,7 +13,10 @@ from xdeepfm.model.layers.mlp import MLP, Layers
 
 
 class Level(nn.Module):
-    """From a vector for each task and a shared one, to the same. The last has no shared output."""
+    """Maps a vector for each task, and a shared one, to the same.
+
+    The last level has no shared output.
+    """
 
     def __init__(self, inputs: int, tasks: int, own: int, config: Experts, is_last: bool) -> None:
         super().__init__()
@@ -40,12 +43,12 @@ class Level(nn.Module):
 
 
 def _mix(scores: Tensor, outputs: Sequence[Tensor]) -> Tensor:
-    """(B, experts), and each expert's (B, H), to (B, H)"""
+    """Maps the gates (B, experts) and each expert's (B, H) to (B, H)."""
     return (scores.softmax(1)[:, :, None] * torch.stack(list(outputs), 1)).sum(1)
 
 
 class GatedExperts(nn.Module):
-    """(B, inputs) to (B, T) logits"""
+    """Maps (B, inputs) to (B, T) logits."""
 
     def __init__(self, inputs: int, tasks: int, sharing: str, config: Experts) -> None:
         super().__init__()

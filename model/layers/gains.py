@@ -24,7 +24,7 @@ class Gains(nn.Module):
         self.register_buffer("chosen", torch.tensor(chosen), persistent=False)  # (gains, m)
 
     def forward(self, fields: Tensor) -> Tensor:
-        """(B, m, D) to the same"""
+        """Maps (B, m, D) to (B, m, D)."""
         gains = 1 + ((SPEED * self.weight - 1)[:, None] * self.chosen).sum(0)
         return fields * gains[:, None].to(fields.dtype)
 

@@ -1,4 +1,4 @@
-"""Matrix products through the processor's fastest library.
+"""Runs matrix products through the processor's fastest library.
 
 `torch.matmul` takes fp32 on x86 to MKL. On AMD processors with AVX-512 that runs at as little as a
 third of oneDNN's rate, and on Intel's the two are level. With AVX2 alone, MKL is the faster. The
@@ -36,7 +36,7 @@ def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @functools.cache
 def _onednn_works() -> bool:
-    """The operator is private to torch, so a later release may drop it or change its meaning."""
+    """Tries the operator, which is private to torch: a later release may drop it or change it."""
     # Small whole numbers multiply exactly, and leave the random generator as it was.
     values = torch.arange(12, dtype=torch.float32, device="cpu")
     a, b, bias = values[:6].view(2, 3), values.view(3, 4), values[:4]
@@ -50,7 +50,10 @@ def _onednn_works() -> bool:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """(M, K) by (K, N), outside autograd. `a` is best contiguous; `b` may be transposed."""
+    """Multiplies (M, K) by (K, N), outside autograd.
+
+    `a` is best contiguous; `b` may be transposed.
+    """
     return onednn_matmul(a, b) if _suits_onednn(a, b.shape[1]) else a @ b
 
 
@@ -60,7 +63,7 @@ def onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def affine(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As `matmul`, plus a bias. The zeros of `a` are skipped if it has enough of them."""
+    """Computes `matmul` plus a bias. The zeros of `a` are skipped if it has enough of them."""
     if (product := sparse.product(a, b, bias, _DENSEST)) is not None:
         return product
     if bias is None:

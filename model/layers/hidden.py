@@ -1,11 +1,14 @@
-"""What a tower gives: a hidden vector, which each task reads through a head of its own."""
+"""A tower's output is a hidden vector, which each task reads through a head of its own."""
 
 from torch import Tensor
 from torch.nn.functional import linear
 
 
 class Hidden:
-    """`vector` is (B, H). `head` is (H,) and gives the main logit; without one, that is the sum."""
+    """Holds a tower's (B, H) `vector` and the main task's (H,) `head`.
+
+    With no head, the logit is the sum.
+    """
 
     def __init__(self, vector: Tensor, head: Tensor | None = None) -> None:
         self._vector, self.head = vector, head
@@ -14,13 +17,13 @@ class Hidden:
         return self._vector
 
     def logit(self) -> Tensor:
-        """(B,)"""
+        """Returns the main task's (B,) logits."""
         if self.head is None:
             return self.vector().sum(1)
         return linear(self.vector(), self.head[None])[:, 0]
 
     def logits(self, heads: Tensor) -> Tensor:
-        """(T, H) heads to (B, T)"""
+        """Returns (B, T) logits for (T, H) heads."""
         return linear(self.vector(), heads)
 
     def main_head(self) -> Tensor:

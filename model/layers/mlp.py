@@ -20,7 +20,7 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 
 
 class Layers(nn.Sequential):
-    """(B, inputs) to (B, the last layer's units)"""
+    """Maps (B, inputs) to (B, the last layer's units)."""
 
     def __init__(self, inputs: int, config: Dnn) -> None:
         super().__init__(*_hidden_layers(inputs, config))
@@ -28,7 +28,10 @@ class Layers(nn.Sequential):
 
 
 class MLP(nn.Sequential):
-    """(B, inputs) to its last hidden vector and its head. The network holds the output's bias."""
+    """Maps (B, inputs) to the last hidden vector and its head.
+
+    The network holds the output's bias.
+    """
 
     def __init__(self, inputs: int, config: Dnn) -> None:
         super().__init__(*_hidden_layers(inputs, config))
@@ -43,7 +46,7 @@ class MLP(nn.Sequential):
 
 
 def input_axis(layers: nn.Module, labels: Sequence[Label]) -> FieldAxis:
-    """That of their first linear layer."""
+    """Labels the input axis of the first linear layer."""
     first = next(each for each in layers.modules() if isinstance(each, nn.Linear))
     return FieldAxis(first.weight, 1, labels)
 

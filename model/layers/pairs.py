@@ -12,12 +12,12 @@ from xdeepfm.model.network import Network
 
 
 def bi_interaction(x: Tensor) -> Tensor:
-    """The sum of x_i * x_j over all pairs, in linear time: (B, m, D) to (B, D)."""
+    """Sums x_i * x_j over all pairs, in linear time. It maps (B, m, D) to (B, D)."""
     return 0.5 * (x.sum(1).square() - x.square().sum(1))
 
 
 class Pairs(nn.Module):
-    """Multiplies chosen vectors of (B, vectors, D) two by two, to (B, pairs, D)."""
+    """Multiplies chosen vectors of (B, vectors, D) two by two, which gives (B, pairs, D)."""
 
     left: Tensor
     right: Tensor
@@ -36,12 +36,12 @@ class Pairs(nn.Module):
         return x.index_select(1, self.left) * x.index_select(1, self.right)
 
     def dots(self, x: Tensor) -> Tensor:
-        """Their inner products, (B, pairs)."""
+        """Returns the pairs' inner products, (B, pairs)."""
         return (x @ x.mT).flatten(1).index_select(1, self.left * x.shape[1] + self.right)
 
 
 class FieldAwarePairs(nn.Module):
-    """v[i, for j] * v[j, for i] over the pairs of `fields`: (B, pairs, D).
+    """Computes v[i, for j] * v[j, for i] over the pairs of `fields`, which gives (B, pairs, D).
 
     A table's row holds one vector for each other field of `among`, in their order.
     """

@@ -1,4 +1,4 @@
-"""Makes a field of a vector of numbers."""
+"""Turns a vector of numbers into a field."""
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ class Projection(nn.Module):
         self.weight = nn.Parameter(torch.randn(width, length) * deviation / GAIN)
 
     def forward(self, fields: Tensor, dense: Tensor) -> Tensor:
-        """(B, m, width) and (B, dense values) to (B, m, width)"""
+        """Maps the fields (B, m, width) and the dense values (B, n) to (B, m, width)."""
         projected = self.scale * (dense[:, self.values] @ self.weight.T)
         after = fields.shape[1] - self.place - 1
         return fields + nn.functional.pad(projected.unsqueeze(1), (0, 0, self.place, after))

@@ -19,7 +19,7 @@ class _Job(ctypes.Structure):
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None, densest: float) -> Tensor | None:
-    """(M, K) by (K, N), in float32. None if more than a share `densest` of `a` is not zero."""
+    """Multiplies (M, K) by (K, N) in float32, or returns None if `a` is denser than `densest`."""
     library = build.library("sparse")
     if library is None:
         return None

@@ -39,7 +39,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 @functools.cache
 def library(name: str) -> ctypes.CDLL | None:
-    """None if it cannot be built. A build is kept, under a name that says what it suits."""
+    """Builds and loads a library, or returns None if it cannot be built. Builds are cached."""
     with _BUILDING:
         return _load_or_build(name)
 
@@ -69,7 +69,7 @@ def _load_or_build(name: str) -> ctypes.CDLL | None:
 
 
 def _fingerprint(source: Path, command: list[str]) -> str:
-    """Machines with different processors may share a home folder."""
+    """Names a build by its source and processor, since machines may share a home folder."""
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
     texts = source.read_text(), source.with_name("tile.h").read_text()
@@ -82,7 +82,7 @@ def threads(columns: int) -> int:
 
 
 def needs_plain_operators(tensors: Iterable[Tensor]) -> bool:
-    """A kernel reads memory directly, so it cannot be traced or transformed by `torch.func`."""
+    """Says whether tracing or `torch.func` is active, which a kernel in C cannot serve."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return True
     return any(
@@ -95,7 +95,7 @@ def needs_plain_operators(tensors: Iterable[Tensor]) -> bool:
 def call(
     function: Callable[[object], int], job: ctypes.Structure, tensors: dict[str, Tensor]
 ) -> None:
-    """Points the job's fields at the tensors. Those written to must be contiguous."""
+    """Calls a kernel, with the job's fields pointing at the tensors. Outputs must be contiguous."""
     held = {name: tensor.contiguous() for name, tensor in tensors.items()}
     for name, tensor in held.items():
         assert tensor.is_cpu and (tensor.dtype == torch.float32 or not tensor.is_floating_point())

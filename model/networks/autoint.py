@@ -12,7 +12,7 @@ from xdeepfm.model.network import Network
 
 
 class InteractingLayer(nn.Module):
-    """(B, m, inputs) to (B, m, heads * units). As in the paper, the scores are not scaled."""
+    """Maps (B, m, inputs) to (B, m, heads * units). As in the paper, the scores are not scaled."""
 
     def __init__(self, inputs: int, heads: int, units: int) -> None:
         super().__init__()

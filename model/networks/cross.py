@@ -13,7 +13,7 @@ from xdeepfm.model.network import Network
 
 
 class Stacked:
-    """A tower's embeddings, and beside them its numeric fields' values."""
+    """Puts a tower's embeddings and its numeric fields' values side by side."""
 
     def __init__(self, network: Network, tower: Tower) -> None:
         fields = network.choose(tower, without_ids=True)

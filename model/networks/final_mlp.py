@@ -14,7 +14,10 @@ from xdeepfm.model.network import Network
 
 
 class Stream(nn.Module):
-    """MLP(2 sigmoid(gate(context)) * e). With no features for a context, that is learned."""
+    """Computes MLP(2 sigmoid(gate(context)) * e).
+
+    With no context features, the context is learned.
+    """
 
     def __init__(self, network: Network, config: Dnn, context: list[str], gate: list[int]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Encoded rows. A field holds a bag of ids, each with a weight, or a dense value, or both."""
+"""Holds encoded rows. A field has a bag of weighted ids, a dense value, or both."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ IDS, WEIGHTS, VALUE = "ids", "weights", "value"  # a field's columns are named `
 
 
 class Column(NamedTuple):
-    """One value a row or, with `lengths`, each row's list of them, end to end."""
+    """Holds one value for each row or, with `lengths`, each row's list of values, end to end."""
 
     values: np.ndarray
     lengths: np.ndarray | None = None
@@ -26,7 +26,10 @@ class Column(NamedTuple):
 
 @dataclass
 class EncodedRows:
-    """A shard's columns in NumPy. For a few rows, Arrow's arrays cost more to make than to use."""
+    """Holds encoded columns in NumPy.
+
+    For a few rows, Arrow's arrays cost more to make than to use.
+    """
 
     columns: dict[str, Column]
     count: int
@@ -58,7 +61,7 @@ def column_of(rows: Encoded, key: str) -> Column:
 
 @dataclass
 class Bag:
-    """One field's ids, row after row. By default a row has one id, of weight 1."""
+    """Holds one field's ids, row after row. By default each row has one id, of weight 1."""
 
     ids: np.ndarray
     lengths: np.ndarray | None = None
@@ -74,7 +77,7 @@ class Bag:
 
 @dataclass
 class Bags:
-    """Several fields' bags: all rows of the first field, then all of the second, and so on."""
+    """Holds several fields' bags: all rows of the first field, then of the second, and so on."""
 
     ids: np.ndarray
     weights: np.ndarray
@@ -86,7 +89,10 @@ def flat(column: pa.Array) -> np.ndarray:
 
 
 def take_rows(rows: pa.RecordBatch, places: np.ndarray) -> pa.RecordBatch:
-    """As `rows.take(places)`, which is slow for lists, since it copies them one by one."""
+    """Does what `rows.take(places)` does.
+
+    That is slow for lists, since it copies them one by one.
+    """
     columns, wanted = [], pa.array(places)
     offsets = taken_offsets = items = None
     for column in rows.columns:
@@ -101,7 +107,7 @@ def take_rows(rows: pa.RecordBatch, places: np.ndarray) -> pa.RecordBatch:
 
 
 def _items_of(offsets: np.ndarray, places: np.ndarray) -> tuple[pa.Array, pa.Array]:
-    """The offsets of the lists at these places once they are taken, and their items' places."""
+    """Returns the new offsets of the lists that are taken, and the positions of their items."""
     starts = offsets.take(places)
     lengths = offsets[1:].take(places) - starts
     taken = np.zeros(len(places) + 1, np.int32)
@@ -111,7 +117,7 @@ def _items_of(offsets: np.ndarray, places: np.ndarray) -> tuple[pa.Array, pa.Arr
 
 
 def bags_of(rows: Encoded, fields: Sequence[str]) -> Bags:
-    """With no Python work per row."""
+    """Gathers these fields' bags, with no Python work for each row."""
     if not fields:
         return Bags(
             np.zeros(0, np.int64), np.zeros(0, np.float32), np.zeros((0, len(rows)), np.int32)
@@ -133,7 +139,10 @@ def bags_of(rows: Encoded, fields: Sequence[str]) -> Bags:
 
 
 def places_of(rows: Encoded, sequence: str, length: int) -> Bags:
-    """A bag for each of a history's places, with one id or none. The newest has the last place."""
+    """Returns a bag of one id, or none, for each position in a history.
+
+    The newest entry is the last.
+    """
     values, lengths = column_of(rows, f"{IDS}:{sequence}")
     assert lengths is not None
     ages = np.arange(length, 0, -1)[:, None]
@@ -153,7 +162,7 @@ def joined(parts: Sequence[Bags]) -> Bags:
 
 
 def dense_values(rows: Encoded, widths: Mapping[str, int]) -> np.ndarray:
-    """(rows, the sum of the fields' widths). A missing vector is zeros."""
+    """Returns (rows, the sum of the fields' widths). A missing vector becomes zeros."""
     values = np.zeros((len(rows), sum(widths.values())), np.float32)
     start = 0
     for name, width in widths.items():

@@ -1,4 +1,4 @@
-"""Cells of any Arrow type as text, and as lists of text."""
+"""Converts cells of any Arrow type to text, and to lists of text."""
 
 import math
 import re
@@ -23,7 +23,7 @@ _ENTRY_FORMATS, _ENTRY_COLUMN = ("libffm", "libsvm"), re.compile(r"[0-9]+|index_
 
 @dataclass(frozen=True)
 class ColumnContext:
-    """Where cells come from: how to read them, and where to report those that cannot be read."""
+    """Says how to read a column's cells, and where to report those that cannot be read."""
 
     name: str
     data: Data
@@ -33,10 +33,11 @@ class ColumnContext:
 
     @property
     def holds_entries(self) -> bool:
-        """Whether a cell may be libsvm's or libffm's `index:value`, which is one value."""
+        """Says whether a cell may be libsvm's or libffm's `index:value`, which is one value."""
         return self.data.format in _ENTRY_FORMATS or bool(_ENTRY_COLUMN.fullmatch(self.name))
 
     def reject(self, cells: np.ndarray, reason: str | Callable[[int], str]) -> None:
+        """Rejects the rows of the cells that a mask marks."""
         for cell in cells.nonzero()[0].tolist():
             text = reason if isinstance(reason, str) else reason(cell)
             self.problems.add(
@@ -45,7 +46,7 @@ class ColumnContext:
 
 
 class Text:
-    """Dictionary-coded text, so that work is done once for each distinct value."""
+    """Holds dictionary-coded text, so that work is done once for each distinct value."""
 
     def __init__(self, values: "pa.Array | list[str]", index: np.ndarray) -> None:
         self.given = values  # a few may be a list, which is made an array only if one is needed
@@ -66,6 +67,7 @@ class Text:
         return self.given
 
     def spread(self, per_value: np.ndarray, missing: object) -> np.ndarray:
+        """Expands an array over the distinct values to an array over the cells."""
         if self.index is _ONLY_CELL:
             return per_value
         padded = np.empty(len(per_value) + 1, per_value.dtype)
@@ -103,19 +105,28 @@ def to_mask(array: pa.Array) -> np.ndarray:
 
 
 def may_match(values: pa.Array, pattern: str) -> bool:
-    """False if the values are few, and none matches a pattern that both `re` and Arrow can read."""
+    """Returns False if the values are few and none matches.
+
+    Both `re` and Arrow must read the pattern.
+    """
     if len(values) > FEW:
         return True
     return any(value and re.search(pattern, value) for value in values.to_pylist())
 
 
 def _indices(coded: pa.DictionaryArray) -> np.ndarray:
-    """-1 for a null. Filling takes long even when there is none."""
+    """Returns the dictionary indices, with -1 for a null.
+
+    Filling is slow even when there is none.
+    """
     return (coded.indices.fill_null(-1) if coded.null_count else coded.indices).to_numpy()
 
 
 def as_strings(column: pa.Array, name: str) -> pa.Array:
-    """7, 7.0 and "7" are one id: a column's type often differs from one file to the next."""
+    """Casts cells to text, so that 7, 7.0 and "7" are one id.
+
+    A column's type often differs between files.
+    """
     if pa.types.is_string(column.type):
         return column
     if pa.types.is_dictionary(column.type):
@@ -143,7 +154,7 @@ def as_strings(column: pa.Array, name: str) -> pa.Array:
 
 
 def to_text(column: pa.Array, name: str, missing: Sequence[str] = ()) -> Text:
-    """Trims space. Cells that are null, empty or in `missing` are missing."""
+    """Returns the cells as trimmed text. A cell that is null, empty or in `missing` is missing."""
     coded = as_strings(column, name).dictionary_encode()
     index = _indices(coded)
     values = pc.utf8_trim_whitespace(coded.dictionary)
@@ -160,7 +171,7 @@ def to_text(column: pa.Array, name: str, missing: Sequence[str] = ()) -> Text:
 
 
 def whole_numbers(numbers: np.ndarray) -> Text:
-    """NaN is missing."""
+    """Returns whole numbers as text, with NaN as missing."""
     if len(numbers) <= FEW:
         return Text.of([None if math.isnan(each) else str(int(each)) for each in numbers.tolist()])
     integers = pa.array(np.nan_to_num(numbers).astype(np.int64), mask=np.isnan(numbers))
@@ -169,12 +180,15 @@ def whole_numbers(numbers: np.ndarray) -> Text:
 
 
 def is_list(column: pa.Array) -> bool:
-    """Also a union of lists and text, as `jsonl.to_column` makes."""
+    """Says whether a column holds lists, or a union of lists and text as JSON can give."""
     return pa.types.is_nested(column.type) and not pa.types.is_struct(column.type)
 
 
 def text_and_lists(column: pa.Array) -> tuple[pa.Array | None, pa.Array | None]:
-    """A column's single values and its lists. Most columns have only one of the two."""
+    """Splits a column into its single values and its lists.
+
+    Most columns have only one of the two.
+    """
     column = without_extension(column)
     if not pa.types.is_union(column.type):
         return (None, column) if is_list(column) else (column, None)
@@ -182,7 +196,7 @@ def text_and_lists(column: pa.Array) -> tuple[pa.Array | None, pa.Array | None]:
 
 
 def merge_lists(first: Lists, second: Lists) -> Lists:
-    """Of the same rows. Unless one has no entries, both hold text."""
+    """Joins two sets of lists row by row. Unless one has no entries, both must hold text."""
     if not (len(first.items) and len(second.items)):
         return first if len(first.items) else second
     both = first, second
@@ -197,7 +211,10 @@ def merge_lists(first: Lists, second: Lists) -> Lists:
 
 
 def to_lists(column: pa.Array) -> Lists:
-    """A list column's entries. A map, or a list of two-member structs, gives weights too."""
+    """Returns a list column's entries.
+
+    A map, or a list of two-member structs, gives weights too.
+    """
     if pa.types.is_union(column.type):
         text = column.field(1)
         singles = Lists(text.drop_null(), to_mask(text.is_valid()).astype(np.int64))

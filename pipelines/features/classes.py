@@ -1,4 +1,4 @@
-"""`data.max_rejected` for each class of each label.
+"""Applies `data.max_rejected` to each class of each label.
 
 Clicks are rare, so most of them can be rejected while nearly all rows are kept. The model would
 then predict a fraction of the true rate.
@@ -27,7 +27,7 @@ Class = tuple[str, str]  # a label's column, and what its rows are there
 
 @dataclass
 class ClassCounts:
-    """How many rows were read and rejected, in all and by class."""
+    """Counts the rows that were read and rejected, in all and by class."""
 
     rows: int = 0
     rejected_rows: int = 0
@@ -37,7 +37,7 @@ class ClassCounts:
 
     @classmethod
     def of(cls, records: Records, data: Data, tasks: Mapping[str, Task]) -> "ClassCounts":
-        """Counts a run whose `problems` are all known. A label that it lacks is left out."""
+        """Counts records whose `problems` are all known. A label that they lack is left out."""
         counts, is_rejected = cls(len(records), len(records.problems)), ~records.readable()
         for key, members in _classes(records, data, tasks):
             counts.read[key] = int(members.sum())
@@ -78,7 +78,7 @@ class ClassCounts:
         return None
 
     def _is_beyond_chance(self, rejected: int, read: int) -> bool:
-        """By Chernoff's bound on a binomial tail, if every row were as likely to be rejected."""
+        """Tests a class against rejection at random, by Chernoff's bound on a binomial tail."""
         share, usual = rejected / read, self.rejected_rows / self.rows
         if rejected < FEWEST_REJECTED or share <= usual:
             return False

@@ -1,4 +1,4 @@
-"""Raw columns to the columns that a model reads. Each feature's work is done by its kind."""
+"""Encodes raw columns as the columns that a model reads. Each feature's kind does its work."""
 
 import dataclasses
 import functools
@@ -12,11 +12,11 @@ from xdeepfm.configs.checks import require, require_choice, require_defaults
 from xdeepfm.configs.schema import Data, Feature, Task
 from xdeepfm.configs.tasks import label_columns
 from xdeepfm.pipelines.artifacts.dataset import settled_features
-from xdeepfm.pipelines.features.bags import UNKNOWN, Column
-from xdeepfm.pipelines.features.cells import ColumnContext
-from xdeepfm.pipelines.features.ids import IdFinder
+from xdeepfm.pipelines.features import hashing, spellings
+from xdeepfm.pipelines.features.bags import MISSING, UNKNOWN, Column
+from xdeepfm.pipelines.features.cells import ColumnContext, Text
 from xdeepfm.pipelines.features.kinds import KINDS
-from xdeepfm.pipelines.features.kinds.base import MAX_VALUES, Kind, Learned, Parsed
+from xdeepfm.pipelines.features.kinds.base import MAX_VALUES, Ids, Kind, Learned, Parsed, hashed_ids
 from xdeepfm.pipelines.readers.objects import from_values
 from xdeepfm.pipelines.readers.records import Records
 
@@ -25,15 +25,87 @@ from xdeepfm.pipelines.readers.records import Records
 # model's scores, `Feature.legacy` keeps the earlier reading.
 ENCODING_VERSION = 3
 Names = Sequence[str] | None  # of some features, or all
+# The hashes of each truth's spellings, and of those to try in their place.
+_TRUTHS = [
+    (hashing.hash_text(list(others)), hashing.hash_text(list(others.values())))
+    for others in spellings.OTHER_TRUTHS
+]
+
+
+class IdFinder:
+    """Maps text to ids, by a vocabulary or a hash, for all the features in one pass."""
+
+    def __init__(self, kinds: Mapping[str, Kind]) -> None:
+        self._places = {name: at for at, name in enumerate(kinds)}
+        self._tables = hashing.hash_text([kind.table(name) for name, kind in kinds.items()])
+        self._buckets = np.array([kind.hash_buckets(name) or 0 for name, kind in kinds.items()])
+        self._exact = np.array([kind.is_exact(name) for name, kind in kinds.items()])
+        self._has_hashed = self._buckets.any()
+
+    def find(self, texts: Mapping[str, Text], learned: Learned) -> Ids:
+        if not texts:
+            return {}
+        sizes = [len(text.given) for text in texts.values()]
+        if all(isinstance(text.given, list) for text in texts.values()):
+            values = [word for text in texts.values() for word in text.given]
+        else:
+            values = pa.concat_arrays([text.values for text in texts.values()])
+        features = np.array([self._places[name] for name in texts]).repeat(sizes)
+        hashes = hashing.hash_text(values)
+        if self._has_hashed:
+            buckets, ids = self._buckets[features], np.empty(len(hashes), np.int32)
+            hashed, listed = buckets > 0, buckets == 0
+            ids[hashed] = hashed_ids(hashes[hashed], buckets[hashed])
+            ids[listed] = self._look_up(hashes[listed], features[listed], learned)
+        else:
+            ids = self._look_up(hashes, features, learned).astype(np.int32)
+        if learned.is_whole and np.count_nonzero(ids == UNKNOWN):
+            self._try_other_spellings(ids, values, hashes, features, learned)
+
+        found, start = {}, 0
+        for (name, text), size in zip(texts.items(), sizes, strict=True):
+            found[name] = text.spread(ids[start : start + size], MISSING)
+            start += size
+        return found
+
+    def _look_up(self, hashes: np.ndarray, features: np.ndarray, learned: Learned) -> np.ndarray:
+        return learned.lookup(hashing.vocabulary_keys(hashes, self._tables[features]))
+
+    def _try_other_spellings(
+        self,
+        ids: np.ndarray,
+        values: Any,
+        hashes: np.ndarray,
+        features: np.ndarray,
+        learned: Learned,
+    ) -> None:
+        """Looks up the unknown values again in other spellings, and changes `ids` in place."""
+
+        def try_hashes(places: np.ndarray, others: np.ndarray) -> None:
+            if len(places):
+                found = self._look_up(others, features[places], learned)
+                ids[places] = np.where(ids[places] == UNKNOWN, found, ids[places])
+
+        (unknown,) = (ids == UNKNOWN).nonzero()
+        exact = unknown[self._exact[features[unknown]]]
+        if isinstance(values, list):
+            exact = np.array([at for at in exact if spellings.has_alternatives(values[at])], int)
+        if len(exact):
+            array = pa.array(values, pa.string()) if isinstance(values, list) else values
+            for places, spelt in spellings.alternatives(array.take(exact)):
+                try_hashes(exact[places], hashing.hash_text(spelt))
+        for written, others in _TRUTHS:
+            words, places = (written[:, None] == hashes[unknown]).nonzero()
+            try_hashes(unknown[places], others[words])
 
 
 class Encoder:
-    """`parse` needs only the config. `encode` needs what the training rows taught, too."""
+    """Parses cells by the config alone, and encodes them with what training has fitted."""
 
     def __init__(
         self, features: Mapping[str, Feature], tasks: Mapping[str, Task] | None = None
     ) -> None:
-        """`tasks` is for one who reads labelled rows: see tasks.py."""
+        """Creates an encoder. Only a caller that reads labelled rows needs `tasks`."""
         self.features, self.tasks = features, tasks or {}
         self.kinds: dict[str, Kind] = {}  # by feature
         instances = {name: kind(features, self.kinds) for name, kind in KINDS.items()}
@@ -42,7 +114,7 @@ class Encoder:
             self.kinds[name] = instances[feature.kind]
 
     def with_options(self, options: Mapping[str, Mapping[str, Any]]) -> "Encoder":
-        """With values, by feature, for the options that the config leaves to the data."""
+        """Returns an encoder with these values, by feature, for the options that were inferred."""
         return Encoder(settled_features(self.features, options), self.tasks)
 
     def check(self, label: str) -> None:
@@ -58,11 +130,11 @@ class Encoder:
             kind.check(name)
 
     def columns(self, names: Names = None) -> dict[str, str]:
-        """The raw columns that the features read, each with a config key that asks for it."""
+        """Returns the raw columns that are read, each with a config key that asks for it."""
         return {column: f"features.{name}" for name, column in self._raw_columns(names).items()}
 
     def vocabularies(self) -> list[str]:
-        """The tables that have one."""
+        """Returns the tables that have a vocabulary."""
         return [
             name
             for name, kind in self.kinds.items()
@@ -70,7 +142,7 @@ class Encoder:
         ]
 
     def id_features(self) -> list[str]:
-        """Those whose values are ids, of which new ones may come."""
+        """Returns the features whose values are ids, of which new ones may appear later."""
         return [
             name
             for name, kind in self.kinds.items()
@@ -78,7 +150,7 @@ class Encoder:
         ]
 
     def number_columns(self) -> set[str]:
-        """The raw columns that are read only as single numbers."""
+        """Returns the raw columns that are read only as single numbers."""
         numeric = [name for name, kind in self.kinds.items() if kind.model_inputs(name).dense]
         others = [
             name
@@ -94,9 +166,9 @@ class Encoder:
         names: Names = None,
         objects: Mapping[str, list[Any]] | None = None,
     ) -> dict[str, Parsed]:
-        """Adds the rows that cannot be read to `records.problems`.
+        """Parses the features' cells, and adds the rows that cannot be read to `records.problems`.
 
-        `objects` has more columns of those rows, as Python values.
+        `objects` has more columns of the same rows, as Python values.
         """
         parsed = {}
         for name, column in self._raw_columns(names).items():
@@ -120,7 +192,7 @@ class Encoder:
         return parsed
 
     def row_sizes(self, parsed: Mapping[str, Parsed], rows: int, names: Names = None) -> np.ndarray:
-        """About how many values each row will have once it is encoded."""
+        """Estimates how many values each row will have once it is encoded."""
         sizes, single_valued = np.zeros(rows, np.int64), 0
         for name in self._chosen(names):
             parts = self.kinds[name].parts(name)
@@ -134,7 +206,7 @@ class Encoder:
     def encode(
         self, parsed: Mapping[str, Parsed], learned: Learned, names: Names = None
     ) -> dict[str, pa.Array]:
-        """The columns that shards store, in the order of the features."""
+        """Returns the columns that shards store, in the order of the features."""
         columns = self.encode_in_numpy(parsed, learned, names)
         declared = [
             f"{column}:{name}"
@@ -176,7 +248,7 @@ class Encoder:
         return list(self.features) if names is None else names
 
     def _raw_columns(self, names: Names) -> dict[str, str]:
-        """By feature: the columns of these features, or of those that they are made from."""
+        """Returns the raw column of each of these features, or of those they are made from."""
         if names is None:
             return self._all_raw_columns
         parts = {part for name in names for part in self.kinds[name].parts(name)}
@@ -184,7 +256,7 @@ class Encoder:
 
 
 def search(keys: np.ndarray, ids: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """A `Lookup` in sorted keys."""
+    """Finds the ids of the `wanted` keys among sorted `keys`. A key that is absent gets UNKNOWN."""
     if not len(keys):
         return np.full(len(wanted), UNKNOWN)
     order = wanted.argsort()  # searching in order stays in cache, and in the mapped pages

@@ -1,4 +1,4 @@
-"""Boosted trees over encoded rows: what they split on, and the leaf that each row reaches."""
+"""Applies boosted trees to encoded rows: it builds their inputs, and finds each row's leaves."""
 
 from collections.abc import Mapping
 
@@ -23,7 +23,10 @@ MEMBERS = 32  # of a multi-valued field, each a yes-or-no input
 def choose_inputs(
     encoder: Encoder, fields: Mapping[str, FieldInfo], names: list[str] | None
 ) -> list[Json]:
-    """An input is a feature's `value`, its `id` as a category, or one `member` of its bag."""
+    """Lists the trees' inputs.
+
+    Each is a feature's `value`, its `id` as a category, or a `member` of its bag.
+    """
     kinds = encoder.kinds
     inputs: list[Json] = []
     for name in names or [name for name in kinds if not kinds[name].model_inputs(name).linear_only]:
@@ -39,7 +42,7 @@ def choose_inputs(
 
 
 def input_matrix(rows: pa.RecordBatch, inputs: list[Json]) -> np.ndarray:
-    """(rows, inputs). A missing number lies below all others."""
+    """Returns the (rows, inputs) matrix. A missing number lies below all others."""
     matrix = np.zeros((len(inputs), len(rows)), np.float32)
     for at, entry in enumerate(inputs):
         bags = bags_of(rows, [entry["feature"]])
@@ -55,9 +58,10 @@ def input_matrix(rows: pa.RecordBatch, inputs: list[Json]) -> np.ndarray:
 
 
 class Forest:
-    """A tree maps node numbers to splits. The root is 1, and the children of n are 2n and 2n + 1.
+    """Evaluates stored trees, each of which maps node numbers to splits.
 
-    A row goes left if its input is at most `threshold` or in `left`, and below a leaf.
+    The root is 1, and the children of n are 2n and 2n + 1. A row goes left if its input is at most
+    `threshold` or is in `left`. Below a leaf it always goes left.
     """
 
     def __init__(self, description: Json) -> None:
@@ -73,7 +77,7 @@ class Forest:
                 self._left[at] = sum(1 << category for category in split.get("left", []))
 
     def leaves(self, rows: pa.RecordBatch) -> pa.RecordBatch:
-        """The rows, with a field `tree t` for each tree."""
+        """Returns the rows with one more field, `tree t`, for each tree."""
         matrix = input_matrix(rows, self.description["inputs"])
         trees = np.arange(len(self._input))[:, None]
         nodes = np.ones((len(trees), len(rows)), np.int32)
@@ -90,7 +94,10 @@ class Forest:
 
 
 def tree_settings(trees: Trees) -> Json:
-    """What a dataset stores trees under. A key that is added later counts only where it is used."""
+    """Returns the settings under which a dataset stores trees.
+
+    A key that was added in a later release counts only where it is set.
+    """
     first = {"fields": trees.fields, "count": trees.count, "depth": trees.depth, "lr": trees.lr}
     later = compact(Model(trees=trees), "model").get("trees", {})
     later.pop("keep_features", None)  # which is the LR's affair

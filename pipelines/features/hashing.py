@@ -14,7 +14,7 @@ Words = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 
 def mix(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's output function: a bijection in which each bit depends on all the others."""
+    """Applies SplitMix64's output function, in which each bit depends on all the others."""
     z = values.astype(np.uint64, copy=False) + _GOLDEN
     z ^= z >> _SHIFTS[0]
     z *= _FACTORS[0]
@@ -25,12 +25,12 @@ def mix(values: np.ndarray) -> np.ndarray:
 
 
 def combine(first: np.ndarray, second: np.ndarray | int) -> np.ndarray:
-    """A hash of an ordered pair."""
+    """Hashes an ordered pair."""
     return mix(mix(first) ^ np.asarray(second).astype(np.uint64, copy=False))
 
 
 def uniform(hashes: np.ndarray) -> np.ndarray:
-    """Hashes as numbers in [0, 1)."""
+    """Maps hashes to numbers in [0, 1)."""
     return (hashes >> np.uint64(11)) * 2.0**-53
 
 
@@ -77,7 +77,10 @@ def hash_name(name: str) -> int:
 
 
 def vocabulary_keys(value_hashes: np.ndarray, table_hashes: np.ndarray | int) -> np.ndarray:
-    """What a vocabulary index is searched by. The table is mixed in, so one index serves all."""
+    """Returns the keys of the vocabulary index.
+
+    The table is mixed in, so that one index serves all.
+    """
     return combine(value_hashes, table_hashes).view(np.int64)
 
 

@@ -1,4 +1,4 @@
-"""Labels and sample weights."""
+"""Reads labels and sample weights, for the main task and for the others."""
 
 import contextlib
 from collections import Counter
@@ -9,7 +9,7 @@ import pyarrow as pa
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines.features.cells import ColumnContext, Text, single, to_text
-from xdeepfm.pipelines.features.floats import narrowed_number
+from xdeepfm.pipelines.features.numbers import narrowed_number
 from xdeepfm.pipelines.features.values import Values
 from xdeepfm.pipelines.readers.text_types import NOT_AVAILABLE
 
@@ -19,7 +19,7 @@ _MOST_LISTED = 8
 
 
 def canonical(label: str) -> str:
-    """`Yes` is `yes`, and `+1` and `1.0` are `1`."""
+    """Returns one spelling of a label, in which `Yes` is `yes`, and `+1` and `1.0` are `1`."""
     label = label.strip().casefold()
     with contextlib.suppress(ValueError):
         return repr(float(label.replace("\u2212", "-").replace(",", ".")) + 0.0).removesuffix(".0")
@@ -27,7 +27,7 @@ def canonical(label: str) -> str:
 
 
 def to_labels(column: pa.Array, source: ColumnContext) -> tuple[np.ndarray, Counter[str]]:
-    """Whether each row is positive, and how often each value was taken as negative."""
+    """Returns whether each row is positive, and how often each value was taken as negative."""
     labels, negatives = to_optional_labels(column, source, "data")
     reason = "the label is missing"
     if marks := [mark for mark in source.data.missing if canonical(mark) == "-1"]:
@@ -39,10 +39,13 @@ def to_labels(column: pa.Array, source: ColumnContext) -> tuple[np.ndarray, Coun
 def to_optional_labels(
     column: pa.Array, source: ColumnContext, key: str
 ) -> tuple[np.ndarray, Counter[str]]:
-    """As `to_labels`, with NaN for a missing one. `key` is the section that says how to read it.
+    """Reads labels as `to_labels` does, with NaN for a missing one.
 
-    A value that the config lists as a class is that class. Any other in `data.missing` is missing,
-    but for 0 and 1 as the usual classes: a log that marks missing cells with 0 still has labels.
+    `key` is the section named in errors.
+
+    A value that the config lists as a class is that class. Any other value in `data.missing` is
+    missing, except 0 and 1 as the usual classes: a log that marks missing cells with 0 still has
+    labels.
     """
     data = source.data
     if data.threshold is not None:

@@ -1,4 +1,4 @@
-"""Lists and dicts as Python, NumPy, JSON, Spark and PostgreSQL print them into a text cell."""
+"""Parses lists and dicts as Python, NumPy, JSON, Spark and PostgreSQL print them in a cell."""
 
 import ast
 import contextlib
@@ -44,9 +44,9 @@ def may_be_printed(cell: str) -> bool:
 def printed_lists(
     cells: pa.Array, source: ColumnContext, separator: str
 ) -> tuple[Lists, np.ndarray] | None:
-    """The entries of the cells that are printed lists, and which cells those are. None if none is.
+    """Returns the entries of the cells that are printed lists, and a mask of those cells.
 
-    Other cells get no entries.
+    Other cells get no entries. The result is None if no cell is a printed list.
     """
     if not may_match(cells, _MAY_BE_PRINTED):
         return None
@@ -81,9 +81,9 @@ def printed_lists(
 
 
 def parse_printed(text: str, separator: str) -> list[Entry] | None:
-    """None for text that only looks like a list, as `(none)` and `[new]|[sale]` do.
+    """Parses one printed list, or returns None for text that only looks like one, such as `(none)`.
 
-    Raises ValueError, with the reason, for a list that cannot be read.
+    It raises ValueError, with the reason, for a list that cannot be read.
     """
     if (call := re.match(_CALL, text)) and text.endswith(")"):
         text = text[call.end() : -1]
@@ -125,7 +125,10 @@ def parse_printed(text: str, separator: str) -> list[Entry] | None:
 
 
 def _words(inner: str, separator: str) -> list[str] | None:
-    """None for one bare word or phrase, which may as well be an id with brackets of its own."""
+    """Splits a list's content.
+
+    One bare word or phrase gives None, since an id may have brackets too.
+    """
     if "," in inner:
         words = inner.split(",")
     elif all(map(_LITERAL.fullmatch, inner.split())):  # NumPy prints no commas, and quotes text

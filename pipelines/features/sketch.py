@@ -1,4 +1,4 @@
-"""A numeric column's moments and quantiles, in bounded memory."""
+"""Summarises a numeric column's moments and quantiles, in bounded memory."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +10,7 @@ POINTS = 4096  # kept for one task's rows: its quantiles are right to 1 / POINTS
 
 @dataclass
 class Moments:
-    """Of numbers, or of each place in vectors."""
+    """Holds the count, mean and spread of numbers, or of each position in vectors."""
 
     count: int = 0
     mean: Any = 0.0
@@ -33,7 +33,7 @@ class Moments:
 
     @property
     def deviation(self) -> Any:
-        """1 for a constant column, so that it can be divided by."""
+        """Returns the standard deviation, or 1 for a constant column, for use as a divisor."""
         deviation = (self.squares / max(1, self.count)) ** 0.5
         return np.where(deviation > 1e-12 * abs(self.mean), deviation, 1.0).tolist()
 
@@ -44,7 +44,7 @@ def signed_log(values: np.ndarray) -> np.ndarray:
 
 @dataclass
 class Sketch:
-    """Sorted values, each standing for a number of rows."""
+    """Holds sorted values, each of which stands for a number of rows."""
 
     values: np.ndarray = field(default_factory=lambda: np.zeros(0))
     weights: np.ndarray = field(default_factory=lambda: np.zeros(0))
@@ -76,7 +76,7 @@ class Sketch:
             self.thin(most_points // 2)
 
     def quantiles(self, shares: np.ndarray) -> np.ndarray:
-        """For each share, the least value with more than that share of the rows at or below it."""
+        """Returns the least value with more than each share of the rows at or below it."""
         if not len(self.values):
             return np.zeros(len(shares))
         below = np.cumsum(self.weights)

@@ -1,6 +1,6 @@
-"""One spelling for each id, whichever tool wrote it.
+"""Gives each id one spelling, whichever tool wrote it.
 
-A single blank makes pandas write 8 as `8.0`, and Spark writes 12345678 as `1.2345678E7` then. One
+A single blank makes pandas write 8 as `8.0`, and Spark then writes 12345678 as `1.2345678E7`. One
 tool's `true` is another's `True`, and its null is another's `\\N`. The plain spelling is what
 `cells.as_strings` gives for the typed value.
 """
@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from xdeepfm.pipelines.features.cells import ColumnContext, Text, as_strings, may_match, to_mask
-from xdeepfm.pipelines.features.floats import narrowed
+from xdeepfm.pipelines.features.numbers import narrowed
 
 # `NA` is not among these, since it is as often a code.
 _WORDS = dict.fromkeys(["\\N", "NULL", "null", "None", "nan", "NaN", "NaT", "<NA>"], "")
@@ -45,7 +45,7 @@ OTHER_TRUTHS = (
 
 
 def plain(values: pa.Array, legacy: bool = False) -> pa.Array:
-    """Each value's plain spelling, which is empty for a null's."""
+    """Returns each value's plain spelling. A spelling of null becomes empty."""
     content = b"" if not len(values) else values.buffers()[2].to_pybytes()
     if not content.isascii() or b"\0" in content or b"\x1b" in content:
         values = _as_it_looks(values)
@@ -81,7 +81,7 @@ def _as_float32(values: pa.Array) -> pa.Array:
 
 
 def plain_text(cells: Sequence[object], missing: Sequence[str]) -> Text | None:
-    """Of Python values, if reading would change none of them: whole numbers, and plain words."""
+    """Returns Python values as text, if all are whole numbers or need no cleaning."""
     words: list[str | None] = []
     for cell in cells:
         if type(cell) is int and abs(cell) < 2**63:
@@ -100,7 +100,7 @@ def _is_plain(word: str) -> bool:
 
 
 def _as_it_looks(values: pa.Array) -> pa.Array:
-    """Accents in one form, a no-break space as a space, and no padding NULs or colour codes."""
+    """Composes accents, replaces no-break spaces, and drops padding NULs and colour codes."""
     odd = pc.match_substring_regex(values, _LOOKS_ALIKE)
     if not odd.true_count:
         return values
@@ -144,7 +144,10 @@ def _plain_word(word: str) -> str:
 def in_plain_spelling(
     text: Text, missing: list[str], decimal: str | None = None, legacy: bool = False
 ) -> Text:
-    """The same Text if nothing changes. A value whose plain spelling is in `missing` is missing."""
+    """Respells the values, and returns the same object if nothing changes.
+
+    A value whose plain spelling is in `missing` becomes missing.
+    """
     values = text.values
     if decimal == ",":
         values = pc.replace_substring_regex(values, r"^(-?(?:0|[1-9][0-9]*)),0+$", r"\1")
@@ -158,7 +161,7 @@ def in_plain_spelling(
 
 
 def two_spellings(written: Text, merged: Text, files: np.ndarray) -> tuple[str, str] | None:
-    """Two values of one file that have the same plain spelling, if there are any.
+    """Finds two values in one file that have the same plain spelling, if there are any.
 
     `files` numbers each cell's file, and is negative for a cell that does not count.
     """
@@ -183,9 +186,9 @@ def has_alternatives(word: str) -> bool:
 
 
 def alternatives(values: pa.Array) -> Iterator[tuple[np.ndarray, pa.Array]]:
-    """For values that an exact feature lacks: the places of some, and another spelling of each.
+    """Yields other spellings for values that an exact feature lacks, with their positions.
 
-    Its vocabulary has its values as they were written.
+    Such a feature's vocabulary has its values as they were written.
     """
     places, spelt = np.arange(len(values)), plain(values)
     yield places, spelt

@@ -21,13 +21,15 @@ MAX_LABEL = 1e15
 
 @dataclass
 class TaskNotes:
-    """What reading a task's labels found, besides them."""
+    """Holds what was noticed while a task's labels were read."""
 
     negatives: Counter[str] = field(default_factory=Counter)
     without_condition: int = 0  # rows in which it happened although its condition did not
 
 
 class TaskLabels:
+    """Reads the labels of the tasks besides the main one, and weighs each row for each task."""
+
     def __init__(self, tasks: Mapping[str, Task], data: Data) -> None:
         self.tasks, self.data = tasks, data
         self.conditions = conditions(tasks, data.label)
@@ -36,7 +38,9 @@ class TaskLabels:
     def read(
         self, records: Records, data: Data, main: np.ndarray
     ) -> tuple[dict[str, np.ndarray], dict[str, TaskNotes]]:
-        """The stored columns, with NaN for a missing label. `data` says how the input is spelt.
+        """Returns the columns to store, with NaN for a missing label.
+
+        `data` says how the input is spelt.
 
         Where a task's condition did not happen, neither did the task, whatever its cell says.
         """
@@ -62,19 +66,19 @@ class TaskLabels:
         check_binary(negatives, reading_of(name, self.tasks[name], self.data), f"tasks.{name}")
 
     def matrix(self, rows: Mapping[str, np.ndarray] | pa.RecordBatch) -> np.ndarray:
-        """(B, T) labels, the main task's first."""
+        """Returns the (B, T) labels, with the main task's first."""
         return np.stack([np.asarray(rows[name], np.float32) for name in self.columns], 1)
 
     def reached(self, name: str, labels: np.ndarray) -> np.ndarray:
-        """The rows in which a task's condition happened, or all if it has none."""
+        """Marks the rows in which a task's condition happened, or all rows if it has none."""
         given = self.conditions[name]
         return np.ones(len(labels), bool) if given is None else labels[:, given] == 1
 
     def weights(self, labels: np.ndarray, infos: Mapping[str, TaskInfo]) -> np.ndarray:
-        """(B, T), by which each row's own weight is multiplied. A missing label has none.
+        """Returns the (B, T) factors of each row's own weight. A missing label gets 0.
 
-        A conditional task can lack its label only where its condition happened. The other rows
-        are thinned alike, or the outcome would seem rarer than it is.
+        A conditional task can lack its label only where its condition happened. The other rows are
+        weighed down by the same share, or the outcome would seem rarer than it is.
         """
         weights = (~np.isnan(labels)).astype(np.float32)
         for place, (name, given) in enumerate(self.conditions.items(), 1):
@@ -84,7 +88,7 @@ class TaskLabels:
         return weights
 
     def unsampled(self, labels: np.ndarray) -> np.ndarray:
-        """(B,): how many rows of the log each training row stands for."""
+        """Returns (B,): how many rows of the log each training row stands for."""
         return np.where(labels[:, 0] == 0, np.float32(1 / self.data.keep_negatives), np.float32(1))
 
 

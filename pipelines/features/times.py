@@ -1,4 +1,7 @@
-"""Times as seconds since 1970. One with an offset is moved to UTC; others are left as they are."""
+"""Reads times as seconds since 1970.
+
+A time with an offset is moved to UTC; others are left alone.
+"""
 
 import contextlib
 import functools
@@ -12,8 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from xdeepfm.pipelines.features.cells import ColumnContext, excerpt, single, to_mask, to_text
-from xdeepfm.pipelines.features.floats import SPREADSHEET_ROUNDED
-from xdeepfm.pipelines.features.numbers import parse_number, to_numbers
+from xdeepfm.pipelines.features.numbers import SPREADSHEET_ROUNDED, parse_number, to_numbers
 from xdeepfm.pipelines.readers.records import Problems
 from xdeepfm.pipelines.readers.text_types import NOT_AVAILABLE
 
@@ -58,10 +60,10 @@ _TEN_DIGITS = 4  # the era from which seconds have them, in 2001
 
 
 def parse_time(text: str, layout: str | None, unclear: str | None = None) -> float:
-    """Raises ValueError, with the reason, for text that is not a time or could be two.
+    """Parses one time. It raises ValueError, with the reason, for other or ambiguous text.
 
-    Under the layout `unix`, 11, 14 or 17 digits are either far in the future, or before 1973 in
-    the next finer unit. `unclear` may choose: it is "future" (of seconds only), or "early".
+    Under the layout `unix`, 11, 14 or 17 digits are either far in the future, or before 1973 in the
+    next finer unit. `unclear` may choose: it is "future" (for seconds only), or "early".
     """
     if text.casefold() in NOT_AVAILABLE:
         return np.nan
@@ -86,7 +88,7 @@ def parse_time(text: str, layout: str | None, unclear: str | None = None) -> flo
 
 
 def _in_spite_of_layout(text: str, layout: str) -> float:
-    """Another program may have written the same time in a way that needs no layout."""
+    """Parses a time that does not fit the layout, if it is written in a way that needs none."""
     is_unix = text.isdigit() and len(text) > 9 and not _DIGIT_LAYOUT.fullmatch(layout)
     if is_unix or _UNAMBIGUOUS.match(text):
         with contextlib.suppress(ValueError):
@@ -95,7 +97,7 @@ def _in_spite_of_layout(text: str, layout: str) -> float:
 
 
 def _from_unix(text: str, size: int, layout: str | None) -> float | None:
-    """Returns None unless the layout, or the number of digits, gives the unit."""
+    """Returns the seconds, or None if neither the layout nor the digits give the unit."""
     number = float(text)
     if layout in UNITS:
         seconds = number / UNITS[layout]
@@ -195,10 +197,10 @@ def _written_out(text: str) -> float:
 def to_times(
     column: pa.Array, source: ColumnContext, layout: str | None, guess_unit: bool = False
 ) -> np.ndarray:
-    """Returns NaN for a missing time.
+    """Returns each cell's seconds since 1970, with NaN for a missing time.
 
-    `guess_unit` takes a Unix time whose digits leave its unit open for an early one, where it
-    would be rejected. That suits a feature, whose unit `column_unit` then settles.
+    With `guess_unit`, a Unix time whose digits leave its unit open is taken for an early one, and
+    not rejected. That suits a feature, whose unit `column_unit` then infers.
     """
     column, _ = single(column, source)
     marks = () if source.legacy else tuple(source.data.missing)
@@ -317,7 +319,7 @@ def _from_timestamps(column: pa.Array) -> np.ndarray:
 
 
 def time_part(seconds: np.ndarray, part: str) -> np.ndarray:
-    """Monday is weekday 0."""
+    """Returns a part of each time, such as its hour. Monday is weekday 0."""
     moments = np.floor(np.nan_to_num(seconds)).astype(np.int64)
     hour, weekday = moments // 3600 % 24, (moments // 86400 + 3) % 7
     simple = {

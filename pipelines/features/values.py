@@ -1,16 +1,16 @@
-"""The one way to read a column's cells as ids, numbers or times.
+"""Reads a column's cells as ids, numbers or times.
 
-Features, labels, weights, groups, keys and side tables all read through `Values`. So a value
-means the same in each of them, whichever type or format carries it.
+Features, labels, weights, groups, keys and side tables all read through `Values`. So a value means
+the same in each of them, whichever type or format carries it.
 """
 
 import numpy as np
 import pyarrow as pa
 
 from xdeepfm.configs.schema import Data
-from xdeepfm.pipelines.features import floats, spellings
+from xdeepfm.pipelines.features import spellings
 from xdeepfm.pipelines.features.cells import ColumnContext, Text, single, to_text
-from xdeepfm.pipelines.features.numbers import to_numbers
+from xdeepfm.pipelines.features.numbers import rounded_floats, rounded_text, to_numbers
 from xdeepfm.pipelines.features.times import to_times
 from xdeepfm.pipelines.readers.records import Records
 
@@ -21,7 +21,7 @@ _LOST_DIGITS = (
 
 
 class Values:
-    """A column with one value a row. A cell that cannot be read rejects its row in `source`."""
+    """Reads a column that has one value a row. A cell that cannot be read rejects its row."""
 
     def __init__(self, cells: pa.Array, source: ColumnContext) -> None:
         self.cells, self.source = cells, source
@@ -68,9 +68,9 @@ class Values:
         if self.source.legacy:
             return
         if pa.types.is_floating(cells.type):
-            rounded = floats.rounded_floats(cells)
+            rounded = rounded_floats(cells)
         elif has_odd_spellings:
-            rounded = floats.rounded_text(written)
+            rounded = rounded_text(written)
         else:
             return
         self.source.reject(

@@ -1,4 +1,4 @@
-"""Cells that hold a list of numbers: Arrow's lists, Spark ML's vectors, or text."""
+"""Reads cells that hold a list of numbers: Arrow's lists, Spark ML's vectors, or text."""
 
 from dataclasses import dataclass, replace
 
@@ -26,7 +26,7 @@ _SPARK_SPARSE = (
 
 @dataclass
 class Vectors:
-    """Only the entries that are given, so that a sparse or a missing vector takes no room."""
+    """Holds only the entries that are given, so that a sparse or a missing vector takes no room."""
 
     lengths: np.ndarray  # by row, and 0 for a missing vector
     rows: np.ndarray
@@ -34,7 +34,7 @@ class Vectors:
     values: np.ndarray
 
     def of_rows(self, kept: np.ndarray) -> "Vectors":
-        """The other rows become missing."""
+        """Returns the vectors of the kept rows. The other rows become missing."""
         if kept.all():
             return self
         entries = kept[self.rows]
@@ -43,7 +43,10 @@ class Vectors:
 
 
 def to_vectors(cells: pa.Array, source: ColumnContext, separator: str) -> Vectors:
-    """A vector with no number in it is missing. One that lacks some rejects its row."""
+    """Reads the vectors.
+
+    One with no number in it is missing, and one that lacks some is rejected.
+    """
     sizes, places = np.zeros(len(cells), np.int64), None  # of sparse vectors
     if is_spark_vector(cells.type):
         _, size, indices, values = cells.flatten()
@@ -79,7 +82,7 @@ def to_vectors(cells: pa.Array, source: ColumnContext, separator: str) -> Vector
 
 
 def _without_sparse_form(text: pa.Array) -> tuple[pa.Array, np.ndarray, Lists | None]:
-    """Spark prints a sparse vector as `(8,[0,3],[1.0,2.0])`. This leaves only its values."""
+    """Splits Spark's sparse form, `(8,[0,3],[1.0,2.0])`, into values, sizes and indices."""
     if not pc.starts_with(text, "(").true_count:
         return text, np.zeros(len(text), np.int64), None
     size, places, values = pc.extract_regex(text, _SPARK_SPARSE).flatten()
@@ -104,7 +107,7 @@ def _split(text: pa.Array, source: ColumnContext, separator: str) -> Lists:
 
 
 def _numbers(items: pa.Array, source: ColumnContext) -> np.ndarray:
-    """In float32, so that a number is the same whether it comes as one, as a double or as text."""
+    """Reads float32 values, so that a number is the same as a float, a double or text."""
     if pa.types.is_nested(items.type):
         source.reject(np.ones(len(items), bool), "a vector that is nested too deeply")
         return np.full(len(items), np.nan, np.float32)

@@ -31,7 +31,7 @@ def network_for(config: Config, dataset: StoredDataset) -> Network:
 
 
 def earlier_network(config: Config, parent: Parent) -> Network:
-    """That of a warm start's parent. Its settings are the config's, but for the towers' fields."""
+    """Builds the network of a warm start's parent: today's settings, with the parent's fields."""
     model, stored = copy.deepcopy(config.model), complete(parent.checkpoint.settings)["model"]
     for name, section in vars(model).items():
         for key in FIELD_LISTS:
@@ -57,7 +57,7 @@ def build_network(
     seed: int = 0,
     tasks: Sequence[TaskSpec] = (),
 ) -> Network:
-    """The caller's random state is left as it was."""
+    """Builds a seeded network, and leaves the caller's random state as it was."""
     fields = []
     for name, kind in Encoder(features).kinds.items():
         inputs, info = kind.model_inputs(name), infos[name]
@@ -81,7 +81,10 @@ def build_network(
 
 
 def require_same_towers(network: Network, reader: "TensorReader") -> None:
-    """The config is known to match. But a user's own class may have been edited since."""
+    """Refuses weights of other shapes.
+
+    The config matches, but a user's own class may have been edited.
+    """
     wanted = {f"network/{name}/weight": tuple(v.shape) for name, v in network.state_dict().items()}
     stored = {
         name: reader.shape(name)
@@ -97,13 +100,13 @@ def require_same_towers(network: Network, reader: "TensorReader") -> None:
             )
 
 
-def lookup_names(layout: InputLayout) -> list[str]:
+def bag_names(layout: InputLayout) -> list[str]:
     places = (place_names(name, length) for name, length in layout.sequences.items())
     return [*layout.bags, *itertools.chain(*places)]
 
 
-def group_lookups(rows: Encoded, group: TableGroup, fields: Sequence[Field] | None = None) -> Bags:
-    """In the order of `group.lookups(fields)`."""
+def group_bags(rows: Encoded, group: TableGroup, fields: Sequence[Field] | None = None) -> Bags:
+    """Gathers the bags of a group's fields, in the order of `group.bags(fields)`."""
     parts = []
     for is_attended, members in itertools.groupby(fields or group.fields, group.attends):
         if is_attended:

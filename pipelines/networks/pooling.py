@@ -1,4 +1,4 @@
-"""A network's inputs for encoded rows, on one machine and without TorchRec."""
+"""Looks up and pools a network's inputs for encoded rows, on one machine and without TorchRec."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from xdeepfm.model.fields import DENSE, Field, TableGroup
 from xdeepfm.model.network import Network
 from xdeepfm.pipelines.features.bags import Bags, Encoded, as_arrow, dense_values
-from xdeepfm.pipelines.networks.build import group_lookups
+from xdeepfm.pipelines.networks.build import group_bags
 
 BATCH_VALUES = 2**21  # of pooled vectors
 BATCH_ROWS = 4096
@@ -20,7 +20,7 @@ Tables = Mapping[
 
 
 def first_rows(group: TableGroup) -> dict[str, int]:
-    """Where each field's table starts. A group's tables are stored end to end."""
+    """Returns where each field's table starts. A group's tables are stored end to end."""
     found: dict[str, int] = {}
     start = 0
     for members in group.tables().values():
@@ -30,9 +30,9 @@ def first_rows(group: TableGroup) -> dict[str, int]:
 
 
 def table_places(rows: Encoded, group: TableGroup) -> np.ndarray:
-    """Which of the group's table rows these rows look up."""
-    bags = group_lookups(rows, group)
-    return bags.ids + _Lookups(group, group.fields).starts.repeat(bags.lengths.sum(1))
+    """Returns the positions, among the group's table rows, that these rows look up."""
+    bags = group_bags(rows, group)
+    return bags.ids + _FieldBags(group, group.fields).starts.repeat(bags.lengths.sum(1))
 
 
 class _Gathered:
@@ -42,7 +42,7 @@ class _Gathered:
         self.starts, self.filled = self.lengths.cumsum() - self.lengths, self.lengths > 0
 
     def sums(self, vectors: np.ndarray) -> np.ndarray:
-        """Each bag's weighted sum of its ids' vectors."""
+        """Returns each bag's weighted sum of its ids' vectors."""
         if len(vectors) > FEW_IDS:
             return torch.embedding_bag(
                 torch.from_numpy(vectors),
@@ -60,13 +60,13 @@ class _Gathered:
 Gathered = dict[tuple[str, ...], _Gathered]
 
 
-class _Lookups:
-    """Those of some of a group's fields."""
+class _FieldBags:
+    """Pools the bags of some of a group's fields."""
 
     def __init__(self, group: TableGroup, fields: list[Field]) -> None:
         self.group, self.fields = group, fields
-        own, starts = group.lookups(fields), first_rows(group)
-        self.places = [at for at, name in enumerate(group.lookups()) if name in own]
+        own, starts = group.bags(fields), first_rows(group)
+        self.places = [at for at, name in enumerate(group.bags()) if name in own]
         self.starts = np.array([starts[member.name] for member in own.values()], np.int64)
         # Groups mostly look up the same bags, which are then gathered once.
         self.key = tuple(own)
@@ -74,23 +74,26 @@ class _Lookups:
     def pool(
         self, rows: Encoded, table: Callable[[np.ndarray], np.ndarray], seen: Gathered
     ) -> np.ndarray:
-        """(lookups, B, width)"""
+        """Returns the pooled vectors as (bags, B, width)."""
         if self.key not in seen:
-            seen[self.key] = _Gathered(group_lookups(rows, self.group, self.fields))
+            seen[self.key] = _Gathered(group_bags(rows, self.group, self.fields))
         bags = seen[self.key]
         vectors = table(bags.ids + self.starts.repeat(bags.sizes))
         return bags.sums(vectors).reshape(len(self.starts), len(rows), self.group.width)
 
 
 class Pooling:
-    """The fields in `shared` come from a context of one row, and are looked up once."""
+    """Makes a network's inputs.
+
+    The fields in `shared` come from a context of one row, looked up once.
+    """
 
     def __init__(self, network: Network, tables: Tables, shared: Collection[str] = ()) -> None:
         self.tables = tables
-        self._lookups = {
+        self._bags = {
             name: (
-                _Lookups(group, [each for each in group.fields if each.name not in shared]),
-                _Lookups(group, [each for each in group.fields if each.name in shared]),
+                _FieldBags(group, [each for each in group.fields if each.name not in shared]),
+                _FieldBags(group, [each for each in group.fields if each.name in shared]),
             )
             for name, group in network.groups.items()
         }
@@ -98,7 +101,7 @@ class Pooling:
         self._own_widths = {name: size for name, size in widths.items() if name not in shared}
         self._shared_widths = {name: size for name, size in widths.items() if name in shared}
         self._is_shared_value = np.repeat([n in shared for n in widths], list(widths.values()))
-        width = sum(group.width * len(group.lookups()) for group in network.groups.values())
+        width = sum(group.width * len(group.bags()) for group in network.groups.values())
         self._batch_rows = max(1, min(BATCH_ROWS, BATCH_VALUES // max(1, width)))
 
     def batches(self, rows: Encoded, context: Encoded | None = None) -> Iterator[dict[str, Tensor]]:
@@ -113,7 +116,7 @@ class Pooling:
     def _inputs(self, rows: Encoded, context: Encoded | None) -> dict[str, Tensor]:
         inputs = {DENSE: torch.from_numpy(self._dense(rows, context))}
         seen: Gathered = {}
-        for name, (own, shared) in self._lookups.items():
+        for name, (own, shared) in self._bags.items():
             table = self.tables[name]
             if shared.fields:
                 shape = len(own.places) + len(shared.places), len(rows), own.group.width

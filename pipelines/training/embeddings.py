@@ -25,7 +25,10 @@ SCHEMA = pa.schema(
 
 
 def write_embeddings(model_url: str, feature: str, url: str) -> None:
-    """It reads the checkpoint and the dataset's vocabulary, so it needs no network's class."""
+    """Writes a feature's table to Parquet, from the checkpoint and the vocabulary.
+
+    No network is built.
+    """
     require(url.lower().endswith(".parquet"), f"The file to write, {url}, must end in .parquet.")
     require(
         not storage.exists(url) or _is_earlier_result(url),

@@ -1,4 +1,4 @@
-"""Writes a checkpoint as a bundle. It is one process, and holds one block at a time."""
+"""Writes a checkpoint as a bundle, in one process that holds one block of rows at a time."""
 
 import contextlib
 import dataclasses
@@ -43,7 +43,7 @@ Check = Callable[[Bundle, tuple[StoredLookups, StoredLookups] | None], None]
 
 
 def export(config: Config, check: Check = lambda bundle, lookups: None) -> str:
-    """The export stage. Returns the bundle's URL.
+    """Runs the export stage, and returns the bundle's URL.
 
     A bundle that will be served needs a `check`. A candidate is checked when it is promoted.
     """
@@ -123,7 +123,7 @@ def _towers(reader: TensorReader, network: Network) -> dict[str, BlockedArray]:
 
 
 def _table_blocks(reader: TensorReader, name: str, group: TableGroup) -> Iterator[np.ndarray]:
-    """A group's tables, end to end."""
+    """Yields a group's tables in blocks of rows, end to end."""
     block_rows = max(1, BLOCK_VALUES // group.width)
     for table, members in group.tables().items():
         stored, rows = reader.exported(f"tables/{name}/{table}"), members[0].rows

@@ -1,4 +1,4 @@
-"""How much memory a model takes, and what a user should hear before they are allocated."""
+"""Estimates how much memory a model takes, and warns or refuses before it is allocated."""
 
 import logging
 from collections import Counter
@@ -30,7 +30,7 @@ class RowBytes:
 
 
 def row_bytes(group: TableGroup, train: Train, width: int = 0) -> RowBytes:
-    """Of a whole padded row, or of `width` columns of one."""
+    """Returns the bytes of a whole padded row, or of `width` columns of one."""
     settings: TableOptimizer = getattr(train, group.optimizer)
     width = width or -(-group.width // 4) * 4
     weight_bytes = 2 if train.table_dtype == "float16" else 4
@@ -47,7 +47,7 @@ def row_bytes(group: TableGroup, train: Train, width: int = 0) -> RowBytes:
 
 
 def table_bytes(network: Network, train: Train) -> Counter[str]:
-    """With the optimisers' state, by the feature that owns the table."""
+    """Returns the bytes of the tables and their optimiser state, by the feature that owns each."""
     sizes: Counter[str] = Counter()
     for group in network.groups.values():
         for members in group.tables().values():
@@ -56,13 +56,16 @@ def table_bytes(network: Network, train: Train) -> Counter[str]:
 
 
 def tower_bytes(network: Network, train: Train) -> int:
-    """On each rank: weights, gradients, the optimiser's state and the average."""
+    """Returns each rank's bytes for the towers' weights, gradients, state and average."""
     copies = 2 + {"adam": 2, "adagrad": 1, "sgd": 0}[train.dense.optimizer] + bool(train.average)
     return 4 * copies * sum(parameter.numel() for parameter in network.parameters())
 
 
 def refuse_large_towers(build: Callable[[], Network], train: Train, room: float) -> None:
-    """Sizes them on the meta device, which allocates nothing."""
+    """Refuses towers that cannot fit.
+
+    They are sized on the meta device, which allocates nothing.
+    """
     try:
         with torch.device("meta"):
             network = build()
@@ -86,6 +89,7 @@ def format_bytes(count: float) -> str:
 
 
 def advise(model: str, network: Network, train: Train, dataset: StoredDataset, ranks: int) -> None:
+    """Logs the tables' size, warns of wasteful features, and refuses settings with no effect."""
     if not network.groups:
         raise UserError(
             f"{model} would have no tables: every feature is a scaled number. Use another "

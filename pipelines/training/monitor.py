@@ -1,24 +1,84 @@
-"""What training shows and records as it goes: a bar or log lines, its curves and its times."""
+"""Shows training's progress: a bar or log lines, TensorBoard curves and profiler traces."""
 
+import contextlib
 import logging
 import sys
+import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 
+import torch
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
 
+from xdeepfm.pipelines import storage
+from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
 from xdeepfm.pipelines.evaluation.ranking import describe_ranking
 from xdeepfm.pipelines.resume.schedule import Schedule
-from xdeepfm.pipelines.storage import Json
+from xdeepfm.pipelines.storage import Json, ownership
 from xdeepfm.pipelines.tracking.tracker import Tracker
 from xdeepfm.pipelines.training.distributed.sharded_model import ShardedModel
-from xdeepfm.pipelines.training.traces import Curves
 
+UNPROFILED_STEPS = 3  # the first ones allocate, compile and fill the pipeline
+_PREFIX = "events.out.tfevents."
 log = logging.getLogger(__name__)
 LINE_SECONDS = 30
 CURVE_POINTS = 100
+
+
+class Curves:
+    """Collects TensorBoard's points.
+
+    Each checkpoint writes a new file, since a store cannot append.
+    """
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._events: list[Event] = []
+
+    def forget_after(self, step: int) -> None:
+        ownership.remove(
+            self.url, layouts.CURVE_FILES, keep=lambda name: name <= f"{_PREFIX}{step:012}"
+        )
+
+    def add(self, step: int, section: str, metrics: Mapping[str, object]) -> None:
+        event = Event(wall_time=time.time(), step=step)
+        for name, value in metrics.items():
+            if isinstance(value, float):
+                event.summary.value.add(tag=f"{section}/{name}", simple_value=value)
+        self._events.append(event)
+
+    def take(self, step: int) -> Callable[[], None]:
+        """Takes the points so far, and returns a function that writes them."""
+        events, self._events = self._events, []
+
+        def write() -> None:
+            with storage.create(storage.join(self.url, f"{_PREFIX}{step:012}")) as file:
+                for event in [Event(wall_time=time.time(), file_version="brain.Event:2"), *events]:
+                    RecordWriter(file).write(event.SerializeToString())
+
+        return write
+
+
+@contextlib.contextmanager
+def profiled(output: str, steps: int | None, rank: int) -> Iterator[Callable[[], None]]:
+    """Profiles some steps, and yields a function to call after each step."""
+    if not steps:
+        yield lambda: None
+        return
+
+    def write(profiler: torch.profiler.profile) -> None:
+        url = storage.join(output, "profile", f"rank-{rank}.json")
+        with tempfile.TemporaryDirectory() as folder:
+            profiler.export_chrome_trace(f"{folder}/trace.json")
+            storage.upload(f"{folder}/trace.json", url)
+
+    schedule = torch.profiler.schedule(wait=UNPROFILED_STEPS - 1, warmup=1, active=steps, repeat=1)
+    with torch.profiler.profile(schedule=schedule, on_trace_ready=write) as profiler:
+        yield profiler.step
 
 
 def describe_metrics(metrics: Json) -> str:
@@ -36,7 +96,10 @@ def describe_model(name: str, model: ShardedModel) -> str:
 
 
 def add_to_curve(curve: list[list[float]], step: int, loss: float, rows: int) -> None:
-    """A point is a last step, a summed loss and its rows. Points merge as the run grows."""
+    """Adds a point: its last step, summed loss and rows.
+
+    Neighbouring points merge as the run grows.
+    """
     curve.append([step, loss, rows])
     if len(curve) > CURVE_POINTS:
         ends = [0, *(point[0] for point in curve)]
@@ -65,11 +128,14 @@ class Monitor:
         self._validated_at = progress.step, Counter(progress.seconds)
 
     def restart_clock(self) -> None:
-        """Validating and saving do not count as training."""
+        """Restarts the training clock, so that validating and saving do not count as training."""
         self._clock = time.perf_counter()
 
     def log_steps(self, steps: int, loss: float, waited: float) -> None:
-        """`loss` is summed over the last steps' rows, and `waited` is their wait for data."""
+        """Records the last steps.
+
+        `loss` is summed over their rows, and `waited` is their wait for data.
+        """
         progress, seconds = self.progress, time.perf_counter() - self._clock
         rows = self.schedule.rows_between(progress.step - steps, progress.step)
         progress.loss += loss
@@ -111,7 +177,7 @@ class Monitor:
             self._bar = None
 
     def _speed(self) -> str:
-        """Since the last validation."""
+        """Describes the speed since the last validation."""
         step, before = self._validated_at
         spent = self.progress.seconds["training"] - before["training"]
         waited = self.progress.seconds["waiting_for_data"] - before["waiting_for_data"]

@@ -1,4 +1,4 @@
-"""The precision in which the towers train, and the kernels that the CIN runs on."""
+"""Chooses the precision in which the towers train, and the kernels that the CIN runs on."""
 
 import contextlib
 import logging
@@ -19,7 +19,7 @@ TIMED_ROWS = 4096  # at most
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """In hardware. Elsewhere it is emulated."""
+    """Says whether the hardware computes in bfloat16, and does not merely emulate it."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     found = torch.cpu.get_capabilities()
@@ -51,9 +51,10 @@ def matmul_precision(precision: str) -> Iterator[None]:
 def choose_kernels(
     network: Network, train: Train, precision: str, ranks: Ranks, earlier: bool | None
 ) -> bool:
-    """Whether the CIN is fused, which all ranks agree on. A resumed run keeps its earlier choice.
+    """Sets the CIN's kernels, the same on all ranks, and returns whether they are fused.
 
-    Compiled C always wins in float32, and is not timed, so that such runs repeat bit for bit.
+    A resumed run keeps its earlier choice. Compiled C always wins in float32, and is not timed, so
+    that such runs repeat bit for bit.
     """
     cin = next((module for module in network.modules() if isinstance(module, CIN)), None)
     if cin is None:

@@ -1,4 +1,4 @@
-"""What float16 or int8 tables cost: the same validation rows, scored before and after rounding."""
+"""Measures what float16 or int8 tables cost, by scoring validation rows both ways."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -28,9 +28,12 @@ def measure(
     dataset: StoredDataset,
     forest: Forest | None,
 ) -> Json:
-    """Only the table rows that the sample looks up are held."""
+    """Scores a sample both ways.
+
+    Only the table rows that the sample looks up are held in memory.
+    """
     split = dataset.splits["valid"]
-    width = sum(group.width * len(group.lookups()) for group in network.groups.values())
+    width = sum(group.width * len(group.bags()) for group in network.groups.values())
     count = max(1, min(split.rows, MOST_ROWS, MOST_VALUES // width))
     rows = next(Loader(dataset.url, split, count).read()).table
     rows = forest.leaves(rows) if forest else rows

@@ -5,6 +5,7 @@ import copy
 import logging
 import os
 import tempfile
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -18,7 +19,6 @@ from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, CheckpointSet, Pr
 from xdeepfm.pipelines.runtime.memory import free_host_bytes
 from xdeepfm.pipelines.storage import Json
 from xdeepfm.pipelines.storage.lock import Lock
-from xdeepfm.pipelines.storage.threads import in_background
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ SLOW_SECONDS = 10
 
 
 class CopyNeed(NamedTuple):
-    """The host memory that a rank's copy of its shards takes, and what its machine has free."""
+    """Holds the size of a rank's copy of its shards, and the free memory of its machine."""
 
     machine: str
     size: int
@@ -41,30 +41,55 @@ def copies_fit(needs: Sequence[CopyNeed]) -> bool:
     return all(totals[need.machine] < SPARE * need.free for need in needs)
 
 
+def _in_background(work: Callable[[], None]) -> Future[None]:
+    """Runs work in a daemon thread, which unlike an executor's cannot hold up a failing process."""
+    future: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
 class CheckpointSaver:
     def __init__(
-        self, series: CheckpointSet, settings: Json, options: Checkpoints, ranks: Ranks, lock: Lock
+        self,
+        checkpoint_set: CheckpointSet,
+        settings: Json,
+        options: Checkpoints,
+        ranks: Ranks,
+        lock: Lock,
     ) -> None:
-        self.series, self.settings, self.options = series, settings, options
+        self.checkpoint_set, self.settings, self.options = checkpoint_set, settings, options
         self.ranks, self.lock = ranks, lock
         self._finishing: Future[None] | None = None
         self._saved_at = time.monotonic()
         self._was_copied = False
 
     def is_overdue(self) -> bool:
-        """Never while the last save is still being written, which would hold up training."""
+        """Says whether a timed save is due.
+
+        It never is while the last is being written, which would stall.
+        """
         minutes, is_busy = self.options.minutes, self._finishing and not self._finishing.done()
         return (
             not is_busy and minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
         )
 
     def save(self, parts: tensors.Parts, progress: Progress, also: Callable[[], None]) -> None:
-        """Training waits only for a copy in host memory, or for a local disk if there is no room.
+        """Starts a save.
 
-        A thread does the rest. There rank 0 calls `also`, just before the checkpoint becomes whole.
+        Training waits only for a copy in host memory, or for a local disk if there is no room.
+
+        A thread does the rest. There rank 0 calls `also`, just before the checkpoint becomes
+        complete.
         """
         self._wait()
-        started, url = time.monotonic(), self.series.url(progress.step)
+        started, url = time.monotonic(), self.checkpoint_set.url(progress.step)
         checkpoint = Checkpoint(url, self.settings, copy.deepcopy(progress), files={})
         written: Future[None] = Future()
         is_copied = self._has_room(tensors.saved_bytes(parts))
@@ -84,13 +109,16 @@ class CheckpointSaver:
                     "A job that is stopped needs up to twice that."
                 )
 
-        self._finishing = in_background(write_and_finish)
+        self._finishing = _in_background(write_and_finish)
         if not is_copied:
             written.result()
         self._saved_at = time.monotonic()
 
     def _has_room(self, size: int) -> bool:
-        """All ranks get one answer. If only some waited for the disk, the rest would time out."""
+        """Gives all ranks one answer.
+
+        If only some waited for the disk, the others would time out.
+        """
         if self.ranks.device.type == "cuda" and self._was_copied:
             return True  # the copy is in pinned memory, which torch keeps for the next save
         own = CopyNeed(os.environ.get("GROUP_RANK", "0"), size, free_host_bytes())
@@ -99,7 +127,10 @@ class CheckpointSaver:
         return self._was_copied
 
     def _write(self, url: str, parts: tensors.Parts, drafts: contextlib.ExitStack) -> str:
-        """Returns the local folder. A temporary one lasts until `drafts` is closed."""
+        """Writes the tensors, and returns their local folder.
+
+        A temporary one lasts until `drafts` closes.
+        """
         with storage.drafting(url):
             if folder := storage.local_path(url):
                 self.lock.check()
@@ -111,12 +142,12 @@ class CheckpointSaver:
         return folder
 
     def raise_any_failure(self) -> None:
-        """Of a save in the background."""
+        """Raises the error of a background save that has failed."""
         if self._finishing and self._finishing.done():
             self._wait()
 
     def wait_on_all_ranks(self) -> None:
-        """No rank goes on before rank 0 has written the last manifest."""
+        """Holds every rank until rank 0 has written the last manifest."""
         self._wait()
         self.ranks.wait_for_slowest()
 
@@ -138,6 +169,6 @@ class CheckpointSaver:
             self.lock.check()
             also()
             checkpoint.write_manifest()
-            recent = self.series.checkpoints()[: self.options.keep]
+            recent = self.checkpoint_set.checkpoints()[: self.options.keep]
             kept = {step for each in recent for step in (each.step, each.progress.best_step)}
-            self.series.remove(lambda step: step < checkpoint.step and step not in kept)
+            self.checkpoint_set.remove(lambda step: step < checkpoint.step and step not in kept)

@@ -1,4 +1,4 @@
-"""The training and evaluation stages, as each rank runs them. The loop is in trainer.py."""
+"""Runs the training and evaluation stages on each rank. The loop itself is in trainer.py."""
 
 import contextlib
 import dataclasses
@@ -27,16 +27,26 @@ from xdeepfm.pipelines.resume.schedule import Schedule
 from xdeepfm.pipelines.storage import Json
 from xdeepfm.pipelines.storage.lock import Lock
 from xdeepfm.pipelines.tracking.tracker import Tracker, require_client
-from xdeepfm.pipelines.training import checkup, memory, start, traces, trainer
+from xdeepfm.pipelines.training import memory, start, trainer
 from xdeepfm.pipelines.training.data import hiding
 from xdeepfm.pipelines.training.data.batch import Batches
 from xdeepfm.pipelines.training.distributed import limits, sharding
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
 from xdeepfm.pipelines.training.distributed.sharded_model import ShardedModel
-from xdeepfm.pipelines.training.evaluate import evaluate_split, evaluate_training_sample
-from xdeepfm.pipelines.training.monitor import Monitor, describe_metrics, describe_model
+from xdeepfm.pipelines.training.evaluate import (
+    evaluate_split,
+    evaluate_training_sample,
+    find_warnings,
+)
+from xdeepfm.pipelines.training.monitor import (
+    Curves,
+    Monitor,
+    describe_metrics,
+    describe_model,
+    profiled,
+)
 from xdeepfm.pipelines.training.saver import CheckpointSaver
-from xdeepfm.pipelines.training.warm.start import start_warm
+from xdeepfm.pipelines.training.warm_start import start_warm
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +55,7 @@ log = logging.getLogger(__name__)
 class Trained:
     model: ShardedModel
     batches: Batches
-    series: CheckpointSet
+    checkpoint_set: CheckpointSet
     best: Checkpoint
     last: Progress
     record: Json  # for training.json
@@ -95,9 +105,9 @@ def evaluate(config: Config, ranks: Ranks) -> Json:
     config = ranks.from_leader(lambda: runs.resumed_config(config))
     with contextlib.ExitStack() as held:
         dataset = ranks.from_leader(lambda: held.enter_context(locked_dataset(config)))
-        series = ranks.from_leader(lambda: runs.trained_checkpoints(config, dataset))
+        checkpoint_set = ranks.from_leader(lambda: runs.trained_checkpoints(config, dataset))
         ranks.from_leader(lambda: layouts.RUN.take(config.output))
-        checkpoints = ranks.from_leader(series.checkpoints)
+        checkpoints = ranks.from_leader(checkpoint_set.checkpoints)
         best = runs.require_best(
             config.output, checkpoints, config.train.monitor, start.DamageFinder(ranks)
         )
@@ -110,7 +120,7 @@ def evaluate(config: Config, ranks: Ranks) -> Json:
 def build_model(
     config: Config, dataset: StoredDataset, ranks: Ranks, progress: Progress
 ) -> tuple[ShardedModel, Batches]:
-    """A model whose tables are not yet filled, and the batches that it reads."""
+    """Returns a model whose tables are not yet filled, and the batches that it reads."""
     network = network_for(config, dataset)
     forest = open_forest(config.model, dataset)
     batches = Batches(dataset, network, forest, config.train.batch_size, config.seed, ranks)
@@ -132,11 +142,13 @@ def _train(
     room = limits.USABLE * min(ranks.gather(limits.rank_bytes(sharding.topology_of(ranks))))
     memory.refuse_large_towers(lambda: network_for(config, dataset), config.train, room)
     schedule = Schedule(config.train, dataset.splits["train"].rows)
-    series = ranks.from_leader(lambda: runs.checkpoints_to_train(config, dataset))
-    last = start.checkpoint_to_resume(series, config.train.monitor, ranks)
+    checkpoint_set = ranks.from_leader(lambda: runs.checkpoints_to_train(config, dataset))
+    last = start.checkpoint_to_resume(checkpoint_set, config.train.monitor, ranks)
     if last is None:  # any checkpoints are damaged, and stay until new ones replace them
-        series = ranks.from_leader(lambda: runs.next_checkpoint_set(config.output))
-    if series.generation == 1:  # or else the earlier training's config stays until this one ends
+        checkpoint_set = ranks.from_leader(lambda: runs.next_checkpoint_set(config.output))
+    if (
+        checkpoint_set.generation == 1
+    ):  # or else the earlier training's config stays until this one ends
         ranks.from_leader(lambda: RunFolder(config.output).write_config(config))
 
     network = network_for(config, dataset)
@@ -170,19 +182,21 @@ def _train(
                 start.copy_tables(model, pretrained)
         ranks.wait_for_slowest()
 
-    curves = traces.Curves(series.folder("tensorboard"))
-    ranks.from_leader(lambda: _remove_after(progress.step, series, curves))
+    curves = Curves(checkpoint_set.folder("tensorboard"))
+    ranks.from_leader(lambda: _remove_after(progress.step, checkpoint_set, curves))
     if not schedule.is_finished(progress):
         settings = runs.run_settings(config, dataset)
-        saver = CheckpointSaver(series, settings, config.train.checkpoint, ranks, lock)
-        with traces.profiled(config.output, config.train.profile_steps, ranks.rank) as step_taken:
+        saver = CheckpointSaver(checkpoint_set, settings, config.train.checkpoint, ranks, lock)
+        with profiled(config.output, config.train.profile_steps, ranks.rank) as step_taken:
             monitor = Monitor(schedule, progress, curves, step_taken, ranks.is_leader, tracker)
             with contextlib.closing(monitor):
                 trainer.fit(model, batches, schedule, progress, monitor, saver, stop_requested)
 
-    checkpoints = ranks.from_leader(series.checkpoints)
+    checkpoints = ranks.from_leader(checkpoint_set.checkpoints)
     best = next(each for each in checkpoints if each.step == progress.best_step)
-    return Trained(model, batches, series, best, progress, _record(model, schedule, progress))
+    return Trained(
+        model, batches, checkpoint_set, best, progress, _record(model, schedule, progress)
+    )
 
 
 def _named_parent(config: Config, dataset: StoredDataset) -> Parent:
@@ -207,9 +221,9 @@ def _require_whole(checkpoint: Checkpoint, ranks: Ranks) -> None:
         )
 
 
-def _remove_after(step: int, series: CheckpointSet, curves: traces.Curves) -> None:
-    """Checkpoints after the one that training starts from are torn or damaged."""
-    series.remove(lambda other: other > step)
+def _remove_after(step: int, checkpoint_set: CheckpointSet, curves: Curves) -> None:
+    """Removes the checkpoints after the starting step, which are partial or damaged."""
+    checkpoint_set.remove(lambda other: other > step)
     curves.forget_after(step)
 
 
@@ -262,9 +276,7 @@ def _evaluate(
             for name, own in metrics.get("tasks", {}).items():
                 log.info(f"  {name}: {describe_task(own)} on {own['rows']:,} rows")
     results["train_sample"] = evaluate_training_sample(model, batches)
-    warnings = model.ranks.from_leader(
-        lambda: checkup.find_warnings(dataset, results, config.train, last)
-    )
+    warnings = model.ranks.from_leader(lambda: find_warnings(dataset, results, config.train, last))
     return {**results, "best_step": best.step, "best_epoch": epoch, "warnings": warnings}
 
 
@@ -285,11 +297,14 @@ def _record(model: ShardedModel, schedule: Schedule, progress: Progress) -> Json
 
 
 def _replace_earlier_training(config: Config, trained: Trained) -> None:
-    """Only a training that has finished may. The exported model stays until the next export."""
+    """Replaces an earlier training's files with this finished one's.
+
+    The bundle stays until an export.
+    """
     folder, best = RunFolder(config.output), trained.best
     folder.write_training(trained.record, best.run)
     folder.write_config(config)
-    trained.series.remove_earlier_generations()
+    trained.checkpoint_set.remove_earlier_generations()
     bundle = Bundle.read(folder.model_url)
     if bundle and (bundle.source["run"], bundle.source["step"]) != (best.run, best.step):
         log.info("The model at %s is the earlier one until this one is exported.", bundle.url)

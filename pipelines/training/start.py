@@ -1,4 +1,4 @@
-"""Where a model's weights come from: a checkpoint or a seed. warm/ has an earlier model."""
+"""Fills a model's weights from a checkpoint or a seed. See also warm_start.py."""
 
 import logging
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class DamageFinder:
-    """The ranks share the work of reading a checkpoint's files."""
+    """Lists a checkpoint's damaged files. The ranks share the work of reading them."""
 
     ranks: Ranks
 
@@ -29,9 +29,14 @@ class DamageFinder:
         return [name for share in shares for name in share]
 
 
-def checkpoint_to_resume(series: CheckpointSet, monitor: str, ranks: Ranks) -> Checkpoint | None:
-    """The newest that is whole. If its best is lost, the best of the others takes that place."""
-    checkpoints, find_damage = ranks.from_leader(series.checkpoints), DamageFinder(ranks)
+def checkpoint_to_resume(
+    checkpoint_set: CheckpointSet, monitor: str, ranks: Ranks
+) -> Checkpoint | None:
+    """Returns the newest sound checkpoint.
+
+    If its best one is lost, the best of the others replaces it.
+    """
+    checkpoints, find_damage = ranks.from_leader(checkpoint_set.checkpoints), DamageFinder(ranks)
     while checkpoints and (damaged := find_damage(checkpoints[0])):
         url = checkpoints.pop(0).url
         log.warning("The checkpoint %s is passed over: %s is damaged or gone.", url, damaged[0])

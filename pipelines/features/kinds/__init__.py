@@ -1,11 +1,10 @@
-"""Each value of `features.NAME.kind`."""
+"""Maps each value of `features.NAME.kind` to its class."""
 
 from xdeepfm.pipelines.features.kinds import (
     categorical,
     cross,
     multi,
     numeric,
-    sequence,
     times,
     vector,
 )
@@ -14,7 +13,7 @@ from xdeepfm.pipelines.features.kinds.base import Kind
 KINDS: dict[str, type[Kind]] = {
     "categorical": categorical.Categorical,
     "multi": multi.Multi,
-    "sequence": sequence.History,
+    "sequence": multi.History,
     "numeric": numeric.Numeric,
     "vector": vector.Vector,
     "time": times.Time,

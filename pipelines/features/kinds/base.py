@@ -1,4 +1,4 @@
-"""What a kind of feature declares and does. The defaults are those of one value a row, as text."""
+"""The base class of the kinds of feature. Its defaults suit a feature with one id in each row."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -38,7 +38,7 @@ Observations = Counter[Any]  # what some rows say about the options that a confi
 
 @dataclass
 class Parsed:
-    """A feature's cells once read: text for a vocabulary or a hash, numbers, or both."""
+    """Holds a feature's parsed cells: text for a vocabulary or a hash, numbers, or both."""
 
     text: Text | None = None
     lengths: np.ndarray | None = None  # the values in each row, if a row may have several
@@ -52,7 +52,7 @@ class Parsed:
     raw: Values | None = None  # for a kind whose `observe` needs more than was parsed
 
     def present(self) -> int:
-        """How many values are not missing."""
+        """Counts the values that are not missing."""
         if self.vectors is not None:
             return int(np.count_nonzero(self.vectors.lengths))
         if self.numbers is not None:
@@ -62,7 +62,7 @@ class Parsed:
 
 @dataclass(frozen=True)
 class Learned:
-    """What the training rows taught."""
+    """Holds what was learned from the training rows: the fitted statistics and the vocabularies."""
 
     fitted: Mapping[str, Fitted]
     lookup: KeySearch
@@ -71,7 +71,7 @@ class Learned:
 
 @dataclass(frozen=True)
 class InferredOptions:
-    """Options that a config left to the data."""
+    """Holds the values inferred from the data for options that the config left open."""
 
     options: dict[str, Any]
     changes_rows: bool  # whether they were parsed in a way that these options do not give
@@ -93,7 +93,7 @@ class ModelInputs:
 
 @dataclass
 class Counts:
-    """Of a feature, in some encoded rows."""
+    """Counts a feature's values in some encoded rows."""
 
     values: int = 0
     missing: int = 0  # rows
@@ -118,7 +118,7 @@ class Kind:
     most_values: ClassVar[int] = MAX_ROWS  # that a vocabulary can reach
 
     def __init__(self, features: Mapping[str, Feature], kinds: Mapping[str, "Kind"]) -> None:
-        """Both hold every feature of the config, since one may share or cross another."""
+        """Both mappings hold every feature of the config, since one may share or cross another."""
         self.features, self.kinds = features, kinds
 
     # What the config declares
@@ -134,11 +134,11 @@ class Kind:
         return self.features[name].column or name
 
     def parts(self, name: str) -> list[str]:
-        """The features whose parsed cells this one is made from."""
+        """Returns the features whose parsed cells this one is made from."""
         return [name]
 
     def stored_columns(self, name: str) -> list[str]:
-        """In a shard, each is followed by `:NAME`."""
+        """Returns the feature's columns in a shard, where each is followed by `:NAME`."""
         return [IDS]
 
     def model_inputs(self, name: str) -> ModelInputs:
@@ -148,7 +148,7 @@ class Kind:
         return False
 
     def table(self, name: str) -> str:
-        """The feature whose vocabulary and embeddings this one uses."""
+        """Returns the feature whose vocabulary and embeddings this one uses."""
         return self.features[name].share or name
 
     def hash_buckets(self, name: str) -> int | None:
@@ -158,59 +158,65 @@ class Kind:
         return self.model_inputs(name).ids and not self.hash_buckets(name)
 
     def fixed_values(self, name: str) -> list[str]:
-        """Those that get an id whether or not a training row has them."""
+        """Returns the values that get an id whether or not a training row has them."""
         return []
 
     def is_exact(self, name: str) -> bool:
-        """Whether its values are ids just as they are written."""
+        """Says whether the feature's values are ids exactly as they are written."""
         return bool(self.features[self.table(name)].exact)
 
     def is_legacy(self, name: str) -> bool:
-        """Whether it, or the table that it shares, was learned under an earlier encoding."""
+        """Says whether the feature or its shared table was learned under an earlier encoding."""
         return self.features[name].legacy or self.features[self.table(name)].legacy
 
     # From raw cells to stored columns
 
     def parse(self, name: str, cells: pa.Array, source: ColumnContext) -> Parsed:
-        """Reports the cells that cannot be read to `source`."""
+        """Parses the cells, and rejects the rows of those that cannot be read."""
         raise NotImplementedError
 
     def parse_plain(self, name: str, cells: list[Any], source: ColumnContext) -> Parsed | None:
-        """What `parse` would give for a few Python values that need no cleaning, or else None."""
+        """Parses a few Python values that need no cleaning as `parse` would, or returns None."""
         return None
 
     def check_rows(self, name: str, parsed: Mapping[str, Parsed], problems: Problems) -> None:
-        """Rejects rows for what their features are together."""
+        """Rejects rows that are invalid only when several features are taken together."""
 
     def observe(self, name: str, cells: Parsed, files: np.ndarray) -> Observations:
-        """`files` numbers each training row's file, and is -1 for other rows."""
+        """Counts the evidence that `infer_options` needs.
+
+        `files` numbers each training row's file, and is -1 for other rows.
+        """
         return Counter()
 
     def infer_options(self, name: str, found: Observations) -> InferredOptions | None:
-        """Called if `observe` found anything, with the sum of its findings."""
+        """Infers options from the sum of what `observe` found.
+
+        It is called only if that is not empty.
+        """
         raise NotImplementedError
 
     def sketch(self, name: str, cells: Parsed, trained_on: np.ndarray) -> Sketch | None:
-        """What `fit` needs to know of these rows, if anything."""
+        """Summarises what `fit` needs to know of the training rows, if anything."""
         if cells.numbers is None:
             return None
         return Sketch.of(cells.numbers[trained_on], len(trained_on))
 
     def fit(self, name: str, sketch: Sketch) -> Fitted:
-        """Learns from the sum of the sketches."""
+        """Fits the feature's statistics from the sum of the sketches."""
         return {}
 
     def encode(
         self, names: Sequence[str], parsed: Mapping[str, Parsed], learned: Learned, ids: Ids
     ) -> dict[str, Column]:
-        """The stored columns of all these features."""
+        """Returns the stored columns of all these features."""
         columns: dict[str, Column] = {}
         for name in names:
             columns |= Bag(ids[name], parsed[name].lengths, parsed[name].weights).columns(name)
         return columns
 
     def cross_hashes(self, name: str, parsed: Mapping[str, Parsed], learned: Learned) -> Bag:
-        """What the feature gives a cross: a hash of each value, even a rare one."""
+        """Returns what the feature gives to a cross: a hash of each value, even a rare one."""
         cells = parsed[name]
         assert cells.text is not None
         hashes = cells.text.spread(hashing.hash_text(cells.text.given), 0)
@@ -233,19 +239,19 @@ class Kind:
         return Counts(len(ids), int(missing), int(np.count_nonzero(ids == UNKNOWN)), len(rows))
 
     def can_slice(self, name: str) -> bool:
-        """Whether its ids stand for something that the report can name."""
+        """Says whether the feature's ids stand for something that the report can name."""
         return self.has_vocabulary(name)
 
     def id_bounds(self, name: str, fitted: Fitted) -> list[float] | None:
-        """If its ids stand for ranges of a number: where each ends and the next begins."""
+        """Returns the boundaries between a number's ranges, if the ids stand for ranges."""
         return None
 
     def largest_fit(self, name: str) -> Fitted:
-        """What `fit` could give at most, for sizing a cluster before there is a dataset."""
+        """Returns the largest result that `fit` could give, for sizing a cluster."""
         return {}
 
     def longest_bag(self, name: str) -> int:
-        """For the same estimate."""
+        """Returns the most ids that a row can have, for the same estimate."""
         return self.features[name].max_length or 1
 
 

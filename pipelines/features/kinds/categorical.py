@@ -1,4 +1,4 @@
-"""One value a row."""
+"""A categorical feature has one id in each row."""
 
 from collections import Counter
 from typing import Any
@@ -48,7 +48,7 @@ class Categorical(Kind):
         return plain_text(cells, source.data.missing and missing_ids(source, self.is_exact(name)))
 
     def parse_ids(self, name: str, values: Values, rows: np.ndarray) -> Parsed:
-        """`rows` has each value's row."""
+        """Parses values as ids. `rows` has each value's row."""
         written, text = values.written_and_ids(self.is_exact(name))
         return Parsed(text, respelt=None if text is written else (written, text, rows))
 
@@ -60,7 +60,10 @@ class Categorical(Kind):
         return Counter([pair] if pair else [])
 
     def infer_options(self, name: str, found: Observations) -> InferredOptions | None:
-        """A tool spells a value in one way. So a file that has two spellings means two values."""
+        """Makes the feature exact.
+
+        A tool spells a value in one way, so two spellings in a file are two values.
+        """
         first, second = min(found)
         warning = (
             f"A training file has both {first!r} and {second!r} in {name}, so its values are read "

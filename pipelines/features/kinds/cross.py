@@ -1,4 +1,4 @@
-"""Every combination of other features' values, hashed."""
+"""A cross feature hashes every combination of other features' values."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -78,7 +78,7 @@ class Cross(Kind):
 
 
 def _pairs(left: Bag, right: Bag) -> Bag:
-    """Every pair of two bags of hashes, with the product of their weights."""
+    """Hashes every pair from two bags of hashes, and multiplies their weights."""
     if left.lengths is None and right.lengths is None:
         return Bag(hashing.combine(left.ids, right.ids))
     left_lengths, right_lengths = _lengths(left), _lengths(right)

@@ -1,6 +1,7 @@
-"""A bag of values a row, each with a weight."""
+"""A multi feature has a bag of weighted values in each row. A sequence is such a bag, in order."""
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from xdeepfm.configs.checks import require, require_defaults
+from xdeepfm.configs.checks import require, require_defaults, require_features
 from xdeepfm.configs.errors import UserError
-from xdeepfm.configs.schema import Feature
-from xdeepfm.pipelines.features.bags import IDS, WEIGHTS
+from xdeepfm.configs.schema import MAX_SEQUENCE, Feature
+from xdeepfm.pipelines.features.bags import IDS, VALUE, WEIGHTS, Column
 from xdeepfm.pipelines.features.cells import (
     ColumnContext,
     Lists,
@@ -22,7 +23,15 @@ from xdeepfm.pipelines.features.cells import (
     to_lists,
     to_mask,
 )
-from xdeepfm.pipelines.features.kinds.base import MAX_VALUES, InferredOptions, Observations, Parsed
+from xdeepfm.pipelines.features.kinds.base import (
+    MAX_VALUES,
+    Ids,
+    InferredOptions,
+    Learned,
+    ModelInputs,
+    Observations,
+    Parsed,
+)
 from xdeepfm.pipelines.features.kinds.categorical import Categorical
 from xdeepfm.pipelines.features.printed import may_be_printed, printed_lists
 from xdeepfm.pipelines.features.values import Values
@@ -32,6 +41,7 @@ _LIST_OPTIONS = {"separator", "weight_separator", "pooling", "max_length", "keep
 _SEPARATORS = (",", ";", "|", "\t", "^", "\x02")  # Hive writes the last
 _ROWS, _SPLIT_ROWS = "rows", "split rows"  # among the findings, beside each separator's count
 _RARE, _COMMON = 0.01, 0.1  # shares of the rows
+DEFAULT_LENGTH = 50
 
 
 class Multi(Categorical):
@@ -55,7 +65,7 @@ class Multi(Categorical):
         return True
 
     def as_bag(self, name: str) -> Feature:
-        """The options by which its cells are read."""
+        """Returns the options by which the feature's cells are read."""
         return self.features[name]
 
     def parse(self, name: str, cells: pa.Array, source: ColumnContext) -> Parsed:
@@ -84,7 +94,7 @@ class Multi(Categorical):
         return self._bags(name, Lists(items, np.array(lengths)), Parsed(text), source)
 
     def observe(self, name: str, cells: Parsed, files: np.ndarray) -> Observations:
-        """Also counts the values that hold another separator, if this one splits hardly a row."""
+        """Also counts other separators in the values, if the configured one splits few rows."""
         found, trained_on = super().observe(name, cells, files), files >= 0
         if cells.has_several is None or self.is_legacy(name):
             return found
@@ -97,7 +107,10 @@ class Multi(Categorical):
         return found
 
     def infer_options(self, name: str, found: Observations) -> InferredOptions | None:
-        """A bag that never has two values is most likely cut at the wrong mark."""
+        """Infers the separator.
+
+        A bag that never has two values is most likely split at the wrong one.
+        """
         feature, other = self.features[name], _likeliest_separator(found)
         if other and other not in (feature.separator, feature.weight_separator):
             if feature.separator == Feature().separator:
@@ -153,7 +166,7 @@ def _count_separators(values: pa.Array, index: np.ndarray) -> Observations:
 
 
 def _are_lists_of_words(values: pa.Array) -> bool:
-    """Unlike the words of names such as `New York`, a list's are ids, are many, or recur."""
+    """Tells lists from names such as `New York`: a list's words are ids, are many, or recur."""
     words = pc.utf8_split_whitespace(values).flatten()
     are_ids = pc.match_substring_regex(words, "[0-9]").true_count == len(words)
     return bool(are_ids or len(words) >= 3 * len(values) or len(words.unique()) <= len(values))
@@ -167,7 +180,7 @@ def _likeliest_separator(found: Observations) -> str | None:
 
 
 def to_entries(cells: pa.Array, source: ColumnContext, feature: Feature) -> Lists:
-    """Each cell is a list, a printed list, or text with separators."""
+    """Returns each cell's entries. A cell is a list, a printed list, or text with separators."""
     text, given = text_and_lists(cells)
     lists = Lists.none(len(cells)) if given is None else to_lists(given)
     if text is None:
@@ -188,3 +201,61 @@ def _with_weights(lists: Lists, feature: Feature) -> Lists:
     offsets = pairs.offsets.to_numpy()
     given = pairs.values.take(pa.array(offsets[1:] - 1, mask=np.diff(offsets) < 2))
     return Lists(pairs.values.take(offsets[:-1]), lists.lengths, given.fill_null("1"))
+
+
+class History(Multi):
+    """Holds a history's values in their order, oldest first, in the table of a target feature.
+
+    It is stored as a bag of mean weights, which is what first-order weights and trees take, with
+    its length as a dense value. model/layers/attention.py pools its embeddings.
+    """
+
+    options = frozenset({"column", "share", "target", "missing", "separator", "max_length"})
+
+    def check(self, name: str) -> None:
+        feature, key = self.features[name], f"features.{name}"
+        require(
+            feature.target is not None,
+            f"{key}.target is not set. Name the feature that its values are compared with, such "
+            "as the item.",
+        )
+        target = str(feature.target)
+        require_features([target], f"{key}.target", self.features)
+        require(
+            "share" in self.kinds[target].options and self.kinds[target] is not self,
+            f"{key}.target must name a categorical or multi feature.",
+        )
+        require(
+            feature.share in (None, target, self.table(name)),
+            f"{key}.share must be {self.table(name)!r}: a sequence uses its target's table.",
+        )
+        require(
+            self.longest_bag(name) <= MAX_SEQUENCE,
+            f"{key}.max_length must be at most {MAX_SEQUENCE:,}.",
+        )
+        require(feature.separator != "", f"{key} has an empty separator.")
+
+    def table(self, name: str) -> str:
+        target = str(self.features[name].target)
+        return self.features[target].share or target
+
+    def stored_columns(self, name: str) -> list[str]:
+        return [IDS, WEIGHTS, VALUE]
+
+    def model_inputs(self, name: str) -> ModelInputs:
+        return ModelInputs(sequence=self.longest_bag(name), target=self.features[name].target)
+
+    def longest_bag(self, name: str) -> int:
+        return self.features[name].max_length or DEFAULT_LENGTH
+
+    def as_bag(self, name: str) -> Feature:
+        length = self.longest_bag(name)
+        return replace(self.features[name], max_length=length, keep="last", pooling="mean")
+
+    def encode(
+        self, names: Sequence[str], parsed: Mapping[str, Parsed], learned: Learned, ids: Ids
+    ) -> dict[str, Column]:
+        columns = super().encode(names, parsed, learned, ids)
+        for name in names:
+            columns[f"{VALUE}:{name}"] = Column(np.asarray(parsed[name].lengths, np.float32))
+        return columns

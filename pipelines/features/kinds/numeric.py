@@ -1,4 +1,4 @@
-"""A number: its standard score as a dense value, and table rows chosen by its `encoding`."""
+"""A numeric feature gives its standard score as a dense value, and table rows by its `encoding`."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,6 @@ from xdeepfm.configs.checks import require, require_defaults
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.bags import FIRST_ID, IDS, MISSING, VALUE, WEIGHTS, Bag, Column
 from xdeepfm.pipelines.features.cells import ColumnContext, whole_numbers
-from xdeepfm.pipelines.features.floats import narrowed_number
 from xdeepfm.pipelines.features.kinds.base import (
     VOCABULARY_OPTIONS,
     Fitted,
@@ -21,7 +20,7 @@ from xdeepfm.pipelines.features.kinds.base import (
     ModelInputs,
     Parsed,
 )
-from xdeepfm.pipelines.features.numbers import plain_numbers
+from xdeepfm.pipelines.features.numbers import narrowed_number, plain_numbers
 from xdeepfm.pipelines.features.sketch import Sketch, signed_log
 from xdeepfm.pipelines.features.values import Values
 
@@ -76,7 +75,7 @@ class Numeric(Kind):
         return Parsed(whole_numbers(np.trunc(buckets)), numbers=numbers)
 
     def fit(self, name: str, sketch: Sketch) -> Fitted:
-        """`edges` bound buckets, or are the knots between which `interpolated` blends."""
+        """Fits the moments and the `edges`, which are bucket bounds or interpolation knots."""
         feature = self.features[name]
         moments = sketch.plain if feature.encoding == "scaled" else sketch.logged
         if self._is_interpolated(name):
@@ -108,7 +107,7 @@ class Numeric(Kind):
         return columns
 
     def _encode(self, names: list[str], numbers: np.ndarray, learned: Learned) -> dict[str, Column]:
-        """Of features with one encoding. `numbers` is (features, rows)."""
+        """Encodes features that have the same encoding. `numbers` is (features, rows)."""
         fitted, first = [learned.fitted[name] for name in names], names[0]
         scores = _standard_scores(numbers, fitted, self.features[first].encoding)
         if self._is_continuous(first):
@@ -126,7 +125,7 @@ class Numeric(Kind):
         return columns
 
     def cross_hashes(self, name: str, parsed: Mapping[str, Parsed], learned: Learned) -> Bag:
-        """A number counts by its bucket."""
+        """Hashes each number's bucket."""
         if self.has_vocabulary(name):
             return super().cross_hashes(name, parsed, learned)
         numbers = parsed[name].numbers
@@ -163,7 +162,7 @@ class Numeric(Kind):
 
 
 def _standard_scores(numbers: np.ndarray, fitted: list[Fitted], encoding: str) -> np.ndarray:
-    """Missing is 0, the mean."""
+    """Standardises and clips the numbers. A missing one becomes 0, which is the mean."""
     moments = np.array([(each["mean"], each["deviation"]) for each in fitted])
     values = numbers if encoding == "scaled" else signed_log(numbers)
     scores = np.minimum(np.maximum((values - moments[:, :1]) / moments[:, 1:], -CLIP), CLIP)
@@ -187,7 +186,7 @@ def _bucket_edges(sketch: Sketch, buckets: int) -> np.ndarray:
 
 
 def _bucket_ids(numbers: np.ndarray, edges: list[float]) -> np.ndarray:
-    """A bucket holds its lower edge."""
+    """Returns each number's bucket id. A bucket includes its lower edge."""
     return np.where(np.isnan(numbers), MISSING, FIRST_ID + np.searchsorted(edges, numbers, "right"))
 
 
@@ -197,7 +196,7 @@ def _one_row(numbers: np.ndarray, scores: np.ndarray) -> Bag:
 
 
 def _blend(numbers: np.ndarray, knots: list[list[float]]) -> list[Bag]:
-    """The rows of the two knots around each number, weighted by how near it is to each."""
+    """Returns the rows of the two knots around each number, weighted by how near it is to each."""
     pairs = zip(numbers, knots, strict=True)
     place = np.array([np.interp(own, edges, np.arange(len(edges))) for own, edges in pairs])
     place[np.isnan(numbers)] = MISSING - FIRST_ID

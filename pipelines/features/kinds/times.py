@@ -1,4 +1,4 @@
-"""A part of a time, such as its hour, as a category."""
+"""A time feature takes a part of a time, such as its hour, as a category."""
 
 from collections import Counter
 
@@ -34,7 +34,10 @@ class Time(Kind):
     most_values = 7 * 24
 
     def fixed_values(self, name: str) -> list[str]:
-        """In a split by time, the day's last hours are in no training row. They are not new ids."""
+        """Lists every value of the part.
+
+        Under a split by time, some hours may be in no training row.
+        """
         feature = self.features[name]
         return [] if feature.min_count else [str(each) for each in _VALUES.get(feature.part, [])]
 
@@ -44,7 +47,7 @@ class Time(Kind):
         return Parsed(whole_numbers(time_part(seconds, feature.part)), raw=values)
 
     def observe(self, name: str, cells: Parsed, files: np.ndarray) -> Observations:
-        """Looks at every row, since those that show the unit may be rejected until it is known."""
+        """Counts units in every row, since some rows are rejected until the unit is known."""
         layout = self.features[name].format
         if cells.raw is None or layout not in (None, "unix") or self.is_legacy(name):
             return Counter()

@@ -1,7 +1,7 @@
-"""A list of numbers of one length, such as a text's or an image's embedding.
+"""A vector feature is a list of numbers of one length, such as a text's or an image's embedding.
 
-Its table has a row for a missing vector and one for any other. The network adds a projection of
-the standardised numbers to that.
+Its table has a row for a missing vector and one for any other. The network adds a projection of the
+standardised numbers to that row.
 """
 
 from collections import Counter
@@ -69,12 +69,15 @@ class Vector(Kind):
         return Counter(dict(zip(lengths.tolist(), counts.tolist(), strict=True)))
 
     def infer_options(self, name: str, found: Observations) -> InferredOptions:
-        """Its length is that of most rows."""
+        """Takes the length that most rows have."""
         length = max(sorted(found), key=found.__getitem__)
         return InferredOptions({"length": length}, changes_rows=len(found) > 1)
 
     def sketch(self, name: str, cells: Parsed, trained_on: np.ndarray) -> Sketch | None:
-        """It is of no use while the lengths differ, and the rows are then surveyed again."""
+        """Summarises the vectors.
+
+        If their lengths differ, the rows are surveyed again and this is dropped.
+        """
         assert cells.vectors is not None
         vectors = cells.vectors.of_rows(trained_on)
         count, length = int((vectors.lengths > 0).sum()), vectors.lengths.max(initial=0)
@@ -93,7 +96,7 @@ class Vector(Kind):
     def encode(
         self, names: Sequence[str], parsed: Mapping[str, Parsed], learned: Learned, ids: Ids
     ) -> dict[str, Column]:
-        """A missing vector is stored as an empty list."""
+        """Standardises the vectors. A missing one is stored as an empty list."""
         columns = {}
         for name in names:
             vectors, fitted = parsed[name].vectors, learned.fitted[name]

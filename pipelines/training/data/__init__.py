@@ -1,1 +1,1 @@
-"""A dataset's shards as batches."""
+"""Reads a dataset's shards as batches."""

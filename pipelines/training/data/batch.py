@@ -1,4 +1,4 @@
-"""Arrow rows as the batches that TorchRec's pipeline moves, made ahead of the step."""
+"""Turns Arrow rows into the batches that TorchRec's pipeline moves, ahead of the step."""
 
 import queue
 import threading
@@ -78,7 +78,7 @@ class Batch(Pipelineable):  # type: ignore[misc]
 
 
 class Batches:
-    """This rank's batches of a dataset, with the fields that a network reads."""
+    """Makes this rank's batches of a dataset, with the fields that a network reads."""
 
     def __init__(
         self,
@@ -104,11 +104,11 @@ class Batches:
         return self._loaders[split].steps
 
     def training_rows(self) -> int:
-        """In each of this rank's batches, since a short one is filled up."""
+        """Returns the rows in each of this rank's batches. A short batch is padded to that size."""
         return len(self._loaders["train"].slots)
 
     def training(self, first_step: int, last_step: int) -> Generator[Batch, None, None]:
-        """Epoch after epoch, each in an order of its own."""
+        """Yields the training batches, epoch after epoch, each epoch in an order of its own."""
         unread = () if self.forest else unread_columns(self.dataset.fields, self._layout)
 
         def epochs() -> Iterator[RankRows]:
@@ -137,7 +137,7 @@ class Batches:
         return prefetched(jobs, lambda seconds: None)
 
     def take_wait(self) -> float:
-        """The seconds that training has waited for data since the last call."""
+        """Returns the seconds that training has waited for data since the last call."""
         waited, self._waited = self._waited, 0.0
         return waited
 
@@ -151,8 +151,11 @@ class Batches:
         return Batch.of(rows, self._layout, tasks, pinned=self.ranks.device.type == "cuda")
 
     def _task_targets(self, rows: RankRows) -> np.ndarray:
-        """The main task undoes the sampling of its negatives by a shift. The others cannot, so for
-        them a negative row weighs as many as it stands for, and the mean weight stays 1."""
+        """Returns the other tasks' labels and weights.
+
+        The main task undoes the sampling of its negatives by a shift. The others cannot, so for
+        them a negative row weighs as many rows as it stands for, and the mean weight stays 1.
+        """
         labels = self.tasks.matrix({name: rows.column(name) for name in self.tasks.columns})
         split = self.dataset.splits["train"]
         log_rows = (

@@ -1,6 +1,6 @@
-"""Shuffles a block's rows, and copies runs of them from many blocks into a batch's arrays.
+"""Shuffles a block's rows, and copies ranges of them from many blocks into a batch's arrays.
 
-Arrow takes microseconds to slice and join each column of each run, with Python's lock held, and a
+Arrow takes microseconds to slice and join each column of each range, with Python's lock held, and a
 large batch has thousands. So native/gather.c does both, and takes no lock. With no compiler, Arrow
 does the same.
 """
@@ -24,7 +24,7 @@ _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 class ColumnTypes:
-    """What the loader needs of a schema, which is slow to ask for each block."""
+    """Caches what the loader needs of a schema, which is slow to ask for each block."""
 
     def __init__(self, schema: pa.Schema) -> None:
         self.lists = {field.name for field in schema if pa.types.is_list(field.type)}
@@ -39,7 +39,7 @@ class ColumnTypes:
 
 
 class PackedBlock:
-    """Some of a record batch's rows, in a given order that names none twice, in one buffer."""
+    """Holds some of a record batch's rows in one buffer, in a given order that repeats none."""
 
     def __init__(self, rows: pa.RecordBatch, order: np.ndarray, types: ColumnTypes) -> None:
         self.types, self.num_rows = types, len(order)
@@ -55,7 +55,7 @@ Block: TypeAlias = PackedBlock | pa.RecordBatch
 
 
 class RowRange(NamedTuple):
-    """Some rows of a block that follow one another."""
+    """Names consecutive rows of a block."""
 
     block: Block
     start: int
@@ -63,7 +63,7 @@ class RowRange(NamedTuple):
 
 
 class Rows(abc.ABC):
-    """Encoded rows, whose columns can be copied end to end into arrays that the caller owns."""
+    """Holds encoded rows, whose columns can be copied end to end into the caller's arrays."""
 
     types: ColumnTypes
     count: int
@@ -93,10 +93,10 @@ class Rows(abc.ABC):
 
 
 class PackedRows(Rows):
-    def __init__(self, runs: Sequence[RowRange]) -> None:
-        self._runs = runs  # they keep the blocks' memory
-        self._described = np.array([(block.address, start, rows) for block, start, rows in runs])
-        self.types, self.count = runs[0].block.types, int(self._described[:, 2].sum())
+    def __init__(self, ranges: Sequence[RowRange]) -> None:
+        self._ranges = ranges  # they keep the blocks' memory
+        self._described = np.array([(block.address, start, rows) for block, start, rows in ranges])
+        self.types, self.count = ranges[0].block.types, int(self._described[:, 2].sum())
 
     def count_values(self, names: tuple[str, ...]) -> list[int]:
         counts = np.empty(len(names), np.int64)
@@ -112,7 +112,7 @@ class PackedRows(Rows):
     def _fill(self, function: str, names: tuple[str, ...], out: np.ndarray) -> None:
         if names:
             places = self.types.places(names)
-            _call(function, out, places, len(names), self._described, len(self._runs))
+            _call(function, out, places, len(names), self._described, len(self._ranges))
 
 
 class ArrowRows(Rows):
@@ -136,15 +136,18 @@ def taken(rows: pa.RecordBatch, order: np.ndarray, types: ColumnTypes) -> Block:
     return PackedBlock(rows, order, types) if build.library("gather") else rows.take(order)
 
 
-def joined(runs: Sequence[RowRange]) -> Rows:
-    if isinstance(runs[0].block, PackedBlock):
-        return PackedRows(runs)
-    tables: list[pa.RecordBatch] = [run.block for run in runs]
-    parts = (table.slice(run.start, run.rows) for table, run in zip(tables, runs, strict=True))
+def joined(ranges: Sequence[RowRange]) -> Rows:
+    if isinstance(ranges[0].block, PackedBlock):
+        return PackedRows(ranges)
+    tables: list[pa.RecordBatch] = [span.block for span in ranges]
+    parts = (table.slice(span.start, span.rows) for table, span in zip(tables, ranges, strict=True))
     return ArrowRows(pa.concat_batches(list(parts)))
 
 
 def _call(name: str, *arguments: np.ndarray | int) -> None:
-    """Arrays are contiguous, and of the types that gather.c declares."""
+    """Calls a function of gather.c.
+
+    Arrays must be contiguous, and of the types that it declares.
+    """
     words = (each if isinstance(each, int) else each.ctypes.data for each in arguments)
     getattr(build.library("gather"), name)(*map(ctypes.c_long, words))

@@ -1,4 +1,4 @@
-"""Takes some training ids for unknown, so that a new one is scored by its other features."""
+"""Hides some training ids as unknown, so that a new id is scored by the row's other features."""
 
 from collections.abc import Mapping
 
@@ -16,7 +16,10 @@ LEAST_RISE, MOST_HIDDEN = 0.05, 0.5
 
 
 def shares(train: Train, dataset: StoredDataset) -> dict[str, float]:
-    """By feature. Unless it is given, training gets about as many unknown ids as validation has."""
+    """Returns the share of ids to hide, by feature.
+
+    Unless the config gives it, training gets about as many unknown ids as validation has.
+    """
     found = {}
     for name in train.hide_features or Encoder(dataset.features).id_features():
         rates = dataset.fields[name].unknown_rate
@@ -30,7 +33,10 @@ def shares(train: Train, dataset: StoredDataset) -> dict[str, float]:
 def hidden(
     rows: pa.RecordBatch, shares: Mapping[str, float], seed: int, places: np.ndarray
 ) -> pa.RecordBatch:
-    """A draw depends only on a row's place in the training, not on ranks or restarts."""
+    """Hides ids at random.
+
+    A draw depends only on a row's position in training, not on ranks or restarts.
+    """
     draws = hashing.combine(places, seed)
     for name, share in shares.items():
         at = rows.schema.get_field_index(f"{IDS}:{name}")

@@ -26,7 +26,7 @@ READERS = max(8, min(32, len(os.sched_getaffinity(0))))
 
 
 class RankRows:
-    """One rank's rows of a global batch. They are joined by the thread that first asks for them."""
+    """Holds one rank's rows of a global batch. The thread that first asks for them joins them."""
 
     def __init__(self, join: Callable[[], Rows], real: np.ndarray) -> None:
         self.real = real  # False for the repeated rows that fill a batch up; they get no weight
@@ -85,9 +85,9 @@ class Loader:
     def read(
         self, seed: tuple[int, int] | None = None, start: int = 0, unread: Collection[str] = ()
     ) -> Generator[RankRows, None, None]:
-        """This rank's rows for each step from `start`. The seed is the run's, and the epoch.
+        """Yields this rank's rows for each step from `start`, without the `unread` columns.
 
-        The columns `unread` are left out.
+        `seed` is the run's seed and the epoch. Without it, the rows come in their stored order.
         """
         order = _Order(self.url, self.split, seed, unread)
         slots = self.slots
@@ -101,50 +101,52 @@ class Loader:
                     lane = order.blocks(
                         first + start * width, (self.steps - start) * width, readers
                     )
-                    mine.append((low, _in_runs(lane, width)))
+                    mine.append((low, _in_ranges(lane, width)))
             places = slots - mine[0][0]
             for step in range(start, self.steps):
-                runs = [run for _, lane in mine for run in next(lane)]
+                ranges = [span for _, lane in mine for span in next(lane)]
                 real = self._uncapped < (
                     in_last_step if step == self.steps - 1 else self.batch_size
                 )
-                yield RankRows(functools.partial(_rows_at, runs, places), real)
+                yield RankRows(functools.partial(_rows_at, ranges, places), real)
 
 
 def _as_table(rows: Rows) -> pa.RecordBatch:
     return as_arrow(rows.columns(list(rows.types.dtypes)))
 
 
-def _rows_at(runs: list[RowRange], places: np.ndarray) -> Rows:
-    """Returns the rows at these places, which follow one another but may repeat the last."""
+def _rows_at(ranges: list[RowRange], places: np.ndarray) -> Rows:
+    """Returns the rows at these positions, which are consecutive but may repeat the last."""
     first, end = int(places[0]), int(places[-1]) + 1
     kept, at = [], 0
-    for run in runs:
-        low, high = max(first - at, 0), min(end - at, run.rows)
+    for span in ranges:
+        low, high = max(first - at, 0), min(end - at, span.rows)
         if low < high:
             kept.append(
-                run if high - low == run.rows else RowRange(run.block, run.start + low, high - low)
+                span
+                if high - low == span.rows
+                else RowRange(span.block, span.start + low, high - low)
             )
-        at += run.rows
+        at += span.rows
     rows = blocks.joined(kept)
     return rows if rows.count == len(places) else ArrowRows(_as_table(rows).take(places - first))
 
 
-def _in_runs(lane: Iterator[Block], width: int) -> Iterator[list[RowRange]]:
-    """`width` rows at a time, which may lie in several blocks."""
-    runs, needed = [], width
+def _in_ranges(lane: Iterator[Block], width: int) -> Iterator[list[RowRange]]:
+    """Yields a lane's rows `width` at a time, as ranges that may lie in several blocks."""
+    ranges, needed = [], width
     for block in lane:
         at = 0
         while count := min(needed, block.num_rows - at):
-            runs.append(RowRange(block, at, count))
+            ranges.append(RowRange(block, at, count))
             at, needed = at + count, needed - count
             if not needed:
-                yield runs
-                runs, needed = [], width
+                yield ranges
+                ranges, needed = [], width
 
 
 class _Order:
-    """An epoch's sequence of rows. It wraps around at the end."""
+    """Gives an epoch's sequence of rows, which wraps around at the end."""
 
     def __init__(
         self, url: str, split: SplitInfo, seed: tuple[int, int] | None, unread: Collection[str]
@@ -160,7 +162,7 @@ class _Order:
         return np.random.default_rng([*self.seed, len(place), *place]).permutation(count)
 
     def blocks(self, first: int, count: int, readers: ThreadPoolExecutor) -> Iterator[Block]:
-        """`count` rows from position `first`, with the next block always on its way."""
+        """Yields `count` rows from position `first`, always reading one block ahead."""
         files: dict[int, ShardReader] = {}
 
         def load(number: int, block: int, skip: int, size: int) -> Block:
@@ -184,7 +186,7 @@ class _Order:
         return stream()
 
     def _parts(self, position: int, count: int) -> Iterator[tuple[int, int, int, int]]:
-        """Shard, block, rows to skip and rows to take."""
+        """Yields the shard, the block, the rows to skip and the rows to take for each read."""
         while count > 0:
             position %= self.split.rows
             at = int(np.searchsorted(self.ends, position, "right"))

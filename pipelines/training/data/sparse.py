@@ -1,4 +1,4 @@
-"""A batch's ids on their way to the device, in as few bytes as will do."""
+"""Sends a batch's ids to the device in as few bytes as will do."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,12 +11,12 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from xdeepfm.model.fields import InputLayout
 from xdeepfm.pipelines.features.bags import IDS, WEIGHTS, places_of
-from xdeepfm.pipelines.networks.build import lookup_names
+from xdeepfm.pipelines.networks.build import bag_names
 from xdeepfm.pipelines.training.data.blocks import Rows
 
 
 class MostlyOnes(NamedTuple):
-    """A vector of which only some spans are stored. The others are all ones."""
+    """Holds a vector of which only some spans are stored. The others are all ones."""
 
     stored: Tensor
     spans: list[tuple[bool, int]]  # whether each span is stored, and its size
@@ -41,7 +41,7 @@ class MostlyOnes(NamedTuple):
 
 @dataclass
 class CompactBags:
-    """Each lookup's 32-bit ids, with weights and lengths only for the lookups that have any."""
+    """Holds each bag's 32-bit ids, with weights and lengths only for the bags that have any."""
 
     keys: list[str]
     ids: Tensor
@@ -86,7 +86,7 @@ class CompactBags:
             length_count += history.lengths.size
 
         return cls(
-            lookup_names(layout),
+            bag_names(layout),
             ids,
             MostlyOnes.of(weights, has_weights, counts),
             MostlyOnes.of(lengths, has_lengths, [rows.count] * len(counts)),

@@ -1,1 +1,1 @@
-"""Ranks, and how tables and metrics are spread over them."""
+"""Starts the ranks, and spreads tables and metrics over them."""

@@ -16,7 +16,7 @@ TOLERANCE = 1e-2
 
 
 class _Positional(nn.Module):
-    """A graph takes tensors alone."""
+    """Wraps a network to take tensors by position, as a graph requires."""
 
     def __init__(self, network: Network, names: Sequence[str]) -> None:
         super().__init__()
@@ -27,9 +27,9 @@ class _Positional(nn.Module):
 
 
 def captured(network: Network, rows: int, in_bfloat16: bool) -> Outputs | None:
-    """`network.outputs` for training batches of so many rows. None if a replay does not match it.
+    """Captures `network.outputs` for batches of this size, or returns None if a replay differs.
 
-    Call it before DistributedDataParallel hooks the weights, and before any thread uses the GPU.
+    Call this before DistributedDataParallel hooks the weights, and before any thread uses the GPU.
     """
     device, draw = network.bias.device, torch.Generator().manual_seed(0)
     buffers = [buffer.clone() for buffer in network.buffers()]  # the trial steps move batch norm's
@@ -57,7 +57,7 @@ def captured(network: Network, rows: int, in_bfloat16: bool) -> Outputs | None:
 def _example(network: Network, rows: int, draw: torch.Generator) -> tuple[Tensor, ...]:
     device, shapes = (
         network.bias.device,
-        [(len(g.lookups()), g.width) for g in network.groups.values()],
+        [(len(g.bags()), g.width) for g in network.groups.values()],
     )
     vectors = [0.1 * torch.randn(rows, *shape, generator=draw) for shape in shapes]
     dense = torch.ones(rows, sum(network.input_layout().dense_widths.values()), device=device)
@@ -65,7 +65,7 @@ def _example(network: Network, rows: int, draw: torch.Generator) -> tuple[Tensor
 
 
 def _trial(form: Callable[..., Tensor], network: Network, inputs: Sequence[Tensor]) -> Tensor:
-    """The outputs and the gradients, end to end, under the same dropout."""
+    """Returns the outputs and the gradients, end to end, under a fixed dropout."""
     torch.manual_seed(0)
     outputs = form(*inputs).float()
     wanted = [each for each in (*inputs, *network.parameters()) if each.requires_grad]

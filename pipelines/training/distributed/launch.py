@@ -41,7 +41,7 @@ _MFD_CLOEXEC = 1
 
 @dataclass
 class RankTask:
-    """What each rank is to do."""
+    """Tells each rank what to do."""
 
     stage: str  # "train" or "evaluate"
     config: Config
@@ -52,7 +52,10 @@ class RankTask:
 
 
 def launch(task: RankTask, needed_next: Sequence[str] = ()) -> Json:
-    """Returns the run's metrics. The modules `needed_next` are imported while the ranks start."""
+    """Runs a stage and returns its metrics.
+
+    The modules `needed_next` are imported while the ranks start.
+    """
     _refuse_early(task)
     if is_own_model(name := task.config.model.name):
         task = replace(task, import_root=import_root(name))
@@ -63,7 +66,7 @@ def launch(task: RankTask, needed_next: Sequence[str] = ()) -> Json:
 
 
 def _refuse_early(task: RankTask) -> None:
-    """The ranks check all of this too, but take seconds to start."""
+    """Makes the checks that the ranks would make, without the seconds that they take to start."""
     config = task.config
     layouts.RUN.refuse_others(config.output)
     dataset = open_dataset(config)
@@ -77,7 +80,9 @@ def _refuse_early(task: RankTask) -> None:
 
 
 def _run_ranks(task: RankTask, needed_next: Sequence[str]) -> None:
-    """Raises the first rank's error. On Ctrl-C the ranks save, and then that is raised again.
+    """Runs torchrun, and raises the first rank's error.
+
+    On Ctrl-C the ranks save before it is raised.
 
     torch's TCP store would listen on every interface, with no password. So torchrun and the ranks
     each meet through a file.
@@ -129,7 +134,7 @@ def _run_ranks(task: RankTask, needed_next: Sequence[str]) -> None:
 
 
 def _file_in_memory() -> IO[str]:
-    """A config may hold secrets, and a rank must be able to report a full disk."""
+    """Opens a file with no disk behind it. A config may hold secrets, and the disk may be full."""
     # conda's Python is built without `os.memfd_create`.
     descriptor = ctypes.CDLL(None).memfd_create(b"xdeepfm", _MFD_CLOEXEC)
     return open(descriptor, encoding="utf-8", errors="replace")
@@ -172,6 +177,6 @@ def report_failure(error: UserError, failures: IO[str] | None) -> None:
 
 
 def _first_failure(failures: IO[str]) -> UserError | None:
-    """Most ranks only say that they lost another, so any other error comes first."""
+    """Returns the error that caused the others. Most ranks only say that they lost contact."""
     errors = [ERRORS[name](message) for name, message in map(json.loads, failures)]
     return min(errors, key=lambda error: LOST_CONTACT in str(error), default=None)

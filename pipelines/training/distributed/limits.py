@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from typing import TypedDict
 
 import numpy as np
 from torchrec.distributed.planner import Topology
@@ -9,12 +10,21 @@ from torchrec.distributed.planner import Topology
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Train
 from xdeepfm.model.network import Network
-from xdeepfm.pipelines.storage import Json
 from xdeepfm.pipelines.training.memory import format_bytes, row_bytes, table_bytes, tower_bytes
 
 USABLE = 0.85  # of a device's memory; activations need the rest
 WIDEST = 2048  # shard that FBGEMM's CUDA kernels take
 PLACE_BITS = 32  # in which they name a lookup and a row of the batch
+
+
+class TablePlan(TypedDict):
+    group: str
+    table: str
+    rows: int
+    width: int
+    sharding: str
+    kernel: str
+    shards: list[list[int]]  # each one's rank, rows and columns; empty for a data-parallel table
 
 
 def rank_bytes(topology: Topology) -> int:
@@ -38,8 +48,8 @@ def does_not_fit(network: Network, train: Train, topology: Topology) -> UserErro
     )
 
 
-def table_memory(tables: list[Json], network: Network, train: Train, ranks: int) -> np.ndarray:
-    """By rank. `tables` is a plan's description."""
+def table_memory(tables: list[TablePlan], network: Network, train: Train, ranks: int) -> np.ndarray:
+    """Returns the bytes of tables on each rank, under a described plan."""
     memory = np.zeros(ranks)
     for table in tables:
         group = network.groups[table["group"]]
@@ -50,7 +60,7 @@ def table_memory(tables: list[Json], network: Network, train: Train, ranks: int)
     return memory
 
 
-def check(tables: list[Json], network: Network, train: Train, topology: Topology) -> None:
+def check(tables: list[TablePlan], network: Network, train: Train, topology: Topology) -> None:
     fullest = table_memory(tables, network, train, topology.world_size).max()
     if fullest * (train.host_cache or 1) + tower_bytes(network, train) > USABLE * rank_bytes(
         topology
@@ -61,7 +71,7 @@ def check(tables: list[Json], network: Network, train: Train, topology: Topology
         _check_batch(tables, network, train.batch_size, topology.world_size)
 
 
-def _check_widths(tables: list[Json]) -> None:
+def _check_widths(tables: list[TablePlan]) -> None:
     for table in tables:
         width = max((width for _, _, width in table["shards"]), default=table["width"])
         if width > WIDEST:
@@ -74,12 +84,15 @@ def _check_widths(tables: list[Json]) -> None:
             )
 
 
-def _check_batch(tables: list[Json], network: Network, batch_size: int, ranks: int) -> None:
-    """A kernel has a rank's tables of one group and sharding, and sees every rank's rows."""
+def _check_batch(tables: list[TablePlan], network: Network, batch_size: int, ranks: int) -> None:
+    """Refuses too large a batch.
+
+    A kernel has one group's tables of one sharding, and all ranks' rows.
+    """
     share, lookups = math.ceil(batch_size / ranks), Counter[tuple[str, str, int]]()
     members = {name: group.tables() for name, group in network.groups.items()}
     for table in tables:
-        count = len(network.groups[table["group"]].lookups(members[table["group"]][table["table"]]))
+        count = len(network.groups[table["group"]].bags(members[table["group"]][table["table"]]))
         for rank in [rank for rank, _, _ in table["shards"]] or [0]:
             lookups[table["group"], table["sharding"], rank] += count
     for (_, sharding, _), count in lookups.items():

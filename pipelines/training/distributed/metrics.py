@@ -1,4 +1,4 @@
-"""A split's metrics over all ranks, with each row counted once."""
+"""Computes a split's metrics over all ranks, with each row counted once."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +28,10 @@ class GroupedMetrics:
         self.spill = GroupSpill(_GROUPED, files=-(-rows // ranks.size // SPILL_ROWS))
 
     def add(self, *columns: np.ndarray) -> None:
-        """Every rank calls this once a step. Rows with no group are left out."""
+        """Adds a step's rows, leaving out those with no group.
+
+        Every rank must call this at each step.
+        """
         rows: np.ndarray = np.rec.fromarrays(columns, dtype=_GROUPED)
         rows = rows[rows["group"] != 0]
         owners = rows["group"] % self.ranks.size
@@ -54,7 +57,7 @@ class GroupedMetrics:
 
 
 class SplitMetrics:
-    """Every rank adds its rows at each step, and every rank gets the result."""
+    """Collects a split's metrics. Every rank adds its rows at each step, and gets the result."""
 
     def __init__(
         self,
@@ -65,7 +68,7 @@ class SplitMetrics:
         new_ids: Sequence[NewIds] = (),
         tasks: TaskMetrics | None = None,
     ) -> None:
-        """`top_k` is None if the rows have no groups."""
+        """Starts with no rows. `top_k` is None if the rows have no groups."""
         self.ranks, self.slices, self.new_ids = ranks, slices, new_ids
         self._fields: list[Slices | NewIds] = [*slices, *new_ids]
         self.scores = Scores()
@@ -75,7 +78,7 @@ class SplitMetrics:
         self.task_groups = {name: GroupedMetrics(ranks, rows, top_k) for name in ranked if top_k}
 
     def add(self, scores: np.ndarray, rows: RankRows) -> None:
-        """`scores` is (B, T)."""
+        """Adds a step's rows and their (B, T) scores."""
         table, real = rows.table, rows.real
         columns = scores[real, 0], table["label"].to_numpy()[real], rows.weights()[real]
         self.scores.add(*columns)
@@ -114,7 +117,7 @@ class SplitMetrics:
 
 
 def _merge_on_leader(scores: list[Any], ranks: Ranks) -> None:
-    """Two by two, so that no rank holds more than two ranks' scores."""
+    """Merges the ranks' scores two by two, so that no rank holds more than two ranks' scores."""
     distance = 1
     while distance < ranks.size:
         if ranks.rank % (2 * distance):

@@ -1,4 +1,4 @@
-"""This process's place among the ranks."""
+"""Joins this process to the other ranks, and offers the small collectives that they share."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ START = timedelta(minutes=2)  # the least wait for ranks that are still importin
 
 @dataclass(frozen=True)
 class Ranks:
-    """Batches travel on the default group. The other two are gloo's, whatever the device."""
+    """Describes this rank. Batches travel on the default group; the other two are always gloo's."""
 
     rank: int
     size: int
@@ -35,7 +35,7 @@ class Ranks:
         return self.rank == 0
 
     def from_leader(self, compute: Callable[[], T], group: Any = None) -> T:
-        """Rank 0 computes, and every rank gets its result or its UserError."""
+        """Computes on rank 0, and gives every rank the result or the UserError."""
         outcome: list[Any] = [None, None]
         if self.is_leader:
             try:
@@ -53,7 +53,10 @@ class Ranks:
         return values
 
     def wait_for_slowest(self) -> None:
-        """After work that may take one rank far longer than `train.timeout`. Not during a save."""
+        """Waits for work that may take one rank far longer than `train.timeout`.
+
+        Do not call it in a save.
+        """
         dist.barrier(self.background)
 
     def sum(self, *values: float) -> list[float]:
@@ -63,13 +66,13 @@ class Ranks:
 
 
 def is_lost_contact(error: Exception) -> bool:
-    """gloo raises a plain RuntimeError, which names its source file or the connection."""
+    """Recognises a lost peer. gloo raises a plain RuntimeError, so only its text tells."""
     signs = ("gloo", "pair closure", "Connection reset by", "Connection closed by")
     return isinstance(error, dist.DistError) or any(sign in str(error) for sign in signs)
 
 
 def _fresh_store(timeout: timedelta) -> tuple[dist.Store, int, int]:
-    """A store for this attempt alone, with this rank and the number of ranks.
+    """Returns a store for this attempt alone, with this rank and the number of ranks.
 
     torchrun keeps one store across restarts, so ranks would read their dead peers' addresses, and
     its restart count differs between nodes. So rank 0 answers each new token with a new prefix.

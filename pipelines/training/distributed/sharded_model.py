@@ -1,4 +1,4 @@
-"""A network spread over the ranks, with its optimiser and TorchRec's pipeline."""
+"""Spreads a network over the ranks, with its optimiser and TorchRec's pipeline."""
 
 import contextlib
 import math
@@ -24,26 +24,33 @@ from xdeepfm.pipelines.training.data.batch import Batch, Batches
 from xdeepfm.pipelines.training.data.loader import RankRows
 from xdeepfm.pipelines.training.distributed import graphs, sharding
 from xdeepfm.pipelines.training.optim.optimizer import Optimizer
-from xdeepfm.pipelines.training.optim.rates import table_rates
-from xdeepfm.pipelines.training.optim.tables import LocalTables, find_lookups, table_settings
+from xdeepfm.pipelines.training.optim.tables import (
+    LocalTables,
+    find_lookups,
+    table_rates,
+    table_settings,
+)
 
 
 class _WithoutRandomFill(TorchFunctionMode):
-    """TorchRec fills each new shard with random values, on one core. They would all be replaced."""
+    """Skips TorchRec's random fill of each new shard, which is slow and would be replaced."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0] if func is Tensor.uniform_ else func(*args, **(kwargs or {}))
 
 
 def _wants_graphs(network: Network, train: Train) -> bool:
-    """A graph repeats no Python, and a user's own network may decide things there at each step."""
+    """Says whether to use CUDA graphs.
+
+    They skip Python, where a user's own network may make decisions.
+    """
     is_built_in = type(network).__module__.startswith("xdeepfm.")
     wanted = is_built_in if train.cuda_graphs is None else train.cuda_graphs
     return wanted and not devices.is_cpu(network.bias)
 
 
 def _limit_node_groups(seconds: float) -> None:
-    """TorchRec makes groups within and across nodes, with torch's timeout of up to 30 minutes."""
+    """Sets the timeout of TorchRec's groups within and across nodes, by default 30 minutes."""
     for group in (comm._INTRA_PG, comm._CROSS_PG):
         if group is not None:
             group.set_timeout(timedelta(seconds=seconds))
@@ -70,12 +77,14 @@ class ShardedModel:
 
         network.to(ranks.device).train()
         self.precision = precision.choose_precision(train.precision, ranks)
-        model.head.trains_in_bfloat16 = in_bfloat16 = self.precision == "bfloat16"
+        model.towers.trains_in_bfloat16 = in_bfloat16 = self.precision == "bfloat16"
         self.fused = precision.choose_kernels(network, train, self.precision, ranks, progress.fused)
         if _wants_graphs(network, train):
             with precision.matmul_precision(self.precision):
-                model.head.graphed = graphs.captured(network, batches.training_rows(), in_bfloat16)
-        self.graphed = model.head.graphed is not None
+                model.towers.graphed = graphs.captured(
+                    network, batches.training_rows(), in_bfloat16
+                )
+        self.graphed = model.towers.graphed is not None
 
         with _WithoutRandomFill():
             self.module = DistributedModelParallel(
@@ -96,12 +105,15 @@ class ShardedModel:
         # Ranks' gradients are averaged. Dividing by the mean weight of a batch, not by each batch's
         # own, needs no collective and gives the rows of a short last batch no more say than others.
         batch_weight = batches.mean_weight * min(train.batch_size, split.rows)
-        model.head.loss_scale = ranks.size / batch_weight
-        model.head.shift = math.log(batches.dataset.data.keep_negatives)
+        model.towers.loss_scale = ranks.size / batch_weight
+        model.towers.shift = math.log(batches.dataset.data.keep_negatives)
         self.module.train()
 
     def train_step(self, batches: Iterator[Batch], rate: float) -> Tensor:
-        """Returns this rank's summed loss. `rate` multiplies the learning rates."""
+        """Takes one step, and returns this rank's summed loss.
+
+        `rate` multiplies the learning rates.
+        """
         self.optimizer.set_rate(rate)
         # Dropout's randomness follows from the step, so there is no generator state to save.
         self._generator().manual_seed(
@@ -113,23 +125,23 @@ class ShardedModel:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Within this, `score_step` uses the weights that would be exported."""
+        """Makes `score_step` use the weights that would be exported."""
         self.module.eval()
         with torch.no_grad(), self.optimizer.exported_weights():
             yield
         self.module.train()
 
     def score_step(self, batches: Iterator[Batch], shift: float) -> tuple[np.ndarray, RankRows]:
-        """(B, T) scores of this rank's next rows, as model/tasks.py gives them."""
+        """Returns this rank's next (B, T) scores, as model/tasks.py defines them, and the rows."""
         _, outputs, batch = self._pipeline.progress(batches)
         return scores(outputs, self.network.tasks, shift).cpu().numpy(), batch.rows
 
     def parts(self) -> Parts:
-        """This rank's part of every tensor that a checkpoint holds."""
+        """Returns this rank's part of every tensor that a checkpoint holds."""
         return self.optimizer.parts()
 
     def count_weights(self) -> tuple[int, int]:
-        """In the towers, and in all ranks' tables."""
+        """Counts the weights in the towers, and those in all ranks' tables."""
         towers = sum(parameter.numel() for parameter in self.network.parameters())
         return towers, sum(table["rows"] * table["width"] for table in self.placement)
 

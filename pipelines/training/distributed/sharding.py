@@ -1,10 +1,15 @@
-"""Where each table lives: TorchRec's planner chooses, except where the config pins a table."""
+"""Decides where each table lives.
 
+TorchRec's planner chooses, except where the config pins a table.
+"""
+
+import itertools
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torchrec.distributed import sharding_plan as pins
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
@@ -15,7 +20,7 @@ from torchrec.distributed.fbgemm_qcomm_codec import (
 )
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
-from torchrec.distributed.planner.types import PlannerError
+from torchrec.distributed.planner.types import PlannerError, Proposer, ShardingOption
 from torchrec.distributed.types import EmbeddingModuleShardingPlan, ShardingPlan
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
@@ -26,7 +31,6 @@ from xdeepfm.model.fields import Field, TableGroup
 from xdeepfm.model.network import Network
 from xdeepfm.pipelines.runtime.memory import host_bytes
 from xdeepfm.pipelines.training.distributed import limits
-from xdeepfm.pipelines.training.distributed.proposals import FewProposals
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
 from xdeepfm.pipelines.training.distributed.training_model import TrainingModel
 from xdeepfm.pipelines.training.memory import row_bytes, tower_bytes
@@ -42,6 +46,8 @@ _FUSED = {
     "sgd": torch.optim.SGD,
     "adam": torch.optim.SGD,  # which only finds the gradient: see optim/tables.py
 }
+Options = list[ShardingOption]
+COUNTS = 7  # of tables to cut, from one to all
 
 
 def _pinned(members: list[Field], train: Train) -> str:
@@ -49,7 +55,7 @@ def _pinned(members: list[Field], train: Train) -> str:
 
 
 def _column_shards(width: int, ranks: int) -> tuple[int, int]:
-    """How many equal shards a width is cut into, and how wide each is."""
+    """Returns how many equal shards a width is cut into, and how wide each is."""
     each = BLOCK * math.ceil(width / BLOCK / ranks)
     return math.ceil(width / each), each
 
@@ -64,7 +70,7 @@ def build_model(network: Network, train: Train, ranks: int) -> TrainingModel:
     model = TrainingModel(network, padded, float16=train.table_dtype == "float16")
     for name, group in network.groups.items():
         settings = table_settings(train, group)
-        eps = settings.eps * padding_scale(settings, group.width, model.head.padded[name])
+        eps = settings.eps * padding_scale(settings, group.width, model.towers.padded[name])
         options = {"lr": settings.lr}
         if settings.optimizer not in ("sgd", "adam"):
             options["eps"] = eps
@@ -83,18 +89,24 @@ def make_sharder(train: Train) -> EmbeddingBagCollectionSharder:
 
 
 def _seen_by_planner(network: Network, train: Train) -> float:
-    """The planner counts weights and AdaGrad's state, but not the rest of a row's state."""
+    """Returns the share of a row's bytes that the planner counts: weights and AdaGrad's state."""
     sizes = [row_bytes(group, train) for group in network.groups.values()]
     return min(size.fused / size.total for size in sizes)
 
 
 def _can_cut(rows: int, parts: int) -> bool:
-    """TorchRec would give the last parts of a small table no rows."""
+    """Says whether each part would get rows.
+
+    TorchRec leaves the last parts of a small table empty.
+    """
     return parts > 1 and math.ceil(rows / parts) * (parts - 1) < rows
 
 
 def _plannable(rows: int, width: int, train: Train, topology: Topology) -> list[str]:
-    """The CPU planner refuses the row-wise types, though they run. Column-wise needs padding."""
+    """Returns the sharding types that the planner may choose for a table.
+
+    The CPU planner refuses the row-wise types, though they run. Column-wise sharding needs padding.
+    """
     kinds, ranks, per_node = ["table_wise"], topology.world_size, topology.local_world_size
     if topology.compute_device == "cuda":
         # Each holder of a table's rows answers for the whole batch, so few tables repay a cut over
@@ -110,7 +122,7 @@ def _plannable(rows: int, width: int, train: Train, topology: Topology) -> list[
 
 
 def _pin(kind: str, width: int, ranks: int, turn: int) -> Any:
-    """A table too narrow to be cut by column goes whole to one rank."""
+    """Places a table by hand. One that is too narrow to be cut by column goes whole to one rank."""
     shards, _ = _column_shards(width, ranks)
     if kind == "data_parallel":
         return pins.data_parallel()
@@ -132,17 +144,17 @@ def topology_of(ranks: Ranks) -> Topology:
 
 
 def bag_sizes(group: TableGroup, members: list[Field], lengths: Mapping[str, float]) -> list[float]:
-    """The mean ids in each of a table's lookups. `lengths` has each field's."""
+    """Returns the mean number of ids in each of a table's bags. `lengths` has each field's mean."""
     return [
         lengths.get(member.name, 1) / (member.sequence if group.attends(member) else 1)
-        for member in group.lookups(members).values()
+        for member in group.bags(members).values()
     ]
 
 
 def make_plan(
     model: TrainingModel, train: Train, lengths: Mapping[str, float], topology: Topology
 ) -> ShardingPlan:
-    network, ranks = model.head.network, topology.world_size
+    network, ranks = model.towers.network, topology.world_size
     constraints, pinned = {}, {}
     for name, group in network.groups.items():
         for number, members in enumerate(group.tables().values()):
@@ -186,7 +198,7 @@ def _planned(
     train: Train,
     topology: Topology,
 ) -> ShardingPlan:
-    network = model.head.network
+    network = model.towers.network
     usable = limits.USABLE - tower_bytes(network, train) / limits.rank_bytes(topology)
     planner = EmbeddingShardingPlanner(
         topology,
@@ -206,10 +218,10 @@ def _planned(
         raise limits.does_not_fit(network, train, topology) from None
 
 
-def describe_plan(model: TrainingModel, plan: ShardingPlan) -> list[dict[str, Any]]:
-    """Each table's sharding, and each shard's rank, rows and columns."""
-    described = []
-    for name, group in model.head.network.groups.items():
+def describe_plan(model: TrainingModel, plan: ShardingPlan) -> list[limits.TablePlan]:
+    """Lists each table's sharding, and each shard's rank, rows and columns."""
+    described: list[limits.TablePlan] = []
+    for name, group in model.towers.network.groups.items():
         for number, (table, members) in enumerate(group.tables().items()):
             placed = plan.plan[f"tables.{name}"][f"{name}_{number}"]
             shards = placed.sharding_spec.shards if placed.sharding_spec else []
@@ -219,3 +231,54 @@ def describe_plan(model: TrainingModel, plan: ShardingPlan) -> list[dict[str, An
                 "shards": [[shard.placement.rank(), *shard.shard_sizes] for shard in shards],
             })  # fmt: skip
     return described
+
+
+def _total_time(option: ShardingOption) -> float:
+    return sum(shard.perf.total for shard in option.shards)
+
+
+def _longest_time(option: ShardingOption) -> float:
+    return max(shard.perf.total for shard in option.shards)
+
+
+def _whole_first(option: ShardingOption) -> tuple[bool, float]:
+    return option.sharding_type != "table_wise", _total_time(option)
+
+
+def _proposals(tables: list[Options]) -> Iterator[Options]:
+    """Yields plans in which the largest few tables are cut by row, and the rest follow a rule."""
+    tables = sorted(tables, key=lambda options: -options[0].tensor.numel())
+    counts = sorted({0, *np.geomspace(1, len(tables), COUNTS).round().astype(int).tolist()})
+    rules: list[Callable[[ShardingOption], Any]] = [_total_time, _longest_time, _whole_first]
+    for rule, cut in itertools.product(rules, ("table_row_wise", "row_wise")):
+        usual = [min(options, key=rule) for options in tables]
+        for count in counts:
+            first = [
+                next((option for option in options if option.sharding_type == cut), otherwise)
+                for options, otherwise in zip(tables[:count], usual, strict=False)
+            ]
+            yield first + usual[count:]
+
+
+class FewProposals(Proposer):  # type: ignore[misc]
+    """Proposes a few dozen plans, however many tables there are.
+
+    TorchRec's own proposers offer several for each table, so their time grows with the square of
+    the number of tables.
+    """
+
+    def __init__(self, left_out: set[str]) -> None:
+        self.left_out = left_out  # tables that are placed by hand
+
+    def load(self, search_space: Options, enumerator: Any = None) -> None:
+        tables: dict[str, Options] = {}
+        for option in search_space:
+            if option.name not in self.left_out:
+                tables.setdefault(option.fqn, []).append(option)
+        self._coming = _proposals(list(tables.values()))
+
+    def propose(self) -> Options | None:
+        return next(self._coming, None)
+
+    def feedback(self, *outcome: Any, **details: Any) -> None:
+        """No proposal depends on how the earlier ones fared."""

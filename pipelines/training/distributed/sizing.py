@@ -1,4 +1,4 @@
-"""The sharding, memory and traffic of a config on a cluster that is only described."""
+"""Estimates a config's sharding, memory and traffic on a described cluster, for `xdeepfm plan`."""
 
 import itertools
 import math
@@ -13,8 +13,9 @@ from xdeepfm.pipelines.artifacts.dataset import FieldInfo, StoredDataset
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.networks.build import build_network, task_specs
 from xdeepfm.pipelines.resume.datasets import open_dataset
-from xdeepfm.pipelines.storage import Json
+from xdeepfm.pipelines.runtime.tables import text_table
 from xdeepfm.pipelines.training.distributed import limits, sharding
+from xdeepfm.pipelines.training.distributed.limits import TablePlan
 from xdeepfm.pipelines.training.memory import format_bytes, refuse_large_towers, tower_bytes
 
 MAX_GPUS = 4096
@@ -43,7 +44,7 @@ class Cluster:
 
 
 def _fields(config: Config) -> tuple[dict[str, Feature], dict[str, FieldInfo]]:
-    """From the dataset if it is there, or else the largest that the config allows."""
+    """Returns the dataset's features and fields, or else the largest that the config allows."""
     if StoredDataset.read(config.dataset_url):
         dataset = open_dataset(config)
         return dataset.features, dataset.fields
@@ -94,13 +95,13 @@ def describe(config: Config, cluster: Cluster) -> str:
         fullest = memory.reshape(-1, per_node).sum(1).max()
         lines.append(f"  {'host':<14}{format_bytes(fullest):>10} on the fullest node")
     lines += ["", "Sent by a GPU in a step, on average"]
-    traffic = _traffic(tables, network, model.head.padded, lengths, train, cluster.gpus, towers)
+    traffic = _traffic(tables, network, model.towers.padded, lengths, train, cluster.gpus, towers)
     lines += [f"  {name:<32}{format_bytes(amount):>10}" for name, amount in traffic.items()]
     return "\n".join(lines)
 
 
 def _traffic(
-    tables: list[Json],
+    tables: list[TablePlan],
     network: Network,
     padded: dict[str, int],
     lengths: dict[str, float],
@@ -108,7 +109,10 @@ def _traffic(
     gpus: int,
     towers: int,
 ) -> dict[str, float]:
-    """Every holder of some of a table's rows returns a partial sum for every row of the batch."""
+    """Estimates the bytes sent in a step.
+
+    Each holder of a table's rows answers for the whole batch.
+    """
     value_bytes = 4 if train.communication == "float32" else 2
     ids = vectors = replicated = 0.0
     for table in tables:
@@ -129,15 +133,14 @@ def _traffic(
     }
 
 
-def _placement(tables: list[Json]) -> list[str]:
+def _placement(tables: list[TablePlan]) -> list[str]:
     tables = sorted(tables, key=lambda table: -table["rows"] * table["width"])
-    lines = [f"{'table':<24}{'rows':>14}{'width':>7}  {'sharding':<16}GPUs"]
+    rows = [["table", "rows", "width", "sharding", "GPUs"]]
     for table in tables[:LISTED]:
+        name = f"{table['group']} {table['table']}"
         ranks = _ranges(sorted({rank for rank, _, _ in table["shards"]})) or "all"
-        lines.append(
-            f"{table['group'] + ' ' + table['table']:<24}{table['rows']:>14,}{table['width']:>7}  "
-            f"{table['sharding']:<16}{ranks}"
-        )
+        rows.append([name, f"{table['rows']:,}", str(table["width"]), table["sharding"], ranks])
+    lines = [text_table(rows, "<>><")]
     rest = sorted(table["sharding"] for table in tables[LISTED:])
     if rest:
         lines.append(

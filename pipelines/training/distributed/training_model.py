@@ -1,4 +1,4 @@
-"""A network with its tables and its loss, written for one device. `sharding.py` spreads it out."""
+"""Joins a network to its tables and its loss, as for one device. sharding.py spreads it out."""
 
 from collections.abc import Callable, Mapping
 
@@ -17,13 +17,16 @@ from xdeepfm.pipelines.training.data.batch import Batch
 Output = tuple[Tensor, tuple[Tensor, Tensor, Batch]]  # the loss, and (main loss, outputs, batch)
 
 
-class Head(nn.Module):
-    """Everything after the lookups. TorchRec's pipeline traces around it, not into it."""
+class TowersAndLoss(nn.Module):
+    """Runs everything after the tables.
+
+    TorchRec's pipeline traces around this module, not into it.
+    """
 
     def __init__(self, network: Network, padded: Mapping[str, int]) -> None:
         super().__init__()
         self.network, self.padded = network, dict(padded)
-        self.lookups = {name: list(group.lookups()) for name, group in network.groups.items()}
+        self.bags = {name: list(group.bags()) for name, group in network.groups.items()}
         self.loss_scale = 1.0
         self.shift = 0.0  # undoes the down-sampling
         self.trains_in_bfloat16 = False
@@ -34,7 +37,7 @@ class Head(nn.Module):
         for name, group in self.network.groups.items():
             # Sharded tables give their fields in an order that depends on the plan.
             order = {field: at for at, field in enumerate(pooled[name].keys())}
-            places = tuple(order[lookup] for lookup in self.lookups[name])
+            places = tuple(order[bag] for bag in self.bags[name])
             vectors = pooled[name].values().unflatten(1, (-1, self.padded[name]))
             inputs[name] = select_fields(vectors, places)[:, :, : group.width]
         in_bfloat16 = self.trains_in_bfloat16 and self.training
@@ -54,11 +57,14 @@ class Head(nn.Module):
 
 
 class TrainingModel(nn.Module):
-    """Tables start on the meta device, and each is named by its group and its place in it."""
+    """Holds the tables, which start on the meta device.
+
+    Each is named by its group and its position.
+    """
 
     def __init__(self, network: Network, padded: Mapping[str, int], float16: bool) -> None:
         super().__init__()
-        self.head = Head(network, padded)
+        self.towers = TowersAndLoss(network, padded)
         self.tables = nn.ModuleDict()
         for name, group in network.groups.items():
             configs = [
@@ -66,7 +72,7 @@ class TrainingModel(nn.Module):
                     name=f"{name}_{number}",
                     num_embeddings=members[0].rows,
                     embedding_dim=padded[name],
-                    feature_names=list(group.lookups(members)),
+                    feature_names=list(group.bags(members)),
                     data_type=DataType.FP16 if float16 else DataType.FP32,
                     init_fn=lambda weight: weight,  # each shard is filled once it exists
                 )
@@ -77,6 +83,6 @@ class TrainingModel(nn.Module):
             )
 
     def forward(self, batch: Batch) -> Output:
-        return self.head(
+        return self.towers(
             {name: tables(batch.sparse) for name, tables in self.tables.items()}, batch
         )

@@ -1,1 +1,1 @@
-"""Initial values and updates, of towers and tables."""
+"""Initialises and updates the towers and the tables."""

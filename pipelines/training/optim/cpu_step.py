@@ -1,4 +1,4 @@
-"""On a CPU, the fused optimiser's step and the upkeep around it are one pass of native/rows.c.
+"""Runs the optimiser's step, L2 and averaging on a CPU, in one pass of native/rows.c.
 
 FBGEMM's CPU step waits for memory at every row, and takes several times as long.
 """
@@ -42,7 +42,7 @@ class CpuStep:
     def in_backward(
         self, pooled: Tensor, bags: Mapping[str, Tensor], step: int, averaged_to: int, lr: float
     ) -> Tensor:
-        """FBGEMM's output for the keywords `bags`, with this step in place of its backward pass."""
+        """Returns FBGEMM's pooled output, with this step in place of its backward pass."""
         lazy_updates, state, library = (
             self.lazy_updates,
             self.lazy_updates.state,

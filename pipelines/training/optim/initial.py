@@ -1,4 +1,4 @@
-"""Tables' initial values. They depend on the seed, the table and the row, never on the plan."""
+"""Gives tables their initial values, which depend on the seed, table and row, never on the plan."""
 
 import os
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ SEEDED_ROWS = 4096  # share a random stream
 
 
 def randomise(name: str, part: Part, deviation: float, seed: int) -> None:
-    """The unknown row starts at zero: with a minimum count of 1, nothing ever trains it."""
+    """Fills a part at random. The unknown row starts at zero, since it may never be trained."""
     if not deviation:
         return
     first, (rows, _) = part.offsets[0], part.tensor.shape
@@ -34,7 +34,7 @@ def randomise(name: str, part: Part, deviation: float, seed: int) -> None:
 
 
 def _fill(part: Part, start: int, stream: np.random.Generator, deviation: float) -> None:
-    """The part's share of the rows that are drawn from `start` on."""
+    """Fills the part's share of the block of rows that is drawn from `start` on."""
     (first, column), (rows, columns) = part.offsets, part.tensor.shape
     block = stream.standard_normal(
         (min(SEEDED_ROWS, part.size[0] - start), part.size[1]), np.float32
@@ -48,7 +48,7 @@ def _fill(part: Part, start: int, stream: np.random.Generator, deviation: float)
 
 
 def copy_vectors(table: str, part: Part, blocks: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:
-    """Each block is ids and their vectors."""
+    """Copies pretrained vectors into a part. Each block holds ids and their vectors."""
     (first, column), (rows, columns) = part.offsets, part.tensor.shape
     for ids, vectors in blocks:
         if vectors.shape[1] != part.size[1]:

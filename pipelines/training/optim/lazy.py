@@ -1,16 +1,18 @@
-"""The upkeep of looked-up rows around the optimiser's step: their average, and their L2.
+"""Applies L2 and weight averaging lazily, to the table rows that a step looks up.
 
-A row that is not looked up costs nothing. It catches up when it next is, from the step at which it
-last was. `LazyUpdates` is the definition, and serves any device. docs/models.md has the formulas.
+A row that is not looked up costs nothing. It catches up when it is next looked up, from the step at
+which it last was. `LazyUpdates` is the definition, and serves any device. docs/models.md has the
+formulas.
 """
 
 import logging
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from xdeepfm.pipelines.training.optim.rows import distinct, take
+from xdeepfm.model import devices
 
 log = logging.getLogger(__name__)
 CHECKED_ROWS = 50
@@ -31,7 +33,7 @@ class LazyUpdates:
     power: float  # of the share of the steps that an average already covers
 
     def visit(self, looked_up: Tensor, step: int, averaged_to: int) -> Visit:
-        """Before the step that follows `step` changes the rows."""
+        """Updates the rows' averages and last steps, before the next step changes the rows."""
         rows = distinct(looked_up, len(self.state["weight"]))
         last_step = take(self.state["last_step"], rows)
         self.extend_average(rows, last_step, step, averaged_to)
@@ -47,7 +49,7 @@ class LazyUpdates:
             average.index_copy_(0, rows, extended)
 
     def shrink(self, visit: Visit, lr: float) -> None:
-        """After the step: the L2 of all the steps that each row missed."""
+        """Applies, after the step, the L2 of all the steps that each row missed."""
         weight, rows = self.state["weight"], visit.rows
         pull = self.l2[self.shards_of(rows), None] * visit.missed
         shrunk = take(weight, rows).float().div_(1 + pull / self.inverse_step(rows, lr))
@@ -57,14 +59,14 @@ class LazyUpdates:
         return torch.bucketize(rows, self.shard_starts[1:], right=True)
 
     def inverse_step(self, rows: Tensor, lr: float) -> Tensor | float:
-        """One over each weight's step size."""
+        """Returns one over each weight's step size."""
         if "squares" not in self.state:
             return 1 / lr
         return take(self.state["squares"], rows).sqrt_().add_(self.eps).div_(lr)
 
 
 def on_gpu(plain: LazyUpdates) -> LazyUpdates:
-    """The same on Triton's kernels, if they run here and agree with it."""
+    """Returns the same updates on Triton's kernels, if those run here and give the same result."""
     try:
         from xdeepfm.pipelines.training.optim.triton_lazy import TritonLazyUpdates
 
@@ -76,7 +78,7 @@ def on_gpu(plain: LazyUpdates) -> LazyUpdates:
 
 
 def check(form: type[LazyUpdates], plain: LazyUpdates) -> None:
-    """Raises unless a form does what the definition does, on a few random rows of such a table."""
+    """Raises unless `form` does what the definition does, on a few random rows of such a table."""
     device, results = plain.l2.device, []
     for each in (form, LazyUpdates):
         draw = torch.Generator().manual_seed(0)
@@ -92,3 +94,35 @@ def check(form: type[LazyUpdates], plain: LazyUpdates) -> None:
         results.append(state)
     if not all(torch.allclose(results[0][name], results[1][name], 1e-4) for name in plain.state):
         raise ArithmeticError("their results differ from PyTorch's")
+
+
+def take(table: Tensor, rows: Tensor) -> Tensor:
+    """Gathers rows.
+
+    On a CPU, NumPy is up to three times as fast for a table larger than the cache.
+    """
+    if not devices.is_cpu(table):
+        return table.index_select(0, rows)
+    return torch.from_numpy(table.numpy().take(rows.numpy(), 0))
+
+
+def distinct(rows: Tensor, count: int) -> Tensor:
+    """Drops repeated rows on a CPU.
+
+    A GPU keeps them, since every update gives the repeats one value.
+    """
+    if not devices.is_cpu(rows):
+        return rows
+    if count > 32 * len(rows):
+        return torch.from_numpy(np.sort(rows.numpy())).unique_consecutive()
+    return torch.zeros(count, dtype=torch.bool).index_fill_(0, rows, True).nonzero()[:, 0]
+
+
+def nonzero_rows(seen: Tensor) -> Tensor:
+    """Returns the rows that are not zero.
+
+    A GPU would wait for their count, so it repeats one instead.
+    """
+    if devices.is_cpu(seen):
+        return seen.nonzero()[:, 0]
+    return torch.where(seen > 0, torch.arange(len(seen), device=seen.device), seen.argmax())

@@ -1,4 +1,4 @@
-"""One optimiser for TorchRec's pipeline to call: the towers' own, and the tables'."""
+"""Joins the towers' optimiser and the tables' into one, for TorchRec's pipeline to call."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -87,7 +87,7 @@ class Optimizer:
 
     @contextlib.contextmanager
     def exported_weights(self) -> Iterator[None]:
-        """The model as it would be exported: averaged, with rank 0's batch-norm statistics."""
+        """Swaps in the weights to be exported: averaged, with rank 0's batch-norm statistics."""
         held = {name: value.clone() for name, value in self._floats.items()}
         self._assign(self._average)
         for name in self._floats:
@@ -105,7 +105,7 @@ class Optimizer:
             self._floats[name].copy_(value)
 
     def parts(self) -> list[tuple[str, Part]]:
-        """Every tensor that a checkpoint holds."""
+        """Returns this rank's part of every tensor that a checkpoint holds."""
         whole = {f"network/{name}/weight": value for name, value in self._values.items()}
         whole |= {f"network/{name}/average": value for name, value in self._average.items()}
         for name, parameter in self._parameters.items():

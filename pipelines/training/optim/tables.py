@@ -1,4 +1,4 @@
-"""This rank's rows of the tables, and what is done to them around FBGEMM's fused step.
+"""Updates this rank's rows of the tables, around FBGEMM's fused step.
 
 FBGEMM ignores weight decay on CPUs, and has neither FTRL nor Adam there. TorchRec gives
 data-parallel tables to the dense optimiser. Here every table gets the same update under any plan,
@@ -7,7 +7,7 @@ at the cost of the rows that were looked up. docs/models.md has the formulas.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,16 +18,60 @@ from torchrec.distributed.batched_embedding_kernel import (
     BatchedDenseEmbeddingBag,
 )
 
-from xdeepfm.configs.schema import TableOptimizer, Train
+from xdeepfm.configs.schema import TableOptimizer, TableRates, Train
 from xdeepfm.model import devices
 from xdeepfm.model.fields import TableGroup
+from xdeepfm.pipelines.artifacts.dataset import FieldInfo, StoredDataset
 from xdeepfm.pipelines.artifacts.tensors import BLOCK_VALUES, Part
 from xdeepfm.pipelines.training.optim import cpu_step, lazy
-from xdeepfm.pipelines.training.optim.lazy import LazyUpdates, Visit
-from xdeepfm.pipelines.training.optim.rates import Rates
-from xdeepfm.pipelines.training.optim.rows import distinct, nonzero_rows, take
+from xdeepfm.pipelines.training.optim.lazy import LazyUpdates, Visit, distinct, nonzero_rows, take
 
+MOST_DEFAULT_L2 = 1e-3
+LEAST_VECTOR_FACTOR = 0.1
 BETAS = 0.9, 0.999  # Adam's
+
+
+@dataclass(frozen=True)
+class Rates:
+    scale: float  # of the group's learning rate
+    l2: float
+    frozen: bool
+
+
+def table_rates(
+    name: str, group: TableGroup, train: Train, dataset: StoredDataset, training_rows: int
+) -> dict[str, Rates]:
+    """Returns each table's rates.
+
+    A feature's own settings win, then `train.vectors`, then the group's.
+    """
+    settings: TableOptimizer = getattr(train, group.optimizer)
+    # A fixed prior on the weights counts for less in the mean loss as the rows grow.
+    default_l2 = min(MOST_DEFAULT_L2, settings.prior / training_rows)
+    usual = TableRates(False, settings.lr, default_l2 if settings.l2 is None else settings.l2)
+    rates = {}
+    for table, members in group.tables().items():
+        layers = [usual]
+        if name == "deep" and table in dataset.vectors:
+            layers.append(_for_vectors(train, dataset.fields[table]))
+        owner = members[0].table if group.optimizer == "deep" else table
+        layers.append(settings.features.get(owner, TableRates()))
+        chosen = {k: v for layer in layers for k, v in vars(layer).items() if v is not None}
+        rates[table] = Rates(chosen["lr"] / settings.lr, chosen["l2"], chosen["frozen"])
+    return rates
+
+
+def _for_vectors(train: Train, info: FieldInfo) -> TableRates:
+    """Lowers a pretrained table's rate by the share of its ids that have a vector.
+
+    At the full rate, AdaGrad's first steps erase a vector. But the ids without one must still
+    learn.
+    """
+    factor = train.vectors.lr_factor
+    if factor is None:
+        covered = info.pretrained["share"] if info.pretrained else 1
+        factor = 1 if train.host_cache else max(LEAST_VECTOR_FACTOR, 1 - covered)
+    return TableRates(train.vectors.frozen, factor * train.deep.lr, train.vectors.l2)
 
 
 def padding_scale(settings: TableOptimizer, width: int, padded: int) -> float:
@@ -36,7 +80,7 @@ def padding_scale(settings: TableOptimizer, width: int, padded: int) -> float:
 
 
 def table_settings(train: Train, group: TableGroup) -> TableOptimizer:
-    """With the damping in `eps`. In the mean loss, a row's gradient is over the batch size."""
+    """Returns a group's settings, with the damping added to `eps` on the scale of a mean loss."""
     settings: TableOptimizer = getattr(train, group.optimizer)
     if settings.optimizer != "adagrad":
         return settings
@@ -44,7 +88,7 @@ def table_settings(train: Train, group: TableGroup) -> TableOptimizer:
 
 
 def _as_one(tables: Sequence[Tensor]) -> Tensor:
-    """A kernel keeps its tables end to end in one buffer, so they can be treated as one."""
+    """Views a kernel's tables, which lie end to end in one buffer, as one table."""
     first, last = tables[0], tables[-1]
     rows, width = sum(map(len, tables)), first[0].numel()
     assert last.storage_offset() + last.numel() == first.storage_offset() + rows * width
@@ -52,7 +96,7 @@ def _as_one(tables: Sequence[Tensor]) -> Tensor:
 
 
 class LocalTables:
-    """The shards that one FBGEMM kernel looks up. They have the same width and optimiser."""
+    """Holds the shards that one FBGEMM kernel looks up. They have the same width and optimiser."""
 
     def __init__(
         self,
@@ -156,7 +200,7 @@ class LocalTables:
         self.weight.zero_()
 
     def parts(self) -> Iterator[tuple[str, Part]]:
-        """Each shard's weights and state, named and placed as in the whole, unpadded table."""
+        """Yields each shard's weights and state, placed as in the whole, unpadded table."""
         if not self.replicated:
             self.module.flush()  # a GPU's cache of tables in host memory
         for start, shard, table in zip(self._starts, self.shards, self._tables, strict=True):
@@ -197,8 +241,11 @@ class LocalTables:
 
     @torch.no_grad()
     def _hold_rows(self) -> None:
-        """Once they have been looked up. Adam's are zeroed, so that plain SGD at a rate of 1 leaves
-        exactly minus the gradient in them. No gradient depends on them, so autograd is not told."""
+        """Copies the rows that have just been looked up, before the kernel's step changes them.
+
+        Adam's rows are then zeroed, so that plain SGD at a rate of 1 leaves exactly minus the
+        gradient in them. No gradient depends on them, so autograd is not told.
+        """
         if self._visit:
             self._before = take(self.weight, self._visit.rows).float()
             if self._is_adam:
@@ -222,7 +269,7 @@ class LocalTables:
             self.lazy_updates.shrink(visit, self.lr)
 
     def _replicated_step(self) -> None:
-        """What the fused kernel does in the backward pass."""
+        """Does for data-parallel tables what the fused kernel does in the backward pass."""
         grad, self.module.weights.grad = self.module.weights.grad.view_as(self.weight), None
         if "squares" not in self.state:
             self.weight.sub_(grad, alpha=self._kernel_lr)
@@ -235,7 +282,7 @@ class LocalTables:
         self.weight.addcdiv_(grad, squares.sqrt().add_(self.eps), value=-self._kernel_lr)
 
     def _updated(self, visit: Visit) -> Tensor:
-        """From the rows as the kernel's step left them."""
+        """Returns the rows' final values, from the values that the kernel's step left."""
         state, rows = self.state, visit.rows
         weight, inverse_step = (
             take(self.weight, rows).float(),
@@ -263,7 +310,10 @@ class LocalTables:
         return weight if before is None else torch.where(frozen > 0, before, weight)
 
     def _adam(self, rows: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean gradient, and one over the step size. Only looked-up rows' means move."""
+        """Returns the mean gradient, and one over the step size.
+
+        Only looked-up rows' means move.
+        """
         mean = take(self.state["mean"], rows).lerp_(grad, 1 - BETAS[0])
         squares = take(self.state["mean_squares"], rows).lerp_(grad.square(), 1 - BETAS[1])
         self.state["mean"].index_copy_(0, rows, mean)
@@ -291,7 +341,7 @@ class LocalTables:
 
 
 def find_lookups(sharded: nn.Module) -> list[Any]:
-    """TorchRec keeps its lookups in a plain list, where `modules()` does not find them."""
+    """Finds the FBGEMM kernels, which TorchRec keeps in a list that `modules()` does not see."""
     lookups: list[nn.Module] = sharded._lookups  # type: ignore[assignment]
     return [
         module

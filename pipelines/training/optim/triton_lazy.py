@@ -1,7 +1,7 @@
-"""Upkeep on a GPU, in two kernels.
+"""Applies lazy L2 and averaging on a GPU, in two kernels.
 
-Dropping a row's repeats would make the host wait for their count. So all of them try to stamp the
-row with the step, and the one that finds it unstamped does the work. Any one gives the same result.
+Dropping a row's repeats would make the host wait for their count. So all of them try to mark the
+row with the step, and the one that finds it unmarked does the work. Any one gives the same result.
 """
 
 import torch

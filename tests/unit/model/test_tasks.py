@@ -32,7 +32,7 @@ def randomised(module):
 
 def inputs_for(network, lengths=(0, 1, 3, 4)):
     inputs = {
-        name: torch.randn(4, len(group.lookups()), group.width).double()
+        name: torch.randn(4, len(group.bags()), group.width).double()
         for name, group in network.groups.items()
     }
     inputs[DENSE] = torch.randn(4, sum(network.dense_widths.values())).double()

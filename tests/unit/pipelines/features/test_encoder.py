@@ -14,11 +14,10 @@ from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.cells import ColumnContext, as_strings
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.features.floats import narrowed_number
 from xdeepfm.pipelines.features.kinds import numeric
 from xdeepfm.pipelines.features.kinds.base import Learned
 from xdeepfm.pipelines.features.labels import check_binary, to_labels
-from xdeepfm.pipelines.features.numbers import to_numbers
+from xdeepfm.pipelines.features.numbers import narrowed_number, to_numbers
 from xdeepfm.pipelines.features.sketch import Sketch
 from xdeepfm.pipelines.features.times import time_part, to_times
 from xdeepfm.pipelines.readers.records import Problems, Records

@@ -106,10 +106,10 @@ def test_a_save_has_the_values_of_its_own_step(saving, monkeypatch, has_room):
     values.zero_()
     if has_room:  # training has gone on, and is not stopped for another save meanwhile
         saving.options.minutes = 1e-9
-        assert not saving.series.steps() and not saving.is_overdue()
+        assert not saving.checkpoint_set.steps() and not saving.is_overdue()
     may_write.set()
     saving.wait_on_all_ranks()
-    (checkpoint,) = saving.series.checkpoints()
+    (checkpoint,) = saving.checkpoint_set.checkpoints()
     TensorReader(checkpoint.url).load([("t", Part.whole(values))])
     assert values.eq(1).all() and not checkpoint.damaged()
 
@@ -119,7 +119,7 @@ def test_weights_that_are_not_finite_make_no_checkpoint(saving, value):
     saving.save([("t", Part.whole(torch.tensor([1, value, 2])))], Progress(1), also=lambda: None)
     with pytest.raises(JobError, match="t is no longer finite"):
         saving.wait_on_all_ranks()
-    assert not saving.series.checkpoints()
+    assert not saving.checkpoint_set.checkpoints()
 
 
 @pytest.mark.parametrize(
