@@ -1,6 +1,7 @@
-"""The columns that joins and aggregates add to a log, while a job runs: a file for each partition.
+"""Scratch files with the columns that joins and aggregates add to a log while a job runs.
 
-Its rows are in the partition's own order, so the log is neither copied nor shuffled.
+Each pass over the log writes one file for each input partition. The rows are in the partition's
+own order, so the log itself is neither copied nor shuffled.
 """
 
 import itertools
@@ -12,28 +13,28 @@ from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.storage import ownership
 
-PROBLEM = ""  # a column: why the row cannot be used, if it cannot
+PROBLEM = ""  # the name of the column that says why a row is rejected, or is null
 
 
-def write(lookups: str, round: int, partition: int, batches: Iterator[pa.RecordBatch]) -> None:
+def write(folder: str, pass_number: int, partition: int, batches: Iterator[pa.RecordBatch]) -> None:
     first = next(batches, pa.record_batch({}))
     options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
     with (
-        storage.create(_url(lookups, round, partition)) as file,
+        storage.create(_url(folder, pass_number, partition)) as file,
         pa.ipc.new_stream(file, first.schema, options=options) as writer,
     ):
         for batch in itertools.chain([first], batches):
             writer.write_batch(batch)
 
 
-def read(lookups: str, round: int, partition: int) -> Iterator[pa.RecordBatch]:
-    with storage.open_file(_url(lookups, round, partition)) as file:
+def read(folder: str, pass_number: int, partition: int) -> Iterator[pa.RecordBatch]:
+    with storage.open_file(_url(folder, pass_number, partition)) as file:
         yield from pa.ipc.open_stream(file, options=pa.ipc.IpcReadOptions(use_threads=False))
 
 
-def remove(lookups: str) -> None:
-    ownership.remove(storage.join(lookups, "added"), layouts.ADDED_COLUMNS)
+def remove(folder: str) -> None:
+    ownership.remove(storage.join(folder, "added"), layouts.ADDED_COLUMNS)
 
 
-def _url(lookups: str, round: int, partition: int) -> str:
-    return storage.join(lookups, "added", f"{round}-{partition:05}.arrow")
+def _url(folder: str, pass_number: int, partition: int) -> str:
+    return storage.join(folder, "added", f"{pass_number}-{partition:05}.arrow")

@@ -1,6 +1,8 @@
-"""Stored lookups: each side table and each aggregate as rows of a key, a time and some values.
+"""The stored form of joins and aggregates: Arrow files of keys, times and values, and a manifest.
 
-A file is never changed. A manifest lists those in use, so replacing it switches them all at once.
+A file is never changed. The manifest lists the files in use, so replacing it switches all the
+lookups at once. The field names of these records are the manifest's keys. Times are microseconds
+since 1970.
 """
 
 import contextlib
@@ -9,7 +11,7 @@ import posixpath
 import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -24,7 +26,7 @@ from xdeepfm.pipelines.storage import DamagedError, ownership
 from xdeepfm.pipelines.storage.lock import Lock
 
 FORMAT = ManifestFormat("lookups", 2)
-WAIT_SECONDS = 1800  # for another job that is changing them
+WAIT_SECONDS = 1800  # how long to wait for another job to release the lock
 _REBUILD = "`xdeepfm refresh CONFIG --rebuild` makes the lookups again."
 _PREPROCESS = "Delete it, and run `xdeepfm preprocess` again."
 _CHECK = "Run the date again from `--stage check`."
@@ -39,72 +41,79 @@ class Part(NamedTuple):
 
 
 class IdRule(NamedTuple):
-    """Says how a lookup's ids were read when it began, and so how they must always be."""
+    """How a lookup reads its id columns. This is fixed when the lookup is first stored."""
 
-    exact: Sequence[str] = ()  # the columns whose ids are taken as they are written
+    exact: Sequence[str] = ()  # the columns whose ids are taken exactly as they are written
     legacy: bool = False  # see `Feature.legacy`
 
 
 class Snapshot(NamedTuple):
     """One state of a side table that has no `as_of`."""
 
-    seen: int  # it holds from this time on. The first also holds for all earlier times
-    stamp: str  # of the table's files or rows
+    seen: int  # the time from which it applies. The first also applies to all earlier times
+    stamp: str  # the fingerprint of the table's files or rows
 
 
-@dataclass
+@dataclass(frozen=True)
 class Watermark:
-    """How far a log has been counted. Times are microseconds since 1970."""
+    """How far an aggregate has counted a log."""
 
-    time: int  # of the newest row
-    # How many rows of each content have that very time, since more may follow. None if too many.
+    time: int  # the time of the newest row that was counted
+    # The number of rows at exactly that time, by a digest of their content, since more such rows
+    # may arrive. None if there are too many.
     ties: dict[str, int] | None
 
 
-@dataclass
+@dataclass(frozen=True)
 class Entry:
-    """One lookup's files. There is a power of two of them, each with an equal range of keys."""
+    """One stored join or aggregate."""
 
-    name: str  # for messages
-    parts: list[Part]
-    until: int  # it has what happened before this time
-    since: int | None = None  # it has forgotten what a row before this time would need
+    name: str  # its config key, for messages
+    parts: list[Part]  # a power of two of files, each with an equal range of keys
+    until: int  # it covers what happened before this time
+    since: int | None = None  # the events that rows before this time would need have been dropped
     ids: IdRule = field(default_factory=IdRule)
-    # Of a side table:
-    columns: list[str] = field(default_factory=list)  # those that are stored
-    offered: list[str] = field(default_factory=list)  # all that it could add
-    dropped: list[str] = field(default_factory=list)  # stored, though it no longer has them
-    stamp: str = ""  # of its source
-    address: str = ""  # a fingerprint of its URLs
-    is_marked: bool = False  # a file such as _SUCCESS said that it was finished
+
+    # For a join:
+    columns: list[str] = field(default_factory=list)  # the columns that are stored
+    offered: list[str] = field(default_factory=list)  # every column that the join could add
+    dropped: list[str] = field(default_factory=list)  # stored columns that the table has since lost
+    stamp: str = ""  # the fingerprint of the table and of the options that it was read with
+    address: str = ""  # the fingerprint of the table's URLs
+    is_marked: bool = False  # whether the table had a marker file, such as _SUCCESS
     snapshots: list[Snapshot] = field(default_factory=list)  # oldest first
-    # Of an aggregate:
+
+    # For an aggregate:
     watermark: Watermark | None = None
-    refreshed: Watermark | None = None  # as the last `refresh` left it
-    days: list[str] = field(default_factory=list)  # that retraining has counted
+    refreshed: Watermark | None = None  # the watermark as the last `refresh` left it
+    days: list[str] = field(default_factory=list)  # the dates that retraining has counted
 
     def size(self) -> int:
         return sum(part.size for part in self.parts)
 
     def lacks(self, columns: Iterable[str]) -> list[str]:
-        """Returns those of a side table's columns that are not stored."""
+        """Returns the given columns of a side table that are not stored."""
         return [name for name in columns if name not in self.columns and name not in self.dropped]
 
 
-@dataclass
+@dataclass(frozen=True)
 class StoredLookups:
+    """The manifest of a folder of lookups. An update returns a new one, which is then published."""
+
     url: str
     entries: dict[str, Entry] = field(default_factory=dict)  # by the lookup's fingerprint
-    generation: int = 0  # rises with each switch
-    dataset: str | None = None  # the fingerprint of the one that they began with
-    # Fingerprints of the log's files that are wholly counted, and of the aggregates that did so.
-    files_read: list[str] = field(default_factory=list)
-    read_by: list[str] = field(default_factory=list)
+    generation: int = 0  # rises by one with each `publish`
+    dataset: str | None = None  # the fingerprint of the dataset that they were first built with
+    files_read: list[str] = field(default_factory=list)  # fingerprints of fully counted log files
+    read_by: list[str] = field(default_factory=list)  # fingerprints of the aggregates that did so
 
     @classmethod
     def read(cls, url: str, draft: bool = False) -> "StoredLookups | None":
-        """The draft is retraining's own: it has a day that serving may not have yet."""
-        remedy = _CHECK if draft else _PREPROCESS if _is_of_a_dataset(url) else _REBUILD
+        """Reads the manifest, or returns None if there is none.
+
+        The draft is retraining's manifest, which may include a day that has not been accepted yet.
+        """
+        remedy = _CHECK if draft else _PREPROCESS if _is_in_dataset(url) else _REBUILD
         content = FORMAT.read(_manifest_folder(url, draft), remedy)
         if content is None:
             return None
@@ -117,38 +126,49 @@ class StoredLookups:
             content["entries"][fingerprint] = Entry(**entry)
         return cls(url, **content)
 
-    def publish(self, draft: bool = False, keep: Iterable[str] = ()) -> None:
-        """Switches to these entries, and then removes the files that no manifest lists."""
-        self.generation += 1
-        content = dataclasses.asdict(self)
+    def publish(self, draft: bool = False, keep: Iterable[str] = ()) -> "StoredLookups":
+        """Writes the manifest, and removes the files that neither a manifest nor `keep` lists.
+
+        Returns the lookups with their new generation.
+        """
+        published = dataclasses.replace(self, generation=self.generation + 1)
+        content = dataclasses.asdict(published)
         del content["url"]
         FORMAT.write(_manifest_folder(self.url, draft), content)
         _remove_unlisted(self.url, keep)
+        return published
+
+    def with_entries(self, entries: Mapping[str, Entry]) -> "StoredLookups":
+        """Returns a copy in which these entries are added, or replace those with the same keys."""
+        return dataclasses.replace(self, entries={**self.entries, **entries})
 
     def parts(self) -> list[Part]:
         return [part for entry in self.entries.values() for part in entry.parts]
 
+    def size(self) -> int:
+        return sum(part.size for part in self.parts())
+
     @contextlib.contextmanager
     def installed(self, url: str) -> Iterator[tuple["StoredLookups", "StoredLookups"]]:
-        """Puts a dataset's lookups in a run's folder, unless those there began with them.
+        """Copies a dataset's lookups to a run's folder, unless those there descend from them.
 
-        Others that are there stay until the block, which replaces their model, has ended. It
-        yields the lookups that are served before the block, and those that will be after it.
+        Yields the lookups that are served now, and those that will be served afterwards. The old
+        ones stay until the block, which replaces their model, has ended.
         """
-        with changing(url) as (there, lock):
-            if there.dataset == self.dataset and self.entries.keys() <= there.entries.keys():
-                yield there, there
+        with locked(url) as (served, lock):
+            if served.dataset == self.dataset and self.entries.keys() <= served.entries.keys():
+                yield served, served
                 return
             self.copy_files(url)
             lock.check()
-            both = dataclasses.replace(there, entries=self.entries | there.entries)
-            both.publish(keep=[part.name for part in self.parts()])
+            both = dataclasses.replace(served, entries=self.entries | served.entries)
+            both = both.publish(keep=[part.name for part in self.parts()])
             installed = dataclasses.replace(self, url=url, generation=both.generation)
             try:
-                yield there, installed
+                yield served, installed
             except UserError:
                 lock.check()
-                dataclasses.replace(there, generation=both.generation).publish()
+                dataclasses.replace(served, generation=both.generation).publish()
                 raise
             installed.publish()
 
@@ -164,15 +184,16 @@ class StoredLookups:
 
 
 def folder_in(output: str) -> str:
-    """Of a run, a registry or a dataset's build."""
+    """Returns the folder of lookups within a run, a registry or a dataset's build."""
     return storage.absolute(storage.join(output, layouts.LOOKUPS_NAME))
 
 
 @contextlib.contextmanager
-def changing(url: str, rebuild: bool = False) -> Iterator[tuple[StoredLookups, Lock]]:
-    """Yields the lookups as they stand, which no other job can change until the block ends.
+def locked(url: str, rebuild: bool = False) -> Iterator[tuple[StoredLookups, Lock]]:
+    """Locks a folder of lookups against other jobs, and yields its manifest and the lock.
 
-    To a `rebuild`, a damaged manifest is as good as none. A block that is refused leaves no files.
+    With `rebuild`, a damaged manifest counts as none. If the block raises a UserError, the files
+    that it wrote are removed.
     """
     layouts.LOOKUPS.take(url)
     with contextlib.closing(Lock(url, "lookups")) as lock:
@@ -184,7 +205,7 @@ def changing(url: str, rebuild: bool = False) -> Iterator[tuple[StoredLookups, L
             yield stored or StoredLookups(url), lock
         except UserError as error:
             if not isinstance(error, JobError):
-                with contextlib.suppress(UserError):  # it must not hide the cause
+                with contextlib.suppress(UserError):  # a failure here must not hide the cause
                     lock.check()
                     _remove_unlisted(url)
             raise
@@ -199,7 +220,7 @@ def write_part(url: str, rows: pa.RecordBatch) -> Part:
 
 
 def listed_part(url: str, part: Part) -> ListedFile:
-    remedy = _PREPROCESS if _is_of_a_dataset(url) else _REBUILD
+    remedy = _PREPROCESS if _is_in_dataset(url) else _REBUILD
     return ListedFile(_parts_url(url, part.name), part.size, part.checksums, remedy)
 
 
@@ -209,7 +230,7 @@ def map_part(url: str, part: Part, in_place: bool = True) -> pa.RecordBatch:
     content = pa.py_buffer(file.mapped(in_place))
     try:
         return pa.ipc.open_file(content).get_batch(0)
-    except (OSError, pa.ArrowInvalid):  # a file with no checksums gets this far
+    except (OSError, pa.ArrowInvalid):  # only a file without checksums gets this far
         raise file.damaged("it is not an Arrow file") from None
 
 
@@ -221,7 +242,7 @@ def _remove_unlisted(url: str, keep: Iterable[str] = ()) -> None:
     ownership.remove(_parts_url(url), layouts.LOOKUP_PARTS, keep=in_use.__contains__)
 
 
-def _is_of_a_dataset(url: str) -> bool:
+def _is_in_dataset(url: str) -> bool:
     return bool(re.fullmatch(layouts.BUILD_NAME, posixpath.basename(posixpath.dirname(url))))
 
 

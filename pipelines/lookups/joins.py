@@ -1,4 +1,4 @@
-"""A side table as a timeline. Without `as_of`, its rows have their snapshots' times."""
+"""A join's side table as a timeline. Without `as_of`, each row has the time of its snapshot."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,44 +6,27 @@ import numpy as np
 import pyarrow as pa
 
 from xdeepfm.configs.errors import UserError
-from xdeepfm.configs.schema import Data, Join
+from xdeepfm.configs.schema import Join
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.lookups import Entry, IdRule
 from xdeepfm.pipelines.features.cells import to_mask
 from xdeepfm.pipelines.lookups import timelines
-from xdeepfm.pipelines.lookups.base import Lookup
-from xdeepfm.pipelines.lookups.cells import LATEST, NO_TIME, shown
+from xdeepfm.pipelines.lookups.columns import LATEST, NO_TIME, format_time
 from xdeepfm.pipelines.lookups.snapshots import PRESENT
+from xdeepfm.pipelines.lookups.timelines import Lookup
 
 EXAMPLES = 3
-KEY_TEXT = "key_text"  # of rows on their way to a timeline, for messages
+KEY_TEXT = "key_text"  # a column with the key as it was written, for messages; it is not stored
 
 
 def stored_name(column: str) -> str:
-    """A table may have a column of its own called `key` or `time`."""
+    """Returns a column's name in a timeline, where it cannot clash with `key` or `time`."""
     return f"value:{column}"
 
 
-def reading_of(join: Join, data: Data, format: str) -> Data:
-    """How the table's files are read."""
-    return Data(
-        format=format,
-        train=join.url,
-        sql=join.sql,
-        label=(join.table_key or join.key or [""])[0],  # a column that every row has
-        separator=join.separator,
-        columns=join.columns,
-        quoted=join.quoted,
-        encoding=join.encoding,
-        decimal=join.decimal,
-        missing=[*data.missing, *join.missing],
-        max_rejected=data.max_rejected,
-        time=join.as_of,
-        time_format=join.time_format,
-    )
-
-
 class SideTable(Lookup):
+    """A join, which adds the columns `outputs` of its table to the log."""
+
     def __init__(
         self, name: str, join: Join, outputs: Sequence[str] = (), log_has_time: bool = False
     ) -> None:
@@ -52,23 +35,24 @@ class SideTable(Lookup):
         self.table_key = join.table_key or self.keys
         self.needs_time = join.as_of is not None
         self.reads_time = self.needs_time or log_has_time
-        meaning = ["join", name, self.table_key, join.as_of, join.prefix, join.sql]
-        self.fingerprint = storage.fingerprint(meaning)
+        definition = ["join", name, self.table_key, join.as_of, join.prefix, join.sql]
+        self.fingerprint = storage.fingerprint(definition)
 
-    def table_ids(self) -> IdRule:
-        """Returns the rule for its ids, with the table's names for the key's columns."""
+    def table_id_rule(self) -> IdRule:
+        """Returns `ids` with the table's names for the key columns, in place of the log's."""
         pairs = zip(self.keys, self.table_key, strict=True)
-        return self.ids._replace(exact=[own for name, own in pairs if name in self.ids.exact])
+        return self.ids._replace(exact=[theirs for name, theirs in pairs if name in self.ids.exact])
 
     def timeline(self, rows: pa.RecordBatch) -> pa.RecordBatch:
-        """Refuses a repeated key."""
+        """Sorts the table's rows into a timeline, and refuses a repeated key."""
         order, starts = timelines.sort_pairs(rows["key"].to_numpy(), rows["time"].to_numpy())
         copies = np.diff(starts, append=len(rows))
         if (copies > 1).any():
             repeated = rows.take(order[starts[copies > 1]][:EXAMPLES]).select([KEY_TEXT, "time"])
             examples = [
-                f"{row[KEY_TEXT][:60]!r}{' at ' + shown(row['time']) if self.needs_time else ''} "
-                f"({count:,} rows)"
+                f"{row[KEY_TEXT][:60]!r}"
+                + (f" at {format_time(row['time'])}" if self.needs_time else "")
+                + f" ({count:,} rows)"
                 for row, count in zip(repeated.to_pylist(), copies[copies > 1], strict=False)
             ]
             advice = "" if self.needs_time else ", or name the column of their times in `as_of`"
@@ -81,34 +65,34 @@ class SideTable(Lookup):
     def depends_on_time(self, entry: Entry) -> bool:
         return self.needs_time or len(entry.snapshots) > 1
 
-    def time_of_request(self, entry: Entry, now: int) -> int:
+    def default_time(self, entry: Entry, now: int) -> int:
         return now if self.needs_time else LATEST
 
-    def moments(self, times: np.ndarray, entry: Entry) -> np.ndarray:
-        """Rows of one snapshot share a moment, so a key is asked for once in each."""
+    def cutoff_times(self, times: np.ndarray, entry: Entry) -> np.ndarray:
+        """Without `as_of`, all rows of one snapshot get the same cutoff, and so share a search."""
         if self.needs_time:
             return times + 1
         starts = np.array([0, *(each.seen for each in entry.snapshots[1:])])
         times = np.where(times == NO_TIME, LATEST, times)
         return starts[np.searchsorted(starts[1:], times, "right")] + 1
 
-    def answer(
-        self, timeline: pa.RecordBatch, keys: np.ndarray, moments: np.ndarray
+    def search(
+        self, timeline: pa.RecordBatch, keys: np.ndarray, cutoff_times: np.ndarray
     ) -> pa.RecordBatch:
-        starts, ends = timelines.rows_of(timeline, keys)
-        places = timelines.first_from(timeline, starts, ends, moments)
-        newest = pa.array(places - 1, mask=places == starts)
+        starts, ends = timelines.key_ranges(timeline, keys)
+        positions = timelines.bisect_times(timeline, starts, ends, cutoff_times)
+        newest = pa.array(positions - 1, mask=positions == starts)
         values = {name: timeline[name].take(newest) for name in map(stored_name, self.outputs)}
-        matched = places > starts
+        matched = positions > starts
         if PRESENT in timeline.schema.names:
             matched = to_mask(timeline[PRESENT].take(newest))
         return pa.record_batch({"matched": matched, **values})
 
-    def columns(
+    def output_values(
         self,
-        answers: pa.RecordBatch,
+        results: pa.RecordBatch,
         has_key: np.ndarray,
         times: np.ndarray,
         priors: Mapping[str, float],
     ) -> dict[str, pa.Array]:
-        return {name: answers[stored_name(name)] for name in self.outputs}
+        return {name: results[stored_name(name)] for name in self.outputs}

@@ -1,4 +1,4 @@
-"""Gives rows the values of a model's joins and aggregates, from the lookups beside it."""
+"""Adds the columns of a model's joins and aggregates to the rows that are being scored."""
 
 import dataclasses
 import logging
@@ -27,29 +27,36 @@ from xdeepfm.pipelines.features.cells import (
 from xdeepfm.pipelines.features.numbers import to_numbers
 from xdeepfm.pipelines.features.spellings import in_plain_spelling
 from xdeepfm.pipelines.lookups.aggregates import Aggregation
-from xdeepfm.pipelines.lookups.base import Lookup
-from xdeepfm.pipelines.lookups.cells import NO_KEY, NO_TIME, Cells, now, shown, with_own_columns
+from xdeepfm.pipelines.lookups.columns import (
+    NO_KEY,
+    NO_TIME,
+    ParsedColumns,
+    copy_records,
+    format_time,
+    now,
+)
 from xdeepfm.pipelines.lookups.plan import LookupPlan
+from xdeepfm.pipelines.lookups.timelines import Lookup
 from xdeepfm.pipelines.readers.objects import from_values
 from xdeepfm.pipelines.readers.records import Records
 from xdeepfm.pipelines.storage import DamagedError
 
 log = logging.getLogger(__name__)
-STALE, UNTIMED = "stale", "untimed"  # causes of warnings
-STALE_PERIODS = 2  # of `data.refresh`
-REMOTE_SECONDS = 10  # between looks at a manifest that is not on a local disk
-RETRY_FACTOR = 10  # lookups that failed again wait this many times as long as the attempt took
+STALE, UNTIMED = "stale", "untimed"  # the kinds of warning
+STALE_PERIODS = 2  # lookups are stale after this many periods of `data.refresh`
+REMOTE_POLL_SECONDS = 10  # the interval between checks of a manifest that is not on a local disk
+RETRY_FACTOR = 10  # after a repeated failure, wait this many times as long as the attempt took
 
 
 @dataclass
 class OpenedLookups:
     stored: StoredLookups
-    timelines: dict[str, pa.RecordBatch]  # by file
+    timelines: dict[str, pa.RecordBatch]  # by the part's file name
     has_warned: bool = False
 
 
 class ModelLookups:
-    """They are opened when a row first needs them, and stay as they were until `follow`."""
+    """A model's lookups. They are opened on first use, and change only in `reload_if_changed`."""
 
     def __init__(
         self,
@@ -58,102 +65,122 @@ class ModelLookups:
         draft: StoredLookups | None = None,
         in_place: bool = False,
     ) -> None:
-        """A `draft` takes the place of the lookups beside the model, as in retraining."""
+        """Retraining passes a `draft`, which is used instead of the lookups beside the model."""
         self.plan, self.data = LookupPlan(data, bundle.lookups.joined), data
         self._bundle, self._draft, self._in_place = bundle, draft, in_place
         self._opened: OpenedLookups | None = None
-        self._seen: object = None  # the details of the manifest that is open
-        self._next_look = 0.0
+        self._manifest_details: object = None  # tells whether the open manifest has been replaced
+        self._next_check = 0.0
         self._warnings: dict[str, str] = {}
-        self.problem: str | None = None  # why newer lookups are not open
-        self.failures = 0  # of attempts to open newer ones
+        self.reload_error: str | None = None  # why newer lookups could not be opened
+        self.reload_failures = 0
 
     @property
     def opened(self) -> OpenedLookups | None:
         return self._opened
 
     def open(self) -> None:
-        """Before any row needs them."""
+        """Opens the lookups now, rather than when a row first needs them."""
         if self.plan.lookups and self._opened is None:
             self._open()
 
+    # TEMPORARY
+    def added(self, *arguments: object) -> Records:
+        return self.enrich(*arguments)  # type: ignore[arg-type]
+
+    def follow(self) -> None:
+        self.reload_if_changed()
+
+    @property
+    def problem(self) -> str | None:
+        return self.reload_error
+
+    @property
+    def failures(self) -> int:
+        return self.reload_failures
+
     def take_warnings(self) -> dict[str, str]:
-        """Those since the last call, by cause."""
+        """Returns the warnings since the last call, by kind."""
         warnings, self._warnings = self._warnings, {}
         return warnings
 
-    def follow(self) -> None:
-        """Switches to newer lookups, if there are any. Those that do not open are tried again."""
+    def reload_if_changed(self) -> None:
+        """Switches to newer lookups, if there are any. After a failure, a later call retries."""
         opened, start = self._opened, time.monotonic()
-        if opened is None or start < self._next_look:
+        if opened is None or start < self._next_check:
             return
         url = opened.stored.url
-        self._next_look = 0 if storage.local_path(url) else start + REMOTE_SECONDS
+        self._next_check = 0 if storage.local_path(url) else start + REMOTE_POLL_SECONDS
         try:
-            if _details(url) != self._seen:
+            if _manifest_details(url) != self._manifest_details:
                 self._open()
-            self.problem = None
+            self.reload_error = None
         except (UserError, OSError) as error:
-            if self.problem is None:
-                log.warning("The lookups that are open stay in use: %s", error)
+            if self.reload_error is None:
+                log.warning("Cannot open the new lookups, so the old ones stay in use: %s", error)
             else:
                 wait = RETRY_FACTOR * (time.monotonic() - start)
-                self._next_look = max(self._next_look, start + wait)
-            self.problem, self.failures = str(error), self.failures + 1
+                self._next_check = max(self._next_check, start + wait)
+            self.reload_error, self.reload_failures = str(error), self.reload_failures + 1
 
-    def added(
+    def enrich(
         self,
         records: Records,
         data: Data,
         columns: Iterable[str],
-        absent: Callable[[str], UserError],
+        missing_key_error: Callable[[str], UserError],
         opened: OpenedLookups | None = None,
     ) -> Records:
-        """A copy with those of these columns that lookups give. A row's own value stays.
+        """Returns a copy of the records in which lookups have filled in the given columns.
 
-        `absent` makes the error for a key that is needed, and that the rows lack. With
-        `opened`, several calls use the same lookups, even if another thread has followed since.
+        A value that a row already has is kept. `missing_key_error` makes the error for a key column
+        that the rows lack. Pass `opened` so that several calls use the same lookups, even if
+        another thread reloads between them.
         """
-        records, opened = with_own_columns(records), opened or self._opened
-        cells, clock = Cells(records, data), now()
-        for lookup, lacking in self._needed(records, data, set(columns)):
+        records, opened = copy_records(records), opened or self._opened
+        parsed, clock = ParsedColumns(records, data), now()
+        for lookup, lacking in self._lookups_needed(records, data, set(columns)):
             for name in lookup.keys:
                 if name not in records.columns:
-                    raise absent(name)
+                    raise missing_key_error(name)
             opened = opened or self._open()
             entry = self._entry(opened, lookup)
-            in_need = np.logical_or.reduce(list(lacking.values()))
-            keys = np.where(in_need, cells.keys(lookup.keys, entry.ids), NO_KEY)
+            is_needed = np.logical_or.reduce(list(lacking.values()))
+            keys = np.where(is_needed, parsed.keys(lookup.keys, entry.ids), NO_KEY)
             is_timed = lookup.depends_on_time(entry)
-            given = cells.times() if is_timed else np.full(len(records), NO_TIME)
-            self._watch(opened, lookup, entry, np.where(given == NO_TIME, clock, given), clock)
-            if lookup.needs_time and (given[in_need] == NO_TIME).any():
+            given = parsed.times() if is_timed else np.full(len(records), NO_TIME)
+            self._warn_if_stale(
+                opened, lookup, entry, np.where(given == NO_TIME, clock, given), clock
+            )
+            if lookup.needs_time and (given[is_needed] == NO_TIME).any():
                 self._warnings[UNTIMED] = (
                     f"Rows with no {data.time!r} are scored with the newest lookups. If they are "
                     "past rows, those include their own outcomes: give them their time."
                 )
-            times = np.where(given == NO_TIME, lookup.time_of_request(entry, clock), given)
-            moments = lookup.moments(times, entry)
-            lookup.reject_forgotten(keys, moments, entry, records.problems)
+            times = np.where(given == NO_TIME, lookup.default_time(entry, clock), given)
+            cutoff_times = lookup.cutoff_times(times, entry)
+            lookup.reject_expired(keys, cutoff_times, entry, records.problems)
             parts = [opened.timelines[part.name] for part in entry.parts]
-            answers = lookup.answers(parts, keys, moments)
-            found = lookup.columns(answers, keys != NO_KEY, times, self._bundle.lookups.priors)
+            results = lookup.search_parts(parts, keys, cutoff_times)
+            found = lookup.output_values(
+                results, keys != NO_KEY, times, self._bundle.lookups.priors
+            )
             for name, rows in lacking.items():
-                source = ColumnContext(name, data, records.problems)
-                records.columns[name] = _filled(
-                    records.columns.get(name), found[name], rows, source
+                context = ColumnContext(name, data, records.problems)
+                records.columns[name] = _fill_absent(
+                    records.columns.get(name), found[name], rows, context
                 )
         return records
 
-    def _needed(
+    def _lookups_needed(
         self, records: Records, data: Data, wanted: set[str]
     ) -> list[tuple[Lookup, dict[str, np.ndarray]]]:
-        """In order, each with the rows that lack each of its columns."""
+        """Returns the lookups to run, in order, with the rows that lack each of their outputs."""
         needed = []
         for lookup in reversed(self.plan.lookups):
-            marks = [] if isinstance(lookup, Aggregation) else data.missing
+            missing = [] if isinstance(lookup, Aggregation) else data.missing
             lacking = {
-                name: _is_absent(records.columns.get(name), name, marks, len(records))
+                name: _is_absent(records.columns.get(name), name, missing, len(records))
                 for name in wanted.intersection(lookup.outputs)
             }
             if any(rows.any() or name not in records.columns for name, rows in lacking.items()):
@@ -163,7 +190,7 @@ class ModelLookups:
 
     def _open(self) -> OpenedLookups:
         earlier = self._opened.timelines if self._opened else {}
-        stored, details = self._find()
+        stored, details = self._find_store()
         while True:
             entries = (stored.entries.get(each.fingerprint) for each in self.plan.lookups)
             parts = [part for entry in entries if entry for part in entry.parts]
@@ -175,26 +202,26 @@ class ModelLookups:
                     for part in parts
                 }
             except DamagedError:
-                tried, (stored, details) = stored, self._find()
-                if stored == tried:  # or else a refresh replaced them just now
+                tried, (stored, details) = stored, self._find_store()
+                if stored == tried:  # otherwise a refresh has just replaced the files
                     raise
                 continue
             opened = OpenedLookups(stored, timelines)
             for lookup in self.plan.lookups:
                 self._entry(opened, lookup)
-            self._opened, self._seen = opened, details
+            self._opened, self._manifest_details = opened, details
             return opened
 
-    def _find(self) -> tuple[StoredLookups, object]:
-        """Looks beside the model, and then at the top of retraining's folder.
+    def _find_store(self) -> tuple[StoredLookups, object]:
+        """Finds the lookups beside the model, or else at the top of the retraining folder.
 
-        It also returns the details that the manifest had before it was read.
+        Also returns the manifest's file details from before it was read.
         """
         if self._draft:
             return self._draft, None
         run = self._bundle.run_url
         for folder in filter(None, [run, registry_of(self._bundle.url)]):
-            details = _details(folder_in(folder))
+            details = _manifest_details(folder_in(folder))
             if stored := StoredLookups.read(folder_in(folder)):
                 return stored, details
         raise UserError(
@@ -214,10 +241,10 @@ class ModelLookups:
             "tables."
         )
 
-    def _watch(
+    def _warn_if_stale(
         self, opened: OpenedLookups, lookup: Lookup, entry: Entry, times: np.ndarray, clock: int
     ) -> None:
-        """A side table is as old as its last reading, and goes stale only with `data.refresh`."""
+        """A side table's age counts from its last reading, and only if `data.refresh` is set."""
         if isinstance(lookup, Aggregation):
             period, lag = lookup.refresh, int(times.max(initial=NO_TIME)) - entry.until
         else:
@@ -226,17 +253,17 @@ class ModelLookups:
             opened.has_warned = True
             self._warnings[STALE] = (
                 f"The lookups are stale: {lookup.setting} has what was known at "
-                f"{shown(entry.until)}, which is {spelt(lag)} before these rows. Run "
+                f"{format_time(entry.until)}, which is {spelt(lag)} before these rows. Run "
                 f"`xdeepfm refresh` every {self.data.refresh or 'hour'}."
             )
 
 
-def _details(url: str) -> object:
+def _manifest_details(url: str) -> object:
     return storage.details(storage.join(url, storage.MANIFEST))
 
 
 def _is_absent(column: pa.Array | None, name: str, missing: list[str], rows: int) -> np.ndarray:
-    """An empty list is a value."""
+    """Returns which rows have no value in the column. An empty list counts as a value."""
     absent = np.ones(rows, bool)
     if column is None or column.null_count == rows:
         return absent
@@ -248,22 +275,22 @@ def _is_absent(column: pa.Array | None, name: str, missing: list[str], rows: int
     return absent
 
 
-def _filled(
-    given: pa.Array | None, found: pa.Array, lacking: np.ndarray, source: ColumnContext
+def _fill_absent(
+    given: pa.Array | None, found: pa.Array, lacking: np.ndarray, context: ColumnContext
 ) -> pa.Array:
-    """In a type that holds both."""
+    """Fills the `lacking` rows of `given` from `found`, in a type that can hold both."""
     if given is None or lacking.all():
         return found
     if given.type == found.type:
         return pc.if_else(lacking, found, given)
     if is_list(given) or is_list(found):
-        pairs = zip(lacking, found.to_pylist(), given.to_pylist(), strict=True)
+        cells = zip(lacking, found.to_pylist(), given.to_pylist(), strict=True)
         return from_values(
-            source.name, [ours if lacks else own for lacks, ours, own in pairs], source.problems
+            context.name, [new if lacks else old for lacks, new, old in cells], context.problems
         )
     if pa.types.is_float64(found.type) and (
-        source.data.decimal == "," or source.name in source.data.aggregates
+        context.data.decimal == "," or context.name in context.data.aggregates
     ):
-        unmarked = dataclasses.replace(source, data=dataclasses.replace(source.data, missing=[]))
+        unmarked = dataclasses.replace(context, data=dataclasses.replace(context.data, missing=[]))
         return pc.if_else(lacking, found, to_numbers(pc.if_else(lacking, None, given), unmarked))
-    return pc.if_else(lacking, as_strings(found, source.name), as_strings(given, source.name))
+    return pc.if_else(lacking, as_strings(found, context.name), as_strings(given, context.name))

@@ -16,48 +16,54 @@ from xdeepfm.pipelines.features.cells import as_strings, is_list, to_lists, to_m
 from xdeepfm.pipelines.lookups.timelines import is_first
 
 PRESENT = "present"  # a timeline from which no key has been removed has no such column
-_OWN_COLUMNS = ("key", "time", PRESENT)
+_INDEX_COLUMNS = ("key", "time", PRESENT)
 
 
 @dataclass(frozen=True)
-class Revision:
-    """Says where a new snapshot goes among a table's others."""
+class SnapshotUpdate:
+    """Where a new snapshot goes among a table's stored ones."""
 
-    snapshots: list[Snapshot]  # all that will be kept
-    start: int  # the time of the new one's rows
-    end: int | None  # when the next one begins, if the new one is not the newest
+    snapshots: list[Snapshot]  # the snapshots that are kept, including the new one
+    start: int  # the time that the new snapshot's rows get
+    end: int | None  # the start of the next snapshot, if the new one is not the newest
 
     @classmethod
     def of(
         cls, old: Sequence[Snapshot], new: Snapshot, is_dated: bool, since: int | None = None
-    ) -> "Revision":
-        """Only a table that `is_dated` can be read after a later one. Snapshots that were replaced
-        before `since` are forgotten."""
-        if old and not is_dated and old[-1].stamp == new.stamp:  # it is only read in another way
+    ) -> "SnapshotUpdate":
+        """Places a new snapshot, and drops those that were replaced before `since`.
+
+        Only a table whose URL or query has a date (`is_dated`) can be inserted before a later
+        snapshot.
+        """
+        if old and not is_dated and old[-1].stamp == new.stamp:  # only the options have changed
             new = new._replace(seen=min(new.seen, old[-1].seen))
         earlier = [each for each in old if each.seen < new.seen]
         later = [each for each in old if each.seen > new.seen and is_dated]
         if since is not None:
-            forgotten = sum(each.seen <= since for each in [*earlier, new][1:])
-            earlier = earlier[forgotten:]
+            expired = sum(each.seen <= since for each in [*earlier, new][1:])
+            earlier = earlier[expired:]
         start = new.seen if earlier else 0
         return cls([*earlier, new, *later], start, later[0].seen if later else None)
 
-    def applied(
+    def apply(
         self, table: pa.RecordBatch, parts: Sequence[pa.RecordBatch], numbers: Collection[str]
     ) -> pa.RecordBatch:
-        """Returns one timeline of these parts and the table's rows, all in the order of their keys.
+        """Merges the table's new rows with the stored parts into one timeline.
 
-        `numbers` names the columns that were parsed as numbers.
+        All must be sorted by key. `numbers` names the columns that were parsed as numbers.
         """
         timeline = pa.concat_batches(list(map(_with_present, parts)))
         table, timeline = _with_same_columns(_with_present(table), timeline, numbers)
         times = timeline["time"].to_numpy()
-        # Of the rows with one key and time, the last in this list counts.
-        rows = [timeline.filter(times < self.start), _removed(timeline, self.start)]
-        rows.append(_at(table, self.start))
+        # Among rows with the same key and time, the one that comes last in this list wins.
+        rows = [timeline.filter(times < self.start), _tombstones(timeline, self.start)]
+        rows.append(_with_time(table, self.start))
         if self.end is not None:
-            rows += [_removed(table, self.end), _at(timeline.filter(times <= self.end), self.end)]
+            rows += [
+                _tombstones(table, self.end),
+                _with_time(timeline.filter(times <= self.end), self.end),
+            ]
             rows.append(timeline.filter(times > self.end))
 
         merged = pa.concat_batches(rows)
@@ -65,11 +71,11 @@ class Revision:
         times = np.where(times <= self.snapshots[0].seen, 0, times)
         order = np.lexsort((times, keys))
         order = order[np.roll(is_first(keys[order], times[order]), -1)]
-        return _changes(_with(merged, time=pa.array(times)).take(order))
+        return _drop_unchanged(_replace_columns(merged, time=pa.array(times)).take(order))
 
 
 def present_keys(timeline: pa.RecordBatch) -> np.ndarray:
-    """Returns the keys that the table has in the end, in order."""
+    """Returns the sorted keys of the newest snapshot."""
     keys = timeline["key"].to_numpy()
     is_last = np.roll(is_first(keys), -1)
     return keys[is_last & to_mask(_with_present(timeline)[PRESENT])]
@@ -81,30 +87,32 @@ def _with_present(rows: pa.RecordBatch) -> pa.RecordBatch:
     return rows.append_column(PRESENT, pa.repeat(True, len(rows)))
 
 
-def _with(rows: pa.RecordBatch, **columns: pa.Array) -> pa.RecordBatch:
+def _replace_columns(rows: pa.RecordBatch, **columns: pa.Array) -> pa.RecordBatch:
     return pa.record_batch(dict(zip(rows.schema.names, rows.columns, strict=True)) | columns)
 
 
-def _at(rows: pa.RecordBatch, time: int) -> pa.RecordBatch:
-    return _with(rows, time=pa.array(np.full(len(rows), time)))
+def _with_time(rows: pa.RecordBatch, time: int) -> pa.RecordBatch:
+    return _replace_columns(rows, time=pa.array(np.full(len(rows), time)))
 
 
-def _removed(rows: pa.RecordBatch, time: int) -> pa.RecordBatch:
-    """Returns a row for each key, which says that the table lacks it from the time on."""
+def _tombstones(rows: pa.RecordBatch, time: int) -> pa.RecordBatch:
+    """Returns a row for each key that marks it as removed from the given time on."""
     keys = np.unique(rows["key"].to_numpy())
     empty = pa.record_batch({field.name: pa.nulls(len(keys), field.type) for field in rows.schema})
-    return _at(_with(empty, key=pa.array(keys), present=pa.repeat(False, len(keys))), time)
+    return _with_time(
+        _replace_columns(empty, key=pa.array(keys), present=pa.repeat(False, len(keys))), time
+    )
 
 
 def _with_same_columns(
     table: pa.RecordBatch, timeline: pa.RecordBatch, numbers: Collection[str]
 ) -> tuple[pa.RecordBatch, pa.RecordBatch]:
-    """Gives both the table's columns, in types that hold the values of both.
+    """Gives both batches the new table's columns, in types that can hold the values of both.
 
-    A column with no history in such a type gets the table's values for all earlier times.
+    If a column is new, or no type can hold both, its new values apply to all earlier times too.
     """
-    places = pc.index_in(timeline["key"], table["key"])
-    places = pc.if_else(timeline[PRESENT], places, None)
+    positions = pc.index_in(timeline["key"], table["key"])
+    positions = pc.if_else(timeline[PRESENT], positions, None)
     new, old = {}, {}
     for name, values in zip(table.schema.names, table.columns, strict=True):
         earlier = timeline[name] if name in timeline.schema.names else None
@@ -115,16 +123,16 @@ def _with_same_columns(
                 earlier = None
             else:
                 values, earlier = as_strings(values, name), as_strings(earlier, name)
-        new[name], old[name] = values, values.take(places) if earlier is None else earlier
+        new[name], old[name] = values, values.take(positions) if earlier is None else earlier
     return pa.record_batch(new), pa.record_batch(old)
 
 
-def _changes(rows: pa.RecordBatch) -> pa.RecordBatch:
-    """Drops each row that says no more than the one before it."""
+def _drop_unchanged(rows: pa.RecordBatch) -> pa.RecordBatch:
+    """Drops each row that equals the previous row of its key."""
     is_new_key, present = is_first(rows["key"].to_numpy()), to_mask(rows[PRESENT])
     differs = is_first(present)
     for name in rows.schema.names:
-        if name not in _OWN_COLUMNS and len(rows):
+        if name not in _INDEX_COLUMNS and len(rows):
             differs[1:] |= ~_are_equal(rows[name][1:], rows[name][:-1])
     rows = rows.filter(np.where(is_new_key, present, differs))
     return rows if rows[PRESENT].false_count else rows.drop_columns(PRESENT)
@@ -139,9 +147,9 @@ def _are_equal(first: pa.Array, second: pa.Array) -> np.ndarray:
     if not is_list(first):
         return both_null if both_null.all() else both_null | to_mask(pc.equal(first, second))
     equal = to_lists(first).lengths == to_lists(second).lengths
-    ours, theirs = to_lists(first.filter(equal)), to_lists(second.filter(equal))
-    alike = _are_equal(ours.items, theirs.items)
-    if ours.weights is not None:
-        alike &= _are_equal(ours.weights, theirs.weights)
-    equal[np.flatnonzero(equal)[ours.rows()[~alike]]] = False
+    left, right = to_lists(first.filter(equal)), to_lists(second.filter(equal))
+    items_equal = _are_equal(left.items, right.items)
+    if left.weights is not None:
+        items_equal &= _are_equal(left.weights, right.weights)
+    equal[np.flatnonzero(equal)[left.rows()[~items_equal]]] = False
     return equal

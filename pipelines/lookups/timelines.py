@@ -1,11 +1,107 @@
-"""A timeline is rows in the order of `key` and then `time`. These sort and search one."""
+"""Timelines, in which joins and aggregates are both stored, and the base class of the two.
+
+A timeline is a batch of rows sorted by the columns `key` and `time`. A large one is stored in
+parts, each with a range of keys. A log row looks up its key at a cutoff time, and sees only the
+timeline's rows from before that time.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
+from xdeepfm.pipelines.artifacts.lookups import Entry, IdRule
+from xdeepfm.pipelines.lookups.columns import NO_KEY, format_time
+from xdeepfm.pipelines.readers.records import Problems
 
-def pair_numbers(keys: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """One number for each pair, in the same order. Sorting it is far faster than `np.lexsort`."""
+
+class Lookup:
+    """A join or an aggregate."""
+
+    name: str
+    setting: str  # the config key that declares it, such as data.joins.items
+    fingerprint: str  # of the options that decide what is stored; models that agree share the files
+    keys: list[str]  # the columns by which a row is looked up
+    outputs: list[str]  # the columns that it adds
+    needs_time: bool  # whether a row with no time is rejected from training
+    reads_time: bool  # whether a row's time, if it has one, may change its values
+    ids = IdRule()
+
+    def with_ids(self, rule: IdRule) -> Self:
+        """Returns a copy that reads its id columns by the given rule."""
+        changed = copy.copy(self)
+        changed.ids = rule
+        return changed
+
+    def input_columns(self) -> list[str]:
+        """Returns the columns that the lookup reads from the log, apart from the time."""
+        return self.keys
+
+    def id_columns(self) -> list[str]:
+        """Returns the input columns that are read as ids."""
+        return self.keys
+
+    def depends_on_time(self, entry: Entry) -> bool:
+        return self.needs_time
+
+    def default_time(self, entry: Entry, now: int) -> int:
+        """Returns the time at which a row that has none is looked up."""
+        return now
+
+    def cutoff_times(self, times: np.ndarray, entry: Entry) -> np.ndarray:
+        """Returns, for log rows at these times, the time before which each sees the timeline."""
+        raise NotImplementedError
+
+    def search(
+        self, timeline: pa.RecordBatch, keys: np.ndarray, cutoff_times: np.ndarray
+    ) -> pa.RecordBatch:
+        """Returns one row of results for each key and cutoff time."""
+        raise NotImplementedError
+
+    def search_parts(
+        self, parts: list[pa.RecordBatch], keys: np.ndarray, cutoff_times: np.ndarray
+    ) -> pa.RecordBatch:
+        """Searches a timeline that is stored in several parts."""
+        if len(parts) == 1 or not len(keys):
+            return self.search(parts[0], keys, cutoff_times)
+        numbers = part_of(keys, len(parts))
+        order = np.argsort(numbers, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1)
+        results = [
+            self.search(parts[numbers[rows[0]]], keys[rows], cutoff_times[rows]) for rows in groups
+        ]
+        return pa.concat_batches(results).take(np.argsort(order))
+
+    def output_values(
+        self,
+        results: pa.RecordBatch,
+        has_key: np.ndarray,
+        times: np.ndarray,
+        priors: Mapping[str, float],
+    ) -> dict[str, pa.Array]:
+        """Turns the results of `search` into the columns that are added to the rows."""
+        raise NotImplementedError
+
+    def reject_expired(
+        self, keys: np.ndarray, cutoff_times: np.ndarray, entry: Entry, problems: Problems
+    ) -> None:
+        """Rejects rows from before the retention period, which must not be given newer values."""
+        if entry.since is not None:
+            problems.add(
+                np.flatnonzero((cutoff_times < entry.since) & (keys != NO_KEY)),
+                f"its time is before {format_time(entry.since)}, and the lookups no longer have "
+                f"{self.setting} as it was then. Give its value in the row, or raise data.backfill "
+                "and run `xdeepfm refresh --rebuild`",
+            )
+
+
+def pair_ranks(keys: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Returns one number for each pair, which sorts as the pairs do.
+
+    Sorting these numbers is far faster than `np.lexsort`.
+    """
     return _ranks(keys) * len(keys) + _ranks(times)
 
 
@@ -17,14 +113,14 @@ def _ranks(values: np.ndarray) -> np.ndarray:
 
 
 def sort_pairs(keys: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The order that sorts the pairs, and the places in it at which each distinct one starts."""
-    numbers = pair_numbers(keys, times)
-    order = np.argsort(numbers)
-    return order, np.flatnonzero(is_first(numbers[order]))
+    """Returns the order that sorts the pairs, and the position in it of each distinct pair."""
+    ranks = pair_ranks(keys, times)
+    order = np.argsort(ranks)
+    return order, np.flatnonzero(is_first(ranks[order]))
 
 
 def is_first(*columns: np.ndarray) -> np.ndarray:
-    """Whether each row differs from the one before."""
+    """Returns whether each row differs from the row before it."""
     first = np.zeros(len(columns[0]), bool)
     first[:1] = True
     for values in columns:
@@ -33,21 +129,21 @@ def is_first(*columns: np.ndarray) -> np.ndarray:
 
 
 def places_in_runs(is_start: np.ndarray) -> np.ndarray:
-    """Each row's distance from the last start."""
+    """Returns each row's distance from the last row at which `is_start` is true."""
     places = np.arange(len(is_start))
     return places - np.maximum.accumulate(np.where(is_start, places, 0))
 
 
-def rows_of(timeline: pa.RecordBatch, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where each key's rows start and end."""
+def key_ranges(timeline: pa.RecordBatch, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the positions at which each key's rows start and end."""
     stored = timeline["key"].to_numpy()
     return np.searchsorted(stored, keys, "left"), np.searchsorted(stored, keys, "right")
 
 
-def first_from(
+def bisect_times(
     timeline: pa.RecordBatch, starts: np.ndarray, ends: np.ndarray, times: np.ndarray
 ) -> np.ndarray:
-    """In each range of rows, the first that is at the time or after it; or else the range's end."""
+    """Returns, in each range of rows, the first at or after the time, or else the range's end."""
     stored, low, high = timeline["time"].to_numpy(), starts.copy(), ends.copy()
     searching = np.flatnonzero(low < high)
     while len(searching):
@@ -59,14 +155,17 @@ def first_from(
     return low
 
 
-def value_before(timeline: pa.RecordBatch, column: str, places: np.ndarray) -> np.ndarray:
-    """Of the row before each place, or 0 before the first."""
+def value_before(timeline: pa.RecordBatch, column: str, positions: np.ndarray) -> np.ndarray:
+    """Returns the column's value in the row before each position, or 0 before the first row."""
     if not len(timeline):
-        return np.zeros(len(places), np.int64)
-    return np.where(places > 0, timeline[column].to_numpy()[np.maximum(places, 1) - 1], 0)
+        return np.zeros(len(positions), np.int64)
+    return np.where(positions > 0, timeline[column].to_numpy()[np.maximum(positions, 1) - 1], 0)
 
 
 def part_of(keys: np.ndarray, parts: int) -> np.ndarray:
-    """Keys are hashes, so their first bits cut them into ranges that fill evenly."""
+    """Returns the part that holds each key. The number of parts is a power of two.
+
+    Keys are hashes, so their leading bits cut them into ranges that fill evenly.
+    """
     bits = parts.bit_length() - 1
     return (keys >> (64 - bits)) + 2 ** (bits - 1) if bits else np.zeros(len(keys), np.int64)

@@ -1,11 +1,13 @@
-"""Brings an output's lookups up to date for every model there, from a day or from a live log."""
+"""Updates the lookups that all the models of an output share, and checks them before serving.
+
+`refresh` updates them from a live log, and retraining from the days that it is about to train on.
+"""
 
 import contextlib
-import copy
 import dataclasses
 import datetime
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -16,123 +18,135 @@ from xdeepfm.configs.schema import Config, Data
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.bundle import Bundle
-from xdeepfm.pipelines.artifacts.lookups import StoredLookups, changing, folder_in
+from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in, locked
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.artifacts.versions import Registry
-from xdeepfm.pipelines.engine.spark import Engine
+from xdeepfm.pipelines.engine.base import Engine
+from xdeepfm.pipelines.engine.choice import GetSpark, run_job
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.lookups.batch.counting import Scope
-from xdeepfm.pipelines.lookups.batch.events import Account
-from xdeepfm.pipelines.lookups.batch.job import lookup_job
-from xdeepfm.pipelines.lookups.batch.side_tables import Reading
-from xdeepfm.pipelines.lookups.cells import now, shown
-from xdeepfm.pipelines.lookups.plan import LookupPlan
+from xdeepfm.pipelines.lookups import offline, side_tables, watermarks
+from xdeepfm.pipelines.lookups.columns import format_time, now
+from xdeepfm.pipelines.lookups.counting import LogStats
+from xdeepfm.pipelines.lookups.plan import LookupPlan, UpdateOptions
 from xdeepfm.pipelines.retraining import days
 from xdeepfm.pipelines.scoring import preflight
-from xdeepfm.pipelines.sources import sampling
-from xdeepfm.pipelines.sources.raw_rows import FileSet, RawRows
+from xdeepfm.pipelines.sources.raw_rows import FileSet, RawRows, sample_rows
 from xdeepfm.pipelines.storage import DamagedError
 from xdeepfm.pipelines.storage.lock import Lock
 
 log = logging.getLogger(__name__)
+# The keys of `data` that define a model's lookups. The other keys say how the log is read.
+_LOOKUP_KEYS = ("joins", "aggregates", "refresh", "label_delay", "time", "missing")
 
 
-def update(
+def checked_update(
     config: Config,
     sets: list[FileSet],
     served: StoredLookups,
-    stored: StoredLookups,
-    scope: Scope,
-    reading: Reading,
-    get_spark: days.GetSpark,
-) -> Account | None:
-    """Updates, in `stored`, the config's lookups and any other aggregates of the current model.
+    store: StoredLookups,
+    options: UpdateOptions,
+    get_spark: GetSpark,
+) -> tuple[StoredLookups, LogStats | None]:
+    """Updates the config's lookups in `store`, and any other aggregates of the current model.
 
-    Those that no model of the output reads any more are dropped. The result is refused if the
-    current model would do worse with it than with the lookups that are `served`.
+    Lookups that no model of the output reads are dropped. The update is refused if the current
+    model would do worse with it than with the `served` lookups. The result is not yet published.
     """
     bundle = current_bundle(config.output)
     current = bundle.settings() if bundle else None
+    configured = _fingerprints(config.data)
 
-    def admit(faults: list[str]) -> None:
-        subject = f"The update of the lookups{f' for {reading.date}' if scope.by_day else ''}"
-        override = "If the change is meant, add --force."
-        preflight.admit(faults, subject, override, reading.is_forced)
-
-    marker = storage.join(stored.url, layouts.LOOKUPS.marker)
-    tasks = Engine(get_spark(), config.storage, marker)
-    raw = RawRows(config.data, Encoder(config.features), sets)
-    with lookup_job(tasks, raw, stored, stored.url, config.spark.conf) as job:
-        if current:
-            job.follow(current.data, current.features)
-        job.read_tables(reading, days.dated(config.data, reading.date) if reading.date else None)
+    def check_tables(new: StoredLookups, _: offline.LogRows) -> None:
         if bundle:
-            rows = _keys_of_day(config, sets[-1], bundle) if scope.by_day else None
-            admit(preflight.table_faults(bundle, served, stored, config.retrain.checks, rows))
-        total = job.count(scope)
-        job.warn_of_merged_ids()
-    own = fingerprints(config.data)
+            keys = _sample_keys(config, sets[-1], bundle) if options.by_day else None
+            faults = preflight.table_faults(bundle, served, new, config.retrain.checks, keys)
+            _refuse(faults, options)
 
-    if current and fingerprints(current.data) - own:
-        meaning = ("joins", "aggregates", "refresh", "label_delay", "time", "missing")
-        data = dataclasses.replace(
-            config.data, **{key: getattr(current.data, key) for key in meaning}
-        )
-        raw = RawRows(data, Encoder(current.features), sets)
-        try:
-            with lookup_job(tasks, raw, stored, stored.url, config.spark.conf) as job:
-                if all(table.fingerprint in stored.entries for table in job.plan.joins):
-                    counted = job.count(scope, but=own)
-                    total = total or counted
-        except UserError as error:
-            log.warning("The current model's own aggregates stay as they were: %s", error)
+    def job(engine: Engine) -> tuple[StoredLookups, LogStats | None]:
+        raw = RawRows(config.data, Encoder(config.features), sets)
+        with offline.open_log(engine, raw, store, store.url) as rows:
+            updated = offline.update(store, rows, options, current, check_tables)
+        if current and _fingerprints(current.data) - configured:
+            settings = {key: getattr(current.data, key) for key in _LOOKUP_KEYS}
+            data = dataclasses.replace(config.data, **settings)
+            raw = RawRows(data, Encoder(current.features), sets)
+            if others := _count_others(engine, raw, updated.store, options, configured):
+                return others.store, updated.stats or others.stats
+        return updated.store, updated.stats
 
-    in_use = own.union(*(fingerprints(each.settings().data) for each in _bundles(config.output)))
-    stored.entries = {key: entry for key, entry in stored.entries.items() if key in in_use}
-    if bundle and current and fingerprints(current.data) <= stored.entries.keys():
-        admit(preflight.lookup_faults(bundle, stored))
-    elif bundle and current and fingerprints(current.data) <= served.entries.keys():
-        admit(["it would drop lookups that the current model reads, and that the config lacks"])
-    return total
+    dated = options.dated or config.data
+    size = store.size() + sum(files.size() for files in sets) + side_tables.input_bytes(dated)
+    marker = storage.join(store.url, layouts.LOOKUPS.marker)
+    new, stats = run_job(job, config, get_spark, size, side_tables.needs_spark(dated), marker)
 
-
-def _keys_of_day(config: Config, files: FileSet, bundle: Bundle) -> pa.RecordBatch | None:
-    """Returns a sample of the columns by which a model's joins would find the day's rows."""
-    keys = {name for join in bundle.settings().data.joins.values() for name in join.key or []}
-    return sampling.draw(RawRows(config.data, Encoder(config.features), [files]), keys)
-
-
-def fingerprints(data: Data) -> set[str]:
-    return {each.fingerprint for each in LookupPlan(data, {}).lookups}
+    read_by_models = [_fingerprints(each.settings().data) for each in _bundles(config.output)]
+    in_use = configured.union(*read_by_models)
+    entries = {key: entry for key, entry in new.entries.items() if key in in_use}
+    new = dataclasses.replace(new, entries=entries)
+    if bundle and current and _fingerprints(current.data) <= new.entries.keys():
+        _refuse(preflight.lookup_faults(bundle, new), options)
+    elif current and _fingerprints(current.data) <= served.entries.keys():
+        fault = "it would drop lookups that the current model reads, and that the config lacks"
+        _refuse([fault], options)
+    return new, stats
 
 
 def current_bundle(output: str) -> Bundle | None:
+    """Returns the model that an output serves, whether it is a run or a retraining folder."""
     registry = Registry(output)
     name = registry.current_name()
     return Bundle.read(RunFolder(registry.folder(name) if name else output).model_url)
 
 
-def current_settings(output: str) -> Config | None:
-    bundle = current_bundle(output)
-    return bundle.settings() if bundle else None
+def _count_others(
+    engine: Engine,
+    raw: RawRows,
+    store: StoredLookups,
+    options: UpdateOptions,
+    done: Collection[str],
+) -> offline.Update | None:
+    """Counts the aggregates that the current model reads and the config has dropped, if it can."""
+    try:
+        with offline.open_log(engine, raw, store, store.url) as rows:
+            if all(table.fingerprint in store.entries for table in rows.plan.joins):
+                return offline.count(store, rows, options, skip=done)
+    except UserError as error:
+        log.warning("The aggregates that only the current model reads are not updated: %s", error)
+    return None
+
+
+def _refuse(faults: list[str], options: UpdateOptions) -> None:
+    """Refuses an update that has any faults, unless it is forced."""
+    subject = f"The update of the lookups{f' for {options.date}' if options.by_day else ''}"
+    preflight.admit(faults, subject, "If the change is meant, add --force.", options.force)
+
+
+def _sample_keys(config: Config, day: FileSet, bundle: Bundle) -> pa.RecordBatch | None:
+    """Returns a sample of a day's rows, with the columns that a model's joins use as keys."""
+    keys = {name for join in bundle.settings().data.joins.values() for name in join.key or []}
+    return sample_rows(RawRows(config.data, Encoder(config.features), [day]), keys)
+
+
+def _fingerprints(data: Data) -> set[str]:
+    return LookupPlan(data, {}).fingerprints()
 
 
 def _bundles(output: str) -> Iterator[Bundle]:
-    """A damaged version cannot be served, and does not hold up the others."""
+    """Yields the output's models. A damaged one cannot be served, and is skipped."""
     registry = Registry(output)
     for folder in [output, *map(registry.folder, registry.names())]:
         with contextlib.suppress(DamagedError):
             yield from filter(None, [Bundle.read(RunFolder(folder).model_url)])
 
 
-@dataclass
+@dataclass(frozen=True)
 class Draft:
-    """The lookups with a day's rows, which serving gets only if the day is accepted."""
+    """The lookups with a new day's rows, which are served only if the day is accepted."""
 
     stored: StoredLookups
-    forgotten: set[str]  # days that are too far back for them
-    unreadable: set[str]  # earlier days that could not be counted
-    side_stamps: dict[str, str]
+    forgotten: set[str]  # the dates from before the retention period
+    unreadable: set[str]  # the earlier dates that could not be counted
+    side_stamps: dict[str, str]  # the fingerprint of each side table, by the join's config key
     lock: Lock
 
     def publish(self) -> None:
@@ -142,23 +156,31 @@ class Draft:
 
 @contextlib.contextmanager
 def drafted(
-    config: Config, date: str, sets: Sequence[FileSet], get_spark: days.GetSpark, force: bool
+    config: Config, date: str, sets: Sequence[FileSet], get_spark: GetSpark, force: bool
 ) -> Iterator[Draft]:
-    """`sets` are the days to train on. Any between them and the last one counted are read too."""
-    with changing(folder_in(config.output)) as (served, lock):
-        stored = copy.deepcopy(served)
-        given = {files.name: files for files in sets}
-        for other in _days_passed_over(config.data, stored, date):
-            if other not in given and (files := days.fetch_earlier(config, other, get_spark)):
-                given[other] = files
-        keep = max(duration(config.data.backfill), config.retrain.window * DAY)
-        scope = Scope(now(), keep, by_day=True)
-        marker, unreadable = config.retrain.checks.marker, set[str]()
-        reading = Reading(scope.now, date, by_day=True, keep=keep, marker=marker, is_forced=force)
+    """Writes a draft of the lookups for a date, and holds their lock until the block ends.
+
+    `sets` are the days to train on. Any other days since the last counted one are counted too.
+    """
+    with locked(folder_in(config.output)) as (served, lock):
+        by_date = {files.name: files for files in sets}
+        for other in _skipped_dates(config.data, served, date):
+            if other not in by_date and (files := days.fetch_earlier(config, other, get_spark)):
+                by_date[other] = files
+        options = UpdateOptions(
+            now(),
+            retention=max(duration(config.data.backfill), config.retrain.window * DAY),
+            by_day=True,
+            date=date,
+            dated=days.dated(config.data, date),
+            marker=config.retrain.checks.marker,
+            force=force,
+        )
+        unreadable: set[str] = set()
         while True:
-            in_order = [given[name] for name in sorted(given.keys() - unreadable)]
+            in_order = [by_date[name] for name in sorted(by_date.keys() - unreadable)]
             try:
-                total = update(config, in_order, served, stored, scope, reading, get_spark)
+                store, stats = checked_update(config, in_order, served, served, options, get_spark)
                 break
             except UserError as error:
                 culprit = days.blamed(error, in_order)
@@ -167,33 +189,35 @@ def drafted(
                 days.leave_out(culprit.name, error)
                 unreadable.add(culprit.name)
 
-        forgotten = set()
-        if total:
-            allowed = config.data.max_rejected
-            forgotten = {
-                name for name, rows in total.rows.items() if total.forgotten[name] > allowed * rows
-            }
-        if date in forgotten:
-            since = max(entry.since or 0 for entry in stored.entries.values())
+        expired = _expired_dates(stats, config.data.max_rejected) if stats else set()
+        if date in expired:
+            since = max(entry.since or 0 for entry in store.entries.values())
             raise UserError(
-                f"The lookups have moved on, and no longer have what was known before "
-                f"{shown(since)}, as {date} needs. Raise data.backfill, and run "
-                "`xdeepfm refresh --rebuild`."
+                f"The lookups no longer have what was known before {format_time(since)}, which "
+                f"{date} needs. Raise data.backfill, and run `xdeepfm refresh --rebuild`."
             )
         lock.check()
-        stored.publish(draft=True)
+        store = store.publish(draft=True)
         tables = LookupPlan(config.data, {}).joins
-        stamps = {each.setting: stored.entries[each.fingerprint].stamp for each in tables}
-        yield Draft(stored, forgotten, unreadable, stamps, lock)
+        stamps = {each.setting: store.entries[each.fingerprint].stamp for each in tables}
+        yield Draft(store, expired, unreadable, stamps, lock)
 
 
-def _days_passed_over(data: Data, stored: StoredLookups, date: str) -> list[str]:
-    """A day that was refused or never run still happened, and serving would have counted it."""
+def _expired_dates(stats: LogStats, max_rejected: float) -> set[str]:
+    """Returns the dates that have too many rows from before the retention period."""
+    return {date for date, rows in stats.rows.items() if stats.expired[date] > max_rejected * rows}
+
+
+def _skipped_dates(data: Data, store: StoredLookups, date: str) -> list[str]:
+    """Returns the dates since the last counted one, as far back as any aggregate looks.
+
+    A day that was refused or never run still happened, and serving would have counted it.
+    """
     aggregates = LookupPlan(data, {}).aggregates
-    entries = [stored.entries.get(each.fingerprint) for each in aggregates]
-    last_days = [entry.days[-1] for entry in entries if entry and entry.days]
+    entries = [store.entries.get(each.fingerprint) for each in aggregates]
+    last_days = list(filter(None, map(watermarks.last_day, entries)))
     if not last_days:
         return []
     gap = (datetime.date.fromisoformat(date) - datetime.date.fromisoformat(min(last_days))).days
-    reach = max(each.reach() for each in aggregates) // DAY + 1
-    return [days.shifted(date, -back) for back in range(min(gap - 1, reach), 0, -1)]
+    lookback = max(each.lookback() for each in aggregates) // DAY + 1
+    return [days.shifted(date, -back) for back in range(min(gap - 1, lookback), 0, -1)]

@@ -1,9 +1,8 @@
 """`xdeepfm refresh`: counts a log's new rows and reads the side tables again, with no training."""
 
-import copy
-import datetime
 import itertools
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from xdeepfm.configs.checks import require
@@ -12,35 +11,36 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Config, Data
 from xdeepfm.pipelines import readers, storage
 from xdeepfm.pipelines.artifacts import layouts, staged
+from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.artifacts.dataset import SPLITS
-from xdeepfm.pipelines.artifacts.lookups import StoredLookups, changing, folder_in
-from xdeepfm.pipelines.engine.spark import Engine
+from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in, locked
+from xdeepfm.pipelines.engine.choice import GetSpark, spark_engine
+from xdeepfm.pipelines.lookups import watermarks
 from xdeepfm.pipelines.lookups.aggregates import Aggregation
-from xdeepfm.pipelines.lookups.batch import counting
-from xdeepfm.pipelines.lookups.batch.events import Account
-from xdeepfm.pipelines.lookups.batch.side_tables import Reading
-from xdeepfm.pipelines.lookups.cells import now, shown
-from xdeepfm.pipelines.lookups.plan import LookupPlan
+from xdeepfm.pipelines.lookups.columns import date_of, format_time, now
+from xdeepfm.pipelines.lookups.counting import LogStats
+from xdeepfm.pipelines.lookups.plan import LookupPlan, UpdateOptions
 from xdeepfm.pipelines.preprocess.inputs import hashed_rows
 from xdeepfm.pipelines.readers.arrival import is_draft
 from xdeepfm.pipelines.readers.files import MissingError
-from xdeepfm.pipelines.retraining import days, lookups
+from xdeepfm.pipelines.retraining import days
+from xdeepfm.pipelines.retraining.lookups import checked_update, current_bundle
 from xdeepfm.pipelines.sources.raw_rows import FileSet, is_staged, is_table
 
 log = logging.getLogger(__name__)
-LONGEST_GAP = 31  # days with no rows, after which no later ones are looked for
+MAX_EMPTY_DAYS = 31  # after this many days in a row with no rows, later days are not looked for
 
 
-@dataclass
+@dataclass(frozen=True)
 class Refreshed:
     url: str
-    rows: int  # that were new
-    time: int | None  # up to which the aggregates are complete
+    rows: int  # how many rows were new
+    time: int | None  # the time up to which all aggregates are complete, if there are any
 
 
 def refresh(
     config: Config,
-    get_spark: days.GetSpark,
+    get_spark: GetSpark,
     until: int | None,
     rebuild: bool,
     force: bool,
@@ -54,146 +54,137 @@ def refresh(
     require(
         bool(data.train) or not data.aggregates, "data.train is not set. It names the log to count."
     )
-    current = lookups.current_settings(config.output)
-    sections = [data, *([current.data] if current else [])]
-    aggregates = [each for section in sections for each in LookupPlan(section, {}).aggregates]
-    scope = counting.Scope(now(), duration(data.backfill), is_live=True, until=until)
+    bundle = current_bundle(config.output)
+    model_data = bundle.settings().data if bundle else Data()
+    aggregates = [*LookupPlan(data, {}).aggregates, *LookupPlan(model_data, {}).aggregates]
+    fingerprints = {each.fingerprint for each in aggregates}
+    retention = duration(data.backfill)
     if days.has_date(data):
-        scope = replace(scope, keep=max(duration(data.backfill), (config.retrain.window + 2) * DAY))
+        retention = max(retention, (config.retrain.window + 2) * DAY)
+    options = UpdateOptions(
+        now(),
+        retention,
+        until,
+        is_live=True,
+        marker=config.retrain.checks.marker,
+        force=force,
+        rebuild=rebuild,
+        forget_snapshots=forget_snapshots,
+    )
 
-    with changing(url, rebuild) as (served, lock):
-        stored = _uncounted(served, config) if rebuild else copy.deepcopy(served)
-        date = None
-        sets: list[FileSet] = []
+    with locked(url, rebuild) as (served, lock):
+        store = _without_aggregates(served, bundle) if rebuild else served
+        live_log = _LiveLog(config, list(model_data.lookup_columns()), get_spark)
         if days.has_date(data):
-            date, sets = _days(config, stored, aggregates, scope, get_spark)
-        elif aggregates:
-            named = [split for split in SPLITS if getattr(data, split)]
-            sets = [_rows(config, data, split, at, get_spark) for at, split in enumerate(named)]
-        files = [file for each in sets if not each.staged for file in each.files]
-        known = (
-            set(stored.files_read)
-            if {each.fingerprint for each in aggregates} <= set(stored.read_by)
-            else set()
-        )
-        for each in sets:
-            each.files = [
-                file for file in each.files if counting.file_fingerprint(file) not in known
-            ]
-
-        reading = Reading(
-            scope.now,
-            date,
-            keep=scope.keep,
-            marker=config.retrain.checks.marker,
-            is_forced=force,
-            is_rebuild=rebuild,
-            forgets_snapshots=forget_snapshots,
-        )
-        total = lookups.update(config, sets, served, stored, scope, reading, get_spark)
-        entries = [entry for each in aggregates if (entry := stored.entries.get(each.fingerprint))]
-        if total:
-            _judge(total, data.max_rejected)
-            still_there = known.intersection(map(counting.file_fingerprint, files))
-            stored.files_read = sorted(
-                {*still_there, *counting.wholly_counted(files, total, entries)}
-            )
-            stored.read_by = sorted({each.fingerprint for each in aggregates})
+            date, sets = live_log.dates_from(_first_date(aggregates, store, options), options)
+            options = replace(options, date=date, dated=days.dated(data, date))
+        else:
+            sets = live_log.splits() if aggregates else []
+        uncounted = [
+            replace(each, files=watermarks.uncounted_files(each.files, store, fingerprints))
+            for each in sets
+        ]
+        store, stats = checked_update(config, uncounted, served, store, options, get_spark)
+        if stats:
+            _check_unreadable(stats, data.max_rejected)
+            files = [file for each in sets if not each.staged for file in each.files]
+            store = watermarks.record_files(store, files, fingerprints, stats.newest_by_file)
         lock.check()
-        stored.publish()
+        store.publish()
         staged.remove_all(url)
 
-    result = Refreshed(
-        url, total.new if total else 0, min((entry.until for entry in entries), default=None)
-    )
-    if result.time is None:
+    stats = stats or LogStats()
+    entries = [entry for key, entry in store.entries.items() if key in fingerprints]
+    complete_until = min((entry.until for entry in entries), default=None)
+    if complete_until is None:
         log.info("The lookups at %s are up to date.", url)
     else:
-        read = total.rows.total() if total else 0
         log.info(
-            f"Of the {read:,} rows read, {result.rows:,} were new. The lookups at {url} have what "
-            f"was known at {shown(result.time)}."
+            f"Of the {stats.rows.total():,} rows read, {stats.new:,} were new. The lookups at "
+            f"{url} have what was known at {format_time(complete_until)}."
         )
-    return result
+    return Refreshed(url, stats.new, complete_until)
 
 
-def _uncounted(served: StoredLookups, config: Config) -> StoredLookups:
-    """Returns the lookups with no aggregates. A side table's snapshots cannot be read again."""
+@dataclass(frozen=True)
+class _LiveLog:
+    """Lists the files of a log that may still be growing. A table's or query's rows are staged."""
+
+    config: Config
+    model_columns: list[str]  # the columns that the current model's lookups read
+    get_spark: GetSpark
+
+    def splits(self) -> list[FileSet]:
+        data = self.config.data
+        named = [split for split in SPLITS if getattr(data, split)]
+        return [self._file_set(data, split, number) for number, split in enumerate(named)]
+
+    def dates_from(self, first: str, options: UpdateOptions) -> tuple[str, list[FileSet]]:
+        """Returns the newest date that has rows, and the rows of each date from `first` on."""
+        last = date_of(options.now if options.until is None else options.until)
+        sets: list[FileSet] = []
+        newest, empty_days = None, 0
+        for offset in itertools.count():
+            date = days.shifted(first, offset)
+            try:
+                sets.append(self._file_set(days.dated(self.config.data, date), "train", len(sets)))
+                newest, empty_days = date, 0
+            except MissingError:
+                empty_days += 1
+            is_past_end = date > last and (empty_days or options.until is not None)
+            if is_past_end or (newest and empty_days > MAX_EMPTY_DAYS):
+                break
+        if newest is None:
+            raise UserError(
+                f"There are no rows for any day from {first} to {last}. For an older log, give "
+                "--until."
+            )
+        return newest, sets
+
+    def _file_set(self, data: Data, split: str, number: int) -> FileSet:
+        config, patterns, name = self.config, getattr(data, split), f"{split} {number}"
+        files = [] if is_table(data) else readers.list_files(patterns, f"data.{split}", data.format)
+        if not is_staged(data):
+            return FileSet(name, split, [file for file in files if not is_draft(file)])
+        url = folder_in(config.output)
+        folder = staged.folder_for(url, f"refresh-{number}")
+        with hashed_rows(
+            config, self.get_spark, data, patterns, split, self.model_columns, only_lookups=True
+        ) as rows:
+            engine = spark_engine(config, self.get_spark, storage.join(url, layouts.LOOKUPS.marker))
+            written = rows.stage(engine, folder)
+        return FileSet(name, split, written.files(folder), staged=written)
+
+
+def _without_aggregates(served: StoredLookups, bundle: Bundle | None) -> StoredLookups:
+    """Returns the starting point of a rebuild. Side tables stay, as their past cannot be reread."""
     tables = {key: entry for key, entry in served.entries.items() if entry.stamp}
-    bundle = lookups.current_bundle(config.output)
     dataset = served.dataset or (bundle.source["dataset"] if bundle else None)
     return StoredLookups(served.url, tables, served.generation, dataset)
 
 
-def _judge(total: Account, allowed: float) -> None:
-    examples = "".join(f"\n  {example}" for example in total.examples)
-    found = f"{total.unreadable:,} of the {total.rows.total():,} rows cannot be read"
-    if total.unreadable > allowed * total.rows.total():
+def _first_date(
+    aggregates: Sequence[Aggregation], store: StoredLookups, options: UpdateOptions
+) -> str:
+    """Returns the first date whose rows any of the aggregates may need."""
+    end = options.now if options.until is None else options.until
+    retention_start = end - (options.retention or 0)
+    # A new aggregate starts a day early, since a log's folders may be named in another time zone.
+    dates = [
+        watermarks.resume_date(store.entries.get(each.fingerprint))
+        or date_of(retention_start - each.lookback() - DAY)
+        for each in aggregates
+    ]
+    return min(dates, default=date_of(end - DAY))
+
+
+def _check_unreadable(stats: LogStats, max_rejected: float) -> None:
+    examples = "".join(f"\n  {example}" for example in stats.examples)
+    summary = f"{stats.unreadable:,} of the {stats.rows.total():,} rows cannot be read"
+    if stats.unreadable > max_rejected * stats.rows.total():
         raise UserError(
-            f"{found}, and data.max_rejected allows a share of {allowed:g}. The lookups stay as "
-            f"they were. For example:{examples}"
+            f"{summary}, and data.max_rejected allows a share of {max_rejected:g}. The lookups "
+            f"stay as they were. For example:{examples}"
         )
-    if total.unreadable:
-        log.warning(f"{found}, and are not counted. For example:{examples}")
-
-
-def _rows(config: Config, data: Data, split: str, number: int, get_spark: days.GetSpark) -> FileSet:
-    """Unlike a day that is trained on, these need not be finished."""
-    names, files = getattr(data, split), []
-    if not is_table(data):
-        files = readers.list_files(names, f"data.{split}", data.format)
-    if not is_staged(data):
-        return FileSet(f"{split} {number}", split, [file for file in files if not is_draft(file)])
-    url = folder_in(config.output)
-    folder = staged.folder_for(url, f"refresh-{number}")
-    current = lookups.current_settings(config.output)
-    also = current.data.lookup_columns() if current else {}
-    with hashed_rows(config, get_spark, data, names, split, also, only_lookups=True) as rows:
-        tasks = Engine(get_spark(), config.storage, storage.join(url, layouts.LOOKUPS.marker))
-        written = rows.stage(tasks, folder)
-    return FileSet(f"{split} {number}", split, written.files(folder), staged=written)
-
-
-def _days(
-    config: Config,
-    stored: StoredLookups,
-    aggregates: list[Aggregation],
-    scope: counting.Scope,
-    get_spark: days.GetSpark,
-) -> tuple[str, list[FileSet]]:
-    """Returns the newest date that has rows, and each day from the last that was counted."""
-    end = scope.now if scope.until is None else scope.until
-    first = min(
-        (_first_date(each, stored, end - (scope.keep or 0)) for each in aggregates),
-        default=_date_of(end - DAY),
-    )
-    sets: list[FileSet] = []
-    newest, gap = None, 0
-    for offset in itertools.count():
-        date = days.shifted(first, offset)
-        try:
-            sets.append(_rows(config, days.dated(config.data, date), "train", len(sets), get_spark))
-            newest, gap = date, 0
-        except MissingError:
-            gap += 1
-        is_past_end = date > _date_of(end) and (gap or scope.until is not None)
-        if is_past_end or (newest and gap > LONGEST_GAP):
-            break
-    if newest is None:
-        raise UserError(
-            f"There are no rows for any day from {first} to {_date_of(end)}. For an older log, "
-            "give --until."
-        )
-    return newest, sets
-
-
-def _first_date(aggregate: Aggregation, stored: StoredLookups, start: int) -> str:
-    """A day earlier than the times say, since a log's folders may be named in another time zone."""
-    entry = stored.entries.get(aggregate.fingerprint)
-    if entry is None or entry.watermark is None:
-        return _date_of(start - aggregate.reach() - DAY)
-    return entry.days[-1] if entry.days else _date_of(entry.watermark.time - DAY)
-
-
-def _date_of(time: int) -> str:
-    return str(datetime.date(1970, 1, 1) + datetime.timedelta(time // DAY))
+    if stats.unreadable:
+        log.warning(f"{summary}, and are not counted. For example:{examples}")

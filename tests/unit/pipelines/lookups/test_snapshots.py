@@ -10,10 +10,10 @@ from xdeepfm.configs.schema import Data, Feature, Join
 from xdeepfm.configs.schema.retrain import Checks
 from xdeepfm.pipelines.artifacts.lookups import Entry, IdRule, Snapshot
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.lookups.cells import NO_TIME, Cells
-from xdeepfm.pipelines.lookups.changes import Change, TableState
+from xdeepfm.pipelines.lookups.columns import NO_TIME, ParsedColumns
 from xdeepfm.pipelines.lookups.joins import SideTable, stored_name
-from xdeepfm.pipelines.lookups.snapshots import Revision, present_keys
+from xdeepfm.pipelines.lookups.snapshots import SnapshotUpdate, present_keys
+from xdeepfm.pipelines.lookups.table_checks import TableChange, TableState
 from xdeepfm.pipelines.readers.records import Records
 
 TYPES = {"price": pa.float64(), "tags": pa.list_(pa.string())}
@@ -33,12 +33,14 @@ def batch_of(table, types=TYPES):
 
 def found_at(timeline, snapshots, time, names=TYPES):
     lookup = SideTable("side", Join(key=["item"]), list(names))
-    moments = lookup.moments(np.full(len(KEYS), time), Entry("", [], 0, snapshots=snapshots))
-    answers = lookup.answer(timeline, KEYS, moments).to_pylist()
-    assert all(row["matched"] or not any(row.values()) for row in answers)
+    cutoff_times = lookup.cutoff_times(
+        np.full(len(KEYS), time), Entry("", [], 0, snapshots=snapshots)
+    )
+    results = lookup.search(timeline, KEYS, cutoff_times).to_pylist()
+    assert all(row["matched"] or not any(row.values()) for row in results)
     return {
         key: {name: row[stored_name(name)] for name in names}
-        for key, row in zip(KEYS.tolist(), answers, strict=True)
+        for key, row in zip(KEYS.tolist(), results, strict=True)
         if row["matched"]
     }
 
@@ -53,9 +55,9 @@ def test_a_row_gets_the_table_as_it_was_seen_at_its_time(readings, is_dated, kee
     for number, (step, table) in enumerate(readings):
         seen = 10 * step
         since = None if keep is None else seen - keep
-        revision = Revision.of(snapshots, Snapshot(seen, str(number)), is_dated, since)
-        snapshots, rows = revision.snapshots, batch_of(table)
-        timeline = revision.applied(rows, [timeline], []) if len(snapshots) > 1 else rows
+        update = SnapshotUpdate.of(snapshots, Snapshot(seen, str(number)), is_dated, since)
+        snapshots, rows = update.snapshots, batch_of(table)
+        timeline = update.apply(rows, [timeline], []) if len(snapshots) > 1 else rows
 
         by_time = {time: own for time, own in by_time.items() if is_dated or time < seen}
         by_time[seen] = table
@@ -72,24 +74,24 @@ def test_a_row_gets_the_table_as_it_was_seen_at_its_time(readings, is_dated, kee
 def test_only_changed_rows_are_stored_and_columns_may_come_go_and_change_type():
     types = {"size": pa.int64(), "gone": pa.string()}
     old = batch_of({1: {"size": 7, "gone": "x"}, 2: {"size": 8, "gone": "y"}}, types)
-    revision = Revision.of([Snapshot(0, "a")], Snapshot(10, "b"), is_dated=False)
-    assert revision.applied(old, [old], []) == old
+    update = SnapshotUpdate.of([Snapshot(0, "a")], Snapshot(10, "b"), is_dated=False)
+    assert update.apply(old, [old], []) == old
 
     types = {"size": pa.string(), "gone": pa.null(), "new": pa.int64()}
     new = batch_of({1: {"size": "XL", "gone": None, "new": 5}}, types)
-    timeline = revision.applied(new, [old], [])
-    assert found_at(timeline, revision.snapshots, 9, types) == {
+    timeline = update.apply(new, [old], [])
+    assert found_at(timeline, update.snapshots, 9, types) == {
         1: {"size": "7", "gone": "x", "new": 5},
         2: {"size": "8", "gone": "y", "new": None},
     }
-    assert found_at(timeline, revision.snapshots, 10, types) == {
+    assert found_at(timeline, update.snapshots, 10, types) == {
         1: {"size": "XL", "gone": None, "new": 5}
     }
 
 
 def keys_of(ids, rule=IdRule()):  # noqa: B008
     records = Records({"item": pa.array(ids)}, np.arange(len(ids)), 0)
-    return Cells(records, Data()).keys(["item"], rule)
+    return ParsedColumns(records, Data()).keys(["item"], rule)
 
 
 def test_a_key_is_exact_only_where_its_feature_is():
@@ -99,7 +101,9 @@ def test_a_key_is_exact_only_where_its_feature_is():
 
 def test_a_mark_for_missing_is_not_read_as_a_no():
     records = Records({"liked": pa.array(["Y", "N", "no"])}, np.arange(3), 0)
-    np.testing.assert_equal(Cells(records, Data(missing=["N"])).numbers("liked"), [1, np.nan, 0])
+    np.testing.assert_equal(
+        ParsedColumns(records, Data(missing=["N"])).numbers("liked"), [1, np.nan, 0]
+    )
 
 
 def state_of(items, shelf=lambda n: f"s{n % 4}", price=lambda n: 5.0 + n % 40, rows=range(300)):
@@ -112,7 +116,7 @@ def state_of(items, shelf=lambda n: f"s{n % 4}", price=lambda n: 5.0 + n % 40, r
 
 
 def faults_of(before, after, has_new_rows=False):
-    change = Change(before, after, 1.0, has_new_rows, Checks())
+    change = TableChange(before, after, 1.0, has_new_rows, Checks())
     encoder = Encoder({"shelf": Feature(), "price": Feature(kind="numeric")})
     columns = (change.column_faults(name, Data(), encoder) for name in ("shelf", "price"))
     return "; ".join([*change.key_faults(), *(fault for own in columns for fault in own)])

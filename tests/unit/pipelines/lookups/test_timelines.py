@@ -11,9 +11,9 @@ from xdeepfm.configs.durations import SECOND
 from xdeepfm.configs.schema import Aggregate, Data, Join
 from xdeepfm.pipelines.artifacts.lookups import Entry
 from xdeepfm.pipelines.lookups import watermarks
-from xdeepfm.pipelines.lookups.cells import NO_KEY, Cells
+from xdeepfm.pipelines.lookups.aggregates import AGGREGATES
+from xdeepfm.pipelines.lookups.columns import NO_KEY, ParsedColumns
 from xdeepfm.pipelines.lookups.joins import KEY_TEXT, SideTable, stored_name
-from xdeepfm.pipelines.lookups.plan import AGGREGATES
 from xdeepfm.pipelines.readers.records import Records
 
 START, REFRESH, PRIOR = 1_700_000_040, 60, 0.25
@@ -56,21 +56,21 @@ def lookup_of(options):
     return AGGREGATES[options["kind"]]("x", Aggregate(**plain_lookups.as_config(options)), DATA)
 
 
-def cells_of(rows, names=COLUMNS):
+def parsed_rows(rows, names=COLUMNS):
     columns = {name: pa.array([row[name] for row in rows]) for name in names}
-    return Cells(Records(columns, np.arange(len(rows)), len(rows)), DATA)
+    return ParsedColumns(Records(columns, np.arange(len(rows)), len(rows)), DATA)
 
 
 def events_of(lookup, rows):
-    cells = cells_of(rows)
-    return lookup.merged(lookup.events(cells, np.flatnonzero(lookup.counts(cells))))
+    parsed = parsed_rows(rows)
+    return lookup.merge(lookup.events(parsed, np.flatnonzero(lookup.is_event(parsed))))
 
 
-def values(lookup, timeline, rows, cells=None):
-    cells = cells or cells_of(rows)
-    keys, times = cells.keys(lookup.keys), cells.times()
-    answers = lookup.answer(timeline, keys, lookup.moments(times, Entry("", [], 2**61)))
-    return lookup.columns(answers, keys != NO_KEY, times, {"x": PRIOR})["x"].to_pylist()
+def values(lookup, timeline, rows, parsed=None):
+    parsed = parsed or parsed_rows(rows)
+    keys, times = parsed.keys(lookup.keys), parsed.times()
+    results = lookup.search(timeline, keys, lookup.cutoff_times(times, Entry("", [], 2**61)))
+    return lookup.output_values(results, keys != NO_KEY, times, {"x": PRIOR})["x"].to_pylist()
 
 
 def in_one_pass(lookup, log, rows):
@@ -91,11 +91,9 @@ def test_an_aggregate_is_its_plain_loop_in_one_pass_or_from_a_pruned_state(kind,
     early = [row for row in log if row["time"] < START + cut]
     late = [row for row in log if row["time"] >= START + cut]
     if early and late:
-        kept = lookup.still_needed(
-            events_of(lookup, early), lookup.boundary((START + cut) * SECOND)
-        )
-        both = pa.concat_batches([lookup.events_in(lookup.timeline(kept)), events_of(lookup, late)])
-        timeline = lookup.timeline(lookup.merged(both))
+        kept = lookup.prune(events_of(lookup, early), lookup.period_start((START + cut) * SECOND))
+        both = pa.concat_batches([lookup.events_of(lookup.timeline(kept)), events_of(lookup, late)])
+        timeline = lookup.timeline(lookup.merge(both))
         assert values(lookup, timeline, late) == in_one_pass(lookup, log, late)
 
 
@@ -114,7 +112,7 @@ def test_an_as_of_join_is_its_plain_loop(log, versions):
     table = [row | {"x": number} for number, row in enumerate(unique.values())]
     table.append({"item": 99, "time": START, "x": -1})
     lookup = SideTable("side", Join(key=["item"], as_of="time"), ["x"])
-    side = cells_of([row | {"item": f"{row['item']}.0"} for row in table], ["item", "time"])
+    side = parsed_rows([row | {"item": f"{row['item']}.0"} for row in table], ["item", "time"])
     stored = {"key": side.keys(["item"]), "time": side.times(), KEY_TEXT: [""] * len(table)}
     timeline = lookup.timeline(
         pa.record_batch({**stored, stored_name("x"): [r["x"] for r in table]})
@@ -127,10 +125,10 @@ def test_an_as_of_join_is_its_plain_loop(log, versions):
 def test_a_growing_log_counts_each_row_once_however_it_is_cut(log, cuts):
     log, watermark, counted = sorted(log, key=lambda row: row["time"]), None, 0
     for cut in [*sorted(cuts), len(log), len(log)]:
-        cells, sieve = cells_of(log[:cut]), watermarks.NewRows(watermark)
-        cells.keys(["user"])
-        counted += sieve.among(cells, np.ones(len(cells), bool)).sum()
-        watermark = watermarks.latest([watermark, sieve.found])
+        parsed, new_rows = parsed_rows(log[:cut]), watermarks.NewRowFilter(watermark)
+        parsed.keys(["user"])
+        counted += new_rows.select(parsed, np.ones(len(parsed), bool)).sum()
+        watermark = watermarks.latest([watermark, new_rows.newest])
         assert counted == len(log[:cut])
 
 

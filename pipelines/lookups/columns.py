@@ -1,0 +1,159 @@
+"""Parses a batch's columns into the keys, times and values that lookups need."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Hashable, Sequence
+from datetime import datetime, timedelta
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from xdeepfm.configs.durations import DAY, SECOND
+from xdeepfm.configs.schema import Data
+from xdeepfm.pipelines.artifacts.lookups import IdRule
+from xdeepfm.pipelines.features import hashing
+from xdeepfm.pipelines.features.cells import ColumnContext, Text
+from xdeepfm.pipelines.features.labels import to_labels
+from xdeepfm.pipelines.features.values import Values
+from xdeepfm.pipelines.readers.records import Records
+
+NO_KEY = 0
+NO_TIME = -(2**62)
+LATEST = 2**62  # later than any row's time
+LARGEST_VALUE = 1e12
+_YES_NO = {"(?i)^(yes|y|t)$": "1", "(?i)^(no|n|f)$": "0"}  # `true` and `false` are numbers already
+PLAIN_IDS = IdRule()
+Value = TypeVar("Value")
+
+
+class ParsedColumns:
+    """Parses each column once, as features do. Unreadable rows go to `records.problems`."""
+
+    def __init__(self, records: Records, data: Data) -> None:
+        self.records, self.data = records, data
+        self._parsed: dict[Hashable, Any] = {}
+        self._legacy_keys: dict[
+            Hashable, bool
+        ] = {}  # whether each key was first read as legacy ids
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def times(self) -> np.ndarray:
+        """Returns each row's time in microseconds, or `NO_TIME`."""
+
+        def parse() -> np.ndarray:
+            name = str(self.data.time)
+            if name not in self.records.columns:
+                return np.full(len(self), NO_TIME)
+            seconds = Values.of(self.records, name, self.data).times(self.data.time_format)
+            is_known = np.abs(seconds) < 1e12
+            micros = np.round(np.where(is_known, seconds, 0) * SECOND).astype(np.int64)
+            return np.where(is_known, micros, NO_TIME)
+
+        return self._cached("times", parse)
+
+    def require_times(self) -> None:
+        self._context(str(self.data.time)).reject(self.times() == NO_TIME, "the time is missing")
+
+    def ids(self, name: str, rule: IdRule = PLAIN_IDS) -> Text:
+        def parse() -> Text:
+            context = dataclasses.replace(self._context(name), legacy=rule.legacy)
+            return Values(self.records.columns[name], context).ids(name in rule.exact)
+
+        return self._cached(("ids", name, name in rule.exact, rule.legacy), parse)
+
+    def keys(self, names: Sequence[str], rule: IdRule = PLAIN_IDS) -> np.ndarray:
+        """Returns a hash of each row's ids in these columns, or `NO_KEY` if any is missing."""
+
+        def parse() -> np.ndarray:
+            keys, is_complete = np.zeros(len(self), np.uint64), np.ones(len(self), bool)
+            for text in (self.ids(name, rule) for name in names):
+                keys = hashing.combine(keys, text.spread(hashing.hash_text(text.values), 0))
+                is_complete &= text.index >= 0
+            return np.where(is_complete, keys.view(np.int64), NO_KEY)
+
+        # Stored watermarks hold `row_digests`, which depend on the order of the cache's keys.
+        exact = (("exact", name) for name in names if name in rule.exact)
+        cache_key: tuple[Hashable, ...] = ("keys", *names, *exact)
+        if self._legacy_keys.setdefault(cache_key, rule.legacy) != rule.legacy:
+            cache_key = (*cache_key, rule.legacy)
+        return self._cached(cache_key, parse)
+
+    def outcomes(self, name: str) -> np.ndarray:
+        """Returns the same as `numbers`, except that a label with a threshold becomes 1 or 0."""
+        if name != self.data.label:
+            return self.numbers(name)
+
+        def parse() -> np.ndarray:
+            return to_labels(self.records.columns[name], self._context(name))[0].astype(float)
+
+        return self._cached("labels", parse)
+
+    def numbers(self, name: str) -> np.ndarray:
+        """Returns a column as numbers, with NaN for missing values."""
+        if name == self.data.label and self.data.threshold is None:
+            return self.outcomes(name)
+
+        def parse() -> np.ndarray:
+            column, context = self.records.columns[name], self._context(name)
+            if pa.types.is_string(column.type):
+                coded = column.dictionary_encode()
+                values = pc.utf8_trim_whitespace(coded.dictionary)
+                is_missing = pc.is_in(values, pa.array(self.data.missing, pa.string()))
+                values = pc.if_else(is_missing, None, values)  # `N` may mean missing, and not "no"
+                for words, number in _YES_NO.items():
+                    values = pc.replace_substring_regex(values, words, number)
+                column = values.take(coded.indices)
+            numbers = Values(column, context).numbers()
+            too_large = np.abs(numbers) > LARGEST_VALUE
+            context.reject(too_large, f"an aggregate takes numbers up to {LARGEST_VALUE:g}")
+            return np.where(too_large, np.nan, numbers)
+
+        return self._cached(("numbers", name), parse)
+
+    def row_digests(self, rows: np.ndarray) -> list[str]:
+        """Returns a hash of each given row, over all keys and numbers parsed so far."""
+        hashes = np.zeros(len(rows), np.uint64)
+        for name in sorted(self._parsed.keys() - {"times"}, key=str):
+            parsed = self._parsed[name]
+            if not isinstance(parsed, Text):
+                hashes = hashing.combine(hashes, parsed[rows].view(np.uint64))
+        return [f"{each:016x}" for each in hashes.tolist()]
+
+    def _cached(self, name: Hashable, parse: Callable[[], Value]) -> Value:
+        if name not in self._parsed:
+            self._parsed[name] = parse()
+        return self._parsed[name]
+
+    def _context(self, name: str) -> ColumnContext:
+        return ColumnContext(name, self.data, self.records.problems)
+
+
+def copy_records(records: Records) -> Records:
+    """Returns a copy to which columns can be added. It shares the original's `problems`."""
+    return dataclasses.replace(records, columns=dict(records.columns))
+
+
+def now() -> int:
+    """Returns the current time in microseconds since 1970, the unit of all times in lookups."""
+    return time.time_ns() // 1000
+
+
+def start_of(date: str) -> int:
+    """Returns the time at which a date such as 2026-03-31 begins in UTC."""
+    return (datetime.fromisoformat(date) - datetime(1970, 1, 1)) // timedelta(microseconds=1)
+
+
+def date_of(microseconds: int) -> str:
+    """Returns the date in UTC, such as 2026-03-31."""
+    return str(datetime(1970, 1, 1).date() + timedelta(days=microseconds // DAY))
+
+
+def format_time(microseconds: int) -> str:
+    try:
+        return f"{datetime(1970, 1, 1) + timedelta(microseconds=microseconds):%Y-%m-%d %H:%M:%S}"
+    except OverflowError:
+        return f"{microseconds // SECOND} seconds from 1970"
