@@ -1,4 +1,4 @@
-"""Raw files as Arrow columns. Spark's tasks and `predict` both read through here."""
+"""Reads input files as Arrow columns. Preprocessing and scoring both read through this package."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,33 +8,30 @@ import pyarrow as pa
 from xdeepfm.configs.schema import CATALOG_FORMAT, Data
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.readers import (
-    compression,
+    columnar,
     delimited,
     delta,
-    delta_log,
     failures,
     foreign,
     jsonl,
     lines,
-    orc,
-    parquet,
     sparse,
 )
 from xdeepfm.pipelines.readers.base import Format
-from xdeepfm.pipelines.readers.files import File
 from xdeepfm.pipelines.readers.records import ColumnRequest, FileSplit, Records
+from xdeepfm.pipelines.storage import File
 
 FORMATS: dict[str, Format] = {
     "csv": delimited.Csv(),
     "jsonl": jsonl.JsonLines(),
-    "parquet": parquet.Parquet(),
-    "orc": orc.Orc(),
+    "parquet": columnar.Parquet(),
+    "orc": columnar.Orc(),
     "delta": delta.Delta(),
     "libffm": sparse.Libffm(),
     "libsvm": sparse.Libsvm(),
 }
 _TABLE_NAME = re.compile(r"\w+(\.(\w+|`[^`]+`))+")
-_OTHER_SUFFIXES = (".dat", ".data", ".log", ".tar", ".test", ".tgz", ".txt", ".vw", ".xlsx")
+_OTHER_FILE_SUFFIXES = (".dat", ".data", ".log", ".tar", ".test", ".tgz", ".txt", ".vw", ".xlsx")
 
 
 def format_names() -> list[str]:
@@ -42,32 +39,32 @@ def format_names() -> list[str]:
 
 
 def list_files(patterns: Sequence[str], key: str, format: str) -> list[File]:
-    """The files that hold a source's rows, in a fixed order. `key` is for messages."""
+    """Returns the files that hold a source's rows, in a fixed order. `key` is for messages."""
     return FORMATS[format].list_files(patterns, key)
 
 
 def is_delta(url: str) -> bool:
-    """Whether a URL is a Delta table's root, or that with `column=value` segments after it."""
-    return delta_log.find_table(url) is not None
+    """Returns whether a URL names a Delta table, or one of its `column=value` partitions."""
+    return delta.find_table(url) is not None
 
 
 def table_format(name: str) -> str | None:
-    """For a command that is given no format: that of a Delta table, or of a `database.table`."""
+    """Returns the format of a Delta table or a `database.table` name, and None for files."""
     if is_delta(name):
         return "delta"
-    has_suffix = compression.codec_of(name) or name.lower().endswith(_OTHER_SUFFIXES)
-    like_a_file = format_of(name) or has_suffix or storage.exists(name)
-    return CATALOG_FORMAT if _TABLE_NAME.fullmatch(name) and not like_a_file else None
+    has_suffix = lines.codec_of(name) or name.lower().endswith(_OTHER_FILE_SUFFIXES)
+    looks_like_a_file = format_of(name) or has_suffix or storage.exists(name)
+    return CATALOG_FORMAT if _TABLE_NAME.fullmatch(name) and not looks_like_a_file else None
 
 
 def format_of(url: str) -> str | None:
-    """The format that a file's name implies, if any."""
-    suffix = compression.plain_name(url).lower().rsplit(".", 1)[-1]
+    """Returns the format that a file's suffix implies, if any."""
+    suffix = lines.without_codec_suffix(url).lower().rsplit(".", 1)[-1]
     return next((name for name, format in FORMATS.items() if suffix in format.suffixes), None)
 
 
 def recognise(url: str, encoding: str) -> str | None:
-    """The format that a file's name implies, or else its content, if any."""
+    """Returns the format that a file's suffix or else its content implies, if any."""
     if name := format_of(url):
         return name
     with failures.reading(url), storage.open_file(url) as file:
@@ -85,14 +82,14 @@ def recognise(url: str, encoding: str) -> str | None:
 
 
 def file_splits(file: File, data: Data) -> list[FileSplit]:
-    """Parts of a file that can be read apart. They depend on the file alone, not on the cluster."""
+    """Returns parts of a file that can be read in parallel. They do not depend on the cluster."""
     return FORMATS[data.format].file_splits(file, data)
 
 
 def read(
     file_split: FileSplit, data: Data, wanted: ColumnRequest, size: int = 0
 ) -> Iterator[Records]:
-    """A piece's rows, in runs of about `size` bytes or of the format's own choosing."""
+    """Yields a split's rows in batches of about `size` bytes, or of the format's default size."""
     for records in FORMATS[data.format].read(file_split, data, wanted, size):
         for name in wanted.optional - records.columns.keys():
             records.columns[name] = pa.nulls(len(records), pa.string())

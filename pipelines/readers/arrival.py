@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.readers.files import File
-from xdeepfm.pipelines.storage import stores
+from xdeepfm.pipelines.storage import File, stores
 
 _DRAFT = re.compile(r"\.(tmp|part|inprogress|_COPYING_)$", re.IGNORECASE)
 _HOUR = re.compile(r"(?:(?:hour|hr|h|hh)=)?([01]?\d|2[0-3])", re.IGNORECASE)
@@ -20,7 +19,10 @@ def is_draft(file: File) -> bool:
 def why_unfinished(
     files: Sequence[File], day_paths: Sequence[str], marker: str | None
 ) -> str | None:
-    """`day_paths` are the patterns that found the files, each cut after the name with the date."""
+    """Returns the reason to think that more files will come, or None if all have arrived.
+
+    `day_paths` are the patterns that found the files, each cut after the name that has the date.
+    """
     depth = min((_depth(path) for path in day_paths), default=None)
     if depth is None:
         depth = _depth(posixpath.dirname(posixpath.commonprefix([file.url for file in files])))
@@ -29,16 +31,17 @@ def why_unfinished(
     hours = {storage.join(root, name) for root in roots for name in _hour_names(root)}
     folders = sorted({folder for chain in chains for folder in chain})
 
-    signs = [file.url for file in files if is_draft(file)]
-    signs += (
-        storage.join(each, "_temporary") for each in _having({*folders, *hours}, "_temporary")
+    in_progress = [file.url for file in files if is_draft(file)]
+    in_progress += (
+        storage.join(each, "_temporary")
+        for each in _folders_containing({*folders, *hours}, "_temporary")
     )
-    if signs:
-        return f"{signs[0]} is there"
+    if in_progress:
+        return f"{in_progress[0]} is there"
     if not marker:
         return None
 
-    marked = set(_having(folders, marker))
+    marked = set(_folders_containing(folders, marker))
     for chain in sorted(chains):
         if chain[-1] in marked:
             continue
@@ -56,7 +59,7 @@ def _depth(url: str) -> int:
 
 
 def _folders_up_to(folder: str, depth: int) -> list[str]:
-    """From the folder up to the day's own."""
+    """Returns the folder and its parents, up to the day's own folder."""
     chain = [folder]
     for _ in range(_depth(folder) - depth):
         chain.append(posixpath.dirname(chain[-1]))
@@ -73,7 +76,7 @@ def _hour_names(root: str) -> list[str]:
 
 
 def _is_marked_above(root: str, marker: str, files: Sequence[File]) -> bool:
-    """Spark writes one marker, above a table's `key=value` folders. It must follow these files."""
+    """Looks for a marker that is newer than the files, above Spark's `key=value` folders."""
     while "=" in posixpath.basename(root):
         root = posixpath.dirname(root)
         if storage.exists(url := storage.join(root, marker)):
@@ -83,7 +86,7 @@ def _is_marked_above(root: str, marker: str, files: Sequence[File]) -> bool:
     return False
 
 
-def _having(folders: Iterable[str], name: str) -> list[str]:
+def _folders_containing(folders: Iterable[str], name: str) -> list[str]:
     folders = sorted(folders)
     with ThreadPoolExecutor(32) as pool:
         found = pool.map(storage.exists, (storage.join(folder, name) for folder in folders))

@@ -1,4 +1,4 @@
-"""What a source format declares. Each has a subclass in its own file, and a line in `FORMATS`."""
+"""The base classes of the input formats. Each format is a subclass with an entry in `FORMATS`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -7,58 +7,63 @@ from dataclasses import replace
 import pyarrow as pa
 
 from xdeepfm.configs.schema import Data
-from xdeepfm.pipelines.readers import compression, files, lines
-from xdeepfm.pipelines.readers.files import File
-from xdeepfm.pipelines.readers.folders import folder_columns
-from xdeepfm.pipelines.readers.records import ColumnRequest, FileSplit, Records, simplify
+from xdeepfm.pipelines.readers import files, lines
+from xdeepfm.pipelines.readers.records import (
+    ColumnRequest,
+    FileSplit,
+    Records,
+    folder_columns,
+    simplify,
+)
+from xdeepfm.pipelines.storage import File
 
-USUAL_COMPRESSION = 4  # of text
+TYPICAL_COMPRESSION_RATIO = 4  # for text
 
 
 class Format(ABC):
     suffixes: tuple[str, ...] = ()
-    # Those of the `data` keys separator, columns, quoted, decimal and encoding that apply.
+    # Which of the `data` keys separator, columns, quoted, decimal and encoding the format uses.
     options: frozenset[str] = frozenset()
     unit = "row"  # what `Records.lines` counts, for messages
-    is_table = False  # whether rows have no lasting order or pieces, so that they are staged
+    is_table = False  # a table's rows have no stable order or splits, so they are staged
     # How `init` recognises a file that has none of the suffixes:
     magic: bytes | None = None  # by its first bytes,
     first_line: str | None = None  # or by a regular expression for the start of its text
 
     def list_files(self, patterns: Sequence[str], key: str) -> list[File]:
-        """The files that hold the rows, in a fixed order. `key` is for messages."""
+        """Returns the files that hold the rows, in a fixed order. `key` is for messages."""
         return files.list_files(patterns, key)
 
     @abstractmethod
     def file_splits(self, file: File, data: Data) -> list[FileSplit]:
-        """Parts of a file that can be read apart."""
+        """Returns parts of a file that can be read in parallel."""
 
     @abstractmethod
     def read(
         self, file_split: FileSplit, data: Data, wanted: ColumnRequest, size: int
     ) -> Iterator[Records]:
-        """A piece's rows, in runs of about `size` bytes, or of the format's choosing if it is 0."""
+        """Yields a split's rows in batches of about `size` bytes; 0 is the format's default."""
 
     @abstractmethod
     def column_names(self, url: str, data: Data, no_header: bool) -> list[str]:
-        """The columns that `init` considers. Sets in `data` any options found on the way."""
+        """Returns the file's column names, and sets in `data` any options that it detects."""
 
     def estimate_rows(self, file: File, data: Data) -> float:
-        """For `init`, which needs only their order of magnitude."""
+        """Returns the number of rows to within an order of magnitude, for `init`."""
         return 0
 
     def sample_file_splits(self, file: File, data: Data, count: int, size: int) -> list[FileSplit]:
-        """Up to `count` pieces from all over a file, of which `init` reads `size` bytes in all."""
+        """Returns up to `count` splits from all over a file, for a sample of `size` bytes."""
         file_splits = self.file_splits(file, data)
         return file_splits[:: -(-len(file_splits) // count)]
 
     def list_kind(self, name: str) -> str:
-        """The kind of feature that `init` makes of a column of lists, unless it sees a bag."""
+        """Returns the feature kind that `init` gives a list column, unless it finds a bag."""
         return "multi"
 
 
 class TextFormat(Format):
-    """Rows are lines, so a file can be cut at any byte."""
+    """A format whose rows are lines, so that a file can be split at any byte."""
 
     options = frozenset({"encoding"})
     unit = "line"
@@ -70,21 +75,21 @@ class TextFormat(Format):
     def read_text(
         self, file_split: FileSplit, data: Data, wanted: ColumnRequest, size: int
     ) -> Iterator[Records]:
-        """As `read`, with only what the file itself holds."""
+        """Yields rows as `read` does, without the columns that `name=value` folders add."""
 
     @abstractmethod
     def names_in_text(self, url: str, data: Data, no_header: bool) -> list[str]:
-        """As `column_names`, with only what the file itself holds."""
+        """Returns names as `column_names` does, without those of `name=value` folders."""
 
     def read(
         self, file_split: FileSplit, data: Data, wanted: ColumnRequest, size: int
     ) -> Iterator[Records]:
-        """A `name=value` folder gives the value that a row lacks."""
+        """Yields the rows, and fills in from a `name=value` folder any value that a row lacks."""
         folders = {simplify(name): value for name, value in folder_columns(file_split.url).items()}
-        given = {name for name in wanted.required if simplify(name) in folders}
-        own = replace(wanted, optional=wanted.optional | given)
-        for records in self.read_text(file_split, data, own, size):
-            for name in given:
+        from_folders = {name for name in wanted.required if simplify(name) in folders}
+        in_file = replace(wanted, optional=wanted.optional | from_folders)
+        for records in self.read_text(file_split, data, in_file, size):
+            for name in from_folders:
                 cells = records.columns.get(name, pa.nulls(len(records), pa.string()))
                 if pa.types.is_string(cells.type):
                     value = pa.scalar(folders[simplify(name)], pa.string())
@@ -97,12 +102,12 @@ class TextFormat(Format):
 
     def estimate_rows(self, file: File, data: Data) -> float:
         head = lines.head(file.url, data.encoding)
-        size = file.size * (USUAL_COMPRESSION if compression.codec_of(file.url) else 1)
+        size = file.size * (TYPICAL_COMPRESSION_RATIO if lines.codec_of(file.url) else 1)
         return size * len(head) / (sum(map(len, head)) + len(head) + 1)
 
     def sample_file_splits(self, file: File, data: Data, count: int, size: int) -> list[FileSplit]:
-        if file.size <= size or not lines.can_seek(file.url, data.encoding):
+        if file.size <= size or not lines.is_splittable(file.url, data.encoding):
             return [FileSplit(file.url)]
-        each = size // count
-        starts = [(file.size - each) * place // (count - 1) for place in range(count)]
-        return [FileSplit(file.url, start, start + each) for start in starts]
+        split_bytes = size // count
+        starts = [(file.size - split_bytes) * place // (count - 1) for place in range(count)]
+        return [FileSplit(file.url, start, start + split_bytes) for start in starts]

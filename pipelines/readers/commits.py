@@ -1,4 +1,4 @@
-"""What a folder's logs and markers say about which of its files hold committed rows."""
+"""Reads a folder's commit logs and markers to find which of its files hold committed rows."""
 
 import json
 import posixpath
@@ -18,23 +18,23 @@ _LOGS = (*_TABLE_LOGS, _ICEBERG_LOG, _STREAM_LOG)
 _ICEBERG_VERSION = re.compile(r"(v\d+|\d{5,}-[0-9a-f-]{36})(\.gz)?\.metadata\.json(\.gz)?")
 _ACID_FOLDER = re.compile(r"(base_\d{7}|(delete_)?delta_\d{7}_\d{7}(_\d+)?)(_v\d+)?")
 _DATABRICKS_WRITE = re.compile(r"-tid-(\d+)-")
-_LOG_READERS = 16  # threads
+_LOG_THREADS = 16
 
 
 def is_hidden(name: str) -> bool:
-    """As for Spark, `_x=1` is a partition. EMR marks each folder with an empty `NAME_$folder$`."""
+    """Follows Spark, for which `_x=1` is a partition. `NAME_$folder$` is EMR's folder marker."""
     is_partition = "=" in name and not name.startswith(".")
     return (name.startswith((".", "_")) and not is_partition) or name.endswith("_$folder$")
 
 
 @dataclass(frozen=True)
-class Table:
-    """Its folder also holds files that were replaced, deleted or never committed."""
+class ManagedTable:
+    """A table whose folder also holds files that were replaced, deleted or never committed."""
 
     kind: str
     url: str
 
-    def refusal(self) -> str:
+    def refusal_message(self) -> str:
         fix = (
             f"Set data.format=delta, and name {self.url} itself."
             if self.kind == "a Delta"
@@ -47,45 +47,45 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Scope:
-    """What a folder and those above it say about the files within."""
+class CommitState:
+    """The table or the streaming log, if any, that governs the files of a folder."""
 
-    table: Table | None = None
+    table: ManagedTable | None = None
     stream_files: frozenset[str] | None = None  # the names that a streaming query has committed
 
-    def within(self, url: str, folders: Collection[str]) -> "Scope":
-        """The scope inside the folder at `url`, given the names of the folders in it."""
+    def within(self, url: str, folders: Collection[str]) -> "CommitState":
+        """Returns the state inside the folder at `url`, given the names of its subfolders."""
         if self.table:
             return self
         if kind := _table_kind(url, folders):
-            return Scope(Table(kind, url))
+            return CommitState(ManagedTable(kind, url))
         if _STREAM_LOG in folders:
             return replace(self, stream_files=_stream_files(storage.join(url, _STREAM_LOG)))
         return self
 
-    def admits(self, name: str) -> bool:
+    def is_committed(self, name: str) -> bool:
         return self.stream_files is None or name in self.stream_files
 
 
-def scope_above(path: str, url_of: Callable[[str], str], pool: Executor) -> Scope:
-    """The scope in which a folder lies. Those above it may be large, so they are not listed."""
-    children = {}  # by folder: the next name on the way down
+def inherited_state(path: str, url_of: Callable[[str], str], pool: Executor) -> CommitState:
+    """Returns the state that a folder inherits. Its parents may be large, so none is listed."""
+    children = {}  # maps each parent's URL to the next name on the way down
     while True:
         path, name = posixpath.split(path)
-        if not name or not path or is_hidden(name):  # what is hidden is no part of a table
+        if not name or not path or is_hidden(name):  # a hidden folder is not part of a table
             break
         children[url_of(path)] = name
     probes = [storage.join(url, log) for url in children for log in _LOGS]
     present = dict(zip(probes, pool.map(_is_readable_folder, probes), strict=True))
-    scope = Scope()
+    state = CommitState()
     for url, child in reversed(children.items()):
         logs = [log for log in _LOGS if present[storage.join(url, log)]]
-        scope = scope.within(url, [child, *logs])
-    return scope
+        state = state.within(url, [child, *logs])
+    return state
 
 
 def databricks_uncommitted(url: str, names: Collection[str]) -> set[str]:
-    """The files of a folder that Databricks' markers there rule out.
+    """Returns the files of a folder that its Databricks commit markers exclude.
 
     A write puts its id in its files' names. It begins with `_started_ID`, and ends with
     `_committed_ID`, which lists the files that it added and those that it replaced.
@@ -123,8 +123,9 @@ def _table_kind(url: str, folders: Collection[str]) -> str | None:
 
 
 def _stream_files(log: str) -> frozenset[str]:
-    """Spark's file sink logs each batch as `N`, and now and then all so far as `N.compact`.
+    """Returns the names of the files that a streaming query has committed.
 
+    Spark's file sink logs each batch as `N`, and now and then all batches so far as `N.compact`.
     A file's name holds a UUID, so the name alone finds it, even if the folder has been moved.
     """
     matches = (re.fullmatch(r"(\d+)(\.compact)?", name) for name in storage.names(log))
@@ -144,7 +145,7 @@ def _stream_files(log: str) -> frozenset[str]:
 
 def _read_all(folder: str, names: Collection[str]) -> dict[str, bytes]:
     urls = [storage.join(folder, name) for name in names]
-    with ThreadPoolExecutor(_LOG_READERS) as pool:
+    with ThreadPoolExecutor(_LOG_THREADS) as pool:
         return dict(zip(urls, pool.map(storage.read_bytes, urls), strict=True))
 
 

@@ -1,4 +1,4 @@
-"""Tells a file that cannot be read from a read that may succeed when it is tried again."""
+"""Distinguishes an unreadable file from a transient failure, after which a retry may succeed."""
 
 import contextlib
 import errno
@@ -6,26 +6,26 @@ from collections.abc import Iterator
 
 from xdeepfm.configs.errors import JobError, UserError
 
-# By name, since not every system has them all.
-_PASSING = {
+# Listed by name, since not every system defines them all.
+_TRANSIENT_ERRNOS = {
     *("EIO", "EREMOTEIO", "ESTALE", "EAGAIN", "EBUSY", "EINTR", "EMFILE", "ENFILE", "ENOMEM"),
     *("ENETDOWN", "ENETRESET", "ENETUNREACH", "EHOSTDOWN", "EHOSTUNREACH", "ENOTCONN", "ENOBUFS"),
 }
 
 
-def is_passing(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     if isinstance(error, ConnectionError | TimeoutError):
         return True
-    return isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in _PASSING
+    return isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in _TRANSIENT_ERRNOS
 
 
 @contextlib.contextmanager
-def reading(what: str, *damage: type[Exception]) -> Iterator[None]:
-    """A passing failure is a JobError. Any other OSError, or one of `damage`, is a UserError."""
-    failures: tuple[type[Exception], ...] = (OSError, *damage)
+def reading(what: str, *damaged_file_errors: type[Exception]) -> Iterator[None]:
+    """Raises JobError for a transient failure, and UserError for any other failure to read."""
+    failures: tuple[type[Exception], ...] = (OSError, *damaged_file_errors)
     try:
         yield
     except failures as error:
-        if is_passing(error):
+        if is_transient(error):
             raise JobError(f"Reading {what} failed, and may work if repeated: {error}") from error
         raise UserError(f"Cannot read {what}: {error}") from None

@@ -1,32 +1,63 @@
-"""JSON Lines. Numbers are kept as they are written, so that long ids stay distinct."""
+"""Reads JSON Lines with msgspec. Numbers keep their written digits, so long ids stay distinct.
+
+msgspec checks each line and hands over each member's JSON text, a "cell", without converting it.
+Arrow then turns whole columns of cells into strings or lists. Only the cells of a column that
+mixes types, or that holds objects, become Python values.
+"""
 
 import contextlib
-import json
+import functools
+import io
+import itertools
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from xdeepfm.configs.schema import Data
-from xdeepfm.pipelines.readers import arrow_json, foreign
+from xdeepfm.pipelines.readers import foreign
 from xdeepfm.pipelines.readers.base import TextFormat
-from xdeepfm.pipelines.readers.lines import Lines, head, lines_for_names, read_lines
+from xdeepfm.pipelines.readers.lines import (
+    Lines,
+    bytes_and_offsets,
+    head,
+    joined,
+    lines_for_names,
+    matches,
+    read_lines,
+    split_lines,
+    strings_between,
+)
 from xdeepfm.pipelines.readers.records import (
     ColumnRequest,
     FileSplit,
     Problems,
     Records,
-    merge_order,
+    joined_words,
     several_columns,
     spellings_of,
 )
 
-RUN_BYTES = 8 * 2**20  # rows may be Python objects for a while, so runs are short
-SAMPLE_ROWS = 100  # from all over a run, to learn its keys
+BATCH_CHARACTERS = 8 * 2**20
 MAX_DEPTH = 16  # of objects and arrays, with the row itself. Arrow and Parquet have limits too
 NOT_AN_OBJECT = "not a JSON object"
+
+_STEP_LINES = 256  # decoded at a time: few enough that their Python objects stay in the cache
+_MAX_STRUCT_KEYS = 2000
+_ABSENT = msgspec.Raw(b"")
+_DECODE_ERRORS = (msgspec.DecodeError, RecursionError)
+
+_decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
+_decode_strings = msgspec.json.Decoder(str).decode_lines
+# Writers turn 7 into 7.0 in a column that has nulls.
+_decode_any = msgspec.json.Decoder(float_hook=lambda text: text.removesuffix(".0")).decode
+_join_cells = msgspec.json.Encoder().encode_lines
 
 
 class JsonLines(TextFormat):
@@ -38,35 +69,53 @@ class JsonLines(TextFormat):
     def read_text(
         self, file_split: FileSplit, data: Data, wanted: ColumnRequest, size: int
     ) -> Iterator[Records]:
-        for lines in read_lines(file_split, data.encoding, size or RUN_BYTES):
-            lines = lines.keep(lines.where(r"\S"))
-            records = lines.records(data.encoding)
-            try:
-                records.columns, problems = _parse_with_arrow(
-                    lines, wanted.required, file_split.url
-                )
-            except arrow_json.IrregularError:
-                records.columns, problems = _columns(
-                    parse_objects(lines), wanted.required, file_split.url
-                )
-            if problems.get(0) == NOT_AN_OBJECT:
-                refuse_documents(file_split.url, data.encoding)
-            records.problems.add(problems, problems.__getitem__)
+        splitter = _ObjectSplitter(wanted.required, wanted.required, file_split.url)
+        for lines in _filled_lines(file_split, data.encoding, size):
+            cells, invalid = splitter.split(_as_bytes(lines.raw))
+            records = _records(lines, invalid, file_split.url, data.encoding)
+            for name in wanted.required:
+                records.columns[name] = _convert_cells(name, cells.pop(name), records.problems)
             yield records
 
     def names_in_text(self, url: str, data: Data, no_header: bool) -> list[str]:
-        refuse_documents(url, data.encoding)
+        _refuse_document(url, data.encoding)
         names: dict[str, None] = {}
-        for line in lines_for_names(url, data.encoding).text.to_pylist():
+        for line in _as_bytes(lines_for_names(url, data.encoding).raw):
             names |= dict.fromkeys(_names_in(_parse_object(line) or {}, MAX_DEPTH))
         # A key that is null in some rows holds an object in others.
         parents = {name[:dot] for name in names for dot, mark in enumerate(name) if mark == "."}
         return [name for name in names if name not in parents]
 
 
-def refuse_documents(url: str, encoding: str) -> None:
-    start = "\n".join(line[:80] for line in head(url, encoding)[:20])
-    foreign.refuse_json_document(url, start)
+def read_objects(
+    file_split: FileSplit, data: Data, size: int
+) -> Iterator[tuple[Records, list[dict[str, Any] | None]]]:
+    """Yields rows that have no columns, and each row's object with its numbers as text."""
+    for lines in _filled_lines(file_split, data.encoding, size):
+        objects = [_parse_object(line) for line in _as_bytes(lines.raw)]
+        invalid = [at for at, row in enumerate(objects) if row is None]
+        yield _records(lines, invalid, file_split.url, data.encoding), objects
+
+
+def _filled_lines(file_split: FileSplit, encoding: str, size: int) -> Iterator[Lines]:
+    for lines in read_lines(file_split, encoding, size or BATCH_CHARACTERS):
+        yield lines.keep(matches(lines.raw, r"\S"))
+
+
+def _records(lines: Lines, invalid: list[int], url: str, encoding: str) -> Records:
+    if invalid[:1] == [0]:
+        _refuse_document(url, encoding)
+    records = lines.records(encoding)
+    records.problems.add(invalid, NOT_AN_OBJECT)
+    return records
+
+
+def _refuse_document(url: str, encoding: str) -> None:
+    foreign.refuse_json_document(url, head(url, encoding))
+
+
+def _as_bytes(lines: pa.Array) -> list[bytes]:
+    return list(io.BytesIO(joined(lines)))
 
 
 def _names_in(row: dict[str, Any], depth: int) -> Iterator[str]:
@@ -81,68 +130,209 @@ def _is_weighted_bag(value: dict[str, Any]) -> bool:
     return all(re.fullmatch(r"[-+.\deE]+", str(weight)) for weight in value.values())
 
 
-def _fraction(text: str) -> str:
-    return text.removesuffix(".0")  # writers turn 7 into 7.0 in a column that has nulls
+# Strings are matched first, so that nothing within them is taken for a value.
+_NONSTANDARD_VALUE = re.compile(
+    rb'(?P<string>"(?:[^"\\]|\\.)*+"?)|(?P<not_a_number>NaN|-?Infinity)'
+    rb"|(?<![^\s:,\[])(?:-0|-?[1-9]\d{99,}+)(?=\s*(?:[,\]}]|$))"
+)
+_ESCAPE = re.compile(
+    rb"\\u(?i:d[89ab]..)\\u(?i:d[c-f]..)|(?P<half>\\u(?i:d[89a-f][0-9a-f]{2}))|\\."
+)
+_NEGATIVE_ZERO = re.compile(rb"-0(?![.\d])")
 
 
-_decode = json.JSONDecoder(
-    parse_int=str, parse_float=_fraction, parse_constant=lambda _: None
-).decode
+def _repair(text: bytes) -> bytes:
+    """Rewrites the values that Python and JavaScript write, but msgspec refuses or changes.
+
+    NaN and Infinity become null, half of a surrogate pair becomes "?", and -0 and integers too
+    long for Python become strings.
+    """
+
+    def rewrite(value: re.Match[bytes]) -> bytes:
+        if value["string"]:
+            return _ESCAPE.sub(lambda escape: b"?" if escape["half"] else escape[0], value[0])
+        return b"null" if value["not_a_number"] else b'"%b"' % value[0]
+
+    return _NONSTANDARD_VALUE.sub(rewrite, text)
 
 
-def _parse_object(line: str) -> dict[str, Any] | None:
+def _decode_or_none(decode: Callable[[bytes], Any], text: bytes) -> Any:
     try:
-        row = _decode(line)
-    except (ValueError, RecursionError):
-        return None
+        return decode(text)
+    except _DECODE_ERRORS:
+        with contextlib.suppress(*_DECODE_ERRORS):
+            return decode(_repair(text))
+    return None
+
+
+def _parse_value(text: bytes) -> Any:
+    """Returns a JSON value with its numbers as text, or None if it is invalid."""
+    if _NEGATIVE_ZERO.search(text):
+        text = _repair(text)
+    return _with_integers_as_text([_decode_or_none(_decode_any, text)], MAX_DEPTH + 1)[0]
+
+
+def _parse_object(line: bytes) -> dict[str, Any] | None:
+    row = _parse_value(line)
     return row if isinstance(row, dict) else None
 
 
-def parse_objects(lines: Lines) -> list[dict[str, Any] | None]:
-    return [_parse_object(line) for line in lines.text.to_pylist()]
+def _with_integers_as_text(container: Any, depth: int) -> Any:
+    """Changes a list or a dict in place. Whatever lies deeper than `depth` rejects its row."""
+    for key, value in container.items() if type(container) is dict else enumerate(container):
+        if (kind := type(value)) is int:
+            container[key] = str(value)
+        elif (kind is dict or kind is list) and depth:
+            _with_integers_as_text(value, depth - 1)
+    return container
 
 
-def _columns(
-    objects: list[dict[str, Any] | None], names: Collection[str], url: str
-) -> tuple[dict[str, pa.Array], Problems]:
-    """The definition of what is read, which `_parse_with_arrow` must equal."""
-    problems = Problems()
-    problems.add((at for at, row in enumerate(objects) if row is None), NOT_AN_OBJECT)
-    rows = [row or {} for row in objects]
-    columns = {name: to_column(name, values_of(rows, name, url, names), problems) for name in names}
-    return columns, problems
+class _ObjectSplitter:
+    """Splits JSON objects into one array of cells for each column name.
+
+    A cell ends in a line break, and holds nothing else if the object lacks that key.
+    """
+
+    def __init__(self, names: Collection[str], wanted: Collection[str], url: str) -> None:
+        self._names, self._wanted, self._url = names, wanted, url
+        inner_names = defaultdict(list)
+        for outer, inner in (name.split(".", 1) for name in names if "." in name):
+            inner_names[outer].append(inner)
+        self._nested = {key: _ObjectSplitter(own, (), url) for key, own in inner_names.items()}
+        self._useful = set(map(joined_words, [*names, *self._nested]))
+        self._known_keys: tuple[str, ...] = ()
+
+    def split(self, objects: Sequence[bytes]) -> tuple[dict[str, pa.Array], list[int]]:
+        """Returns the cells by column name, and the positions of the texts that are no object."""
+        count = len(objects)
+        invalid: list[int] = []
+        parts: dict[str, list[bytes]] = defaultdict(list)
+        lengths: dict[str, int] = defaultdict(int)
+        for start in range(0, count, _STEP_LINES):
+            step = objects[start : start + _STEP_LINES]
+            members, invalid_in_step = self._decode(step)
+            invalid += (start + at for at in invalid_in_step)
+            for key, cells in members.items():
+                parts[key] += b"\n" * (start - lengths[key]), _join_cells(cells)
+                lengths[key] = start + len(step)
+        by_words: dict[str, dict[str, pa.Array]] = defaultdict(dict)
+        for key, length in lengths.items():
+            content = b"".join([*parts.pop(key), b"\n" * (count - length)])
+            by_words[joined_words(key)][key] = split_lines(content)
+
+        absent = split_lines(b"\n" * count)
+        columns = dict.fromkeys(self._names, absent)
+        for outer, splitter in self._nested.items():
+            parents = self._merge_spellings(outer, by_words[joined_words(outer)], (), absent)
+            parents = pc.if_else(_first_bytes(parents) == ord("{"), parents, "{}\n")
+            nested, _ = splitter.split(_as_bytes(parents))
+            columns |= {f"{outer}.{inner}": cells for inner, cells in nested.items()}
+        for name, fallback in columns.items():
+            own = by_words[joined_words(name)]
+            columns[name] = self._merge_spellings(name, own, self._wanted, fallback)
+        return columns, invalid
+
+    def _decode(self, objects: Sequence[bytes]) -> tuple[dict[str, Sequence[Any]], list[int]]:
+        """Returns the cells of the keys that may spell a column, and the invalid positions."""
+        # A struct decodes twice as fast as a dict, but needs to know every key.
+        with contextlib.suppress(*_DECODE_ERRORS):
+            structs = map(_struct_decoder(self._known_keys), objects)
+            columns = zip(*map(msgspec.structs.astuple, structs), strict=True)
+            members = zip(self._known_keys, columns, strict=True)
+            return {key: cells for key, cells in members if joined_words(key) in self._useful}, []
+        decoded = [_decode_or_none(_decode_members, text) for text in objects]
+        rows = [row or {} for row in decoded]
+        keys = dict.fromkeys(itertools.chain.from_iterable(rows))
+        known = tuple(dict.fromkeys([*self._known_keys, *filter(_is_field_name, keys)]))
+        self._known_keys = known if len(known) <= _MAX_STRUCT_KEYS else self._known_keys
+        useful = (key for key in keys if joined_words(key) in self._useful)
+        invalid = [at for at, row in enumerate(decoded) if row is None]
+        return {key: [row.get(key, _ABSENT) for row in rows] for key in useful}, invalid
+
+    def _merge_spellings(
+        self, name: str, by_key: dict[str, pa.Array], wanted: Collection[str], fallback: pa.Array
+    ) -> pa.Array:
+        """Returns each row's cell under the name itself, or else under that row's spelling."""
+        others = [key for key in spellings_of(name, by_key, wanted) if key != name]
+        keys = [*others, name] if name in by_key else others
+        has = {key: _first_bytes(by_key[key]) != ord("\n") for key in keys}
+        if len(others) > 1:
+            is_ambiguous = (sum(has[key] for key in others) > 1) & ~has.get(name, np.False_)
+            for row in np.flatnonzero(is_ambiguous)[:1]:
+                raise several_columns(name, [key for key in others if has[key][row]], self._url)
+        cells = fallback
+        for key in keys:
+            cells = by_key[key] if has[key].all() else pc.if_else(has[key], by_key[key], cells)
+        return cells
 
 
-def _parse_with_arrow(
-    lines: Lines, names: Collection[str], url: str
-) -> tuple[dict[str, pa.Array], Problems]:
-    """A sample and the irregular lines are parsed here, and give pyarrow the keys and types."""
-    if len(lines) < 5 * SAMPLE_ROWS:  # too few to repay compiling the pattern
-        raise arrow_json.IrregularError
-    sampled = np.zeros(len(lines), bool)
-    sampled[:: len(lines) // SAMPLE_ROWS] = True
-    sample = [row for row in parse_objects(lines.keep(sampled)) if row]
-    remaining = sampled | ~arrow_json.regular_lines(lines, sample, names)
-    if remaining.all():
-        raise arrow_json.IrregularError
-    objects = parse_objects(lines.keep(remaining))
-    paths = arrow_json.key_paths(names, [row for row in objects if row])
-    rest, problems = _columns(objects, names, url)
-    types = {paths[name]: rest[name].type for name in names}
-    if any(map(pa.types.is_union, types.values())):
-        raise arrow_json.IrregularError
-    regular = arrow_json.read_columns(lines.keep(~remaining), types)
-    order, rows = merge_order(remaining), np.flatnonzero(remaining).tolist()
-    return (
-        {name: pa.concat_arrays([regular[paths[name]], rest[name]]).take(order) for name in names},
-        Problems({rows[at]: reason for at, reason in problems.items()}),
-    )
+def _is_field_name(key: str) -> bool:
+    """Returns whether msgspec lets a struct's field have this name."""
+    return not re.search(r'["\\\x00-\x1f]', key)
+
+
+@functools.lru_cache(maxsize=64)
+def _struct_decoder(keys: tuple[str, ...]) -> Callable[[bytes], Any]:
+    """Returns a decoder that gives an object's cells in this order, and refuses any other key."""
+    renames = {f"field{at}": key for at, key in enumerate(keys)}
+    fields = [(field, msgspec.Raw, _ABSENT) for field in renames]
+    struct = msgspec.defstruct("Row", fields, rename=renames, forbid_unknown_fields=True, gc=False)
+    return msgspec.json.Decoder(struct).decode
+
+
+def _first_bytes(cells: pa.Array) -> np.ndarray:
+    codes, offsets = bytes_and_offsets(cells)
+    return codes.take(offsets[:-1])
+
+
+def _convert_cells(name: str, cells: pa.Array, problems: Problems) -> pa.Array:
+    """Returns the column that `to_column` makes of the cells' values."""
+    kinds = set(_first_bytes(cells).tobytes())
+    if kinds.isdisjoint(b"[{"):
+        return _scalars_as_text(cells)
+    if kinds.issubset(b"[n\n"):  # lists, null and absent
+        lists = pc.if_else(_first_bytes(cells) == ord("["), cells, "[]\n")
+        lengths, content = _list_items(_as_bytes(lists))
+        items = split_lines(content)
+        if set(_first_bytes(items).tobytes()).isdisjoint(b"[{"):
+            offsets = pa.array(np.cumsum([0, *lengths]), pa.int32())
+            return pa.ListArray.from_arrays(offsets, _scalars_as_text(items))
+    return to_column(name, [_parse_value(cell) for cell in _as_bytes(cells)], problems)
+
+
+def _list_items(lists: Iterable[bytes]) -> tuple[list[int], bytes]:
+    """Returns each list's length, and the cells of all their items."""
+    lengths, parts = [], []
+    for items in map(_decode_items, lists):
+        lengths.append(len(items))
+        parts.append(_join_cells(items))
+    return lengths, b"".join(parts)
+
+
+def _scalars_as_text(cells: pa.Array) -> pa.Array:
+    """Returns strings without their quotes, and other scalars as written, except 7.0 as 7."""
+    codes, offsets = bytes_and_offsets(cells)
+    starts, stops = offsets[:-1], offsets[1:] - 1
+    first = codes.take(starts)
+    is_string, is_null = first == ord('"'), (first == ord("n")) | (first == ord("\n"))
+    last, before_last = codes.take(stops - 1, mode="clip"), codes.take(stops - 2, mode="clip")
+    is_whole = (before_last == ord(".")) & (last == ord("0")) & ~is_null
+    # Every other string of this array is a value; those between are the quotes and line breaks.
+    bounds = np.full(2 * len(cells) + 1, offsets[-1], np.int32)
+    bounds[:-1:2], bounds[1::2] = starts + is_string, stops - is_string - 2 * is_whole
+    values = pa.array(np.arange(0, 2 * len(cells), 2), mask=is_null if is_null.any() else None)
+    text = strings_between(codes, bounds).take(values)
+    if not (codes == ord("\\")).any():
+        return text
+    has_escape = pc.match_substring(cells, "\\")
+    unescaped = pa.array(_decode_strings(joined(cells.filter(has_escape))), pa.string())
+    return pc.replace_with_mask(text, has_escape, unescaped)
 
 
 def values_of(
     rows: Sequence[Mapping[str, Any]], name: str, url: str, wanted: Collection[str] = ()
 ) -> list[Any]:
-    """Returns each row's value for a column, under its name or that row's spelling of it."""
+    """Returns each dict's value for a column, under its name or that row's spelling of it."""
     values: list[Any] = [None] * len(rows)
     if "." in name:
         outer, inner = name.split(".", 1)
@@ -161,10 +351,10 @@ def values_of(
 
 
 def to_column(name: str, values: list[Any], problems: Problems) -> pa.Array:
-    """Text; or lists of text if any row has a list; or weighted lists if any has an object.
+    """Returns strings; or lists if any row has a list; or weighted bags if any has an object.
 
-    Text beside lists may be a list itself, as `3|4` is. Only a feature can tell, so such a column
-    is a union of both.
+    A string beside lists may be a list itself, as `3|4` is. Only a feature can tell, so such a
+    column is a union of both types.
     """
     types = set(map(type, values))
     if (str in types and list in types) or (dict in types and types & {str, bool}):
@@ -178,9 +368,9 @@ def to_column(name: str, values: list[Any], problems: Problems) -> pa.Array:
         if isinstance(value, dict | list):
             problems.add([row], f"column {name!r} is nested too deeply")
             return None
-        if isinstance(value, str):  # an escape can hold half a character
+        if isinstance(value, str):  # a Python string can hold half of a surrogate pair
             return value if value.isascii() else value.encode(errors="replace").decode()
-        return None if value is None else json.dumps(value)
+        return None if value is None else str(value).lower()  # a boolean
 
     if types <= {str, type(None)}:
         with contextlib.suppress(UnicodeError):

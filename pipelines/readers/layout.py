@@ -1,4 +1,8 @@
-"""Finds the separator and the header of delimited text, below any titles."""
+"""Finds the separator and the header of delimited text, below any title lines.
+
+It tries each separator on each of the first lines. That is hundreds of one-line trials, for which
+the `csv` module is far cheaper than pyarrow. No row of data is read here.
+"""
 
 import csv
 import functools
@@ -16,7 +20,7 @@ from xdeepfm.pipelines.readers.records import ColumnRequest, simplify
 
 SEPARATORS = (",", "\t", ";", "|")
 ALIGNED = r"\s+"  # any run of spaces and tabs, as pandas names it
-# Tried only where the usual ones do not fit, since ordinary text holds some of these.
+# These are tried only if no usual separator fits, since ordinary text contains some of them.
 RARE_SEPARATORS = ("\x01", "::", " ", ALIGNED)
 MAX_TITLE_LINES = 50
 MAX_COLUMNS = 20_000
@@ -26,14 +30,16 @@ csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
 
 @dataclass(frozen=True)
 class Layout:
+    """How a file is delimited. A candidate for the header is the layout that it would give."""
+
     separator: str
     names: list[str]
     skip: int  # lines before the first row
-    header: str | None  # as it is written
+    header: str | None  # the header line as it is written, if the file has one
     quoted: bool
 
 
-def split_line(line: str, separator: str, quoted: bool) -> list[str]:
+def _split_line(line: str, separator: str, quoted: bool) -> list[str]:
     if separator == ALIGNED:
         if quoted and '"' in line:
             spaced = line.replace("\t", " ").strip(" ")
@@ -45,23 +51,23 @@ def split_line(line: str, separator: str, quoted: bool) -> list[str]:
 
 
 def find_layout(url: str, data: Data, wanted: ColumnRequest) -> Layout | None:
-    """The header is the early line that names the most wanted columns. None for an empty file."""
+    """Takes as the header the line that names the most wanted columns. None for no lines."""
     filled = ((at, line) for at, line in enumerate(head(url, data.encoding)) if line.strip())
     lines = list(itertools.islice(filled, MAX_TITLE_LINES))
     if not lines:
         return None
     names = {simplify(name) for name in wanted.required.keys() - wanted.optional}
     # The configured separator wins a tie, but a file that was saved again may have another.
-    usual = list(dict.fromkeys([*_configured(data), *SEPARATORS]))
+    usual = list(dict.fromkeys([*_configured_separators(data), *SEPARATORS]))
     candidates = _candidates(lines, usual, data.quoted)
     best, named = _likeliest_header(candidates, names, not data.columns)
     if data.columns and named < len(names):
         if not any(len(each.names) == len(data.columns) for each in candidates):
             candidates += _candidates(lines, RARE_SEPARATORS, data.quoted)
-        return _without_header(url, data.columns, wanted, candidates)
+        return _layout_without_header(url, data.columns, wanted, candidates)
     if not named:
         best = max(candidates[: len(usual)], key=lambda layout: len(layout.names))
-        rare = _fits_every_row(_candidates(lines, RARE_SEPARATORS, data.quoted))
+        rare = _consistent_headers(_candidates(lines, RARE_SEPARATORS, data.quoted))
         if rare and (found := _likeliest_header(rare, names, has_header=True))[1]:
             best, named = found
     if len(best.names) > MAX_COLUMNS:
@@ -73,7 +79,7 @@ def find_layout(url: str, data: Data, wanted: ColumnRequest) -> Layout | None:
     return best
 
 
-def _configured(data: Data) -> list[str]:
+def _configured_separators(data: Data) -> list[str]:
     return [data.separator.replace("\\t", "\t")] if data.separator else []
 
 
@@ -81,14 +87,14 @@ def _candidates(
     lines: list[tuple[int, str]], separators: Sequence[str], quoted: bool
 ) -> list[Layout]:
     return [
-        Layout(separator, split_line(line, separator, quoted), at + 1, line, quoted)
+        Layout(separator, _split_line(line, separator, quoted), at + 1, line, quoted)
         for at, line in lines
         for separator in separators
     ]
 
 
-def _fits_every_row(candidates: list[Layout]) -> list[Layout]:
-    """The headers that have no empty name, and as many names as nearly all later rows have cells.
+def _consistent_headers(candidates: list[Layout]) -> list[Layout]:
+    """Returns the candidates with no empty name, and as many names as most later rows have cells.
 
     Otherwise a title that mentions a column would pass for a header with spaces between its names.
     """
@@ -107,34 +113,35 @@ def _fits_every_row(candidates: list[Layout]) -> list[Layout]:
 def _likeliest_header(
     candidates: list[Layout], names: set[str], has_header: bool
 ) -> tuple[Layout, int]:
-    """The first of the widest lines that have the most of `names`, and how many that is.
+    """Returns the candidate that has the most of `names`, and how many it has.
 
-    Unless the file `has_header`, only a line with all of them is of use.
+    A tie goes to the widest line, then to the first. Unless the file `has_header`, a line counts
+    only if it has all the names.
     """
     # Simplifying every cell would take most of a small file's time. A line can have a name only
     # if its text has that name's longest word, which is quick to see.
     words = [max(name.replace('"', "").split("_"), key=len) for name in names]
 
     @functools.cache
-    def at_most(line: str) -> int:
+    def max_matches(line: str) -> int:
         found = map(line.replace('"', "").casefold().__contains__, words)
         return sum(found) if has_header else len(names) * all(found)
 
     best, most = candidates[0], (0, 0)
     for layout in candidates:
         line, width = str(layout.header), len(layout.names)
-        if (min(len(names), width), width) > most and (at_most(line), width) > most:
-            cells = layout.names[:MAX_COLUMNS] if at_most(line) else []
+        if (min(len(names), width), width) > most and (max_matches(line), width) > most:
+            cells = layout.names[:MAX_COLUMNS] if max_matches(line) else []
             score = len(names.intersection(map(simplify, cells))), width
             if score > most:
                 best, most = layout, score
     return best, most[0]
 
 
-def _without_header(
+def _layout_without_header(
     url: str, columns: list[str], wanted: ColumnRequest, lines: list[Layout]
 ) -> Layout:
-    """The separator is the one that gives the most lines as many cells as there are columns."""
+    """Picks the separator under which the most lines have one cell for each configured column."""
     choices = [columns]
     if wanted.label not in wanted.required:  # rows to be scored may lack the label
         choices.append([name for name in columns if name != wanted.label])
@@ -155,15 +162,15 @@ def _without_header(
 
 
 def guess_separator(url: str, data: Data) -> tuple[str, int]:
-    """With no names to go by: the likeliest separator, and the number of columns that it gives.
+    """Returns the likeliest separator of a file with no header, and its number of columns.
 
-    Most lines have as many cells under it. Of several such, spaces come last, and then the one
-    that gives the most columns wins.
+    A separator must give most lines the same number of cells. Among those that do, any other is
+    preferred to spaces, and then the one that gives the most columns wins.
     """
     rows = [line for line in head(url, data.encoding)[:MAX_TITLE_LINES] if line.strip()] or [""]
     scores = {}
-    for separator in _configured(data) or (*SEPARATORS, *RARE_SEPARATORS):
-        widths = [len(split_line(row, separator, data.quoted)) for row in rows]
+    for separator in _configured_separators(data) or (*SEPARATORS, *RARE_SEPARATORS):
+        widths = [len(_split_line(row, separator, data.quoted)) for row in rows]
         width = int(np.median(widths))
         is_regular = width > 1 and widths.count(width) >= 0.8 * len(rows)
         is_space = separator in (" ", ALIGNED)
@@ -171,4 +178,4 @@ def guess_separator(url: str, data: Data) -> tuple[str, int]:
             continue  # the columns are aligned
         scores[separator] = is_regular, not is_space, width
     best = max(scores, key=scores.__getitem__, default=ALIGNED)
-    return best, int(np.median([len(split_line(row, best, data.quoted)) for row in rows]))
+    return best, int(np.median([len(_split_line(row, best, data.quoted)) for row in rows]))

@@ -1,14 +1,18 @@
-"""What every format's reader takes and gives."""
+"""What the readers of all formats share: requests, batches of rows, and column-name matching."""
 
 import functools
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
 
 from xdeepfm.configs.errors import UserError, nearest
+
+MAX_BATCH_ROWS = 2**18
+NULL_FOLDER = "__HIVE_DEFAULT_PARTITION__"
 
 _WORD_GAP = re.compile(r"[\s_-]+")
 _INNER_GAP = re.compile(r"(?<=[^\W\d_])_(?=[^\W_])|(?<=\d)_(?=[^\W\d_])")  # not in _id or f1_1
@@ -29,12 +33,15 @@ class ColumnRequest:
 
     required: dict[str, str]
     label: str  # not in `required` when scoring
-    optional: frozenset[str] = frozenset()  # of `required`: read as missing where a file lacks them
-    hint: str = ""  # ends the message about a column that is not there
+    optional: frozenset[str] = frozenset()  # names in `required` that a file may lack
+    hint: str = ""  # appended to the message about a missing column
+    # Chooses a CSV file's columns and their positions from its header. If it is set, `required`
+    # serves only to find the header.
+    select: Callable[[Sequence[str]], dict[str, int]] | None = None
 
 
 class Problems(dict[int, str]):
-    """The first reason why each row cannot be read, by row."""
+    """Maps each rejected row to the first reason why it cannot be read."""
 
     def add(self, rows: Iterable[int], reason: str | Callable[[int], str]) -> None:
         for row in map(int, rows):
@@ -44,13 +51,13 @@ class Problems(dict[int, str]):
 
 @dataclass
 class Records:
-    """A run of raw rows. One that cannot be read keeps its place, and is listed in `problems`."""
+    """A batch of raw rows. A rejected row keeps its position, and is listed in `problems`."""
 
     columns: dict[str, pa.Array]
-    lines: np.ndarray  # each row's line, counted from 0 at the start of this run
+    lines: np.ndarray  # each row's line, counted from 0 at the start of this batch
     line_count: int
     problems: Problems = field(default_factory=Problems)
-    text: pa.ChunkedArray | None = None  # each row's first line, as it stands in a text file
+    text: pa.Array | None = None  # each row's first line, if it comes from a text file
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -66,18 +73,55 @@ class Records:
         return str({name: column[row].as_py() for name, column in self.columns.items()})
 
 
-def merge_order(last: np.ndarray) -> pa.Array:
-    """The indices that put rows back in place, after those marked `last` were moved to the end."""
-    moved = np.count_nonzero(last)
-    order = np.empty(len(last), np.int32)
-    order[~last] = np.arange(len(last) - moved)
-    order[last] = np.arange(len(last) - moved, len(last))
-    return pa.array(order)
+def rebatch(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
+    """Yields the rows in batches of about `size` bytes. Only one row can be 1.5 times that."""
+    pending: list[pa.RecordBatch] = []
+    rows = total = 0
+    for batch in batches:
+        for part, part_size in _halve_to_size(batch, size):
+            if pending and (total + part_size > size or rows + len(part) > MAX_BATCH_ROWS):
+                yield _concat_and_clear(pending)
+                rows = total = 0
+            pending.append(part)
+            rows, total = rows + len(part), total + part_size
+    if pending:
+        yield _concat_and_clear(pending)
+
+
+def _halve_to_size(batch: pa.RecordBatch, size: int) -> Iterator[tuple[pa.RecordBatch, int]]:
+    """Halves a batch until the parts are small enough, since its rows may differ in size."""
+    total = batch.get_total_buffer_size()  # many times faster than `nbytes`, but wrong for a slice
+    if len(batch) > 1 and total > 1.5 * size:
+        middle = len(batch) // 2
+        for half in (batch.slice(0, middle), batch.slice(middle)):
+            yield from _halve_to_size(pa.concat_batches([half]), size)  # a copy, not a slice
+    elif len(batch):
+        yield batch, total
+
+
+def _concat_and_clear(parts: list[pa.RecordBatch]) -> pa.RecordBatch:
+    """Empties the list, so that the parts are freed while the whole batch is in use."""
+    batch = parts[0] if len(parts) == 1 else pa.concat_batches(parts)
+    parts.clear()
+    return batch
+
+
+def folder_columns(url: str, stored: Iterable[str] = ()) -> dict[str, str | None]:
+    """Returns the columns that a path's `name=value` folders add to those `stored` in the file."""
+    folders = dict(split_folder(folder) for folder in url.split("/")[:-1] if "=" in folder)
+    in_file = set(map(simplify, stored)) if folders else set()
+    return {name: value for name, value in folders.items() if simplify(name) not in in_file}
+
+
+def split_folder(folder: str) -> tuple[str, str | None]:
+    """Returns the name and the value of a `name=value` folder, as Hive and Spark write one."""
+    name, value = folder.split("=", 1)
+    return unquote(name), None if value == NULL_FOLDER else unquote(value)
 
 
 @functools.lru_cache(maxsize=4096)  # each file asks for the same names
 def simplify(name: str) -> str:
-    """A column name without the differences that saving a file by hand brings."""
+    """Returns a column name in lower case, with `_` for each run of spaces, `_` and `-`."""
     return _WORD_GAP.sub("_", name.strip().casefold())
 
 
@@ -88,7 +132,7 @@ def joined_words(name: str) -> str:
 
 
 def spellings_of(name: str, present: Iterable[str], wanted: Collection[str] = ()) -> list[str]:
-    """Returns the names that spell a column, but for those that spell a wanted one more closely."""
+    """Returns the names that match a column, except any that match another wanted one better."""
     joined = joined_words(name)
     found = [other for other in present if joined_words(other) == joined]
     if any(simplify(other) != simplify(name) for other in found):
@@ -118,7 +162,7 @@ def find_column(name: str, present: Sequence[str], url: str) -> int | None:
 def find_columns(
     wanted: ColumnRequest, present: Sequence[str], url: str, hint: str = ""
 ) -> dict[str, int]:
-    """The position of each required column."""
+    """Returns the position of each required column, and refuses a file that lacks one."""
     exact = {name: at for at, name in enumerate(present)}
     distinct = len({name.strip() for name in present}) == len(present)
     positions = {}

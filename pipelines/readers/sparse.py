@@ -1,4 +1,4 @@
-"""libffm (`label field:index:value ...`) and libsvm or libfm (`label index:value ...`).
+"""Reads libffm (`label field:index:value ...`) and libsvm or libfm (`label index:value ...`).
 
 Column `3` is field 3 in libffm, and a row's third entry in libsvm. `index_7` is the entry whose
 index is 7, `all` is every entry, and `id` is what follows a `%` or `#`.
@@ -25,7 +25,7 @@ MAX_INDEX_COLUMNS = 200  # with more indexes, `init` makes one bag of them all
 
 @dataclass
 class Entries:
-    """Every entry of a run of rows, in order."""
+    """The entries of a batch of rows, in order. Each array has one item for each entry."""
 
     rows: np.ndarray
     fields: np.ndarray
@@ -45,16 +45,18 @@ class Entries:
 
 
 class Sparse(TextFormat):
+    """A format whose lines are a label and then entries that are separated by spaces."""
+
     entry_shape: str  # for messages
     entry_pattern: str
 
     @abstractmethod
     def fields(self, parts: pa.StructArray, rows: np.ndarray) -> np.ndarray:
-        """Each entry's field number, from the groups of `entry_pattern` and the entry's row."""
+        """Returns each entry's field number, given its row and the groups of `entry_pattern`."""
 
     @abstractmethod
     def entry_columns(self, records: Records, entries: Entries) -> list[str]:
-        """The columns that `init` makes of these entries."""
+        """Returns the names of the columns that `init` makes of these entries."""
 
     def names_in_text(self, url: str, data: Data, no_header: bool) -> list[str]:
         records, entries = self.parse(lines_for_names(url, data.encoding), data)
@@ -78,15 +80,14 @@ class Sparse(TextFormat):
             yield records
 
     def parse(self, lines: Lines, data: Data) -> tuple[Records, Entries]:
-        """Rows with the columns `label`, `id` and `qid`, and their entries.
+        """Returns rows with the columns `label`, `id` and `qid`, and their entries.
 
         A row to be scored may start with an entry, and then has no label.
         """
         lines = lines.keep(matches(lines.raw, r"^\s*[^\s#]"))
         records = lines.records(data.encoding)
-        halves = pc.extract_regex(lines.raw, r"^\s*(?P<body>[^%#]*)[%#]?(?P<id>.*)\n$")
-        halves = halves.combine_chunks()
-        words = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(halves.field("body")))
+        sections = pc.extract_regex(lines.raw, r"^\s*(?P<body>[^%#]*)[%#]?(?P<id>.*)\n$")
+        words = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(sections.field("body")))
         first = pc.list_element(words, 0)
         has_label = ~matches(first, ":")
         is_entry = np.ones(len(words.values), bool)
@@ -98,7 +99,7 @@ class Sparse(TextFormat):
         query[rows[is_query]] = np.flatnonzero(is_query)
         records.columns = {
             data.label: pc.if_else(has_label, first, None),
-            "id": halves.field("id"),
+            "id": sections.field("id"),
             "qid": pc.utf8_slice_codeunits(tokens.take(pa.array(query, mask=query < 0)), 4),
         }
         parts = pc.extract_regex(tokens, self.entry_pattern)
@@ -135,7 +136,7 @@ class Libsvm(Sparse):
         return np.arange(len(rows)) - np.searchsorted(rows, rows) + 1
 
     def entry_columns(self, records: Records, entries: Entries) -> list[str]:
-        """Entries are columns by place if every row has as many of them, each of value 1."""
+        """Names columns by position if all rows have equally many entries, each of value 1."""
         sizes = np.bincount(entries.rows, minlength=len(records))[records.readable()]
         if len(set(sizes)) == 1 and set(entries.values.to_pylist()) <= {"1", "1.0"}:
             return list(map(str, np.unique(entries.fields)))
