@@ -1,4 +1,4 @@
-"""Rows that a Python program holds: dicts, an Arrow table or a DataFrame."""
+"""Converts rows that a Python program holds (dicts, an Arrow table or a DataFrame) to columns."""
 
 import contextlib
 import difflib
@@ -12,26 +12,25 @@ import pyarrow as pa
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines.readers import jsonl
-from xdeepfm.pipelines.readers.conversion import bytes_as_text
+from xdeepfm.pipelines.readers.arrow_types import SPARK_VECTOR, bytes_as_text, flattened
 from xdeepfm.pipelines.readers.records import Problems, joined_words, several_columns, spellings_of
-from xdeepfm.pipelines.readers.structs import SPARK_VECTOR, flattened
 
 _ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64()}
 _ARROW_TYPES |= {np.float32: pa.float32(), np.float64: pa.float64()}
-MAX_SPARSE_SIZE = 2**16  # above any vector that a feature takes
-_ROWS_SEARCHED = 1000  # of a table, for the objects that a nested column would lie in
-_MISSPELT = 0.75  # the likeness from which a key is taken for a slip of the pen
+MAX_SPARSE_SIZE = 2**16  # larger than any vector that a feature accepts
+_ROWS_SEARCHED = 1000  # a table's first rows are searched for a nested column's parent
+_TYPO_SIMILARITY = 0.75  # a key at least this similar to a wanted one is taken for a typo
 
 
 class Columns:
-    """The columns of some rows. Only those that are asked for are converted."""
+    """The columns of some in-memory rows. A column is converted only when it is requested."""
 
     values: Callable[[str], list[Any]] | None = None  # unconverted, if the rows are dicts
 
     def __init__(
         self, count: int, names: Sequence[str], label: str, wanted: Collection[str]
     ) -> None:
-        """`label` is for messages."""
+        """`label` names the rows in messages, and `wanted` lists every column that will be read."""
         self.count, self.names, self.label, self._wanted = count, names, label, wanted
         self._exact = set(names)
         self._by_words: dict[str, list[str]] = {}  # filled only when it is needed
@@ -41,12 +40,15 @@ class Columns:
         return name if name in self._exact or self._spellings(name) else None
 
     def leaves_null(self, name: str) -> bool:
-        """Whether `a.b` is only missing: some row has an `a`, and none misspells `b` within it."""
-        places = [_place_for(row, name, self._wanted) for row in self._as_dicts(name)]
+        """Returns whether an absent `a.b` is a missing value, and not a mistake.
+
+        It is a missing value if some row has an `a`, and no row misspells `b` within its `a`.
+        """
+        places = [_has_valid_parent(row, name, self._wanted) for row in self._as_dicts(name)]
         return True in places and False not in places
 
     def convert(self, name: str, problems: Problems) -> pa.Array:
-        """A table that was made from dicts has a column for each row's spelling of a key."""
+        """Returns a column. Several spellings of it are merged, if no row has more than one."""
         spellings = self._spellings(name)
         if len(spellings) == 1:
             return self._column(spellings[0], problems)
@@ -130,31 +132,32 @@ class _Frame(Columns):
         parents = {joined_words(name.partition(".")[0]) for name in nested}
         outer = [name for name in frame.columns if joined_words(name) in parents]
         objects = frame[outer].to_dict("records") if outer else []
-        self._frame, self._within = frame, _Dicts(objects, label, nested, wanted)
-        names = list(dict.fromkeys([*frame.columns, *self._within.names]))
+        self._frame, self._nested = frame, _Dicts(objects, label, nested, wanted)
+        names = list(dict.fromkeys([*frame.columns, *self._nested.names]))
         super().__init__(len(frame), names, label, wanted)
 
     def _column(self, name: str, problems: Problems) -> pa.Array:
         if name in self._frame:
-            return _series(self._frame[name], problems)
-        return self._within.convert(name, problems)
+            return _from_series(self._frame[name], problems)
+        return self._nested.convert(name, problems)
 
     def _cells(self, name: str) -> list[Any]:
         if name not in self._frame:
-            return self._within.values(name)
+            return self._nested.values(name)
         series = self._frame[name].astype(object)
         return list(series.where(series.notna(), None))
 
     def _as_dicts(self, name: str) -> Sequence[Mapping[str, Any]]:
-        return self._within._as_dicts(name)
+        return self._nested._as_dicts(name)
 
 
 def columns_of(
     rows: Any, label: str, nested: Sequence[str] = (), wanted: Collection[str] = ()
 ) -> Columns:
-    """`wanted` has all the names that will be asked for, so that none is taken for another.
+    """Wraps dicts, an Arrow table or a DataFrame. `label` names the rows in messages.
 
-    `nested` has those like `a.b`, which may be keys of a dict within a row's dict.
+    `wanted` lists every column that will be read, so that none is taken for a spelling of another.
+    `nested` lists the names like `a.b`, which may be keys of a dict within a row.
     """
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(rows, pandas.DataFrame):
@@ -174,8 +177,11 @@ def columns_of(
     return _Dicts(rows, label, nested, wanted)
 
 
-def _place_for(row: Mapping[str, Any], name: str, wanted: Collection[str]) -> bool | None:
-    """Returns whether the row's object for `a.b` is sound, or None if the row has no `a`."""
+def _has_valid_parent(row: Mapping[str, Any], name: str, wanted: Collection[str]) -> bool | None:
+    """Returns whether the row's `a` is null or an object that does not misspell `b`.
+
+    It returns None if the row has no `a`.
+    """
     outer, _, inner = name.partition(".")
     keys = spellings_of(outer, map(str, row))
     if not keys:
@@ -183,11 +189,13 @@ def _place_for(row: Mapping[str, Any], name: str, wanted: Collection[str]) -> bo
     value = row.get(keys[0])
     if not isinstance(value, dict):
         return _as_json(value) is None
-    if (deeper := _place_for(value, inner, wanted)) is not None:
+    if (deeper := _has_valid_parent(value, inner, wanted)) is not None:
         return deeper or "." not in inner
     known = {joined_words(part) for each in wanted for part in each.split(".")}
     unknown = {joined_words(str(key)) for key in value} - known
-    return not difflib.get_close_matches(joined_words(inner.split(".")[0]), unknown, 1, _MISSPELT)
+    return not difflib.get_close_matches(
+        joined_words(inner.split(".")[0]), unknown, 1, _TYPO_SIMILARITY
+    )
 
 
 def _require_distinct(names: Sequence[str], label: str) -> None:
@@ -196,7 +204,7 @@ def _require_distinct(names: Sequence[str], label: str) -> None:
         raise UserError(f"{label} has several columns named {twice!r}. Rename all but one.")
 
 
-def _series(series: Any, problems: Problems) -> pa.Array:
+def _from_series(series: Any, problems: Problems) -> pa.Array:
     if series.dtype == "category":  # whose values may be of any type
         series = series.astype(object if series.cat.categories.dtype == object else series.dtype)
     if series.dtype == object:
@@ -212,7 +220,7 @@ def from_values(name: str, values: list[Any], problems: Problems) -> pa.Array:
 
 
 def _common_type(values: list[Any]) -> pa.DataType | None:
-    """A type in which Arrow takes the values as they are, which is many times faster."""
+    """Returns a type to which Arrow can convert the values directly, which is much faster."""
     kinds = set(map(type, values)) - {type(None)}
     if kinds == {list}:
         items = set(map(type, itertools.chain.from_iterable(filter(None, values))))
@@ -226,15 +234,15 @@ def _common_type(values: list[Any]) -> pa.DataType | None:
 
 
 def _scalar_type(kinds: set[type]) -> pa.DataType | None:
-    if kinds == {int, float}:  # as JSON gives 4 beside 9.5. Arrow refuses an int that would round
+    if kinds == {int, float}:  # JSON mixes 4 with 9.5. Arrow refuses an int that would round
         return pa.float64()
     return _ARROW_TYPES.get(kinds.pop()) if len(kinds) == 1 else None
 
 
 def _as_json(value: Any, nested: bool = False) -> Any:
-    """As the JSON reader would give it, with numbers as text.
+    """Returns the value as the JSON reader would give it, with numbers as text.
 
-    A container within another rejects its row whatever it holds, so it is left empty.
+    A container within another container rejects its row whatever it holds, so it is left empty.
     """
     if value is None:
         return None
@@ -242,7 +250,7 @@ def _as_json(value: Any, nested: bool = False) -> Any:
         return str(value)
     if type(value) is int:
         return str(value)
-    if type(value) is list and not nested:  # JSON's lists, without a call for each item
+    if type(value) is list and not nested:  # a fast path for lists from JSON
         kinds = set(map(type, value))
         if kinds & {list, dict}:
             return [[]]
@@ -268,7 +276,7 @@ def _as_json(value: Any, nested: bool = False) -> Any:
 
 
 def _as_container(value: Any) -> Any:
-    """Other libraries' forms of a list or a dict."""
+    """Converts Spark ML vectors, tensors and pandas' maps to a list, an array or a dict."""
     if hasattr(value, "toArray"):  # a vector of Spark ML
         return value.toArray()
     if hasattr(value, "detach"):  # a tensor

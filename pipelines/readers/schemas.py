@@ -1,4 +1,8 @@
-"""One schema for the pieces of a source, whose columns and types may differ."""
+"""Merges the schemas of a source's files into one that Spark accepts.
+
+`pa.unify_schemas` cannot do this. It turns ids into floats, matches only exact names, and refuses
+to combine numbers with text or scalars with lists.
+"""
 
 import dataclasses
 import functools
@@ -9,24 +13,24 @@ from typing import Any
 import pyarrow as pa
 
 from xdeepfm.configs.errors import UserError
-from xdeepfm.pipelines.readers.conversion import is_list
+from xdeepfm.pipelines.readers.arrow_types import is_list
 from xdeepfm.pipelines.readers.records import simplify
 
-Path = tuple[str, ...]  # a column's name, then those of the members that lead to a value
+ColumnPath = tuple[str, ...]  # a column's name, followed by the names of nested members
 
 MAX_MEMBERS = 200  # a JSON object with more distinct keys is a map
-MAX_DIGITS = 38  # of Spark's decimals
-# The type of values whose shapes differ, such as objects and numbers. They end as JSON text.
+MAX_DIGITS = 38  # the precision of Spark's widest decimal
+# Marks a column that mixes shapes, such as objects and numbers. Its values become JSON text.
 MIXED = pa.large_string()
-ANY_KEY = "*"  # in a path, for the values of a map
+ANY_KEY = "*"  # stands for the values of a map in a path
 
-# Metadata, which `final_schema` drops. On a schema: a file that it describes, for messages.
-FILE = b"file"
-# On a field: it is a key of a JSON object, which other objects need not have.
+# Schema metadata that names a file for error messages. `final_schema` drops all metadata.
+FILE_KEY = b"file"
+# Field metadata that marks a key of a JSON object, which other objects may lack.
 JSON_KEY = {b"json": b"key"}
 
 _INTEGER_DIGITS = {pa.int8(): 3, pa.int16(): 5, pa.int32(): 10, pa.int64(): 19}
-_STAND_INS = {
+_SPARK_SUBSTITUTES = {
     pa.uint8(): pa.int16(),
     pa.uint16(): pa.int32(),
     pa.uint32(): pa.int64(),
@@ -36,35 +40,35 @@ _STAND_INS = {
     pa.large_binary(): pa.binary(),
     pa.binary_view(): pa.binary(),
 }
-_KEPT = {*_INTEGER_DIGITS, pa.null(), pa.bool_(), pa.float32(), pa.float64()}
-_KEPT |= {pa.binary(), pa.date32()}
+_SPARK_TYPES = {*_INTEGER_DIGITS, pa.null(), pa.bool_(), pa.float32(), pa.float64()}
+_SPARK_TYPES |= {pa.binary(), pa.date32()}
 
 
 @dataclasses.dataclass(frozen=True)
-class Needs:
-    """What the config and its query ask of a source's columns."""
+class ColumnHints:
+    """What the config and its query say about a source's columns."""
 
     mentioned: frozenset[str] = frozenset()  # the config's columns, and the query's identifiers
     text: frozenset[str] = frozenset()  # the columns that the config reads as ids, not as numbers
-    # By simplified path: what respells a cell, or raises ValueError if its row is to be rejected.
-    cleaners: Mapping[Path, Callable[[Any], Any]] = dataclasses.field(default_factory=dict)
+    # For each simplified path, a function that normalises a cell. ValueError rejects the row.
+    cleaners: Mapping[ColumnPath, Callable[[Any], Any]] = dataclasses.field(default_factory=dict)
     labelled: bool = True  # false for rows to score, which may lack the label
 
     def is_mentioned(self, name: str) -> bool:
-        return simplify(name) in self._mentioned
+        return simplify(name) in self._spellings
 
-    def is_text(self, path: Path) -> bool:
-        """By its last name too, which a member keeps when a query brings it to the top."""
-        return simplify(path[-1]) in self._text or simplify(".".join(path)) in self._text
+    def is_id(self, path: ColumnPath) -> bool:
+        """Also matches a member's own name, which it keeps when a query selects it."""
+        return simplify(path[-1]) in self._id_names or simplify(".".join(path)) in self._id_names
 
     def spelling(self, name: str) -> str:
-        """A column's name as a query can find it. Spark ignores case, but no other difference."""
+        """Returns the spelling that the config or query uses. Spark ignores only case."""
         name = name.strip()
-        spellings = self._mentioned.get(simplify(name), [name])
+        spellings = self._spellings.get(simplify(name), [name])
         return name if name.lower() in map(str.lower, spellings) else spellings[0]
 
     @functools.cached_property
-    def _mentioned(self) -> dict[str, list[str]]:
+    def _spellings(self) -> dict[str, list[str]]:
         spellings: dict[str, list[str]] = {}
         for name in sorted(self.mentioned):
             for part in (name, *name.split(".")):
@@ -72,30 +76,30 @@ class Needs:
         return spellings
 
     @functools.cached_property
-    def _text(self) -> set[str]:
+    def _id_names(self) -> set[str]:
         return set(map(simplify, self.text))
 
 
-def merge_schemas(schemas: Iterable[pa.Schema], needs: Needs) -> pa.Schema:
-    """Associative. Columns keep the order and spelling in which they first come."""
+def merge_schemas(schemas: Iterable[pa.Schema], hints: ColumnHints) -> pa.Schema:
+    """Merges schemas associatively. Columns keep their first order and spelling."""
     merged = pa.schema([])
     for schema in schemas:
-        if not merged.names:  # as an empty file's
+        if not merged.names:  # an empty file has no columns
             merged = schema
         elif schema.names and schema != merged:
-            _require_mentioned(merged, schema, needs)
-            _require_mentioned(schema, merged, needs)
-            merged = pa.schema(merge_fields([*merged, *schema], (), needs), merged.metadata)
+            _check_not_missing(merged, schema, hints)
+            _check_not_missing(schema, merged, hints)
+            merged = pa.schema(merge_fields([*merged, *schema], (), hints), merged.metadata)
     return merged
 
 
 def final_schema(schema: pa.Schema) -> pa.Schema:
-    """In the types that Spark 3.5 takes from Arrow, and can write as Parquet."""
+    """Returns the schema in types that Spark 3.5 takes from Arrow and can write as Parquet."""
     return pa.schema([(field.name, _final_type(spark_type(field.type))) for field in schema])
 
 
 def spark_type(arrow_type: pa.DataType) -> pa.DataType:
-    """The nearest type that Spark has, with every member nullable. Null stays null."""
+    """Returns the nearest type that Spark has, with every member nullable. Null stays null."""
     if isinstance(arrow_type, pa.UuidType):
         return pa.string()
     if isinstance(arrow_type, pa.BaseExtensionType):
@@ -119,22 +123,32 @@ def spark_type(arrow_type: pa.DataType) -> pa.DataType:
         return pa.binary()
     if pa.types.is_decimal(arrow_type) and 0 <= arrow_type.scale <= arrow_type.precision <= 38:
         return pa.decimal128(arrow_type.precision, arrow_type.scale)
-    return arrow_type if arrow_type in _KEPT else _STAND_INS.get(arrow_type, pa.string())
+    return (
+        arrow_type
+        if arrow_type in _SPARK_TYPES
+        else _SPARK_SUBSTITUTES.get(arrow_type, pa.string())
+    )
 
 
-def merge_fields(fields: Iterable[pa.Field], path: Path, needs: Needs) -> list[pa.Field]:
-    """One field for each name."""
+def merge_fields(
+    fields: Iterable[pa.Field], path: ColumnPath, hints: ColumnHints
+) -> list[pa.Field]:
+    """Merges the fields that share a simplified name."""
     merged: dict[str, pa.Field] = {}
     for field in fields:
         key = simplify(field.name)
         first = merged.setdefault(key, field)
         if first.type != field.type:
-            merged[key] = first.with_type(join(first.type, field.type, (*path, first.name), needs))
+            merged[key] = first.with_type(
+                common_type(first.type, field.type, (*path, first.name), hints)
+            )
     return list(merged.values())
 
 
-def join(a: pa.DataType, b: pa.DataType, path: Path, needs: Needs) -> pa.DataType:
-    """The narrowest type that holds the values of both."""
+def common_type(
+    a: pa.DataType, b: pa.DataType, path: ColumnPath, hints: ColumnHints
+) -> pa.DataType:
+    """Returns the narrowest type that holds the values of both types."""
     if a == b or pa.types.is_null(b):
         return a
     if pa.types.is_null(a):
@@ -142,33 +156,35 @@ def join(a: pa.DataType, b: pa.DataType, path: Path, needs: Needs) -> pa.DataTyp
     if MIXED in (a, b):
         return MIXED
     if not (pa.types.is_nested(a) or pa.types.is_nested(b)):
-        return _join_values(a, b, needs.is_text(path))
+        return _common_scalar_type(a, b, hints.is_id(path))
     if pa.types.is_struct(a) and pa.types.is_struct(b):
-        members = pa.struct(merge_fields([*a, *b], path, needs))
-        if _is_object(members) and len(members) > MAX_MEMBERS:
-            return _as_map(members, path, needs)
+        members = pa.struct(merge_fields([*a, *b], path, hints))
+        if _is_json_object(members) and len(members) > MAX_MEMBERS:
+            return _as_map(members, path, hints)
         return members
-    if needs.is_text(path) and (pa.types.is_map(a) or pa.types.is_map(b)):
-        a, b = _as_bag(a), _as_bag(b)
-    if all(pa.types.is_map(each) or _is_object(each) for each in (a, b)):
-        a, b = _as_map(a, path, needs), _as_map(b, path, needs)
+    if hints.is_id(path) and (pa.types.is_map(a) or pa.types.is_map(b)):
+        a, b = _as_weighted_ids(a), _as_weighted_ids(b)
+    if all(pa.types.is_map(each) or _is_json_object(each) for each in (a, b)):
+        a, b = _as_map(a, path, hints), _as_map(b, path, hints)
         keys = (
-            a.key_type if a.key_type == b.key_type else _join_values(a.key_type, b.key_type, True)
+            a.key_type
+            if a.key_type == b.key_type
+            else _common_scalar_type(a.key_type, b.key_type, True)
         )
-        return pa.map_(keys, join(a.item_type, b.item_type, (*path, ANY_KEY), needs))
+        return pa.map_(keys, common_type(a.item_type, b.item_type, (*path, ANY_KEY), hints))
     if all(is_list(each) or not pa.types.is_nested(each) for each in (a, b)):
         a, b = (each.value_type if is_list(each) else each for each in (a, b))
-        return pa.list_(join(a, b, path, needs))
-    if needs.is_mentioned(path[-1]):
+        return pa.list_(common_type(a, b, path, hints))
+    if hints.is_mentioned(path[-1]):
         raise UserError(
-            f"Column {'.'.join(path)!r} holds {_shape(a)} in some rows and {_shape(b)} in others. "
-            "Give it one shape."
+            f"Column {'.'.join(path)!r} holds {_describe_shape(a)} in some rows and "
+            f"{_describe_shape(b)} in others. Give it one shape."
         )
     return MIXED
 
 
-def _join_values(a: pa.DataType, b: pa.DataType, is_id: bool) -> pa.DataType:
-    """Ids never become floats, which would merge the long ones."""
+def _common_scalar_type(a: pa.DataType, b: pa.DataType, is_id: bool) -> pa.DataType:
+    """Never turns ids into floats, because rounding would make long ids collide."""
     if a in _INTEGER_DIGITS and b in _INTEGER_DIGITS:
         return max(a, b, key=operator.attrgetter("bit_width"))
     if pa.types.is_timestamp(a) and pa.types.is_timestamp(b):
@@ -185,33 +201,33 @@ def _join_values(a: pa.DataType, b: pa.DataType, is_id: bool) -> pa.DataType:
 
 
 def _digits(arrow_type: pa.DataType) -> tuple[int, int] | None:
-    """An exact number's digits before the point, and after it."""
+    """Returns an integer or decimal type's number of digits before and after the point."""
     if pa.types.is_decimal(arrow_type):
         return arrow_type.precision - arrow_type.scale, arrow_type.scale
     return (_INTEGER_DIGITS[arrow_type], 0) if arrow_type in _INTEGER_DIGITS else None
 
 
-def _is_object(arrow_type: pa.DataType) -> bool:
+def _is_json_object(arrow_type: pa.DataType) -> bool:
     return pa.types.is_struct(arrow_type) and all(key.metadata == JSON_KEY for key in arrow_type)
 
 
-def _as_map(arrow_type: pa.DataType, path: Path, needs: Needs) -> pa.DataType:
+def _as_map(arrow_type: pa.DataType, path: ColumnPath, hints: ColumnHints) -> pa.DataType:
     if pa.types.is_map(arrow_type):
         return arrow_type
     values = pa.null()
     for member in arrow_type:
-        values = join(values, member.type, (*path, ANY_KEY), needs)
+        values = common_type(values, member.type, (*path, ANY_KEY), hints)
     return pa.map_(pa.string(), values)
 
 
-def _as_bag(arrow_type: pa.DataType) -> pa.DataType:
-    """Beside ids with weights, plain ids have the weight 1."""
+def _as_weighted_ids(arrow_type: pa.DataType) -> pa.DataType:
+    """Turns a type of plain ids into a map, so that it can merge with ids that have weights."""
     ids = arrow_type.value_type if is_list(arrow_type) else arrow_type
     are_plain = ids != MIXED and not pa.types.is_nested(ids)
     return pa.map_(pa.string(), pa.int64()) if are_plain else arrow_type
 
 
-def _shape(arrow_type: pa.DataType) -> str:
+def _describe_shape(arrow_type: pa.DataType) -> str:
     if is_list(arrow_type):
         return "lists"
     if pa.types.is_nested(arrow_type):
@@ -219,12 +235,14 @@ def _shape(arrow_type: pa.DataType) -> str:
     return "single values"
 
 
-def _require_mentioned(having: pa.Schema, other: pa.Schema, needs: Needs) -> None:
+def _check_not_missing(schema: pa.Schema, other: pa.Schema, hints: ColumnHints) -> None:
     present = set(map(simplify, other.names))
-    for field in having:
+    for field in schema:
         is_absent = simplify(field.name) not in present and field.metadata != JSON_KEY
-        if is_absent and needs.is_mentioned(field.name):
-            has, lacks = ((s.metadata or {}).get(FILE, b"a file").decode() for s in (having, other))
+        if is_absent and hints.is_mentioned(field.name):
+            has, lacks = (
+                (s.metadata or {}).get(FILE_KEY, b"a file").decode() for s in (schema, other)
+            )
             raise UserError(
                 f"{lacks} has no column {field.name!r}, which {has} has and the config names."
             )
@@ -240,3 +258,6 @@ def _final_type(arrow_type: pa.DataType) -> pa.DataType:
     if is_list(arrow_type):
         return pa.list_(_final_type(arrow_type.value_type))
     return pa.string() if pa.types.is_null(arrow_type) else arrow_type
+
+
+Needs = ColumnHints  # OLD NAME

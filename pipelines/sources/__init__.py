@@ -1,1 +1,1 @@
-"""A log's raw rows from any source: their partitions, queries, labels and splits."""
+"""Reads a log from any source: its partitions, rejected rows, query, labels and splits."""

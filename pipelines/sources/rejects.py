@@ -1,4 +1,4 @@
-"""Rows that cannot be read: their count, a few examples, and the files that hold them all."""
+"""Counts the rows that cannot be read, writes them to files, and enforces `data.max_rejected`."""
 
 import logging
 import pickle
@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import pyarrow as pa
-from pyspark.sql import DataFrame
 
 from xdeepfm.pipelines.artifacts import dataset_files
 from xdeepfm.pipelines.artifacts.dataset_files import Reject
-from xdeepfm.pipelines.engine.spark import Batches, Engine, one_row
+from xdeepfm.pipelines.engine.base import Batches, Engine, Frame, Outputs, one_row
 from xdeepfm.pipelines.features.classes import ClassCounts
 from xdeepfm.pipelines.readers.files import RejectedRowsError
 from xdeepfm.pipelines.sources.partitions import InputPartitions
@@ -19,15 +18,20 @@ from xdeepfm.pipelines.sources.partitions import InputPartitions
 log = logging.getLogger(__name__)
 EXAMPLES = 3
 FILE_REJECTS = 10_000
+SCHEMA = pa.schema({"partition": pa.int32(), "part": pa.int32(), "rejects": pa.binary()})
 
 
 @dataclass
 class Rejects:
-    """A task counts lines from the start of its piece. Only all the counts give a file's lines."""
+    """The counts of read and rejected rows, and a few examples with their partition numbers.
 
-    read: Counter[str] = field(default_factory=Counter)  # by the split that files were given for
+    A task numbers lines from the start of its file split. The line within the file is known only
+    once the `line_counts` of all partitions have been added up.
+    """
+
+    read: Counter[str] = field(default_factory=Counter)  # like the next two, by `FileSet.given`
     rejected: Counter[str] = field(default_factory=Counter)
-    examples: dict[str, list[tuple[int, Reject]]] = field(default_factory=dict)  # with partitions
+    examples: dict[str, list[tuple[int, Reject]]] = field(default_factory=dict)
     line_counts: Counter[int] = field(default_factory=Counter)  # by partition
     classes: dict[str, ClassCounts] = field(default_factory=dict)
 
@@ -41,6 +45,7 @@ class Rejects:
         found: list[Reject],
         classes: ClassCounts | None = None,
     ) -> "Rejects":
+        """Returns the counts for some rows of one partition, of which `found` were rejected."""
         examples = [(partition, reject._replace(row="")) for reject in found[:EXAMPLES]]
         counts = Counter({given: rows}), Counter({given: len(found)})
         return cls(
@@ -61,40 +66,40 @@ class Rejects:
 
 
 def to_rows(partition: int, found: list[Reject], first_part: int) -> Iterator[pa.RecordBatch]:
-    """partition, part, rejects"""
+    """Packs rejected rows into batches of `SCHEMA`, one row for each file that `write` makes."""
     for start in range(0, len(found), FILE_REJECTS):
         some = pickle.dumps(found[start : start + FILE_REJECTS])
         yield one_row(partition=partition, part=first_part + start // FILE_REJECTS, rejects=some)
 
 
 def write(
-    engine: Engine, frame: DataFrame, counts: Rejects, partitions: InputPartitions, folder: str
+    engine: Engine, frame: Frame, counts: Rejects, partitions: InputPartitions, folder: str
 ) -> None:
+    """Writes the rejected rows that a frame holds in the columns of `SCHEMA`."""
     first_lines = partitions.first_lines(counts.line_counts)
 
-    def task(batches: Batches) -> Batches:
+    def task(batches: Batches) -> Outputs:
         for batch in batches:
             for at in range(len(batch)):
                 (row,) = batch.slice(at, 1).to_pylist()
                 first = first_lines[row["partition"]]
-                found = [_in_its_file(reject, first) for reject in pickle.loads(row["rejects"])]
+                found = [_with_file_line(reject, first) for reject in pickle.loads(row["rejects"])]
                 dataset_files.write_rejects(folder, row["partition"], row["part"], found)
-                yield one_row(rows=len(found))
+        return ()
 
     if counts.rejected.total():
-        parts = engine.having(frame, "rejects", ["partition", "part", "rejects"])
-        engine.collect(engine.map(parts, task, "rows long"))
+        engine.collect(engine.map(frame.having("rejects", SCHEMA.names), task))
 
 
 def judge(
     counts: Rejects, partitions: InputPartitions, allowed: float, unit: str, folder: str
 ) -> None:
-    """Refuses too large a share of any split's rows, or of a class's, and otherwise shows a few."""
+    """Raises if too many rows of a split or of a class were rejected, or else logs examples."""
     first_lines, shown = partitions.first_lines(counts.line_counts), []
     for given, read in counts.read.items():
         examples = []
         for partition, reject in counts.examples[given]:
-            file, line, reason, _ = _in_its_file(reject, first_lines[partition])
+            file, line, reason, _ = _with_file_line(reject, first_lines[partition])
             examples.append(f"{file} {unit} {line}: {reason}" if line else f"{file}: {reason}")
         rejected = counts.rejected[given]
         if rejected > allowed * read or 0 < rejected == read:
@@ -114,5 +119,5 @@ def judge(
         log.warning("Rejected %s", example)
 
 
-def _in_its_file(reject: Reject, first_line: int) -> Reject:
+def _with_file_line(reject: Reject, first_line: int) -> Reject:
     return reject if reject.line is None else reject._replace(line=first_line + reject.line)

@@ -1,1 +1,1 @@
-"""What the text of `data.sql` says about its columns. Nothing here needs Spark."""
+"""Analyses and rewrites the text of `data.sql`. Nothing here needs Spark."""

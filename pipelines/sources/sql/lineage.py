@@ -1,7 +1,10 @@
-"""Traces each column that a query puts out back to the columns of `log`.
+"""Traces each output column of a query back to the columns of `log`.
 
-Within the query, names are compared as `simplify` spells them. An output and an input have the same
-name if scoring would take one for the other, as it takes `watchMs` for `watch_ms`.
+Within the query, names are compared after `simplify`. An output and an input have the same name if
+scoring would take one for the other, as it takes `watchMs` for `watch_ms`.
+
+SQLGlot's own `lineage` needs every table's schema to expand `*`, and those of catalog tables are
+not known without Spark.
 """
 
 import re
@@ -21,12 +24,12 @@ GENERATORS = (exp.Explode, exp.Inline, exp.Stack)  # functions that make several
 class Origin:
     """Where a column's values come from."""
 
-    column: str | None = None  # the input column of the same row, if they are its values
-    casts: tuple[str, ...] = ()  # the types to which those are cast, innermost first
-    text: str = ""  # the part of the query that defines them, if any does
-    inputs: frozenset[str] = frozenset()  # all the columns of `log` that they depend on
-    is_local: bool = True  # whether they follow from one input row alone
-    is_certain: bool = True  # false for a name that a table of unknown columns may or may not have
+    column: str | None = None  # the input column, if the values are copied from the same row
+    casts: tuple[str, ...] = ()  # the types that the input column is cast to, innermost first
+    text: str = ""  # the part of the query that defines the values, if there is one
+    inputs: frozenset[str] = frozenset()  # every column of `log` that the values depend on
+    is_local: bool = True  # whether the values depend on a single input row
+    is_certain: bool = True  # false if the name may come from a table whose columns are unknown
 
     def is_input(self, name: str) -> bool:
         return self.column is not None and joined_words(self.column) == joined_words(name)
@@ -34,18 +37,18 @@ class Origin:
 
 class Lineage:
     def __init__(self, sql: str, inputs: Iterable[str] | None = None) -> None:
-        """`inputs` has the columns of `log`. Without them, it is taken to have any that is read."""
+        """`inputs` lists the columns of `log`. If it is None, `log` has any column that is read."""
         self.sql, self.tree = sql, syntax.parse(sql)
         self._inputs = None if inputs is None else with_outer_names(inputs)
         self._outputs: dict[tuple[int, str], Origin | None] = {}
         self._columns: dict[int, Origin] = {}
-        self._own_sources: dict[int, exp.Expr | None] = {}
+        self._row_sources: dict[int, exp.Expr | None] = {}
 
     def origin(self, name: str) -> Origin | None:
-        """Returns None if the query puts out no such column or `struct.member`."""
+        """Returns the origin of an output column or `struct.member`, or None if there is none."""
         name = simplify(name)
         if self.tree is None:
-            return self._guessed(name)
+            return self._guess_from_text(name)
         outer, _, member = name.partition(".")
         struct = self._output(self.tree, outer) if member else None
         if struct and struct.is_certain and not struct.is_input(outer):
@@ -53,7 +56,7 @@ class Lineage:
         return self._output(self.tree, name) or (struct and _member(struct, [member]))
 
     def redefined(self, names: Iterable[str]) -> dict[str, Origin]:
-        """Returns those of these outputs that have an input's name, and other values."""
+        """Returns the outputs among `names` that have an input's name but other values."""
         origins = {name: self.origin(name) for name in names}
         inputs = self.inputs_read() if self._inputs is None else self._inputs
         taken = set(map(joined_words, inputs))
@@ -65,25 +68,25 @@ class Lineage:
 
     def inputs_read(self) -> frozenset[str]:
         """Returns the columns of `log` that the query names."""
-        if self.tree is None:  # a word that is there twice may be both read and defined
+        if self.tree is None:  # a word that occurs twice may be both read and defined
             words = [simplify(word) for word in re.findall(r"\w+", self.sql)]
             return frozenset(word for word in words if words.count(word) > 1)
         return self._computed(self.tree).inputs
 
     def of_column(self, column: exp.Column) -> Origin:
-        """Returns the origin of a name within the query, looking for it where Spark does."""
+        """Returns the origin of a column reference in the query, resolved as Spark resolves it."""
         if id(column) not in self._columns:
             self._columns[id(column)] = self._find_column(column)
         return self._columns[id(column)]
 
     def row_path(self) -> list[tuple[exp.Select, exp.Expr]] | None:
-        """Returns each SELECT that an input row passes, outermost first, with its source there.
+        """Returns each SELECT that an input row passes through and its source, outermost first.
 
-        Returns None if a row of the result may stand for several input rows, or for none.
+        It returns None if a row of the result may stand for several input rows, or for none.
         """
         path, query = [], self.tree and _unwrapped(self.tree)
         while isinstance(query, exp.Select) and not is_grouped(query):
-            source = self._own_source(query)
+            source = self._row_source(query)
             if source is None or source.args.get("pivots") or _column_names(source):
                 break
             path.append((query, source))
@@ -98,21 +101,26 @@ class Lineage:
         for select in selects:
             for source in sources_of(select) if rest else ():
                 if simplify(source.alias_or_name) == first and not _is_within(column, source):
-                    found = self._in_source(select, source, rest[0]) or _absent(rest[0])
+                    found = self._in_source(select, source, rest[0]) or _input_column(rest[0])
                     return _member(found, rest[1:])
         for select in selects:
             sources = [each for each in sources_of(select) if not _is_within(column, each)]
             given = [self._in_source(select, source, first) for source in sources]
-            # Beside a table's columns, a name may be that of an earlier item of the same SELECT.
+            # A name may also be the alias of an earlier item of the same SELECT.
             earlier = _items_before(select, column)
             alias = self._in_items(select, [each for each in earlier if each.alias], first)
-            if self._inputs is None:  # `log` is taken to lack a name that the query itself gives
-                for made in (*given, alias):
-                    if made and made.is_certain and made.text and first not in made.inputs:
-                        return _member(made, rest)
-            if best := _likeliest([*given, alias]):
+            if self._inputs is None:  # assume that `log` lacks a name that the query defines
+                for candidate in (*given, alias):
+                    if (
+                        candidate
+                        and candidate.is_certain
+                        and candidate.text
+                        and first not in candidate.inputs
+                    ):
+                        return _member(candidate, rest)
+            if best := _most_certain([*given, alias]):
                 return _member(best, rest)
-        return _member(_absent(first), rest)
+        return _member(_input_column(first), rest)
 
     def _output(self, query: exp.Expr, name: str) -> Origin | None:
         query = _unwrapped(query)
@@ -136,14 +144,14 @@ class Lineage:
         )
         if not reads_log(query.left):
             return other
-        return _either(found, other or Origin(text="UNION"))
+        return _union_of(found, other or Origin(text="UNION"))
 
-    def _output_at(self, query: exp.Expr, place: int) -> Origin | None:
+    def _output_at(self, query: exp.Expr, position: int) -> Origin | None:
         query = _unwrapped(query)
-        if isinstance(query, exp.Select) and place < len(_item_names(query)):
-            return self._of_item(query.expressions[place])
+        if isinstance(query, exp.Select) and position < len(_item_names(query)):
+            return self._of_item(query.expressions[position])
         names = _item_names(query)
-        return self._output(query, names[place]) if place < len(names) else None
+        return self._output(query, names[position]) if position < len(names) else None
 
     def _in_items(self, select: exp.Select, items: list[exp.Expr], name: str) -> Origin | None:
         found: list[Origin | None] = []
@@ -155,7 +163,7 @@ class Lineage:
             elif isinstance(item, GENERATORS):
                 found.append(replace(self._of_item(item), is_certain=False))
         certain = [each for each in found if each and each.is_certain]
-        return _either(*certain) if certain else _likeliest(found)
+        return _union_of(*certain) if certain else _most_certain(found)
 
     def _in_star(self, select: exp.Select, item: exp.Expr, name: str) -> Origin | None:
         star, sources = item.find(exp.Star), sources_of(select)
@@ -166,19 +174,25 @@ class Lineage:
             sources = [each for each in sources if [simplify(each.alias_or_name)] == qualifier]
         if not sources:  # the members of a struct
             return Origin(text=self._text(item), is_certain=False)
-        found = _likeliest([self._in_source(select, source, name) for source in sources])
+        found = _most_certain([self._in_source(select, source, name) for source in sources])
         return found and (found if found.column else replace(found, text=found.text or "*"))
 
     def _in_source(self, select: exp.Select, source: exp.Expr, name: str) -> Origin | None:
-        """Only the source that gives the rows has the row's own values, and what equals those."""
-        found, own = self._given_by(source, name), self._own_source(select)
-        if found is None or source is own or isinstance(source.this, GENERATORS):
+        """Returns the origin of a name in one source of a SELECT.
+
+        A joined table's column does not count as the input row's own, unless it is an inner join's
+        key.
+        """
+        found, row_source = self._provided_by(source, name), self._row_source(select)
+        if found is None or source is row_source or isinstance(source.this, GENERATORS):
             return found
         joined = replace(found, column=None, casts=(), is_local=False)
-        is_key = own is not None and (_equates(source, name) or _equates(own, name))
-        return (self._given_by(own, name) if own and is_key else None) or joined
+        is_key = row_source is not None and (
+            _is_inner_join_key(source, name) or _is_inner_join_key(row_source, name)
+        )
+        return (self._provided_by(row_source, name) if row_source and is_key else None) or joined
 
-    def _given_by(self, source: exp.Expr, name: str) -> Origin | None:
+    def _provided_by(self, source: exp.Expr, name: str) -> Origin | None:
         query, names = query_of(source), _column_names(source)
         for pivot in source.args.get("pivots") or ():
             if any(simplify(each.name) == name for each in pivot.find_all(exp.Identifier)):
@@ -190,23 +204,23 @@ class Lineage:
                 return self._output_at(query, names.index(name)) or Origin(is_local=False)
             return self._output(query, name)
         if is_log(source) and not names:
-            return _absent(name) if self._inputs is None or name in self._inputs else None
+            return _input_column(name) if self._inputs is None or name in self._inputs else None
         if isinstance(source.this, exp.Func):
-            made = replace(self._computed(source.this), text=source.this.sql("spark"))
-            return replace(made, is_certain=bool(names))
+            candidate = replace(self._computed(source.this), text=source.this.sql("spark"))
+            return replace(candidate, is_certain=bool(names))
         return Origin(is_local=False, is_certain=bool(names))
 
-    def _own_source(self, select: exp.Select) -> exp.Expr | None:
-        """Returns the first source that has the rows of `log`, or else the first that reads it."""
-        if id(select) not in self._own_sources:
+    def _row_source(self, select: exp.Select) -> exp.Expr | None:
+        """Returns the first source that keeps the rows of `log`, or else one that reads it."""
+        if id(select) not in self._row_sources:
             reading = [source for source in sources_of(select) if reads_log(source)]
             ungrouped = (
                 source
                 for source in reading
                 if not any(map(is_grouped, (query_of(source) or source).find_all(exp.Select)))
             )
-            self._own_sources[id(select)] = next(ungrouped, next(iter(reading), None))
-        return self._own_sources[id(select)]
+            self._row_sources[id(select)] = next(ungrouped, next(iter(reading), None))
+        return self._row_sources[id(select)]
 
     def _of_item(self, item: exp.Expr) -> Origin:
         value, casts = item.unalias().unnest(), list[str]()
@@ -216,26 +230,26 @@ class Lineage:
         if not isinstance(value, exp.Column):
             return replace(self._computed(item), text=self._text(item))
         found = self.of_column(value)
-        is_as_it_was = not casts and simplify(value.name) in names_of(item) and found.text
-        text = found.text if is_as_it_was else self._text(item)
+        is_passed_through = not casts and simplify(value.name) in names_of(item) and found.text
+        text = found.text if is_passed_through else self._text(item)
         return replace(found, casts=(*found.casts, *casts), text=text, is_certain=True)
 
     def _computed(self, node: exp.Expr) -> Origin:
         origins = [self.of_column(column) for column in columns_in(node)]
-        looks_further = node.find(exp.Window, exp.AggFunc, exp.Query) is not None
+        reads_other_rows = node.find(exp.Window, exp.AggFunc, exp.Query) is not None
         return Origin(
             inputs=frozenset().union(*(each.inputs for each in origins)),
-            is_local=not looks_further and all(each.is_local for each in origins),
+            is_local=not reads_other_rows and all(each.is_local for each in origins),
         )
 
     def _text(self, item: exp.Expr) -> str:
         return " ".join(self.sql[slice(*syntax.span_of(item))].split())
 
-    def _guessed(self, name: str) -> Origin:
-        """In a query that only Spark can parse, a name is computed if the text defines it."""
+    def _guess_from_text(self, name: str) -> Origin:
+        """Guesses an origin from the text of a query that only Spark can parse."""
         word = "`?" + "[ _-]+".join(map(re.escape, name.split("_"))) + r"\b`?"
         defined = re.search(rf"\bAS\s+{word}|\bSET\s+{word}\s*=", self.sql, re.IGNORECASE)
-        return Origin(text=defined[0], is_local=False) if defined else _absent(name)
+        return Origin(text=defined[0], is_local=False) if defined else _input_column(name)
 
 
 def with_outer_names(names: Iterable[str]) -> frozenset[str]:
@@ -249,7 +263,7 @@ def columns_in(node: exp.Expr) -> list[exp.Column]:
 
 
 def names_of(item: exp.Expr) -> list[str]:
-    """Returns the names that an item of a SELECT gives. Spark names a cast after its column."""
+    """Returns the output names of a SELECT item. Spark names a cast after its column."""
     if isinstance(item, exp.Aliases):
         return [simplify(each.name) for each in item.aliases]
     value = item.unnest()
@@ -266,7 +280,7 @@ def sources_of(select: exp.Select) -> list[exp.Expr]:
 
 
 def query_of(source: exp.Expr) -> exp.Expr | None:
-    """Returns the query for which a subquery, or a name from WITH, stands."""
+    """Returns the query behind a subquery or a CTE's name, or None for any other source."""
     if isinstance(source.this, exp.Query | exp.Table):
         return source.this
     cte = _cte_named(source)
@@ -287,12 +301,12 @@ def reads_log(node: exp.Expr) -> bool:
 
 def is_grouped(select: exp.Select) -> bool:
     calls = (call for item in select.expressions for call in item.find_all(exp.AggFunc))
-    own = (call for call in calls if call.find_ancestor(exp.Window, exp.Select) is select)
-    return bool(select.args.get("group")) or any(own)
+    own_calls = (call for call in calls if call.find_ancestor(exp.Window, exp.Select) is select)
+    return bool(select.args.get("group")) or any(own_calls)
 
 
-def _absent(name: str) -> Origin:
-    """A name that nothing else gives must be a column of `log`."""
+def _input_column(name: str) -> Origin:
+    """Returns the origin of a column of `log`, which is any name that nothing else defines."""
     return Origin(name, inputs=frozenset({name}))
 
 
@@ -302,13 +316,13 @@ def _member(struct: Origin, members: list[str]) -> Origin:
     return replace(struct, column=".".join([struct.column, *members]), casts=())
 
 
-def _likeliest(origins: list[Origin | None]) -> Origin | None:
-    """Several sources have a name only if they are joined by it, and so have the same values."""
+def _most_certain(origins: list[Origin | None]) -> Origin | None:
+    """Picks the most certain origin. Sources share a name only if they are joined on it."""
     found = [each for each in origins if each]
     return min(found, key=lambda each: (not each.is_certain, not each.column), default=None)
 
 
-def _either(*origins: Origin) -> Origin:
+def _union_of(*origins: Origin) -> Origin:
     """Returns the origin of a column that has the values of any of several."""
     columns = {each.column for each in origins}
     return replace(
@@ -326,7 +340,7 @@ def _unwrapped(query: exp.Expr) -> exp.Expr:
 
 
 def _item_names(query: exp.Expr) -> list[str]:
-    """Returns a name for each column in order, or none if their places are not known."""
+    """Returns the output names in order, or an empty list if their positions are unknown."""
     query = _unwrapped(query)
     if isinstance(query, exp.SetOperation):
         return _item_names(query.left)
@@ -343,7 +357,7 @@ def _column_names(source: exp.Expr) -> list[str]:
 
 
 def _cte_named(table: exp.Expr) -> exp.CTE | None:
-    """A query within WITH sees only the names before its own."""
+    """Returns the CTE that a table name refers to. A CTE sees only the CTEs before it."""
     if not isinstance(table, exp.Table) or table.db:
         return None
     inner: exp.Expr = table
@@ -371,7 +385,7 @@ def _enclosing(node: exp.Expr) -> Iterator[exp.Select]:
 
 
 def _is_within(node: exp.Expr, source: exp.Expr) -> bool:
-    """Returns whether a name is in a generator's arguments, or in those of an earlier one."""
+    """Returns whether a name is in the arguments of this generator or of an earlier one."""
     if not isinstance(source.this, exp.Func | exp.Query):
         return False
     select = source.parent_select
@@ -381,7 +395,7 @@ def _is_within(node: exp.Expr, source: exp.Expr) -> bool:
 
 
 def _items_before(select: exp.Select, node: exp.Expr) -> list[exp.Expr]:
-    """Returns the items that a name may stand for. Rows are read and filtered before any exists."""
+    """Returns the SELECT items whose aliases a name can see. FROM and WHERE see none."""
     while node.parent is not select:
         assert node.parent is not None
         node = node.parent
@@ -390,7 +404,7 @@ def _items_before(select: exp.Select, node: exp.Expr) -> list[exp.Expr]:
     return select.expressions if node.arg_key in ("group", "having", "order", "qualify") else []
 
 
-def _equates(source: exp.Expr, name: str) -> bool:
+def _is_inner_join_key(source: exp.Expr, name: str) -> bool:
     """Returns whether an inner join keeps only the rows in which both sides agree on a column."""
     join = source.parent
     if not isinstance(join, exp.Join) or join.side:

@@ -1,6 +1,6 @@
-"""Fits a training query to rows that are to be scored.
+"""Rewrites a training query so that it can run on rows that are to be scored.
 
-Such rows may lack the label and be of any day, and each score must find its way back to its row.
+Such rows may lack the label and come from any day, and each score must be matched to its row.
 """
 
 import datetime
@@ -25,8 +25,8 @@ from xdeepfm.pipelines.sources.sql.lineage import (
     sources_of,
 )
 
-NUMBERED_LOG = "xdeepfm_numbered_log"  # `log` with one more column
-ROW = "xdeepfm_row"  # that column: each row's place in the input, from 0
+NUMBERED_LOG = "xdeepfm_numbered_log"  # a table like `log`, with the column `ROW` too
+ROW = "xdeepfm_row"  # each row's number in the input, from 0
 _ACROSS_ROWS = (exp.Window, exp.AggFunc, exp.Group, exp.SetOperation, exp.Pivot)
 
 
@@ -34,7 +34,7 @@ _ACROSS_ROWS = (exp.Window, exp.AggFunc, exp.Group, exp.SetOperation, exp.Pivot)
 class ScoringQuery:
     sql: str
     inputs: frozenset[str] = frozenset()  # the columns of `log` that it needs
-    row_column: str | None = None  # the output that has `ROW`, if the query could be given one
+    row_column: str | None = None  # the output that carries `ROW`, if one could be added
     multiplies_rows: bool = True  # whether an input row may become several
     shuffles_lists: bool = False  # whether the rows of an exploded list may lose their order
     reads_catalog: bool = True  # whether it names a table besides `log`
@@ -48,13 +48,15 @@ def for_scoring(
     all_rows: bool = False,
     numbered: bool = False,
 ) -> ScoringQuery:
-    """Returns the query without what these outputs do not need. It may still hold `{date}`.
+    """Returns the query without the parts that these outputs do not need.
 
-    With `all_rows`, it loses the conditions that only choose the rows to train on.
+    `all_rows` drops the conditions that only choose the training rows. `numbered` carries each
+    input row's number through to the result, where that is possible. Without a date, `{date}` may
+    remain.
     """
-    tree, wanted = lineage.tree, {part for name in outputs for part in _parts(name)}
+    tree, wanted = lineage.tree, {part for name in outputs for part in _name_and_struct(name)}
     if tree is None:
-        return ScoringQuery(_filled(lineage.sql, date))
+        return ScoringQuery(_with_date(lineage.sql, date))
     path = lineage.row_path()
     filters = list(_filters(lineage, [select for select, _ in path or ()]))
     dated = [each for each in filters if syntax.DATE.search(lineage.sql, *syntax.span_of(each))]
@@ -63,7 +65,7 @@ def for_scoring(
     nodes = list(_remaining(tree, [*dropped, *unused]))
 
     crosses_rows = path is None or _crosses_rows(nodes, path)
-    if crosses_rows:  # so any row that is let in may change another's values
+    if crosses_rows:  # letting in more rows could change the values of the others
         dropped = []
     else:
         guarded = _computed_from(lineage, nodes)
@@ -79,12 +81,12 @@ def for_scoring(
     row_column = None
     if numbered and path and not needs_whole_rows:
         row_column = _carry_row(path, edits)
-    columns = (each for each in _remaining(tree, [*dropped, *unused]) if _is_name(each))
+    columns = (each for each in _remaining(tree, [*dropped, *unused]) if _is_column(each))
     origins = [*map(lineage.origin, outputs), *map(lineage.of_column, columns)]
     explodes = tree.find(*GENERATORS) is not None
     joins = any(len(_tables_of(select)) > 1 for select, _ in path or ())
     return ScoringQuery(
-        _filled(syntax.edited(lineage.sql, edits), date),
+        _with_date(syntax.edited(lineage.sql, edits), date),
         frozenset().union(*(each.inputs for each in origins if each)),
         row_column,
         multiplies_rows=path is None or explodes or joins,
@@ -93,20 +95,20 @@ def for_scoring(
     )
 
 
-def _filled(sql: str, date: datetime.date | None) -> str:
+def _with_date(sql: str, date: datetime.date | None) -> str:
     return syntax.DATE.sub(lambda match: format(date, match[1] or ""), sql) if date else sql
 
 
-def _parts(name: str) -> set[str]:
+def _name_and_struct(name: str) -> set[str]:
     return {simplify(name), simplify(name).partition(".")[0]}
 
 
 def _among(node: exp.Expr, nodes: Sequence[exp.Expr]) -> bool:
-    """SQLGlot's own equality holds for any two nodes that are spelt alike."""
+    """Tests by identity, since SQLGlot considers any two nodes with the same text equal."""
     return any(node is each for each in nodes)
 
 
-def _is_name(node: exp.Expr) -> TypeGuard[exp.Column]:
+def _is_column(node: exp.Expr) -> TypeGuard[exp.Column]:
     return isinstance(node, exp.Column) and not node.is_star
 
 
@@ -120,7 +122,7 @@ def _sorts(path: list[tuple[exp.Select, exp.Expr]]) -> bool:
 
 
 def _filters(lineage: Lineage, selects: list[exp.Select]) -> Iterator[exp.Expr]:
-    """Yields the conditions that look at one input row. Others may match it to another table's."""
+    """Yields the WHERE conditions that look at a single input row, and not at another table."""
     for select in selects:
         where = select.args.get("where")
         for condition in syntax.conditions_of(where.this) if where else ():
@@ -135,7 +137,7 @@ def _remaining(tree: exp.Expr, removed: Sequence[exp.Expr]) -> Iterator[exp.Expr
 
 
 def _unused_items(tree: exp.Expr, wanted: set[str], dropped: list[exp.Expr]) -> list[exp.Expr]:
-    """Returns the items of SELECTs whose names are not wanted, and which nothing else reads."""
+    """Returns the SELECT items that are not wanted, and that nothing else in the query reads."""
     unused = [
         item
         for select in tree.find_all(exp.Select)
@@ -156,7 +158,7 @@ def _unused_items(tree: exp.Expr, wanted: set[str], dropped: list[exp.Expr]) -> 
 
 
 def _is_read_by_name(select: exp.Select) -> bool:
-    """Returns false if an item may matter for its place, as in GROUP BY 1, or as a value."""
+    """Returns False if an item may be used by position, as in GROUP BY 1, or as a scalar value."""
     group, order = select.args.get("group"), select.args.get("order")
     keys = [
         *(group.expressions if group else ()),
@@ -201,7 +203,7 @@ def _crosses_rows(nodes: list[exp.Expr], path: list[tuple[exp.Select, exp.Expr]]
 
 
 def _computed_from(lineage: Lineage, nodes: list[exp.Expr]) -> set[str]:
-    """Returns the columns from which items are computed. A condition on one may avert an error."""
+    """Returns the columns that items are computed from. A condition on one may avert an error."""
     items = (node for node in nodes if isinstance(node.parent, exp.Select))
     values = (item.unalias() for item in items if item.arg_key == "expressions")
     computed = (each for each in values if not isinstance(each, (exp.Column, *GENERATORS)))
@@ -213,7 +215,10 @@ def _read(lineage: Lineage, node: exp.Expr) -> set[str]:
 
 
 def _carry_row(path: list[tuple[exp.Select, exp.Expr]], edits: dict[syntax.Span, str]) -> str:
-    """Adds the row's number to each SELECT, under a new name each time, since `*` has the last."""
+    """Adds edits that pass the row number through each SELECT, and returns its final name.
+
+    Each SELECT gives it a new name, because a `*` would repeat the previous one.
+    """
     table = path[-1][1]
     # Spark takes no alias before TABLESAMPLE.
     alias = "" if table.alias or table.args.get("sample") else f" AS {LOG}"

@@ -1,12 +1,12 @@
-"""Parses a query, and notes where in its text each expression stands.
+"""The SQL dialect of `data.sql`: how it is parsed and edited, and the settings that it runs with.
 
-SQLGlot only reads here. The SQL that it would write is not always the same query to Spark, so a
-query is changed by editing the user's own text.
+SQLGlot is used only to parse. The SQL that it generates does not always mean the same to Spark, so
+a query is changed by editing the user's own text.
 """
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from sqlglot import TokenType, exp
 from sqlglot.dialects.spark import Spark
@@ -14,22 +14,35 @@ from sqlglot.errors import SqlglotError
 from sqlglot.parsers.spark import SparkParser
 
 DATE = re.compile(r"\{date(?::([^}]*))?\}")
-Span = tuple[int, int]
+Span = tuple[int, int]  # the start and end of a part of the query's text
+# A query runs with these settings, so that it means the same on any Spark.
+# Spark 3.5 and 4 differ in the first three. The others often differ from cluster to cluster.
+OPTIONS = {
+    "spark.sql.ansi.enabled": "true",
+    "spark.sql.legacy.ctePrecedencePolicy": "CORRECTED",
+    "spark.sql.legacy.timeParserPolicy": "CORRECTED",
+    "spark.sql.ansi.doubleQuotedIdentifiers": "false",
+    "spark.sql.caseSensitive": "false",
+    "spark.sql.parser.escapedStringLiterals": "false",
+    "spark.sql.session.timeZone": "UTC",
+    "spark.sql.timestampType": "TIMESTAMP_LTZ",
+    "spark.sql.variable.substitute": "false",
+}
 
 
 class _Parser(SparkParser):
-    """SQLGlot records the places of names alone, so two of its steps are extended.
+    """Records the spans of SELECT items and conditions. SQLGlot records only those of names.
 
-    They are not public, which is why its version is pinned.
+    The overridden methods are private, which is why SQLGlot's version is pinned.
     """
 
     def _parse_expression(self) -> exp.Expr | None:  # an item of a SELECT
-        return self._placed(super()._parse_expression)
+        return self._with_span(super()._parse_expression)
 
     def _parse_equality(self, parse_is: bool = True) -> exp.Expr | None:  # a condition
-        return self._placed(functools.partial(super()._parse_equality, parse_is=parse_is))
+        return self._with_span(functools.partial(super()._parse_equality, parse_is=parse_is))
 
-    def _placed(self, parse: Callable[[], exp.Expr | None]) -> exp.Expr | None:
+    def _with_span(self, parse: Callable[[], exp.Expr | None]) -> exp.Expr | None:
         first, node = self._curr, parse()
         if node is not None:
             node.meta["span"] = first.start, self._prev.end + 1
@@ -37,8 +50,8 @@ class _Parser(SparkParser):
 
 
 def parse(sql: str) -> exp.Query | None:
-    """Returns None for what is not one query in the usual syntax. Spark may still accept it."""
-    text = DATE.sub(lambda date: "0" * len(date[0]), sql)  # every place stays where it was
+    """Returns None unless the text is one query that SQLGlot can parse. Spark may accept more."""
+    text = DATE.sub(lambda date: "0" * len(date[0]), sql)  # keeps every offset unchanged
     try:
         tokens = Spark().tokenize(text)
         if any(token.token_type == TokenType.PIPE_GT for token in tokens):
@@ -51,7 +64,7 @@ def parse(sql: str) -> exp.Query | None:
 
 
 def span_of(node: exp.Expr) -> Span:
-    """Returns the place of an item of a SELECT, of a condition, or of a name."""
+    """Returns the span of a SELECT item, a condition or a name."""
     if isinstance(node, exp.Identifier):
         return node.meta["start"], node.meta["end"] + 1
     if isinstance(node, exp.Connector) and "span" not in node.meta:
@@ -60,7 +73,7 @@ def span_of(node: exp.Expr) -> Span:
 
 
 def conditions_of(node: exp.Expr) -> list[exp.Expr]:
-    """Splits a condition into those that must all hold."""
+    """Splits a condition at each AND."""
     inner = node.unnest()
     if isinstance(inner, exp.And):
         return [*conditions_of(inner.left), *conditions_of(inner.right)]
@@ -68,7 +81,7 @@ def conditions_of(node: exp.Expr) -> list[exp.Expr]:
 
 
 def edited(sql: str, edits: dict[Span, str]) -> str:
-    """Replaces each span by its text. An edit within another one is passed over."""
+    """Replaces each span by its new text. An edit that lies within another one is skipped."""
     parts, done = [], 0
     for start, stop in sorted(edits, key=lambda span: (span[0], -span[1])):
         if start >= done:
@@ -79,3 +92,13 @@ def edited(sql: str, edits: dict[Span, str]) -> str:
 
 def quoted(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
+
+
+def identifiers(sql: str) -> set[str]:
+    """Returns every word of a query that may be a column's name."""
+    return {name or word for name, word in re.findall(r"`([^`]+)`|([^\W\d]\w*)", sql)}
+
+
+def overridden_options(conf: Mapping[str, str]) -> dict[str, str]:
+    """Returns the settings of `OPTIONS` that `spark.conf` overrides."""
+    return {key: value for key, value in conf.items() if key in OPTIONS}

@@ -21,10 +21,10 @@ from deltalake import DeltaTable, write_deltalake
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines import readers, storage
-from xdeepfm.pipelines.readers import columnar, delta_stores, lines, whole
+from xdeepfm.pipelines.readers import columnar, delta, lines, typed_rows
 from xdeepfm.pipelines.readers.files import MissingError
 from xdeepfm.pipelines.readers.records import ColumnRequest, FileSplit
-from xdeepfm.pipelines.readers.schemas import Needs
+from xdeepfm.pipelines.readers.schemas import ColumnHints
 
 WRITERS = {
     "parquet": lambda table, path: pq.write_table(table, path, store_schema=False),
@@ -35,7 +35,7 @@ WRITERS = {
 }
 
 
-def pieces_of(url, format):
+def splits_of(url, format):
     files = pickle.loads(pickle.dumps(readers.list_files([str(url)], "data.train", format)))
     file_splits = [
         file_split
@@ -46,24 +46,25 @@ def pieces_of(url, format):
     return pickle.loads(pickle.dumps(file_splits))
 
 
-def runs_of(url, format, names, size=0):
+def batches_of(url, format, names, size=0):
     wanted = ColumnRequest(dict.fromkeys(names, "a test"), "label")
-    for file_split in pieces_of(url, format):
+    for file_split in splits_of(url, format):
         yield from readers.read(file_split, Data(format=format), wanted, size)
 
 
 def rows_of(url, format, names, size=0):
     return [
         row
-        for run in runs_of(url, format, names, size)
+        for run in batches_of(url, format, names, size)
         for row in zip(*(run.columns[name].to_pylist() for name in names), strict=True)
     ]
 
 
 def counted(url, format):
-    data, needs = Data(format=format), Needs()
+    data, hints = Data(format=format), ColumnHints()
     return sum(
-        whole.describe(file_split, data, needs).rows for file_split in pieces_of(url, format)
+        typed_rows.TypedReader(file_split, data, hints).inspect().rows
+        for file_split in splits_of(url, format)
     )
 
 
@@ -86,7 +87,7 @@ def test_folders_members_and_lists(tmp_path, format):
 
 
 @pytest.mark.parametrize("format", ["parquet", "orc"])
-def test_pieces_in_a_store_hold_each_row_once(tmp_path, monkeypatch, format):
+def test_splits_in_a_store_hold_each_row_once(tmp_path, monkeypatch, format):
     monkeypatch.setattr(lines, "FILE_SPLIT_BYTES", 30_000)
     monkeypatch.setattr(columnar, "SMALL_FILE", 0)
     ids = np.random.default_rng(0).integers(2**62, size=20_000).tolist()
@@ -96,7 +97,7 @@ def test_pieces_in_a_store_hold_each_row_once(tmp_path, monkeypatch, format):
             pyarrow.orc.write_table(pa.table({"id": ids}), file, stripe_size=10_000)
         else:
             pq.write_table(pa.table({"id": ids}), file, row_group_size=1500)
-    assert len(pieces_of(url, format)) > 3
+    assert len(splits_of(url, format)) > 3
     assert rows_of(url, format, ["id"]) == [(each,) for each in ids]
     assert counted(url, format) == len(ids)
 
@@ -117,7 +118,7 @@ def test_runs_are_sized_by_decoded_bytes(tmp_path, format, kind):
     places = np.append(np.zeros(5000, int), 1 + np.arange(8000) % 20)
     WRITERS[format](pa.table({"history": values.take(places)}), tmp_path / "a")
     size, done, before = 2**20, 0, pa.total_allocated_bytes()
-    for number, run in enumerate(runs_of(tmp_path / "a", format, ["history"], size)):
+    for number, run in enumerate(batches_of(tmp_path / "a", format, ["history"], size)):
         assert pa.total_allocated_bytes() - before < 14 * size
         assert run.columns["history"].nbytes <= 1.5 * size and number < 64
         assert run.columns["history"].to_pylist()[-1] == values[places[done + len(run) - 1]].as_py()
@@ -128,7 +129,7 @@ def test_runs_are_sized_by_decoded_bytes(tmp_path, format, kind):
 def test_a_dictionary_column_counts_as_its_text(tmp_path):
     column = pa.DictionaryArray.from_arrays(np.zeros(4000, np.int32), ["x" * 4000])
     pq.write_table(pa.table({"text": column}), tmp_path / "a")
-    runs = list(runs_of(tmp_path / "a", "parquet", ["text"], 2**20))
+    runs = list(batches_of(tmp_path / "a", "parquet", ["text"], 2**20))
     assert sum(map(len, runs)) == 4000 and max(map(len, runs)) < 400
 
 
@@ -159,7 +160,12 @@ def test_only_a_passing_failure_is_a_job_error(monkeypatch, format, good_reads, 
                 raise error
             return super().read(size)
 
-        read1 = read
+        def readinto(self, buffer):
+            content = self.read(len(buffer))
+            buffer[: len(content)] = content
+            return len(content)
+
+        read1, readinto1 = read, readinto
 
     monkeypatch.setattr(columnar, "SMALL_FILE", 0)
     for opener in ("open_file", "open_ranges"):
@@ -259,11 +265,11 @@ def test_a_delta_url_selects_partitions_by_value(tmp_path):
         (tmp_path, UserError, "not a Delta table"),
     ]:
         with pytest.raises(UserError, match=message) as raised:
-            pieces_of(url, "delta")
+            splits_of(url, "delta")
         assert raised.type is kind
 
 
-def test_deletion_vectors_apply_across_pieces_and_change_the_stamp(tmp_path, monkeypatch):
+def test_deletion_vectors_apply_across_splits_and_change_the_stamp(tmp_path, monkeypatch):
     monkeypatch.setattr(lines, "FILE_SPLIT_BYTES", 8000)
     root = tmp_path / "my table"
     root.mkdir()
@@ -281,10 +287,10 @@ def test_deletion_vectors_apply_across_pieces_and_change_the_stamp(tmp_path, mon
         assert rows_of(root, "delta", ["id"], size=1000) == live
         assert counted(root, "delta") == len(live)
         stamps.add(readers.list_files([str(root)], "", "delta")[0].stamp)
-    assert len(pieces_of(root, "delta")) > 3 and len(stamps) == 4
+    assert len(splits_of(root, "delta")) > 3 and len(stamps) == 4
     with pytest.raises(TypeError, match="part of a table"):
         next(
-            readers.read(pieces_of(root, "delta")[0], Data(format="parquet"), ColumnRequest({}, ""))
+            readers.read(splits_of(root, "delta")[0], Data(format="parquet"), ColumnRequest({}, ""))
         )
 
 
@@ -320,24 +326,24 @@ def test_column_mapping_at_any_depth(tmp_path, mode):
 def test_an_unknown_reader_feature_is_refused_by_name(tmp_path, feature, kind):
     commit(tmp_path, 0, *creation([column("id", kind)], [feature]))
     with pytest.raises(UserError, match=feature) as raised:
-        pieces_of(tmp_path, "delta")
+        splits_of(tmp_path, "delta")
     assert raised.value.status == 2
 
 
 def test_a_damaged_log_and_a_missing_package(tmp_path, monkeypatch):
     commit(tmp_path, 0, "not an action")
     with pytest.raises(UserError, match="Cannot read") as raised:
-        pieces_of(tmp_path, "delta")
+        splits_of(tmp_path, "delta")
     assert raised.value.status == 2
     monkeypatch.setitem(sys.modules, "deltalake", None)
     with pytest.raises(JobError, match="delta extra"):
-        pieces_of(tmp_path, "delta")
+        splits_of(tmp_path, "delta")
 
 
 def test_deltalake_gets_our_s3_options(monkeypatch):
     ours = {"endpoint_url": "http://127.0.0.1:9", "key": "k", "secret": "s"}
     monkeypatch.setitem(fsspec.config.conf, "s3", {**ours, "client_kwargs": {"region_name": "r"}})
-    assert delta_stores.table_location("s3://bucket/clicks")[1] == {
+    assert delta.table_location("s3://bucket/clicks")[1] == {
         "aws_endpoint_url": "http://127.0.0.1:9",
         "aws_access_key_id": "k",
         "aws_secret_access_key": "s",

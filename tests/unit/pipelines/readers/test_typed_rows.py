@@ -13,31 +13,34 @@ import pytest
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines import readers
-from xdeepfm.pipelines.readers import layout, lines, whole
+from xdeepfm.pipelines.readers import layout, lines, typed_rows
 from xdeepfm.pipelines.readers.records import ColumnRequest, simplify
-from xdeepfm.pipelines.readers.schemas import Needs, final_schema, merge_schemas
+from xdeepfm.pipelines.readers.schemas import ColumnHints, final_schema, merge_schemas
 
 INT, FLOAT, BOOL, TEXT = pa.int64(), pa.float64(), pa.bool_(), pa.string()
 
 
-def needs_of(mentioned=(), text=()):
-    return Needs(frozenset([*mentioned, *text]), frozenset(text))
+def hints_of(mentioned=(), text=()):
+    return ColumnHints(frozenset([*mentioned, *text]), frozenset(text))
 
 
-def described(url, data, needs):
+def described(url, data, hints):
     files = readers.list_files([str(url)], "a test", data.format)
     file_splits = [file_split for file in files for file_split in readers.file_splits(file, data)]
-    return {p: pickle.loads(pickle.dumps(whole.describe(p, data, needs))) for p in file_splits}
+    return {
+        p: pickle.loads(pickle.dumps(typed_rows.TypedReader(p, data, hints).inspect()))
+        for p in file_splits
+    }
 
 
 def table_of(url, mentioned=(), text=(), **options):
-    data, needs = Data(**options), needs_of(mentioned, text)
-    file_splits = described(url, data, needs)
-    schema = final_schema(merge_schemas([p.schema for p in file_splits.values()], needs))
+    data, hints = Data(**options), hints_of(mentioned, text)
+    file_splits = described(url, data, hints)
+    schema = final_schema(merge_schemas([p.schema for p in file_splits.values()], hints))
     batches = [
         batch
         for file_split in file_splits
-        for batch in whole.read_whole(file_split, data, needs, schema)
+        for batch in typed_rows.TypedReader(file_split, data, hints).read(schema)
     ]
     assert all(batch.schema.equals(schema, check_metadata=True) for batch in batches)
     table = pa.Table.from_batches(batches, schema)
@@ -66,7 +69,7 @@ def test_csv_below_titles_with_its_rejects(tmp_path):
         "user": ["NA", "5"],
         "none": [None, None],
     }
-    (found,) = described(tmp_path, Data(), needs_of(["price"])).values()
+    (found,) = described(tmp_path, Data(), hints_of(["price"])).values()
     assert (found.lines, found.rejects) == (7, [(4, "expected 7 columns, found 2", "1;2")])
 
 
@@ -107,7 +110,7 @@ CELLS = {
 def test_types_follow_the_cells_however_they_are_cut(tmp_path, monkeypatch, format, seed):
     draw = random.Random(seed)
     monkeypatch.setattr(lines, "FILE_SPLIT_BYTES", draw.choice([3000, 10**6]))
-    monkeypatch.setattr(whole, "JSON_BYTES", draw.choice([2000, 10**6]))
+    monkeypatch.setattr(typed_rows, "JSON_BYTES", draw.choice([2000, 10**6]))
     columns, types, expected, ids = {"row": list(map(str, range(100)))}, [INT], {}, []
     for name in map("c{}".format, range(12)):
         usual, *rare = kinds = draw.sample(list(CELLS), draw.randint(1, 3))
@@ -180,7 +183,7 @@ def test_an_object_with_many_keys_is_a_map(tmp_path, keys, shape, files):
 def test_json_rejects(tmp_path):
     deep = ['{"a":' + "[" * depth + "1" + "]" * depth + "}" for depth in (15, 16)]
     (tmp_path / "a").write_bytes("\n".join([*deep, "", "[1]", '{"b":"é"}']).encode("latin-1"))
-    (found,) = described(tmp_path, Data(format="jsonl"), needs_of()).values()
+    (found,) = described(tmp_path, Data(format="jsonl"), hints_of()).values()
     assert [(line, reason[:15]) for line, reason, _ in found.rejects] == [
         (1, "nested over 16 "),
         (3, "not a JSON obje"),
@@ -291,10 +294,10 @@ def random_type(draw, depth=0):
 
 
 def test_merging_is_associative():
-    draw, needs = random.Random(0), Needs(frozenset(), frozenset({"a", "x"}))
+    draw, hints = random.Random(0), ColumnHints(frozenset(), frozenset({"a", "x"}))
 
     def merge(*schemas):
-        return merge_schemas(schemas, needs)
+        return merge_schemas(schemas, hints)
 
     for _ in range(1500):
         a, b, c = (
@@ -313,7 +316,7 @@ def test_the_header_is_the_first_widest_line_with_the_most_names(tmp_path):
         text = [draw.choice(",;").join(draw.choices(cells, k=draw.randint(2, 4))) for _ in range(5)]
         (tmp_path / "a").write_text("\n".join(text))
         splits = [
-            (at, layout.split_line(line, s, True)) for at, line in enumerate(text) for s in ",;"
+            (at, layout._split_line(line, s, True)) for at, line in enumerate(text) for s in ",;"
         ]
         scores = [(len({*map(simplify, names)} & {*map(simplify, s)}), len(s)) for _, s in splits]
         found = layout.find_layout(

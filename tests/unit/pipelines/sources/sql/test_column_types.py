@@ -9,11 +9,11 @@ from support import write_csv
 
 from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines import readers
-from xdeepfm.pipelines.readers import lines, whole
-from xdeepfm.pipelines.readers.schemas import Needs, final_schema, merge_schemas
-from xdeepfm.pipelines.sources.sql import query
-from xdeepfm.pipelines.sources.sql.query_checks import same_value
-from xdeepfm.pipelines.sources.sql.typed_columns import with_cleaners
+from xdeepfm.pipelines.readers import lines, typed_rows
+from xdeepfm.pipelines.readers.schemas import ColumnHints, final_schema, merge_schemas
+from xdeepfm.pipelines.sources.query_checks import same_value
+from xdeepfm.pipelines.sources.sql import syntax
+from xdeepfm.pipelines.sources.sql.column_types import with_cleaners
 
 both_formats = pytest.mark.parametrize("format", ["csv", "jsonl"])
 
@@ -25,18 +25,22 @@ def write(folder, rows, format):
         (folder / "log").write_text("\n".join(map(json.dumps, rows)))
 
 
-def read(folder, sql, format, ids=(), marked=False, **options):
+def read(folder, sql, format, ids=(), keep_rejected=False, **options):
     """Returns what the query is given, and the reasons for the rejected rows."""
     data = Data(format=format, sql=sql, **options)
     files = readers.list_files([str(folder)], "a test", format)
-    needs = with_cleaners(Needs(frozenset(query.identifiers(sql)), frozenset(ids)), files, data)
+    hints = with_cleaners(
+        ColumnHints(frozenset(syntax.identifiers(sql)), frozenset(ids)), files, data
+    )
     file_splits = [file_split for file in files for file_split in readers.file_splits(file, data)]
-    described = [whole.describe(file_split, data, needs) for file_split in file_splits]
-    schema = final_schema(merge_schemas([each.schema for each in described], needs))
+    described = [
+        typed_rows.TypedReader(file_split, data, hints).inspect() for file_split in file_splits
+    ]
+    schema = final_schema(merge_schemas([each.schema for each in described], hints))
     batches = [
         b
         for file_split in file_splits
-        for b in whole.read_whole(file_split, data, needs, schema, marked)
+        for b in typed_rows.TypedReader(file_split, data, hints).read(schema, keep_rejected)
     ]
     reasons = [reason for each in described for _, reason, _ in each.rejects]
     return pa.Table.from_batches(batches), reasons
@@ -174,11 +178,11 @@ def test_the_query_gets_what_a_feature_would_however_the_file_is_cut(
     write(tmp_path, [{"n": n, "x": cell} for n, cell in enumerate(cells)], format)
     with open(tmp_path / "log", "a") as file:
         file.write("\n{broken")
-    table, reasons = read(tmp_path, "SELECT n, x * 2 FROM log", format, marked=True)
+    table, reasons = read(tmp_path, "SELECT n, x * 2 FROM log", format, keep_rejected=True)
     assert table.to_pydict() == {
         "n": [*range(len(cells)), None],
         "x": [*map(SPELLINGS.get, cells), None],
-        whole.UNREAD: [*(cell in ODD for cell in cells), True],
+        typed_rows.UNREADABLE: [*(cell in ODD for cell in cells), True],
     }
     assert len(reasons) == len(ODD) + 1
 
