@@ -1,11 +1,9 @@
-"""Refuses values out of range and options that contradict each other, before any work starts.
+"""Refuses options that contradict each other, before any work starts.
 
-What depends on a feature's kind or on a format is checked by that kind or format.
+The type and the limits of each single key are checked in validation.py. Options that depend on a
+feature's kind or on a file format are checked by that kind or format.
 """
 
-import dataclasses
-import math
-import operator
 import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -18,16 +16,10 @@ from xdeepfm.configs.schema import (
     Data,
     Gate,
     Model,
+    Source,
     Tower,
     Train,
 )
-
-_BOUNDS = {
-    "least": (operator.ge, "at least"),
-    "above": (operator.gt, "above"),
-    "most": (operator.le, "at most"),
-    "below": (operator.lt, "below"),
-}
 
 
 def require(condition: bool, message: str) -> None:
@@ -41,7 +33,7 @@ def require_choice(value: str, key: str, choices: Collection[str]) -> None:
 
 
 def require_defaults(section: Any, keys: Iterable[str], prefix: str, reason: str) -> None:
-    """Refuses any of these keys that is not at its default."""
+    """Refuses any of these keys that is not at its default. `reason` completes the message."""
     default = type(section)()
     for key in sorted(keys):
         require(getattr(section, key) == getattr(default, key), f"{prefix}.{key} {reason}.")
@@ -54,30 +46,21 @@ def require_features(names: list[str], key: str, features: Collection[str]) -> N
     require(len(set(names)) == len(names), f"{key} names a feature twice.")
 
 
-def check_limits(value: Any, key: str = "", limits: Mapping[str, Any] | None = None) -> None:
-    """Holds every value in a section to the limits that the schema gives its key."""
-    if dataclasses.is_dataclass(value):
-        for field in dataclasses.fields(value):
-            inner = f"{key}.{field.name}".lstrip(".")
-            check_limits(getattr(value, field.name), inner, field.metadata)
-    elif isinstance(value, dict):
-        for name, item in value.items():
-            check_limits(item, f"{key}.{name}", limits)
-    elif isinstance(value, list):
-        for item in value:
-            check_limits(item, key, limits)
-    elif value is not None and limits:
-        require(not isinstance(value, float) or math.isfinite(value), f"{key} must be finite.")
-        if "choices" in limits:
-            require_choice(value, key, limits["choices"])
-        for name, (holds, words) in _BOUNDS.items():
-            if name in limits and not holds(value, limits[name]):
-                raise UserError(f"{key} must be {words} {limits[name]}, not {value}.")
-
-
 def check_feature_count(count: int) -> None:
     require(count > 0, "features is empty. `xdeepfm init FILE --label COLUMN` writes a config.")
     require(count <= MAX_FIELDS, f"There are {count:,} features; the limit is {MAX_FIELDS:,}.")
+
+
+def check_source(source: Source, key: str) -> None:
+    """Checks how the log or a side table is read. `key` is the section's name, for messages."""
+    require(source.separator != "", f"{key}.separator is empty.")
+    try:
+        "".encode(source.encoding)
+    except LookupError:
+        raise UserError(f"{key}.encoding: {source.encoding!r} is not a known encoding.") from None
+    if source.sql is not None:
+        reads_log = re.search(r"\blog\b", source.sql, re.IGNORECASE) is not None
+        require(reads_log, f"{key}.sql must read from `log`, as in SELECT * FROM log WHERE ...")
 
 
 def check_data(data: Data) -> None:
@@ -86,15 +69,12 @@ def check_data(data: Data) -> None:
         require_defaults(data, ["positive", "negative"], "data", reason)
     both = set(data.positive or []) & set(data.negative or [])
     require(not both, f"data.positive and data.negative both hold {sorted(both)}.")
-    require(data.separator != "", "data.separator is empty.")
     require("probability" not in data.ids, "data.ids cannot hold `probability`: predict writes it.")
-    try:
-        "".encode(data.encoding)
-    except LookupError:
-        raise UserError(f"data.encoding: {data.encoding!r} is not a known encoding.") from None
-    if data.sql is not None:
-        reads_log = re.search(r"\blog\b", data.sql, re.IGNORECASE) is not None
-        require(reads_log, "data.sql must read from `log`, as in SELECT * FROM log WHERE ...")
+    check_source(data, "data")
+    _check_split(data)
+
+
+def _check_split(data: Data) -> None:
     split = data.effective_split
     if data.valid and data.test:
         unused = "is unused: all splits are given"
@@ -117,11 +97,15 @@ def check_model(model: Model, features: Collection[str]) -> None:
             require(bool(tower.fields), f"model.{name}.fields is empty.")
             require_features(tower.fields, f"model.{name}.fields", features)
     require(0 < len(model.cin.layers) <= 32, "model.cin.layers needs 1 to 32 layers.")
-    depths = {"dnn.layers": model.dnn.layers, "second_dnn.layers": model.second_dnn.layers}
-    depths |= {"experts.layers": model.experts.layers, "experts.tower": model.experts.tower}
-    for key, layers in (
-        depths | {"bottom": model.bottom, "fusion.gate": model.fusion.gate}
-    ).items():
+    mlps = {
+        "dnn.layers": model.dnn.layers,
+        "second_dnn.layers": model.second_dnn.layers,
+        "experts.layers": model.experts.layers,
+        "experts.tower": model.experts.tower,
+        "bottom": model.bottom,
+        "fusion.gate": model.fusion.gate,
+    }
+    for key, layers in mlps.items():
         require(0 < len(layers) <= 64, f"model.{key} needs 1 to 64 layers.")
     for key in ("context", "second_context"):
         require_features(getattr(model.fusion, key), f"model.fusion.{key}", features)
@@ -158,7 +142,7 @@ def check_ranking(data: Data, monitor: str, gate: Gate) -> None:
 
 
 def check_training(train: Train, owners: Mapping[str, str]) -> None:
-    """`owners` has, for each feature, the one whose embedding table it uses."""
+    """Checks `train`. `owners` maps each feature to the feature whose embedding table it uses."""
     require_features(list(train.wide.features), "train.wide.features", owners)
     by_table = {"table_sharding": [*train.table_sharding], "deep.features": [*train.deep.features]}
     for key, named in by_table.items():
@@ -168,7 +152,7 @@ def check_training(train: Train, owners: Mapping[str, str]) -> None:
                 owners[name] == name,
                 f"train.{key}.{name} belongs on {owners[name]!r}, which owns the table.",
             )
-    _check_own_rates(train)
+    _check_table_overrides(train)
     for part, tables in (("deep", train.deep), ("wide", train.wide)):
         if tables.optimizer != "ftrl":
             require_defaults(tables, ["l1"], f"train.{part}", "applies only to ftrl")
@@ -193,7 +177,7 @@ def check_training(train: Train, owners: Mapping[str, str]) -> None:
         )
 
 
-def _check_own_rates(train: Train) -> None:
+def _check_table_overrides(train: Train) -> None:
     if train.vectors.frozen:
         reason = "does not apply to frozen vectors"
         require_defaults(train.vectors, ["lr_factor", "l2"], "train.vectors", reason)
@@ -201,8 +185,8 @@ def _check_own_rates(train: Train) -> None:
         reason = "cannot be used with train.host_cache"
         require_defaults(train.vectors, vars(train.vectors), "train.vectors", reason)
     for part, tables in (("deep", train.deep), ("wide", train.wide)):
-        for name, own in tables.features.items():
+        for name, rates in tables.features.items():
             key = f"train.{part}.features.{name}"
             require(not train.host_cache, f"{key} cannot be used with train.host_cache.")
-            if own.frozen:
-                require_defaults(own, ["lr", "l2"], key, "does not apply to a frozen table")
+            if rates.frozen:
+                require_defaults(rates, ["lr", "l2"], key, "does not apply to a frozen table")

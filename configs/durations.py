@@ -1,4 +1,4 @@
-"""Lengths of time as a config spells them: `90s`, `10m`, `24h`, `7d` or `2w`."""
+"""Parses and formats the durations in a config, such as `90s`, `10m`, `24h`, `7d` or `2w`."""
 
 import re
 
@@ -17,7 +17,7 @@ _UNITS = {
 
 
 def duration(text: str, key: str = "A duration") -> int:
-    """In microseconds. `key` is for messages."""
+    """Returns the duration in microseconds. `key` names the setting in error messages."""
     if text.strip() == "0":
         return 0
     for spellings, unit in _UNITS.items():
@@ -32,7 +32,7 @@ def duration(text: str, key: str = "A duration") -> int:
 
 
 def spelt(length: int) -> str:
-    """Roughly, for a message."""
+    """Returns a duration in microseconds as rounded text for a message, such as `3 days`."""
     for name, unit in (("days", DAY), ("hours", 3600 * SECOND), ("minutes", 60 * SECOND)):
         if length >= 2 * unit:
             return f"{length / unit:,.0f} {name}"

@@ -1,4 +1,4 @@
-"""The error that users are shown without a traceback."""
+"""The errors that users see as one message, without a traceback. `status` is the exit status."""
 
 import difflib
 from collections.abc import Iterable
@@ -7,19 +7,19 @@ from xdeepfm.configs.secrets import redact
 
 
 class UserError(Exception):
-    """Bad configuration or input. The message says what was found and what to do."""
+    """The configuration or the input is wrong. The message says what was found and what to do."""
 
     status = 2
 
 
 class JobError(UserError):
-    """A failure with a known cause that lies outside the configuration and the input."""
+    """The job failed for a known cause that is neither the configuration nor the input."""
 
     status = 1
 
 
 class RefusedError(UserError):
-    """A check refused a day's data, a model or a side table, and what is served stays."""
+    """A check refused a day's data, a model or a side table. What is served does not change."""
 
     status = 3
 
@@ -28,13 +28,13 @@ ERRORS = {kind.__name__: kind for kind in (UserError, JobError, RefusedError)}
 
 
 def portable(error: UserError) -> UserError:
-    """The error as one of `ERRORS`, which another process can raise again by name."""
+    """Returns the error as one of `ERRORS`, which another process can raise again by its name."""
     (kind,) = (kind for kind in ERRORS.values() if kind.status == error.status)
     return kind(redact(str(error)))
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the closest choice, or lists them if none is close."""
+    """Returns a sentence that suggests the closest choice, or lists all if none is close."""
     choices = list(choices)
     close = difflib.get_close_matches(word, choices, n=1)
     if close:

@@ -1,4 +1,4 @@
-"""Each value of `model.name`, and what it needs. Spark reads this too, so it imports no torch."""
+"""The table of built-in models. Spark jobs read it too, so this module must not import torch."""
 
 from dataclasses import dataclass
 
@@ -8,14 +8,14 @@ from xdeepfm.configs.errors import UserError, nearest
 @dataclass(frozen=True)
 class ModelSpec:
     network: str  # `file.Class` in model/networks
-    towers: str  # the keys under `model` that it takes, with spaces between them
+    towers: str  # the sections under `model` that the network reads, separated by spaces
     defaults: tuple[str, ...] = ()  # overrides of the schema's defaults
-    tuned_for: tuple[str, ...] = ()  # keys that, if the config sets one, void those defaults
-    summed_rate: float | None = None  # the most that those give `train.wide.lr` over all features
-    embeddings: bool = True  # whether it takes `dim` and `embedding_dropout` too
+    tuned_for: tuple[str, ...] = ()  # if the config sets one of these keys, `defaults` is ignored
+    summed_rate: float | None = None  # caps the default `train.wide.lr` times the feature count
+    embeddings: bool = True  # whether `model.dim` and `model.embedding_dropout` apply
     hidden: bool = True  # whether a tower has a hidden vector, for experts to read
-    needs_trees: bool = False  # whether Spark fits boosted trees for it
-    pretrained_by: str | None = None  # a model that is trained first, and whose tables start these
+    needs_trees: bool = False  # whether Spark fits boosted trees for the model
+    pretrained_by: str | None = None  # a model that is trained first, to initialise the tables
 
     @property
     def options(self) -> list[str]:
@@ -30,7 +30,7 @@ _NARROW_AND_LARGE = (*_NARROW, "train.deep.init=0.1")
 # damping then holds back the rare ids, and validation decides when to stop.
 _LINEAR = ("train.wide={lr: 1.5, prior: 0.1, damping: 20}", "train.epochs=40")
 _LINEAR_STEP = ("train.wide.lr", "train.wide.optimizer")
-# All features' weights step at once, so with many the logit would overshoot.
+# All features' weights move in each step, so with many features the logit would overshoot.
 _LINEAR_RATE = 15.0
 _FTRL_AND_ADAGRAD = (
     "train.wide.optimizer=ftrl",
@@ -76,12 +76,12 @@ _SECTIONS = " ".join(dict.fromkeys(key for spec in MODELS.values() for key in sp
 
 
 def is_own_model(name: str) -> bool:
-    """Whether it names a user's class, as `package.module:Class`."""
+    """Returns whether the name refers to a user's class, as `package.module:Class`."""
     return ":" in name
 
 
 def model_spec(name: str) -> ModelSpec:
-    """It imports nothing, so a user's model is taken to have every option."""
+    """Returns the model's spec without importing anything. A user's model gets every section."""
     if is_own_model(name):
         return ModelSpec(name, f"{_SECTIONS} options")
     if name not in MODELS:

@@ -28,7 +28,7 @@ def redact(text: str) -> str:
 
 
 def without_secrets(options: dict[str, Any], prefix: str) -> tuple[dict[str, Any], list[str]]:
-    """The options of Spark or fsspec that cannot be secret, and the dotted keys of the rest."""
+    """Returns the Spark or fsspec options that are safe to save, and the keys of the others."""
     kept, left_out = {}, []
     for name, value in options.items():
         if _SECRET_NAME.search(name):

@@ -1,4 +1,4 @@
-"""Settings as datasets, checkpoints and bundles store them, whichever release wrote them."""
+"""Reads and compares the settings that any release stored in a dataset, checkpoint or bundle."""
 
 import copy
 import dataclasses
@@ -13,7 +13,7 @@ from xdeepfm.configs.loader import off_defaults
 from xdeepfm.configs.models import is_own_model
 from xdeepfm.configs.schema import Aggregate, Config, Data, Feature, Join, Task
 from xdeepfm.configs.syntax import KeyPath, Tree, key_paths, leaves, merged
-from xdeepfm.configs.typed import typed
+from xdeepfm.configs.validation import build_section
 
 STORED_DEFAULTS = Path(__file__).with_name("stored_defaults.yaml")
 _ENTRIES = {"joins": "join", "aggregates": "aggregate"}  # keys of `data` that hold named sections
@@ -21,7 +21,7 @@ _ENTRIES = {"joins": "join", "aggregates": "aggregate"}  # keys of `data` that h
 
 @functools.cache
 def stored_defaults() -> Tree:
-    """What a key means where stored settings lack it, by section."""
+    """Returns, by section, the value that each key has when stored settings lack it."""
     today = dataclasses.asdict(Config())
     for entry in (Feature(), Task(), Join(), Aggregate()):
         today[type(entry).__name__.lower()] = dataclasses.asdict(entry)
@@ -29,16 +29,19 @@ def stored_defaults() -> Tree:
 
 
 def compact(section: Any, name: str) -> Tree:
-    """Only the keys that say something, so that a key added later changes no fingerprint."""
+    """Returns only the keys that differ from their stored defaults.
+
+    A key that a later release adds therefore changes no fingerprint.
+    """
     tree = off_defaults(dataclasses.asdict(section), stored_defaults()[name])
     for key in _ENTRIES.keys() & tree.keys():
         entries = getattr(section, key).items()
-        tree[key] = {own: compact(entry, _ENTRIES[key]) for own, entry in entries}
+        tree[key] = {entry_name: compact(entry, _ENTRIES[key]) for entry_name, entry in entries}
     return tree
 
 
 def complete(stored: Tree) -> Tree:
-    """Gives each stored section the keys that it lacks, with the behaviour that it had."""
+    """Returns the stored sections, with their stored defaults for the keys that they lack."""
     defaults = stored_defaults()
     whole = dict(stored)
     for name, section in stored.items():
@@ -54,15 +57,15 @@ def complete(stored: Tree) -> Tree:
 
 
 def stored_data(stored: Tree) -> Data:
-    return typed(complete({"data": stored})["data"], Data, "data")
+    return build_section(Data, complete({"data": stored})["data"], "data")
 
 
 def stored_config(stored: Tree) -> Config:
-    return typed(merged(dataclasses.asdict(Config()), complete(stored)), Config)
+    return build_section(Config, merged(dataclasses.asdict(Config()), complete(stored)))
 
 
 def differences(stored: Tree, wanted: Tree) -> list[str]:
-    """A phrase for each dotted key on which two trees of settings disagree."""
+    """Returns a phrase for each dotted key on which two trees of settings disagree."""
     old, new = dict(leaves(stored)), dict(leaves(wanted))
     return [
         f"{key} is {json.dumps(old.get(key))} there and {json.dumps(new.get(key))} here"
@@ -72,17 +75,21 @@ def differences(stored: Tree, wanted: Tree) -> list[str]:
 
 
 def with_stored_values(config: Config, stored: Tree) -> tuple[Config, list[str]]:
-    """A copy with the stored value for each key that the user left unset, and those that moved."""
+    """Returns a copy of the config in which each key that the user left unset has its stored value.
+
+    The second result lists the keys that this changed, as `key=value`.
+    """
     now = dict(key_paths(dataclasses.asdict(config)))
-    result, moved = copy.deepcopy(config), []
+    result, changes = copy.deepcopy(config), []
     for path, value in key_paths(stored):
         # A program may have assigned to the key since the config was loaded.
         is_unset = path in config.unset and now.get(path) == config.unset[path]
-        names_code = path == ("model", "name") and is_own_model(value)  # only the user may
+        # Only the user may name a class to import. A stored name must never do so.
+        names_code = path == ("model", "name") and is_own_model(value)
         if is_unset and not names_code and path in now and now[path] != value:
             _assign(result, path, value)
-            moved.append(f"{'.'.join(path)}={json.dumps(value)}")
-    return result, moved
+            changes.append(f"{'.'.join(path)}={json.dumps(value)}")
+    return result, changes
 
 
 def _assign(config: Config, path: KeyPath, value: Any) -> None:

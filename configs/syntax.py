@@ -1,17 +1,12 @@
-"""YAML files and `key=value` overrides as plain trees, checked against the schema's shape."""
+"""Parses YAML files and `key=value` overrides into trees of plain values, and walks such trees."""
 
-import dataclasses
 import re
-import types
-import typing
 from collections.abc import Iterator
 from typing import Any
 
 import yaml
 
-from xdeepfm.configs.errors import UserError, nearest
-from xdeepfm.configs.schema import Config
-from xdeepfm.configs.typed import key_types
+from xdeepfm.configs.errors import UserError
 
 Tree = dict[str, Any]
 KeyPath = tuple[str, ...]  # a feature's name may hold a dot, so a dotted key would be ambiguous
@@ -20,7 +15,7 @@ MAX_DEPTH = 12
 
 
 class _Loader(yaml.SafeLoader):
-    """Leaves `no`, `007` and `1.10` as text, for the key's type to interpret."""
+    """A YAML loader that leaves `no`, `007` and `1.10` as text, for the key's type to interpret."""
 
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
 
@@ -74,7 +69,7 @@ def parse_override(override: str) -> Tree:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise UserError(f"{override!r} is not an override. Write key=value, as in train.epochs=3.")
-    # Anything else is taken as typed, so that `|`, `>50K` and `*.csv` need no quotes.
+    # Any other value stays literal text, so that `|`, `>50K` and `*.csv` need no quotes.
     is_yaml = re.fullmatch(r"""\[.*\]|\{.*\}|".*"|'.*'|null|true|false|-?\d+|""", text, re.DOTALL)
     tree: Any = parse_yaml(text, override) if is_yaml else text
     for name in reversed(key.split(".", 2 if key.startswith("spark.conf.") else MAX_DEPTH)):
@@ -101,7 +96,7 @@ def merged(base: Tree, tree: Tree) -> Tree:
 
 
 def key_paths(tree: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    """Each key of a tree, with its value."""
+    """Yields the path and the value of each leaf of a tree."""
     if isinstance(tree, dict):
         for name, child in tree.items():
             yield from key_paths(child, (*path, name))
@@ -110,41 +105,6 @@ def key_paths(tree: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
 
 
 def leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each dotted key of a tree, with its value."""
+    """Yields the dotted key and the value of each leaf of a tree."""
     for path, value in key_paths(tree, (prefix,) if prefix else ()):
         yield ".".join(path), value
-
-
-def conform(value: Any, kind: Any = Config, key: str = "") -> Any:
-    """Refuses unknown keys, and makes a list of a single value where a list is wanted."""
-    if isinstance(kind, types.UnionType):
-        kind = typing.get_args(kind)[0]
-    origin = typing.get_origin(kind)
-    if value is None or kind is Any:
-        return value
-    if origin is list:
-        items = value if isinstance(value, list) else [value]
-        return [conform(item, typing.get_args(kind)[0], key) for item in items]
-    if origin is not dict and not dataclasses.is_dataclass(kind):
-        if isinstance(value, dict | list):
-            raise UserError(f"{key} takes a single value, not {value!r}.")
-        return str(value).lower() if isinstance(value, bool) and kind is str else value
-    if not isinstance(value, dict):
-        raise UserError(
-            f"{key or 'The config'} must hold `key: value` pairs, not {str(value)[:80]!r}."
-        )
-    kinds = dict.fromkeys(value, typing.get_args(kind)[1]) if origin else key_types(kind)
-    prefix = f"{key}." if key else ""
-    for name in value:
-        if name not in kinds:
-            raise UserError(f"Unknown key {prefix + name!r}. {_suggest(name, prefix, list(kinds))}")
-    return {name: conform(child, kinds[name], prefix + name) for name, child in value.items()}
-
-
-def _suggest(name: str, prefix: str, siblings: list[str]) -> str:
-    advice = nearest(name, siblings)
-    if advice.startswith("Did"):
-        return advice.replace("'", f"'{prefix}", 1)
-    keys = [key for key, _ in leaves(dataclasses.asdict(Config()))]
-    elsewhere = [key for key in keys if key.endswith(f".{name}")]
-    return f"Did you mean {' or '.join(map(repr, elsewhere))}?" if elsewhere else advice

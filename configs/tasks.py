@@ -1,4 +1,4 @@
-"""How a config's tasks relate to the main one, and to each other."""
+"""Works out how a config's tasks relate to the main task and to each other, and checks them."""
 
 from collections.abc import Mapping
 
@@ -10,27 +10,27 @@ PROBABILITY = "probability"  # the main task's name among predictions
 
 
 def label_columns(tasks: Mapping[str, Task]) -> dict[str, str]:
-    """Each with the config key that asks for it."""
+    """Maps each task's label column to the config key that names it."""
     return {task.label or name: f"tasks.{name}" for name, task in tasks.items()}
 
 
 def conditions(tasks: Mapping[str, Task], main_label: str) -> dict[str, int | None]:
-    """By task: the place of the one that it is given, where the main task has place 0."""
+    """Maps each task to the index of the task in its `given`, or to None. The main task is 0."""
     by_label = {main_label: 0}
     by_name: dict[str, int] = {}
-    found: dict[str, int | None] = {}
-    for place, (name, task) in enumerate(tasks.items(), 1):
+    indices: dict[str, int | None] = {}
+    for index, (name, task) in enumerate(tasks.items(), 1):
         earlier = by_name | by_label
         if task.given is not None and task.given not in earlier:
             raise UserError(
                 f"tasks.{name}.given: {task.given!r} is neither data.label nor a binary task that "
                 f"is listed before it. {nearest(task.given, earlier)}"
             )
-        found[name] = None if task.given is None else earlier[task.given]
+        indices[name] = None if task.given is None else earlier[task.given]
         if task.is_binary:
-            by_name[name] = place
-            by_label.setdefault(task.label or name, place)
-    return found
+            by_name[name] = index
+            by_label.setdefault(task.label or name, index)
+    return indices
 
 
 def check_tasks(tasks: Mapping[str, Task], data: Data) -> None:

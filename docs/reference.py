@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from xdeepfm.configs.loader import PRESETS, preset_names
-from xdeepfm.configs.schema import Aggregate, Config, Feature, Join
+from xdeepfm.configs.schema import Aggregate, Config, Feature, Join, TableRates, Task
 from xdeepfm.pipelines.features.kinds import KINDS
 from xdeepfm.pipelines.readers import FORMATS
 
@@ -19,12 +19,19 @@ defaults, the file's `base`, the file, then `key=value` overrides.
 - `base: NAME` starts from another file or a preset. `base=NAME` on the command line replaces it.
 - `by_model: {NAME: {...}}` holds settings that apply only when that model is chosen.
 - `${output}` and `${oc.env:NAME}` are OmegaConf's interpolations.
-- `features.NAME=null` drops a feature, and the same goes for a join or an aggregate.
+- `features.NAME=null` drops a feature, and the same goes for a task, a join or an aggregate.
 - An unknown key, or one that does not apply to the feature or the model, is an error. A file's
   model options are dropped when a later layer chooses a model that does not take them, and its
   `data.split` when a later layer names both `data.valid` and `data.test`.
 """
-NAMED_SECTIONS = {"features": Feature(), "data.joins": Join(), "data.aggregates": Aggregate()}
+NAMED_SECTIONS = {
+    "features": Feature(),
+    "tasks": Task(),
+    "data.joins": Join(),
+    "data.aggregates": Aggregate(),
+    "train.deep.features": TableRates(),
+    "train.wide.features": TableRates(),
+}
 REGISTERED = {"data.format": FORMATS, "features.NAME.kind": KINDS}
 
 
@@ -37,22 +44,22 @@ def rows(section: Any, prefix: str = "") -> Iterator[str]:
             yield from rows(value, f"{key}.")
         else:
             if choices := field.metadata.get("choices") or REGISTERED.get(key):
-                about += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
+                about += f" The choices are {', '.join(f'`{choice}`' for choice in choices)}."
             kinds = [name for name, kind in KINDS.items() if field.name in kind.options]
             if isinstance(section, Feature) and kinds:
-                about += f" ({', '.join(kinds)})"
+                about += f" It applies to these kinds: {', '.join(kinds)}."
             cells = (f"`{key}`", f"`{json.dumps(value)}`", about)
             yield "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 
 def reference() -> str:
-    lines = [INTRODUCTION, "## Presets", "", "| Name | |", "|---|---|"]
+    lines = [INTRODUCTION, "## Presets", "", "| Name | Description |", "|---|---|"]
     for name in preset_names():
         text = (PRESETS / f"{name}.yaml").read_text().splitlines()
         lines.append(
             f"| `{name}` | {' '.join(line[2:] for line in text if line.startswith('# '))} |"
         )
-    lines += ["", "## Keys", "", "| Key | Default | |", "|---|---|---|", *rows(Config())]
+    lines += ["", "## Keys", "", "| Key | Default | Meaning |", "|---|---|---|", *rows(Config())]
     return "\n".join(lines) + "\n"
 
 

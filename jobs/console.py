@@ -1,5 +1,9 @@
-"""What a command prints: progress to stdout, warnings and errors to stderr, the rest to a log."""
+"""The console side of every entry point: the config's arguments, messages, logs and exit status.
 
+Progress goes to stdout, warnings and errors go to stderr, and everything else goes to a log file.
+"""
+
+import argparse
 import contextlib
 import io
 import logging
@@ -13,6 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 from xdeepfm.configs.errors import JobError, UserError
+from xdeepfm.configs.loader import preset_names
 from xdeepfm.configs.secrets import redact
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.run import RunFolder
@@ -20,6 +25,20 @@ from xdeepfm.pipelines.runtime.extras import naming_missing_extras
 from xdeepfm.pipelines.runtime.logs import ConsoleHandler, log_file
 from xdeepfm.pipelines.storage.disks import naming_full_disks
 from xdeepfm.pipelines.storage.ownership import Claim
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    presets = ", ".join(preset_names())
+    parser.add_argument(
+        "config", metavar="CONFIG", help=f"A YAML file, or one of these presets: {presets}."
+    )
+    parser.add_argument(
+        "overrides",
+        metavar="key=value",
+        nargs="*",
+        default=[],
+        help="Settings that override the config, such as train.epochs=3.",
+    )
 
 
 def show_progress(level: int = logging.INFO, warnings: TextIO | None = None) -> None:
@@ -38,7 +57,7 @@ def show_error(error: UserError) -> None:
 
 
 def exit_status(job: Callable[[], object]) -> int:
-    """Runs a job, and shows a failure with a known cause as one message."""
+    """Runs a job and returns its exit status. A failure with a known cause becomes one message."""
     try:
         stdout = _NamedStdout(sys.stdout)
         with contextlib.redirect_stdout(stdout), naming_missing_extras(), naming_full_disks():
@@ -54,7 +73,7 @@ def exit_status(job: Callable[[], object]) -> int:
 
 
 class _NamedStdout:
-    """Stdout may be a file on a full disk, and the system's error would not say which."""
+    """Wraps stdout so that a full disk is reported with the stream's name, which the OS omits."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -81,7 +100,7 @@ class _NamedStdout:
 
 
 def _discard_buffer(stream: TextIO, descriptor: int) -> None:
-    """Python would try again to write it, at the next message or at exit."""
+    """Drops unwritten output, which Python would try to write again at the next message or exit."""
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), descriptor)
     stream.flush()
@@ -89,7 +108,7 @@ def _discard_buffer(stream: TextIO, descriptor: int) -> None:
 
 @contextlib.contextmanager
 def sigterm_as_interrupt() -> Iterator[None]:
-    """A scheduler's signal then does what Ctrl-C does: ranks save, and locks are released."""
+    """Makes a scheduler's SIGTERM act like Ctrl-C, so that ranks save and locks are released."""
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             before = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -98,8 +117,8 @@ def sigterm_as_interrupt() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def logged_in(output: str, claim: Claim, name: str) -> Iterator[str]:
-    """Redirects to a log in the output folder. Someone else's folder is left untouched."""
+def log_to_output(output: str, claim: Claim, name: str) -> Iterator[str]:
+    """Redirects logs to a file in the output folder, unless the folder is someone else's."""
     claim.refuse_others(output)
     with redirect_logs(RunFolder(output).log_url(name)) as path:
         yield path
@@ -107,7 +126,10 @@ def logged_in(output: str, claim: Claim, name: str) -> Iterator[str]:
 
 @contextlib.contextmanager
 def temporary_log(name: str) -> Iterator[None]:
-    """For a command that has no output folder. The log stays only if an error points to it."""
+    """Redirects logs to a temporary file, for a command that has no output folder.
+
+    The file is kept only if an error message points to it.
+    """
     handle, path = tempfile.mkstemp(prefix=f"xdeepfm-{name}-", suffix=".log")
     os.close(handle)
     try:
@@ -122,7 +144,10 @@ def temporary_log(name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def redirect_logs(url: str) -> Iterator[str]:
-    """Sends tracebacks and stderr to a log, that of C++ and the JVM too. Yields its local path."""
+    """Sends tracebacks and stderr, including that of C++ and the JVM, to a log file.
+
+    Yields the file's local path.
+    """
     with log_file(url) as file:
         original = os.dup(2)
         os.dup2(file.fileno(), 2)

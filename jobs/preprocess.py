@@ -1,4 +1,4 @@
-"""Raw logs to a dataset. Run it with spark-submit, or as `xdeepfm preprocess`."""
+"""Runs `xdeepfm preprocess` under spark-submit."""
 
 import sys
 

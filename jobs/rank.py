@@ -1,4 +1,4 @@
-"""A rank that the API has started. See pipelines/training/distributed/launch.py."""
+"""The entry point of the ranks that pipelines/training/distributed/launch.py starts."""
 
 import os
 import pickle

@@ -22,10 +22,11 @@ from xdeepfm.pipelines.runtime import logs, memory
 from xdeepfm.pipelines.training.distributed.launch import PR_SET_PDEATHSIG
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-PASSED_ON = (*STOP_SIGNALS, signal.SIGABRT, signal.SIGUSR1, signal.SIGUSR2)
+FORWARDED_SIGNALS = (*STOP_SIGNALS, signal.SIGABRT, signal.SIGUSR1, signal.SIGUSR2)
 TAIL_BYTES = 2**18
-LONGEST_CAUSE = 400
-_ROUTINE = re.compile(r"\b[IW]\d{4} |INFO|(?i:warn)")  # which may be hours older than the death
+MAX_QUOTED_CHARACTERS = 400
+# Such a line may be hours older than the rank's death, so it is never quoted as the cause.
+_ROUTINE_LOG_LINE = re.compile(r"\b[IW]\d{4} |INFO|(?i:warn)")
 
 
 @dataclass
@@ -38,9 +39,9 @@ class RankLog:
 
 class Supervisor:
     def __init__(self) -> None:
-        # The rank writes here which log it has open. Secrets in the options so reach no disk.
+        # The rank records its open log in shared memory, so that storage secrets reach no disk.
         self._shared = mmap.mmap(-1, 2**20)
-        self._share(None)
+        self._publish_log(None)
         self._oom_kills = memory.oom_kills()
         self._pid = 0
         self._was_told_to_stop = False
@@ -49,8 +50,8 @@ class Supervisor:
         """Returns True in the new process, which is the rank, and False in the supervisor."""
         supervisor, self._pid = os.getpid(), os.fork()
         if self._pid:
-            for number in PASSED_ON:
-                signal.signal(number, self._pass_on)
+            for number in FORWARDED_SIGNALS:
+                signal.signal(number, self._forward_signal)
             return False
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != supervisor:
@@ -59,12 +60,12 @@ class Supervisor:
 
     @contextlib.contextmanager
     def watching(self, path: str, url: str, storage_options: dict[str, Any]) -> Iterator[None]:
-        """The rank calls this while it writes to a log."""
-        self._share(RankLog(path, os.path.getsize(path), url, storage_options))
+        """Tells the supervisor which log the rank is writing. The rank calls this."""
+        self._publish_log(RankLog(path, os.path.getsize(path), url, storage_options))
         try:
             yield
         finally:
-            self._share(None)
+            self._publish_log(None)
 
     def wait(self) -> tuple[int, JobError | None]:
         """Returns the exit status, and the rank's failure if it could not report that itself."""
@@ -73,17 +74,18 @@ class Supervisor:
         log: RankLog | None = pickle.loads(self._shared)
         if code >= 0 and log is None:
             return code, None
-        output = _tail(log) if log else ""
-        message = self._describe(code, output)
+        output = _read_tail(log) if log else ""
+        message = self._describe_death(code, output)
         if log:
-            message += f" The details are in {_keep(log, message)}"
-        was_stopped = self._was_told_to_stop and -code in STOP_SIGNALS  # before it could train
+            message += f" The details are in {_save_log(log, message)}"
+        # A stop signal kills a rank that has not begun to train. That is not a failure to report.
+        was_stopped = self._was_told_to_stop and -code in STOP_SIGNALS
         return 1, None if was_stopped else JobError(message)
 
-    def _describe(self, code: int, output: str) -> str:
+    def _describe_death(self, code: int, output: str) -> str:
         rank = f"Rank {os.environ.get('RANK', 0)}"
         if code >= 0:
-            return f"{rank} died with status {code}.{_last_words(output)}"
+            return f"{rank} died with status {code}.{_quote_last_output(output)}"
         if -code == signal.SIGKILL and memory.oom_kills() > self._oom_kills:
             return (
                 f"{rank} ran out of memory, and the system killed it. Lower train.batch_size or "
@@ -94,37 +96,37 @@ class Supervisor:
             return f"{death}, which a user, a scheduler or another program sent."
         crashed = re.search(r'^Current thread.*\n +File "(.*)", line (\d+)', output, re.MULTILINE)
         place = f" at {crashed[1]}:{crashed[2]}" if crashed else ""
-        return f"{death}{place}.{_last_words(output)}"
+        return f"{death}{place}.{_quote_last_output(output)}"
 
-    def _share(self, log: RankLog | None) -> None:
+    def _publish_log(self, log: RankLog | None) -> None:
         content = pickle.dumps(log)
         self._shared[: len(content)] = content
 
-    def _pass_on(self, number: int, _: object) -> None:
+    def _forward_signal(self, number: int, _: object) -> None:
         self._was_told_to_stop |= number in STOP_SIGNALS
         if self._pid:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._pid, number)
 
 
-def _tail(log: RankLog) -> str:
+def _read_tail(log: RankLog) -> str:
     with contextlib.suppress(OSError), open(log.path, "rb") as file:
         file.seek(max(log.start, os.path.getsize(log.path) - TAIL_BYTES))
         return file.read().decode(errors="replace")
     return ""
 
 
-def _last_words(output: str) -> str:
+def _quote_last_output(output: str) -> str:
     """Quotes an uncaught C++ exception, or else the last line before Python's dump of the stack."""
     output = output.partition("Fatal Python error")[0]
     lines = re.findall(r"what\(\): *(.+)", output) or output.strip().splitlines()
-    if not lines or _ROUTINE.search(lines[-1]):
+    if not lines or _ROUTINE_LOG_LINE.search(lines[-1]):
         return ""
-    return f' Its last output was "{lines[-1].strip()[:LONGEST_CAUSE]}".'
+    return f' Its last output was "{lines[-1].strip()[:MAX_QUOTED_CHARACTERS]}".'
 
 
-def _keep(log: RankLog, message: str) -> str:
-    """Ends the log with the message, uploads it if it belongs in a store, and returns its place."""
+def _save_log(log: RankLog, message: str) -> str:
+    """Appends the message to the log, uploads the log if it is remote, and returns its location."""
     with contextlib.suppress(OSError), open(log.path, "a", encoding="utf-8") as file:
         print(f"\n{message}", file=file)
     storage.configure(log.storage_options)

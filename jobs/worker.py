@@ -1,4 +1,4 @@
-"""What surrounds a stage in each rank that torchrun starts."""
+"""Runs a stage in one torchrun rank, and handles the rank's logs, signals and exit status."""
 
 import contextlib
 import ctypes
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import NoReturn, TextIO
 
 from xdeepfm.configs.errors import JobError, UserError, portable
-from xdeepfm.jobs.console import exit_status, logged_in, show_error, show_progress
+from xdeepfm.jobs.console import exit_status, log_to_output, show_error, show_progress
 from xdeepfm.jobs.supervisor import Supervisor
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import layouts
@@ -32,13 +32,16 @@ def main(
     failures: TextIO | None = None,
     level: int = logging.INFO,
 ) -> NoReturn:
-    """`warnings` and `failures` are files that `xdeepfm train` reads, if it started the ranks."""
+    """Runs the task and exits.
+
+    `warnings` and `failures` are files that `xdeepfm train` reads, if it started the ranks.
+    """
     is_leader = os.environ.get("RANK", "0") == "0"
     gc.disable()  # until the imports are done
     show_progress(level if is_leader else logging.ERROR, warnings)
     supervisor = Supervisor()
     if supervisor.fork_rank():
-        status = exit_status(lambda: _recorded(get_task, supervisor, failures))
+        status = exit_status(lambda: _run_recording_errors(get_task, supervisor, failures))
     else:
         status, failure = supervisor.wait()
         if failure:
@@ -50,8 +53,10 @@ def main(
     os._exit(status)  # after a failure, a normal exit would wait for threads that wait for peers
 
 
-def _recorded(get_task: GetTask, supervisor: Supervisor, failures: TextIO | None) -> None:
-    """`record` leaves an error for torchrun's report, and has a crash dump Python's stack."""
+def _run_recording_errors(
+    get_task: GetTask, supervisor: Supervisor, failures: TextIO | None
+) -> None:
+    """Runs the task under torchrun's `record`, which reports errors and dumps a crash's stack."""
     from torch.distributed.elastic.multiprocessing.errors import record
 
     @record
@@ -59,7 +64,7 @@ def _recorded(get_task: GetTask, supervisor: Supervisor, failures: TextIO | None
         try:
             with extras.naming_missing_extras(), naming_full_disks():
                 if task := get_task():
-                    _work(task, supervisor)
+                    _run_task(task, supervisor)
         except UserError as error:
             report_failure(error, failures)
             raise portable(error) from None
@@ -67,7 +72,7 @@ def _recorded(get_task: GetTask, supervisor: Supervisor, failures: TextIO | None
     work()
 
 
-def _work(task: RankTask, supervisor: Supervisor) -> None:
+def _run_task(task: RankTask, supervisor: Supervisor) -> None:
     import torch
 
     from xdeepfm.pipelines.training.distributed.ranks import is_lost_contact
@@ -79,7 +84,7 @@ def _work(task: RankTask, supervisor: Supervisor) -> None:
     output, name = task.config.output, f"{task.stage}-rank{os.environ.get('RANK', 0)}"
     url = RunFolder(output).log_url(name)
     with (
-        logged_in(output, layouts.RUN, name) as path,
+        log_to_output(output, layouts.RUN, name) as path,
         supervisor.watching(path, url, task.config.storage),
     ):
         extras.check_fbgemm(torch.cuda.is_available(), task.config.train.device)
@@ -111,7 +116,7 @@ def _run_stage(task: RankTask) -> None:
 
 
 def _keep_freed_memory() -> None:
-    """By default glibc returns a step's tensors to the system, and the next step faults them in."""
+    """Makes glibc keep freed memory, so that a step does not page-fault its tensors in again."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 2**25)
         mallopt(_M_TRIM_THRESHOLD, 2**28)

@@ -1,6 +1,6 @@
-"""Each stage as a function. `xdeepfm` exports these, and the commands call them.
+"""The Python API, with a function for each stage. `xdeepfm` exports them, and the CLI calls them.
 
-Spark and torch are imported by the stages that use them, since a machine may have only one.
+Each stage imports Spark or torch itself, because a machine may have only one of the two.
 """
 
 import contextlib
@@ -9,7 +9,7 @@ import functools
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypedDict, cast
 
 from xdeepfm.configs.durations import SECOND
 from xdeepfm.configs.errors import UserError, nearest
@@ -18,6 +18,7 @@ from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
+from xdeepfm.pipelines.artifacts.results import Metrics, RunMetrics, Verdict
 from xdeepfm.pipelines.artifacts.versions import PROMOTED, Registry
 from xdeepfm.pipelines.config import config_to_run
 from xdeepfm.pipelines.features.times import parse_time
@@ -29,7 +30,6 @@ from xdeepfm.pipelines.retraining.attempt import Attempt
 from xdeepfm.pipelines.runtime.extras import naming_missing_extras
 from xdeepfm.pipelines.runtime.logs import log_warnings, progress_shown
 from xdeepfm.pipelines.scoring import preflight
-from xdeepfm.pipelines.storage import Json
 from xdeepfm.pipelines.storage.disks import naming_full_disks
 from xdeepfm.pipelines.tracking.tracker import require_client, send_export
 from xdeepfm.pipelines.training.distributed.launch import RankTask, launch
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
 log = logging.getLogger(__name__)
+# `run` imports these while the ranks start, so that the export can start at once.
 _EXPORT_MODULES = [
     "torch",
     "xdeepfm.pipelines.training.export",
@@ -49,27 +50,37 @@ _EXPORT_MODULES = [
 class PreprocessResult:
     url: str
     rows: dict[str, int]  # as in the manifest: read = written + rejected + sampled_out
-    splits: dict[str, int]  # rows in each
+    splits: dict[str, int]  # the number of rows in each split
 
 
 @dataclass(frozen=True)
 class TrainResult:
     output: str
-    metrics: Json  # as in metrics.json
+    metrics: RunMetrics  # as in metrics.json
+
+
+class RoundingCost(TypedDict):
+    """What storing the tables in a smaller type than float32 costs, on a sample of rows."""
+
+    tables: str  # the smaller type
+    rows: int
+    float32: Metrics
+    stored: Metrics
+    largest_change: float  # in any row's probability
 
 
 @dataclass(frozen=True)
 class ExportResult:
     model: str
     report: str | None  # None until training has finished
-    rounding: Json | None = None  # what tables smaller than float32 cost
+    rounding: RoundingCost | None = None  # None if the tables are stored as float32
 
 
 @dataclass(frozen=True)
 class RunResult:
     output: str
     dataset: PreprocessResult
-    metrics: Json
+    metrics: RunMetrics
     model: str
     report: str | None
 
@@ -79,15 +90,15 @@ class RetrainResult:
     date: str
     promoted: bool  # False if a stage was run alone, or if the date stays rolled back
     version: str | None  # the name of the date's candidate
-    current: str | None  # the version that now scores
-    gate: Json | None  # its verdict: `candidate`, `current`, `auc_difference` and `reasons`
+    current: str | None  # the version that is now served
+    gate: Verdict | None  # None until the candidate is promoted
 
 
 @dataclass(frozen=True)
 class RefreshResult:
     url: str
-    rows: int  # that were new
-    time: datetime.datetime | None  # up to which the aggregates are complete, in UTC
+    rows: int  # the number of new rows
+    time: datetime.datetime | None  # the time up to which the aggregates are complete, in UTC
 
 
 def preprocess(
@@ -96,9 +107,9 @@ def preprocess(
     spark: "SparkSession | None" = None,
     train: "DataFrame | None" = None,
 ) -> PreprocessResult:
-    """Builds the dataset, unless it is up to date. A session that is given is left running.
+    """Builds the dataset, unless it is up to date.
 
-    `train` takes the place of `data.train`.
+    A `spark` session that is passed in is left running. `train` replaces `data.train`.
     """
     with _stage(config) as config:
         from xdeepfm.pipelines.engine.new_session import JobNeeds
@@ -117,7 +128,7 @@ def preprocess(
 
 
 def train(config: Config | ConfigSource) -> TrainResult:
-    """Trains on `train.nproc` ranks, or continues to, and evaluates the best checkpoint."""
+    """Starts or resumes training on `train.nproc` ranks, and evaluates the best checkpoint."""
     with _stage(config) as config:
         return TrainResult(config.output, launch(RankTask("train", config)))
 
@@ -148,7 +159,7 @@ def export(config: Config | ConfigSource, *, force: bool = False) -> ExportResul
         else:
             log.info("There is no report until `xdeepfm train` has finished.")
         send_export(config, config.output, {})
-    return ExportResult(model, report, predictor.bundle.rounding)
+    return ExportResult(model, report, cast(RoundingCost | None, predictor.bundle.rounding))
 
 
 def _check_export(
@@ -207,7 +218,7 @@ def retrain(
     def train_candidate(attempt: Attempt) -> None:
         launch(RankTask("train", attempt.config, attempt.parent()))
 
-    with progress_shown(), naming_missing_extras(), naming_full_disks():
+    with _user_messages():
         config = config_to_run(config)
         if catch_up:
             cycle.catch_up(config, date, train_candidate, spark)
@@ -236,12 +247,12 @@ def refresh(
     forget_snapshots: bool = False,
     spark: "SparkSession | None" = None,
 ) -> RefreshResult:
-    """Brings the lookups beside the model up to date, with no training.
+    """Updates the lookups that are stored beside the model, without training.
 
-    With `until`, later rows are left, and the log is taken to be complete up to that time.
-    A side table that looks broken raises a UserError whose `status` is 3, unless `force` is set.
+    With `until`, later rows are not counted, and the log is taken to be complete up to that time. A
+    side table that looks broken raises a UserError whose `status` is 3, unless `force` is set.
     """
-    with progress_shown(), naming_missing_extras(), naming_full_disks():
+    with _user_messages():
         from xdeepfm.pipelines.engine.new_session import JobNeeds
         from xdeepfm.pipelines.engine.session import spark_on_demand
         from xdeepfm.pipelines.retraining.refresh import refresh as bring_up_to_date
@@ -265,8 +276,16 @@ def _microseconds(text: str) -> int:
 
 
 @contextlib.contextmanager
-def _stage(source: Config | ConfigSource) -> Iterator[Config]:
+def _user_messages() -> Iterator[None]:
+    """Shows progress, and turns a missing extra or a full disk into a `UserError`."""
     with progress_shown(), naming_missing_extras(), naming_full_disks():
+        yield
+
+
+@contextlib.contextmanager
+def _stage(source: Config | ConfigSource) -> Iterator[Config]:
+    """Yields the checked config, with a resumed run's stored values for the unset keys."""
+    with _user_messages():
         yield runs.resumed_config(config_to_run(source))
 
 

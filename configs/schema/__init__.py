@@ -5,16 +5,23 @@ from typing import Any
 
 from xdeepfm.configs.schema.data import (
     CATALOG_FORMAT,
+    MAX_LOOKUPS,
+    Aggregate,
+    Data,
+    Join,
+    Source,
+    Split,
+)
+from xdeepfm.configs.schema.features import (
     MAX_FIELDS,
     MAX_ROWS,
     MAX_SEQUENCE,
+    MAX_TASKS,
     MAX_VECTOR,
-    Data,
     Dataset,
     Feature,
-    Split,
+    Task,
 )
-from xdeepfm.configs.schema.lookups import MAX_LOOKUPS, Aggregate, Join
 from xdeepfm.configs.schema.model import (
     ACTIVATIONS,
     Attention,
@@ -30,8 +37,8 @@ from xdeepfm.configs.schema.model import (
 )
 from xdeepfm.configs.schema.option import option
 from xdeepfm.configs.schema.retrain import Checks, Gate, Retrain
-from xdeepfm.configs.schema.tasks import MAX_TASKS, Task
 from xdeepfm.configs.schema.train import (
+    OPERATIONAL_TRAIN_KEYS,
     RANKING_METRICS,
     Checkpoints,
     DenseOptimizer,
@@ -49,6 +56,7 @@ __all__ = [
     "MAX_SEQUENCE",
     "MAX_TASKS",
     "MAX_VECTOR",
+    "OPERATIONAL_TRAIN_KEYS",
     "RANKING_METRICS",
     "Aggregate",
     "Attention",
@@ -72,6 +80,7 @@ __all__ = [
     "Report",
     "Retrain",
     "SelfAttention",
+    "Source",
     "Spark",
     "Split",
     "TableOptimizer",
@@ -88,7 +97,8 @@ __all__ = [
 class Report:
     slices: list[str] | None = option(
         None,
-        "Features to slice the metrics by. Null is the first three with up to 20 values.",
+        "The features to slice the metrics by. If null, they are the first three features that "
+        "have up to 20 values.",
     )
 
 
@@ -96,51 +106,68 @@ class Report:
 class Export:
     tables: str = option(
         "float32",
-        "How the bundle stores its tables. The export measures what a smaller type costs.",
+        "The type in which the bundle stores its tables. The export measures how much accuracy a "
+        "smaller type loses.",
         choices=("float32", "float16", "int8"),
     )
 
 
 @dataclass
 class Mlflow:
-    uri: str | None = option(None, "The MLflow server that runs are logged to. Null logs nothing.")
-    experiment: str = option("xdeepfm", "Its experiment, which is made if it does not exist.")
+    uri: str | None = option(
+        None,
+        "The address of the MLflow server that runs are logged to. If null, nothing is logged.",
+    )
+    experiment: str = option(
+        "xdeepfm", "The name of the MLflow experiment. It is created if it does not exist."
+    )
 
 
 @dataclass
 class Spark:
     master: str | None = option(
-        None, "Null is spark-submit's master, or else `local[*]`, or no Spark for small files."
+        None,
+        "The Spark master. If null, it is spark-submit's master or else `local[*]`, and small "
+        "files are processed without Spark.",
     )
-    conf: dict[str, str] = option({}, "Spark properties.")
+    conf: dict[str, str] = option({}, "Spark properties, by name.")
 
 
 @dataclass
 class Config:
-    output: str = option("runs/xdeepfm", "The run's folder: any fsspec URL.")
-    seed: int = option(0, "Seeds the weights, the order of rows and dropout.", least=0, below=2**31)
-    overwrite: bool = option(False, "Replace results that were made with other settings or files.")
-    data: Data = option(Data(), "")
-    features: dict[str, Feature] = option({}, "")
-    tasks: dict[str, Task] = option({}, "")
-    dataset: Dataset = option(Dataset(), "")
-    model: Model = option(Model(), "")
-    train: Train = option(Train(), "")
-    retrain: Retrain = option(Retrain(), "")
-    report: Report = option(Report(), "")
-    export: Export = option(Export(), "")
-    mlflow: Mlflow = option(Mlflow(), "")
-    spark: Spark = option(Spark(), "")
+    output: str = option("runs/xdeepfm", "The run's folder, as a path or any fsspec URL.")
+    seed: int = option(
+        0,
+        "The seed for the initial weights, the order of the rows and dropout.",
+        least=0,
+        below=2**31,
+    )
+    overwrite: bool = option(
+        False, "Whether results that were made with other settings or files are replaced."
+    )
+    data: Data = option(Data())
+    features: dict[str, Feature] = option({})
+    tasks: dict[str, Task] = option({})
+    dataset: Dataset = option(Dataset())
+    model: Model = option(Model())
+    train: Train = option(Train())
+    retrain: Retrain = option(Retrain())
+    report: Report = option(Report())
+    export: Export = option(Export())
+    mlflow: Mlflow = option(Mlflow())
+    spark: Spark = option(Spark())
     storage: dict[str, Any] = option(
-        {}, "fsspec options by protocol, as in `{s3: {endpoint_url: ...}}`."
+        {}, "The fsspec options for each protocol, as in `{s3: {endpoint_url: ...}}`."
     )
 
     sweep: list[Any] = option(
-        [], "For `xdeepfm sweep`: a grid of `dotted.key: [values]`, or a list of grids."
+        [],
+        "The grid for `xdeepfm sweep`, as `dotted.key: [values]` pairs, or a list of such grids.",
     )
 
     def __post_init__(self) -> None:
-        # Not a key: the loader lists here each key that it filled with a default, with that value.
+        # This is not a config key. It maps each key that the user did not set to the default that
+        # the loader gave it, so that a resumed run can take the stored value instead.
         self.unset: dict[tuple[str, ...], Any] = {}
 
     @property

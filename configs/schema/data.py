@@ -1,109 +1,217 @@
-"""The keys under `data`, `features` and `dataset`."""
+"""The keys under `data`: the log, its splits, its side tables and its aggregates."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
-from xdeepfm.configs.schema.lookups import Aggregate, Join
-from xdeepfm.configs.schema.option import option
+from xdeepfm.configs.schema.option import key_order, option
 
-ENCODINGS = ("interpolated", "scaled", "log", "quantile", "log_squared", "edges")
-TIME_PARTS = ("hour", "weekday", "weekend", "day", "month", "year", "minute", "hour_of_week")
-CATALOG_FORMAT = "table"  # its rows are read by Spark, and not from files that we list
-MAX_FIELDS = 2_000
-MAX_VECTOR = 8_192
-MAX_SEQUENCE = 1_000
-MAX_ROWS = 2**31 - 3  # ids are int32, and two are reserved
+AGGREGATE_KINDS = ("count", "sum", "mean", "rate", "age", "last")
+CATALOG_FORMAT = "table"  # Spark reads such a source from its catalog, so it has no files to list
+MAX_LOOKUPS = 200  # joins and aggregates together
+
+
+@dataclass(kw_only=True)
+class Source:
+    """The keys that say how rows are read. The log (`Data`) and each side table (`Join`) have them.
+
+    `format` is declared by each subclass, because only a side table's format can be inferred.
+    """
+
+    sql: str | None = option(
+        None,
+        "A Spark SQL query that produces the rows. In the query, `log` stands for the files or "
+        "tables that this section names.",
+    )
+    separator: str | None = option(
+        None,
+        "The separator between CSV columns. It is tried before the usual separators. `\\s+` "
+        "matches any run of spaces.",
+    )
+    columns: list[str] | None = option(None, "The column names of CSV files that have no header.")
+    quoted: bool = option(
+        True, 'Whether `"` quotes CSV values. If false, `"` is an ordinary character.'
+    )
+    encoding: str = option("utf-8", "The character encoding of text files.")
+    decimal: str | None = option(
+        None,
+        "The decimal mark. If null, it is a point, and numbers that a comma makes ambiguous are "
+        "rejected.",
+        choices=(".", ","),
+    )
+    missing: list[str] = option(
+        [],
+        "Values that count as missing, in addition to the empty string. A join's values are added "
+        "to those of `data.missing`.",
+    )
+    time_format: str | None = option(
+        None,
+        "The format of the time column (`data.time`, or a join's `as_of`), if it is ambiguous. It "
+        "takes the same values as `features.NAME.format`.",
+    )
+
+    def __repr__(self) -> str:
+        # A side table's fingerprint hashes this text. The generated method ignores `key_order`.
+        values = ", ".join(f"{key.name}={getattr(self, key.name)!r}" for key in fields(self))
+        return f"{type(self).__name__}({values})"
+
+
+@key_order("url format key table_key as_of time_format select prefix")
+@dataclass(repr=False)
+class Join(Source):
+    url: list[str] | None = option(
+        None, "The side table: a file, folder, glob or catalog table, or a list of them."
+    )
+    format: str | None = option(
+        None,
+        "The side table's format, as in `data.format`. If null, it is inferred from the first "
+        "file, and falls back to `csv`.",
+    )
+    key: list[str] | None = option(None, "The log's columns that identify a row of the side table.")
+    table_key: list[str] | None = option(
+        None, "The side table's names for the `key` columns, if they differ from the log's."
+    )
+    as_of: str | None = option(
+        None, "The side table's column that holds the time from which each row is valid."
+    )
+    select: list[str] | None = option(
+        None, "The columns to add to the log. If null, all are added except the key and the time."
+    )
+    prefix: str = option("", "Text that is put before the name of each added column.")
+
+
+@dataclass
+class Aggregate:
+    kind: str = option("count", "The statistic that is computed.", choices=AGGREGATE_KINDS)
+    by: list[str] | None = option(None, "The columns to group by. Their values form the key.")
+    of: str | None = option(
+        None, "The column to sum, average or list. If null, a `rate` uses the label."
+    )
+    where: str | None = option(
+        None, "If set, only rows in which this column is true or above 0 are counted."
+    )
+    window: str | None = option(
+        None, "How far back the aggregate looks, such as `24h`. It is optional for `last`."
+    )
+    horizon: str = option(
+        "30d", "`age` and `last` forget a key that has had no event for longer than this."
+    )
+    length: int = option(
+        20, "The maximum number of values that `last` lists.", least=1, most=10_000
+    )
+    smoothing: float = option(
+        20.0, "A `rate` starts as if it had seen this many rows at the prior rate.", above=0
+    )
+    delay: str | None = option(
+        None,
+        "How long after its time an event becomes known. If null, an aggregate that reads the "
+        "label uses `data.label_delay`.",
+    )
 
 
 @dataclass
 class Split:
     by: str | None = option(
         None,
-        "How missing splits are cut from `data.train`. Null is `time` if there is a `data.time` "
-        "and `column` names no other, or else `hash`.",
+        "How the splits that are not given are cut from `data.train`. If null, it is `time` when "
+        "`data.time` is set and `column` names no other column, and otherwise `hash`.",
         choices=("hash", "time"),
     )
     column: str | None = option(
         None,
-        "The time column, or for `hash` a column whose values each stay in one split. Null "
-        "takes `data.time`, or hashes `data.group`, or else the row's position.",
+        "For a split by time, the time column. For a split by hash, a column whose values each "
+        "stay in one split. If null, a split by time uses `data.time`, and a split by hash uses "
+        "`data.group` or else the row's position.",
     )
     whole_groups: bool | None = option(
-        None, "Whether each `data.group` stays in one split. Null is true if there is a group."
-    )
-    format: str | None = option(None, "The time column's `strptime` format, if it is ambiguous.")
-    valid: float = option(0.1, "Share cut off when `data.valid` is null.", above=0, below=1)
-    test: float = option(0.1, "Share cut off when `data.test` is null.", least=0, below=1)
-    seed: int = option(
-        0, "Seeds the split, the down-sampling and the shuffle.", least=0, below=2**63
-    )
-
-
-@dataclass
-class Data:
-    format: str = option(
-        "csv", "Text formats may be compressed. With `table`, sources are names in Spark's catalog."
-    )
-    train: list[str] | None = option(None, "A file, folder, glob or table, or a list of them.")
-    valid: list[str] | None = option(None, "As `train`. Null splits it off `train`.")
-    test: list[str] | None = option(None, "As `train`. Null splits it off `train`.")
-    sql: str | None = option(
         None,
-        "A Spark SQL query that makes the rows. In it, `log` is what `train` (or `valid`) names.",
+        "Whether all rows of a `data.group` stay in one split. If null, they do whenever "
+        "`data.group` is set.",
     )
-    label: str = option("label", "The label column.")
+    format: str | None = option(
+        None, "The `strptime` format of the time column, if it is ambiguous."
+    )
+    valid: float = option(
+        0.1, "The share of rows held out for validation if `data.valid` is null.", above=0, below=1
+    )
+    test: float = option(
+        0.1, "The share of rows held out for testing if `data.test` is null.", least=0, below=1
+    )
+    seed: int = option(
+        0, "The seed for the split, the down-sampling and the shuffle.", least=0, below=2**63
+    )
+
+
+@key_order(
+    "format train valid test sql label positive negative threshold weight group ids separator "
+    "columns quoted encoding decimal missing max_rejected keep_negatives split generate time "
+    "time_format"
+)
+@dataclass(repr=False)
+class Data(Source):
+    format: str = option(
+        "csv",
+        "The format of the log. Text formats may be compressed. With `table`, the sources are "
+        "names in Spark's catalog.",
+    )
+    train: list[str] | None = option(
+        None, "The training rows: a file, folder, glob or catalog table, or a list of them."
+    )
+    valid: list[str] | None = option(
+        None, "The validation rows, given like `train`. If null, they are split off `train`."
+    )
+    test: list[str] | None = option(
+        None, "The test rows, given like `train`. If null, they are split off `train`."
+    )
+    label: str = option("label", "The name of the label column.")
     positive: list[str] | None = option(
-        None, "Label values that mean a click. Null takes 1, true and yes."
+        None, "The label values that mean a click. If null, they are 1, true and yes."
     )
     negative: list[str] | None = option(
         None,
-        "Label values that mean no click. Null takes 0, -1, false and no, or the one value that "
-        "is not in `positive`.",
+        "The label values that mean no click. If null, they are 0, -1, false and no, or the one "
+        "value that is not in `positive`.",
     )
-    threshold: float | None = option(None, "A numeric label at or above this is positive.")
-    weight: str | None = option(None, "A column of sample weights, for the loss and the metrics.")
+    threshold: float | None = option(None, "A numeric label at or above this value is positive.")
+    weight: str | None = option(
+        None, "A column of sample weights, which apply to the loss and to the metrics."
+    )
     group: str | None = option(
-        None, "A column, such as the request, whose rows are ranked together."
+        None, "A column, such as a request id, that marks the rows that are ranked together."
     )
-    ids: list[str] = option([], "Columns that `predict` copies to its result.")
-    separator: str | None = option(
-        None, "Between CSV columns. It is tried before the usual ones. `\\s+` is any run of spaces."
-    )
-    columns: list[str] | None = option(None, "Column names, for CSV files with no header.")
-    quoted: bool = option(True, 'Whether `"` quotes CSV values. If false it is plain text.')
-    encoding: str = option("utf-8", "The encoding of text files.")
-    decimal: str | None = option(
-        None,
-        "The decimal mark. Null reads a point, and rejects numbers that a comma makes ambiguous.",
-        choices=(".", ","),
-    )
-    missing: list[str] = option([], "Values that mean missing, besides the empty one.")
+    ids: list[str] = option([], "The columns that `predict` copies to its result.")
     max_rejected: float = option(
         0.01,
-        "The job fails if a larger share of a split's rows, or of a class's, cannot be read.",
+        "The job fails if more than this share of a split's rows, or of one class's rows, cannot "
+        "be read.",
         least=0,
         most=1,
     )
     keep_negatives: float = option(
         1.0,
-        "Share of negative training rows kept. Probabilities are corrected for it.",
+        "The share of negative training rows that is kept. Predicted probabilities are corrected "
+        "for this down-sampling.",
         above=0,
         most=1,
     )
-    split: Split = option(Split(), "")
+    split: Split = option(Split())
     generate: int | None = option(
         None,
-        "Write a generated click log of this many rows to `OUTPUT/generated` first.",
+        "If set, a synthetic click log with this many rows is first written to `OUTPUT/generated`.",
         least=100,
     )
     time: str | None = option(None, "The column that says when each row happened.")
-    time_format: str | None = option(None, "Its format, if needed. See `features.NAME.format`.")
     refresh: str | None = option(
-        None, "How often serving's lookups are brought up to date. Null is `1h` for aggregates."
+        None,
+        "How often the lookups that serving reads are refreshed. If null, it is `1h` for "
+        "aggregates.",
     )
-    label_delay: str = option("0", "How long after a row's time its label is known, as in `30m`.")
-    backfill: str = option("7d", "How long before the lookups' time rows can still be scored.")
-    joins: dict[str, Join] = option({}, "")
-    aggregates: dict[str, Aggregate] = option({}, "")
+    label_delay: str = option(
+        "0", "How long after a row's time its label becomes known, such as `30m`."
+    )
+    backfill: str = option(
+        "7d", "How much older than the lookups' last refresh a row may be and still be scored."
+    )
+    joins: dict[str, Join] = option({})
+    aggregates: dict[str, Aggregate] = option({})
 
     @property
     def in_catalog(self) -> bool:
@@ -115,12 +223,12 @@ class Data:
 
     @property
     def cuts_splits(self) -> bool:
-        """Whether any rows of `train` are held out."""
+        """Returns whether any rows of `train` are held out for validation or testing."""
         return not (self.valid and (self.test or not self.split.test))
 
     @property
     def effective_split(self) -> Split:
-        """`split`, with what follows from the time and the group in place of its nulls."""
+        """Returns `split` with `by` and `whole_groups` filled in from the time and the group."""
         split = self.split
         by_time = self.cuts_splits and self.time and split.column in (None, self.time)
         whole_groups = self.cuts_splits and bool(self.group) and split.whole_groups is not False
@@ -132,7 +240,7 @@ class Data:
         return self.split.column or (self.time if self.effective_split.by == "time" else None)
 
     def lookup_columns(self) -> dict[str, str]:
-        """Those that the joins and the aggregates read, each with a key that asks for it."""
+        """Maps each column that a join or an aggregate reads to a config key that names it."""
         columns: dict[str, str] = {}
         for name, join in self.joins.items():
             columns |= dict.fromkeys(join.key or [], f"data.joins.{name}.key")
@@ -143,65 +251,15 @@ class Data:
             columns[self.time] = "data.time"
         return columns
 
-
-@dataclass
-class Feature:
-    kind: str = option("categorical", "What the column holds.")
-    column: str | None = option(None, "The column to read. Null takes the feature's name.")
-    missing: list[str] = option([], "Values that mean missing here, besides `data.missing`.")
-    exact: bool | None = option(
-        None,
-        "Whether `8` and `8.0`, or `true` and `True`, are two values. Null takes them for one, "
-        "unless a training file has both.",
-    )
-    min_count: int | None = option(None, "Overrides `dataset.min_count`.", least=1)
-    max_size: int | None = option(None, "Overrides `dataset.max_size`.", least=1, most=MAX_ROWS)
-    hash_buckets: int | None = option(
-        None,
-        "Hash values to this many rows and keep no vocabulary. Crosses are always hashed, by "
-        "default to 100,000.",
-        least=1,
-        most=MAX_ROWS,
-    )
-    share: str | None = option(None, "Use this other feature's vocabulary and embedding table.")
-    vectors: str | None = option(None, "A file of pretrained embeddings.")
-    separator: str = option(
-        "|", "Between the values in a text cell. If no training cell has `|`, it is detected."
-    )
-    weight_separator: str | None = option(None, "Between a value and its weight, as in `a:0.5`.")
-    pooling: str = option("sum", "How the values' vectors combine.", choices=("sum", "mean"))
-    max_length: int | None = option(
-        None,
-        "The most values kept. For a sequence, null is its aggregate's `length`, or 50.",
-        least=1,
-    )
-    keep: str = option("first", "Which values `max_length` keeps.", choices=("first", "last"))
-    target: str | None = option(None, "The feature that a sequence's values are compared with.")
-    encoding: str = option("interpolated", "How a number becomes a vector.", choices=ENCODINGS)
-    buckets: int = option(16, "Quantiles, for `quantile` and `interpolated`.", least=2, most=1024)
-    edges: list[float] | None = option(None, "Increasing bucket edges, for `encoding: edges`.")
-    length: int | None = option(
-        None, "The numbers in a vector. Null takes that of most rows.", least=1, most=MAX_VECTOR
-    )
-    part: str = option("hour", "The part of the time that is used.", choices=TIME_PARTS)
-    format: str | None = option(
-        None,
-        "For an ambiguous time: a `strptime` format, `excel`, `unix`, or with its unit `unix_s`, "
-        "`unix_ms`, `unix_us` or `unix_ns`.",
-    )
-    of: list[str] | None = option(None, "The features that are crossed.")
-    legacy: bool = option(
-        False,
-        "Reads cells as releases up to c87a59b did. It is set for the features of what they "
-        "stored, so that those keep their scores.",
-    )
-
-
-@dataclass
-class Dataset:
-    url: str | None = option(None, "Where the encoded rows live. Null is `OUTPUT/dataset`.")
-    min_count: int = option(2, "A value seen less often in training is unknown.", least=1)
-    max_size: int = option(
-        MAX_ROWS, "A vocabulary keeps this many of its commonest values.", least=1, most=MAX_ROWS
-    )
-    shard_rows: int = option(1_000_000, "The most rows aimed at for a Parquet shard.", least=1)
+    def for_side_table(self, join: Join, format: str) -> "Data":
+        """Returns the settings with which the readers read a join's side table like a log."""
+        source = {key.name: getattr(join, key.name) for key in fields(Source)}
+        source["missing"] = [*self.missing, *join.missing]
+        return Data(
+            format=format,
+            train=join.url,
+            label=(join.table_key or join.key or [""])[0],  # a column that every row has
+            max_rejected=self.max_rejected,
+            time=join.as_of,
+            **source,
+        )

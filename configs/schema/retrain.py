@@ -8,45 +8,54 @@ from xdeepfm.configs.schema.option import option
 @dataclass
 class Checks:
     marker: str | None = option(
-        None, "A day is finished once this file, such as `_SUCCESS`, is beside its data."
+        None,
+        "If set, a day counts as complete only once a file of this name, such as `_SUCCESS`, lies "
+        "beside its data.",
     )
     least_size: float = option(
-        0.7, "The fewest rows, as a share of what is usual for such a day.", least=0, most=1
+        0.7,
+        "The minimum number of rows, as a share of the usual number for such a day.",
+        least=0,
+        most=1,
     )
     label_change: float = option(
-        1.5, "The largest factor between a day's positive rate and the usual one.", least=1
+        1.5, "The largest allowed factor between a day's positive rate and the usual rate.", least=1
     )
     unknown_rise: float = option(
         0.25,
-        "The largest rise in a column's share of values that the day before lacks. 1 does not "
-        "look, nor for swapped columns.",
+        "The largest allowed rise in a column's share of values that did not occur the day "
+        "before. Set to 1 to disable this check and the swapped-column check.",
         least=0,
         most=1,
     )
     missing_rise: float = option(
-        0.25, "The largest rise in a column's share of empty cells.", least=0, most=1
+        0.25, "The largest allowed rise in a column's share of empty cells.", least=0, most=1
     )
     repeat_rise: float = option(
         0.15,
-        "The largest rise in the share of rows that repeat another, of that day or the one before.",
+        "The largest allowed rise in the share of rows that duplicate another row of that day or "
+        "the day before.",
         least=0,
         most=1,
     )
     unit_change: float | None = option(
         2.0,
-        "The largest factor between a number's typical size and the usual one. Null does not look.",
+        "The largest allowed factor between a numeric column's typical magnitude and its usual "
+        "magnitude. Set to null to disable this check.",
         least=1,
     )
     least_skill: float = option(
         0.5,
-        "How well the columns must predict the labels, as a share of the usual AUC above 0.5.",
+        "How well the columns must predict the labels: the minimum AUC above 0.5, as a share of "
+        "the usual AUC above 0.5.",
         least=0,
         most=1,
     )
     leak_rise: float = option(
         0.1,
-        "The largest rise in the share of a label's variance that one column alone explains. That "
-        "column's AUC may rise by 1.5 times as much. Set to 1 to disable this check.",
+        "The largest allowed rise in the share of a label's variance that one column alone "
+        "explains. That column's AUC may rise by 1.5 times as much. Set to 1 to disable this "
+        "check.",
         least=0,
         most=1,
     )
@@ -56,64 +65,115 @@ class Checks:
 class Gate:
     auc: float = option(
         0.002,
-        "How far the candidate's AUC may be below the current model's, or a first version's "
-        "interval below 0.5.",
+        "How far the candidate's AUC may be below the current model's. For a first version, it is "
+        "how far the AUC's interval may be below 0.5.",
     )
-    logloss: float = option(0.002, "How far its logloss may be above.")
-    gauc: float | None = option(None, "How far its GAUC may be below. Null does not look.")
-    ndcg: float | None = option(None, "The same for NDCG.")
-    mrr: float | None = option(None, "The same for MRR.")
-    hit_rate: float | None = option(None, "The same for the hit rate.")
-    rmse: float = option(0.01, "The share by which a regression task's RMSE may be above.")
+    logloss: float = option(
+        0.002, "How far the candidate's logloss may be above the current model's."
+    )
+    gauc: float | None = option(
+        None,
+        "How far the candidate's GAUC may be below the current model's. If null, GAUC is not "
+        "checked.",
+    )
+    ndcg: float | None = option(
+        None,
+        "How far the candidate's NDCG may be below the current model's. If null, NDCG is not "
+        "checked.",
+    )
+    mrr: float | None = option(
+        None,
+        "How far the candidate's MRR may be below the current model's. If null, MRR is not "
+        "checked.",
+    )
+    hit_rate: float | None = option(
+        None,
+        "How far the candidate's hit rate may be below the current model's. If null, the hit rate "
+        "is not checked.",
+    )
+    rmse: float = option(
+        0.01, "The share by which a regression task's RMSE may be above the current model's."
+    )
     calibration: float = option(
-        0.1, "How far its predicted over observed positives may be from 1, beyond chance.", least=0
+        0.1,
+        "How far the candidate's ratio of predicted to observed positives may be from 1, beyond "
+        "what chance explains.",
+        least=0,
     )
     rows: int = option(
-        2_000_000, "About the most rows that the gate and the checks score.", least=100
+        2_000_000,
+        "The approximate maximum number of rows that the gate and the checks score.",
+        least=100,
     )
 
 
 @dataclass
 class Retrain:
     window: int = option(
-        1, "The days that a run may train on, ending at the date.", least=1, most=1000
+        1, "The number of days that a run may train on, ending at its date.", least=1, most=1000
     )
     repeat_days: bool = option(
-        False, "Whether a warm start trains again on the window's rows that its parent has learned."
+        False,
+        "Whether a warm start trains again on rows in the window that its parent has already "
+        "learned.",
     )
     warm_steps: int | None = option(
         256,
-        "A warm start trains one epoch, and more if they fit in this many steps. Null trains as a "
-        "cold start does.",
+        "A warm start trains for one epoch, and for more epochs if they fit in this many steps. "
+        "If null, it trains as long as a cold start.",
         least=1,
     )
-    warm_gain: float = option(0.02, "Its `train.least_gain`, for those further epochs.", least=0)
+    warm_gain: float = option(
+        0.02, "The value of `train.least_gain` during a warm start's further epochs.", least=0
+    )
     on_change: str = option(
         "refuse",
-        "When a changed feature or architecture rules out a warm start.",
+        "What happens when a changed feature or architecture rules out a warm start.",
         choices=("refuse", "cold"),
     )
     rebuild_days: int | None = option(
         None,
-        "Start cold, with new vocabularies, this many days after the last cold start.",
+        "If set, a run starts cold, with new vocabularies, this many days after the last cold "
+        "start.",
         least=1,
     )
     growth: float = option(
         0.5,
-        "A vocabulary grows by at most this share in a run, or by `least_growth` values.",
+        "In one run, a vocabulary may grow by this share of its size, or by `least_growth` values "
+        "if that is more.",
         least=0,
     )
-    least_growth: int = option(10_000, "Lets a small vocabulary grow.", least=0)
+    least_growth: int = option(
+        10_000,
+        "The number of values by which even a small vocabulary may grow in one run.",
+        least=0,
+    )
     half_life_days: int | None = option(
         30,
-        "Counts of values, and AdaGrad's sums, halve in this many days of data. Null keeps them.",
+        "The counts of values, and AdaGrad's sums, halve over this many days of data. If null, "
+        "they do not decay.",
         least=1,
     )
     evict_days: int | None = option(
-        60, "A value loses its id after this many days of data without it. Null never.", least=1
+        60,
+        "A value loses its id after this many days of data in which it does not occur. If null, "
+        "no value is evicted.",
+        least=1,
     )
-    keep: int = option(7, "Versions kept, besides the current one and its parent.", least=1)
-    keep_days: int = option(90, "Days whose records and logs are kept, or the window.", least=28)
-    allow: list[str] = option([], "Classes of earlier versions that may run, besides `model.name`.")
-    checks: Checks = option(Checks(), "")
-    gate: Gate = option(Gate(), "")
+    keep: int = option(
+        7,
+        "The number of versions that are kept in addition to the current version and its parent.",
+        least=1,
+    )
+    keep_days: int = option(
+        90,
+        "The number of days whose records and logs are kept. They are always kept for the whole "
+        "window.",
+        least=28,
+    )
+    allow: list[str] = option(
+        [],
+        "The model classes of earlier versions that may be imported, in addition to `model.name`.",
+    )
+    checks: Checks = option(Checks())
+    gate: Gate = option(Gate())

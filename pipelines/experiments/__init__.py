@@ -1,1 +1,1 @@
-"""Training every point of a grid, and ranking the points."""
+"""Hyperparameter sweeps: training every point of a grid, and ranking the results."""

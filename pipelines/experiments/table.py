@@ -1,120 +1,174 @@
-"""A sweep's table."""
+"""Summarises a sweep's runs over their seeds, and writes results.csv and results.md."""
 
 import csv
 import io
 import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.experiments import plots
-from xdeepfm.pipelines.experiments.grid import Point
-from xdeepfm.pipelines.storage import Json
+from xdeepfm.pipelines.artifacts.results import RunMetrics, metric_value, metrics_by_split
+from xdeepfm.pipelines.runtime.tables import markdown_table
 
 SPLITS = ("valid", "test")
+TASK_PREFIX = "tasks."  # Another task's metric is named `tasks.NAME.METRIC`.
 
 
 @dataclass
 class Result:
-    point: Point
-    metrics: Json
-    folder: str  # within the sweep's
+    """One finished run."""
+
+    settings: dict[str, str]  # the value of each key that the table shows, as text
+    metrics: RunMetrics
+    folder: str  # relative to the sweep's folder
     parameters: int | None = None
 
-    def scores(self, split: str) -> Json:
-        """With each other task's under `tasks.NAME.METRIC`."""
-        found = dict(self.metrics.get(split, {}))
-        for name, own in found.pop("tasks", {}).items():
-            metric = "rmse" if "rmse" in own else "auc"
-            found[f"tasks.{name}.{metric}"] = own[metric]
-        return found
+    def score(self, split: str, metric: str) -> float | None:
+        metrics = metrics_by_split(self.metrics).get(split, {})
+        if metric.startswith(TASK_PREFIX):
+            task, _, metric = metric.removeprefix(TASK_PREFIX).rpartition(".")
+            metrics = metrics.get("tasks", {}).get(task, {})
+        return metric_value(metrics, metric)
 
 
-def _metrics(results: Sequence[Result], monitor: str) -> list[str]:
-    """Those that the table shows."""
-    present = [key for result in results for key in result.scores("valid")]
-    more = [key for key in present if key == "gauc" or key.startswith("tasks.")]
-    return list(dict.fromkeys(["auc", "logloss", monitor, *more]))
+@dataclass(frozen=True)
+class Score:
+    """One metric over a setting's seeds."""
 
+    mean: float | None
+    deviation: float | None  # the standard deviation, if there are several seeds
 
-def summarise(results: Sequence[Result], monitor: str) -> list[Json]:
-    """A row for each setting, with the mean and standard deviation over its seeds, best first."""
-    keys = list(dict.fromkeys(key for each in results for key in each.point if key != "seed"))
-    runs: dict[tuple[str, ...], list[Result]] = {}
-    for result in results:
-        runs.setdefault(tuple(result.point.get(key, "") for key in keys), []).append(result)
-    rows, metrics = [], _metrics(results, monitor)
-    for setting, found in runs.items():
-        row: Json = {**dict(zip(keys, setting, strict=True)), "runs": len(found)}
-        for split, metric in itertools.product(SPLITS, metrics):
-            scores = (run.scores(split).get(metric) for run in found)
-            values = [score for score in scores if score is not None]
-            row[f"{split}_{metric}"] = statistics.mean(values) if values else None
-            row[f"{split}_{metric}_sd"] = statistics.stdev(values) if len(values) > 1 else None
-        row["parameters"] = found[0].parameters
-        row["best_epoch"] = statistics.mean(run.metrics["best_epoch"] for run in found)
-        row["folder"] = min(found, key=lambda run: _rank(run.scores("valid"), monitor)).folder
-        rows.append(row)
-    return sorted(
-        rows, key=lambda row: _rank({key: row[f"valid_{key}"] for key in metrics}, monitor)
-    )
-
-
-def _rank(scores: Json, monitor: str) -> tuple[bool, float]:
-    """Lower is better. Where there is no such score, logloss decides."""
-    by_logloss = monitor == "logloss" or scores.get(monitor) is None
-    return by_logloss, scores["logloss"] if by_logloss else -scores[monitor]
-
-
-def write_results(output: str, results: Sequence[Result], monitor: str) -> tuple[str, Json]:
-    """Returns the table, as Markdown, and its best row."""
-    rows, metrics = summarise(results, monitor), _metrics(results, monitor)
-    keys = _keys(list(rows[0]))
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(
-        {**row, **{key: f"'{row[key]}" for key in keys if row[key].startswith(("=", "@"))}}
-        for row in rows
-    )
-    storage.write_text(storage.join(output, "results.csv"), text.getvalue())
-    table = _markdown(rows, keys, metrics)
-    best = f"The best run is in `{rows[0]['folder']}`.\n"
-    storage.write_text(storage.join(output, "results.md"), f"{table}\n{best}")
-    drawn = [metric for metric in metrics if not metric.startswith("tasks.")]
-    plots.plot_settings(storage.join(output, "results.png"), rows, keys, drawn)
-    plots.plot_factors(storage.join(output, "factors.png"), rows, keys, monitor)
-    return table, rows[0]
-
-
-def _markdown(rows: list[Json], keys: list[str], metrics: list[str]) -> str:
-    def score(row: Json, name: str) -> str:
-        mean, spread = row[name], row[f"{name}_sd"]
-        return (
-            "" if mean is None else f"{mean:.4f}" + ("" if spread is None else f" ± {spread:.4f}")
+    @classmethod
+    def of(cls, scores: Sequence[float | None]) -> "Score":
+        values = [score for score in scores if score is not None]
+        return cls(
+            statistics.mean(values) if values else None,
+            statistics.stdev(values) if len(values) > 1 else None,
         )
 
-    columns = list(itertools.product(SPLITS, metrics))
-    cells = [[*keys, "runs", *map(" ".join, columns), "parameters", "best epoch"]]
+    def __str__(self) -> str:
+        if self.mean is None:
+            return ""
+        return f"{self.mean:.4f}" + ("" if self.deviation is None else f" ± {self.deviation:.4f}")
+
+
+@dataclass
+class SummaryRow:
+    """All runs that differ only in their seed."""
+
+    settings: dict[str, str]
+    runs: int
+    scores: dict[str, dict[str, Score]]  # by split, and then by metric
+    parameters: int | None
+    best_epoch: float  # the mean over the runs
+    folder: str  # of the best run
+
+
+def summarise(results: Sequence[Result], monitor: str) -> list[SummaryRow]:
+    """Returns a row for each setting, ordered by its mean validation score, best first."""
+    keys = list(dict.fromkeys(key for run in results for key in run.settings if key != "seed"))
+    by_setting: dict[tuple[str, ...], list[Result]] = {}
+    for run in results:
+        by_setting.setdefault(tuple(run.settings.get(key, "") for key in keys), []).append(run)
+    metrics = _shown_metrics(results, monitor)
+
+    def run_rank(run: Result) -> tuple[bool, float]:
+        return _rank({metric: run.score("valid", metric) for metric in metrics}, monitor)
+
+    def row_rank(row: SummaryRow) -> tuple[bool, float]:
+        return _rank({metric: score.mean for metric, score in row.scores["valid"].items()}, monitor)
+
+    rows = [
+        SummaryRow(
+            settings=dict(zip(keys, values, strict=True)),
+            runs=len(runs),
+            scores={split: _scores(runs, split, metrics) for split in SPLITS},
+            parameters=runs[0].parameters,
+            best_epoch=statistics.mean(run.metrics["best_epoch"] for run in runs),
+            folder=min(runs, key=run_rank).folder,
+        )
+        for values, runs in by_setting.items()
+    ]
+    return sorted(rows, key=row_rank)
+
+
+def _scores(runs: Sequence[Result], split: str, metrics: Sequence[str]) -> dict[str, Score]:
+    return {metric: Score.of([run.score(split, metric) for run in runs]) for metric in metrics}
+
+
+def _shown_metrics(results: Sequence[Result], monitor: str) -> list[str]:
+    names = ["auc", "logloss", monitor]
+    for run in results:
+        valid = run.metrics["valid"]
+        if "gauc" in valid:
+            names.append("gauc")
+        for task, metrics in valid.get("tasks", {}).items():
+            names.append(f"{TASK_PREFIX}{task}.{'rmse' if 'rmse' in metrics else 'auc'}")
+    return list(dict.fromkeys(names))
+
+
+def _rank(scores: Mapping[str, float | None], monitor: str) -> tuple[bool, float]:
+    """Returns a sort key, lowest for the best. Runs that lack the metric come last, by logloss."""
+    score, logloss = scores[monitor], scores["logloss"]
+    if monitor != "logloss" and score is not None:
+        return False, -score
+    assert logloss is not None
+    return True, logloss
+
+
+def write_tables(output: str, rows: Sequence[SummaryRow]) -> str:
+    """Writes results.csv and results.md, and returns the Markdown table."""
+    storage.write_text(storage.join(output, "results.csv"), _as_csv(rows))
+    table = _as_markdown(rows) + "\n"
+    best = f"The best run is in `{rows[0].folder}`.\n"
+    storage.write_text(storage.join(output, "results.md"), f"{table}\n{best}")
+    return table
+
+
+def _score_columns(row: SummaryRow) -> dict[tuple[str, str], Score]:
+    return {(split, name): score for split in SPLITS for name, score in row.scores[split].items()}
+
+
+def _as_csv(rows: Sequence[SummaryRow]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    names = [
+        f"{split}_{name}{end}" for split, name in _score_columns(rows[0]) for end in ("", "_sd")
+    ]
+    writer.writerow([*rows[0].settings, "runs", *names, "parameters", "best_epoch", "folder"])
     for row in rows:
-        scores = [score(row, "_".join(column)) for column in columns]
-        size = f"{row['parameters']:,}" if row["parameters"] else ""
-        settings = [row[key] for key in keys]
-        cells.append([*settings, str(row["runs"]), *scores, size, f"{row['best_epoch']:.3g}"])
-    cells = [[cell.replace("|", "\\|") for cell in line] for line in cells]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in cells)
+        # A spreadsheet would run a cell that starts with `=` or `@` as a formula.
+        settings = [
+            f"'{cell}" if cell.startswith(("=", "@")) else cell for cell in row.settings.values()
+        ]
+        scores = [
+            x for score in _score_columns(row).values() for x in (score.mean, score.deviation)
+        ]
+        writer.writerow([*settings, row.runs, *scores, row.parameters, row.best_epoch, row.folder])
+    return text.getvalue()
+
+
+def _as_markdown(rows: Sequence[SummaryRow]) -> str:
+    names = map(" ".join, _score_columns(rows[0]))
+    header = [*rows[0].settings, "runs", *names, "parameters", "best epoch"]
+    cells = [
+        [
+            *row.settings.values(),
+            str(row.runs),
+            *map(str, _score_columns(row).values()),
+            f"{row.parameters:,}" if row.parameters else "",
+            f"{row.best_epoch:.3g}",
+        ]
+        for row in rows
+    ]
+    return markdown_table(header, cells)
 
 
 def earlier_keys(output: str) -> list[str]:
-    """Those that have a column in the table that is there."""
+    """Returns the config keys that have a column in the existing results.csv, if there is one."""
     url = storage.join(output, "results.csv")
     if not storage.exists(url):
         return []
-    return _keys(next(csv.reader(io.StringIO(storage.read_bytes(url).decode()))))
-
-
-def _keys(header: list[str]) -> list[str]:
+    header = next(csv.reader(io.StringIO(storage.read_bytes(url).decode())))
     return list(itertools.takewhile(lambda key: key != "runs", header))

@@ -1,1 +1,1 @@
-"""Copies a run to MLflow."""
+"""Logs runs and models to an MLflow server."""

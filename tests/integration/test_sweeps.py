@@ -40,6 +40,7 @@ def test_a_sweep_shares_datasets_and_resumes(clicks, tmp_path, capfd):
         float(rows[0]["valid_auc"]) >= float(rows[1]["valid_auc"])
         and (tmp_path / "results.png").stat().st_size
     )
+    assert cli.main(["compare", str(clicks.test), str(tmp_path / rows[0]["folder"])]) == 0
 
 
 def test_part_of_a_grid_trains_nothing_again_and_the_table_keeps_all(clicks, tmp_path, capfd):

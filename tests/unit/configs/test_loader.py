@@ -10,12 +10,11 @@ from support import ROOT
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.loader import dump_config, preset_names
 from xdeepfm.configs.models import MODELS
-from xdeepfm.configs.schema import Aggregate, Config, Feature, Join
+from xdeepfm.configs.schema import OPERATIONAL_TRAIN_KEYS, Aggregate, Config, Feature, Join
 from xdeepfm.configs.stored import STORED_DEFAULTS
 from xdeepfm.configs.syntax import leaves
 from xdeepfm.model.registry import network_class
 from xdeepfm.pipelines.config import load_config
-from xdeepfm.pipelines.resume.runs import OPERATIONAL
 
 
 def written(tmp_path, text):
@@ -166,7 +165,7 @@ def test_every_key_has_a_meaning_for_artefacts_that_lack_it():
     stored = {name: today[name] for name in ("seed", "data", "dataset", "model", "train")}
     for name, section in (("feature", Feature()), ("join", Join()), ("aggregate", Aggregate())):
         stored[name] = dataclasses.asdict(section)
-    never_stored = {"dataset.url", *(f"train.{key}" for key in OPERATIONAL)}
+    never_stored = {"dataset.url", *(f"train.{key}" for key in OPERATIONAL_TRAIN_KEYS)}
     keys = [key for key, _ in leaves(stored) if ".".join(key.split(".")[:2]) not in never_stored]
     assert [key for key in keys if key not in listed] == []
 

@@ -95,7 +95,8 @@ def test_help_imports_neither_torch_nor_spark():
 def test_every_command_and_argument_has_help():
     (commands,) = cli.build_parser()._subparsers._group_actions
     for parser in commands.choices.values():
-        assert parser.description and all(action.help for action in parser._actions)
+        texts = [parser.description, *(action.help for action in parser._actions[1:])]  # not -h
+        assert all(text[0].isupper() and text.endswith(".") for text in texts), texts
 
 
 def test_plan_places_the_tables_or_says_why_not(capfd):

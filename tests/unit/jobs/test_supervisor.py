@@ -11,7 +11,7 @@ from support import command, environment
 DEATHS = """
 import ctypes, faulthandler, itertools, json, os, signal, sys, time
 from xdeepfm.jobs.console import redirect_logs
-from xdeepfm.jobs.supervisor import Supervisor, host
+from xdeepfm.jobs.supervisor import Supervisor, memory
 
 def abort():
     os.write(2, b"terminate called\\n  what():  NCCL's watchdog caught a timeout\\nframe #0\\n")
@@ -33,7 +33,7 @@ for name, die in (deaths | {"stop": stop, "finish": lambda: None}).items():
     if os.fork():
         os.wait()
         continue
-    host.oom_kills = itertools.count(5, name == "oom").__next__
+    memory.oom_kills = itertools.count(5, name == "oom").__next__
     supervisor, url = Supervisor(), f"simplecache::file://{sys.argv[1]}/{name}.log"
     if supervisor.fork_rank():
         faulthandler.enable()
@@ -65,7 +65,7 @@ def deaths(tmp_path_factory):
     ("name", "words"),
     [
         ("abort", ["Rank 1 died of signal 6", '"NCCL\'s watchdog caught a timeout"']),
-        ("crash", ["(Segmentation fault) at ", "ctypes/storage.py:"]),
+        ("crash", ["(Segmentation fault) at ", "ctypes/__init__.py:"]),
         ("leave", ["died with status 7", "Thread creation failed"]),
         ("kill", ["signal 9 (Killed), which a user"]),
         ("oom", ["ran out of memory"]),

@@ -2,12 +2,12 @@ import pytest
 
 from xdeepfm.configs.loader import preset_names
 from xdeepfm.pipelines.config import load_config
-from xdeepfm.pipelines.experiments import grid, plots, table
+from xdeepfm.pipelines.experiments import plots, sweep, table
 
 
 def test_commas_vary_a_key_unless_they_are_enclosed():
     overrides = ["a=1,2", "b=[1,2]", "c=[1],[2,3]", "d=,", "e='x,y'", "f={g: 1, h: 2},null"]
-    assert grid.split_overrides(overrides) == (
+    assert sweep.split_overrides(overrides) == (
         ["b=[1,2]", "d=,", "e='x,y'"],
         {"a": ["1", "2"], "c": ["[1]", "[2,3]"], "f": ["{g: 1, h: 2}", "null"]},
     )
@@ -22,11 +22,11 @@ def test_settings_are_ranked_by_validation_alone():
     rows = table.summarise(
         [result("4", "0", 0.6, 0.9), result("8", "0", 0.6, 0.5), result("8", "1", 0.8, 0.5)], "auc"
     )
-    assert [(row["dim"], row["runs"], row["valid_auc"], row["valid_auc_sd"]) for row in rows] == [
-        ("8", 2, 0.7, pytest.approx(0.02**0.5)),
-        ("4", 1, 0.6, None),
+    assert [(row.settings["dim"], row.runs, row.scores["valid"]["auc"]) for row in rows] == [
+        ("8", 2, table.Score(0.7, pytest.approx(0.02**0.5))),
+        ("4", 1, table.Score(0.6, None)),
     ]
-    assert [rows[0][key] for key in ("folder", "parameters", "best_epoch")] == ["runs/8-1", 8, 2.5]
+    assert (rows[0].folder, rows[0].parameters, rows[0].best_epoch) == ("runs/8-1", 8, 2.5)
 
 
 def test_keys_that_end_alike_get_labels_that_differ():
@@ -40,9 +40,9 @@ def test_the_third_study_has_a_curve_for_each_of_the_papers_factors():
             "layers": point["model.cin.layers"].replace(" ", ""),
             "activation": point.get("model.cin.activation", "identity"),
         }
-        for point in grid.points(load_config("study_cin").sweep, {}, set())
+        for point in sweep.grid_points(load_config("study_cin").sweep, {}, set())
     ]
-    assert {name: list(curve) for name, curve in plots.curves(rows, list(rows[0])).items()} == {
+    assert {name: list(curve) for name, curve in plots.curves(rows).items()} == {
         "layers: depth": ["1", "2", "3", "4"],
         "layers: width": ["20", "40", "100", "200"],
         "activation": ["identity", "relu", "sigmoid", "tanh"],
@@ -51,7 +51,7 @@ def test_the_third_study_has_a_curve_for_each_of_the_papers_factors():
 
 @pytest.mark.parametrize("study", [name for name in preset_names() if name.startswith("study")])
 def test_a_study_runs_on_any_base(study):
-    points = grid.points(load_config(study).sweep, {"seed": ["7"]}, set())
+    points = sweep.grid_points(load_config(study).sweep, {"seed": ["7"]}, set())
     configs = [
         load_config(study, ["base=adult", *(f"{key}={value}" for key, value in point.items())])
         for point in points
