@@ -1,1 +1,1 @@
-"""Scoring raw rows with a bundle."""
+"""Scores raw rows with a trained bundle: from files, from Python, with Spark or over HTTP."""

@@ -1,45 +1,57 @@
-"""Measures one or more models on labelled raw rows, a run of rows at a time."""
+"""Measures several models on the same labelled raw rows, for `compare` and for retraining's gate.
 
-from collections.abc import Callable, Iterable, Sequence
+A Spark machine imports this module, so torch is imported only when a model is opened.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from xdeepfm.configs.errors import UserError, nearest
-from xdeepfm.configs.schema import Data, Train
+from xdeepfm.configs.schema import Data, Task, Train
 from xdeepfm.configs.secrets import redact
-from xdeepfm.configs.tasks import label_columns
+from xdeepfm.configs.tasks import conditions, label_columns
+from xdeepfm.pipelines.artifacts.results import ComparisonReport, PairedMetrics
 from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.evaluation import slices
 from xdeepfm.pipelines.evaluation.comparison import Comparison
 from xdeepfm.pipelines.evaluation.quality.coverage import describe_gaps, gaps_at_scoring
+from xdeepfm.pipelines.evaluation.tasks import TaskComparison
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.bags import FIRST_ID, MISSING
 from xdeepfm.pipelines.features.cells import ColumnContext
 from xdeepfm.pipelines.features.classes import ClassCounts
 from xdeepfm.pipelines.features.labels import check_binary, to_labels, to_weights
+from xdeepfm.pipelines.features.tasks import TaskLabels
 from xdeepfm.pipelines.features.values import Values
+from xdeepfm.pipelines.lookups.cells import Cells
 from xdeepfm.pipelines.readers.records import ColumnRequest, Records
-from xdeepfm.pipelines.scoring.predictor import Predictor
-from xdeepfm.pipelines.scoring.results import Tally
-from xdeepfm.pipelines.scoring.together import CommonTasks, main_logits, score_together
-from xdeepfm.pipelines.scoring.untimed import refuse_untimed
+from xdeepfm.pipelines.scoring.inputs import InputBatch
+from xdeepfm.pipelines.scoring.results import ScoringSummary, rejection_limit
 from xdeepfm.pipelines.sources.raw_rows import hash_column
-from xdeepfm.pipelines.storage import Json
+
+if TYPE_CHECKING:
+    from xdeepfm.pipelines.scoring.predictor import Predictor
 
 FORMAT_VERSION = 1
 MAX_MODELS = 100
-# Gives each run of rows, with its source's name and how it is read.
-ReadRuns = Callable[[Data, ColumnRequest], Iterable[tuple[str, Data, Records]]]
+
+NamedModel = tuple[str, "Predictor"]
+InputReader = Callable[[Data, ColumnRequest], Iterable[InputBatch]]
 
 
 def open_models(
     outputs: Sequence[str], versions: Sequence[str] | None, allow: Sequence[str] = ()
-) -> list[tuple[str, Predictor]]:
-    """Each with its name. An empty list of versions stands for all that are kept, oldest first."""
-    places = [(redact(url), url) for url in outputs]
+) -> list[NamedModel]:
+    """Opens the outputs, or the named versions of one. No names mean all versions, oldest first."""
+    from xdeepfm.pipelines.scoring.predictor import Predictor
+
+    named_urls = [(redact(url), url) for url in outputs]
     if versions is not None:
         if len(outputs) > 1:
             raise UserError("--versions takes one OUTPUT_DIR.")
@@ -50,179 +62,280 @@ def open_models(
         for name in versions:
             if name not in kept:
                 raise UserError(f"{outputs[0]} has no version {name!r}. {nearest(name, kept)}")
-        places = [(name, registry.folder(name)) for name in versions or kept]
-    if len(places) > MAX_MODELS:
-        raise UserError(f"There are {len(places):,} models to compare; the limit is {MAX_MODELS}.")
-    return [(name, Predictor(url, allow=allow)) for name, url in places]
+        named_urls = [(name, registry.folder(name)) for name in versions or kept]
+    if len(named_urls) > MAX_MODELS:
+        raise UserError(
+            f"There are {len(named_urls):,} models to compare; the limit is {MAX_MODELS}."
+        )
+    return [(name, Predictor(url, allow=allow)) for name, url in named_urls]
 
 
 def compare(
-    named: Sequence[tuple[str, Predictor]],
-    read_runs: ReadRuns,
+    named: Sequence[NamedModel],
+    read_input: InputReader,
     sliced_by: Sequence[str] | None = None,
     group: str | None = None,
     max_rejected: float | None = None,
     top_k: int = Train.top_k,
-) -> Json:
-    """The first model's settings say how the label, the weight and the group are read."""
-    names, models = [name for name, _ in named], [model for _, model in named]
+) -> ComparisonReport:
+    """Measures the models in one pass. The first one's settings say how to read the labels."""
+    _require_same_label(named)
+    models = [model for _, model in named]
     first = models[0]
-    _require_one_label(named)
     groups = [group, *(model.config.data.group for model in models)]
     data = replace(first.config.data, group=next(filter(None, groups), None))
     if sliced_by is None:
         sliced_by = slices.default_slices(first.encoder, first.bundle.fields)
-    fields = [_slices_of(name, models) for name in dict.fromkeys(sliced_by)]
-
-    by_key = {"the label": data.label, "data.weight": data.weight, "the group": data.group}
-    required = {column: "--slices" for field in fields for column in field.columns}
-    required |= {column: key for key, column in by_key.items() if column}
-    for model in models:
-        required |= model.wanted.required
-    # Labelled rows are past ones, which the newest lookups would leak to. So they need their time.
-    times = {str(m.config.data.time) for m in models if m.config.data.time in m.wanted.optional}
-    optional = frozenset(name for m in models for name in m.wanted.optional) - times
-    optional -= {name for m in models for name in m.wanted.required.keys() - m.wanted.optional}
-
+    slicers = [_slicer_for(name, models) for name in dict.fromkeys(sliced_by)]
     tasks = CommonTasks(models, data, top_k)
     task_labels = label_columns(tasks.labels.tasks)
-    optional |= task_labels.keys() - required.keys()
-    required = task_labels | required
-    given: set[str] = set()
+    columns = _columns_to_read(models, slicers, task_labels, data)
 
-    comparison = Comparison(
-        len(models), data.group is not None, [each.name for each in fields], top_k
-    )
-    tally, classes = Tally(), ClassCounts()
-    for source, read_as, records in read_runs(data, ColumnRequest(required, data.label, optional)):
-        given |= records.columns.keys()
+    slice_names = [slicer.name for slicer in slicers]
+    comparison = Comparison(len(models), data.group is not None, slice_names, top_k)
+    summary, classes = ScoringSummary(), ClassCounts()
+    present: set[str] = set()
+    for source, settings, records in read_input(data, columns):
+        present |= records.columns.keys()
         for column in task_labels.keys() - records.columns.keys():
             records.columns[column] = pa.nulls(len(records), pa.string())
         for model in models:
-            refuse_untimed(model.config, model.lookups.plan, records, source)
-        _add(comparison, tasks, models, fields, records, read_as)
-        tally.extend(Tally.of(source, records))
-        classes.add(ClassCounts.of(records, read_as, tasks.labels.tasks))
-    if not comparison.rows and not tally.unread:
-        raise UserError("INPUT has no rows.")
-    allowed = data.max_rejected if max_rejected is None else max_rejected
-    tally.judge(allowed, "are left out")
-    if excess := classes.excess(allowed):
-        raise UserError(f"In INPUT, {excess}. The metrics would be those of other rows.")
-    if not comparison.rows:
-        raise UserError("No row of INPUT can be read.")
+            model.inputs.reject_label_leaks(records, source)
+        _add_batch(comparison, tasks, models, slicers, records, settings)
+        summary.extend(ScoringSummary.of(source, records))
+        classes.add(ClassCounts.of(records, settings, tasks.labels.tasks))
+    _check_rows(comparison.rows, summary, classes, rejection_limit(data, max_rejected))
 
-    result = comparison.result([field.names() for field in fields]) | tasks.result()
-    warnings = [
-        f"{name}: {warning}"
-        for name, model in named
-        for warning in [
-            *model.lookups.take_warnings().values(),
-            *describe_gaps(gaps_at_scoring(model.bundle.fields, model.counts), "here"),
-        ]
-    ]
-    for column in task_labels.keys() - given:
-        warnings.append(f"INPUT has no column {column!r}, so {task_labels[column]} has no labels.")
-    every = {name for model in models for name in model.config.tasks}
-    if left_out := sorted(every - tasks.labels.tasks.keys()):
-        warnings.append(f"The models do not all have the same {', '.join(left_out)} to compare.")
+    result = comparison.result([slicer.slice_names() for slicer in slicers])
+    warnings = []
     if result["metrics"][0]["auc"] is None:
-        warnings.insert(
-            0, "The rows do not have both labels, or have no weight, so there is no AUC."
-        )
-    about = {"kind": "comparison", "format_version": FORMAT_VERSION, "models": names}
-    counts = {"rows": comparison.rows, "rejected": tally.unread, "group": data.group}
-    return about | counts | result | {"warnings": warnings}
+        warnings.append("The rows do not have both labels, or have no weight, so there is no AUC.")
+    warnings += [f"{name}: {text}" for name, model in named for text in _input_warnings(model)]
+    for column in task_labels.keys() - present:
+        warnings.append(f"INPUT has no column {column!r}, so {task_labels[column]} has no labels.")
+    all_tasks = {name for model in models for name in model.tasks}
+    if uncompared := sorted(all_tasks - tasks.labels.tasks.keys()):
+        warnings.append(f"The models do not all have the same {', '.join(uncompared)} to compare.")
+    return {
+        "kind": "comparison",
+        "format_version": FORMAT_VERSION,
+        "models": [name for name, _ in named],
+        "rows": comparison.rows,
+        "rejected": summary.rejected,
+        "group": data.group,
+        **result,
+        **tasks.result(),
+        "warnings": warnings,
+    }
 
 
-def _require_one_label(named: Sequence[tuple[str, Predictor]]) -> None:
+def score_together(models: Sequence["Predictor"], records: Records, data: Data) -> list[np.ndarray]:
+    """Returns each model's scores, (rows, its tasks). Each model encodes the rows in its own way.
+
+    A row that any model cannot read is added to `records.problems`. So is a row with no time, if
+    the lookups need one: the newest lookups would include the row's own label.
+    """
+    scores = [np.zeros((len(records), 1 + len(model.tasks))) for model in models]
+    for model_scores, model in zip(scores, models, strict=True):
+        lookups = model.lookups.plan.dependencies_of(model.inputs.columns.required)
+        if any(lookup.needs_time for lookup in lookups):
+            Cells(records, model.with_model_settings(data)).require_times()
+        encoded = model.encode(records, data)
+        model_scores[records.readable()] = model.scores(encoded)
+    return scores
+
+
+def main_logits(scores: Sequence[np.ndarray], kept: np.ndarray) -> np.ndarray:
+    """Returns the main task's logits from `score_together`'s result, as (models, kept rows)."""
+    return np.array([each[kept, 0] for each in scores]).reshape(len(scores), kept.sum())
+
+
+class TaskResults(TypedDict, total=False):
+    tasks: dict[str, PairedMetrics]
+
+
+class CommonTasks:
+    """Compares models on the other tasks that they all define alike, conditions included."""
+
+    def __init__(self, models: Sequence["Predictor"], data: Data, top_k: int) -> None:
+        common = _common_tasks([model.config.tasks for model in models], data.label)
+        self.labels = TaskLabels(common, data)
+        self._score_columns = [
+            [0, *(1 + model.tasks.index(name) for name in common)] for model in models
+        ]
+        self._comparison = None
+        if common:
+            infos = models[-1].bundle.task_infos
+            self._comparison = TaskComparison(len(models), self.labels, infos, top_k)
+
+    def add(
+        self, scores: Sequence[np.ndarray], kept: np.ndarray, columns: Mapping[str, np.ndarray]
+    ) -> None:
+        """Adds the kept rows. `columns` holds the labels, weights and groups of all the rows."""
+        if not self._comparison:
+            return
+        common_scores = [
+            model_scores[kept][:, score_columns]
+            for model_scores, score_columns in zip(scores, self._score_columns, strict=True)
+        ]
+        weights = columns.get("weight", np.ones(len(kept)))[kept]
+        groups = columns.get("group", np.zeros(len(kept), np.int64))[kept]
+        labels = self.labels.matrix(columns)[kept]
+        self._comparison.add(np.stack(common_scores), labels, weights, groups)
+
+    def result(self) -> TaskResults:
+        """Returns the entries that these tasks add to a comparison's result."""
+        return {"tasks": self._comparison.result()} if self._comparison else {}
+
+
+def _common_tasks(tasks_by_model: Sequence[Mapping[str, Task]], label: str) -> dict[str, Task]:
+    """Returns the tasks that differ between the models in nothing but their loss weight."""
+    common: dict[str, Task] = {}
+    for name, task in tasks_by_model[-1].items() if tasks_by_model else ():
+        others = [tasks.get(name) for tasks in tasks_by_model]
+        if all(other and replace(other, weight=task.weight) == task for other in others):
+            with contextlib.suppress(UserError):  # the task's condition is not a common task
+                conditions(common | {name: task}, label)
+                common[name] = task
+    return common
+
+
+def _require_same_label(named: Sequence[NamedModel]) -> None:
     (first_name, first), *others = named
     for name, model in others:
         for key in ("label", "positive", "threshold"):
-            own, expected = getattr(model.config.data, key), getattr(first.config.data, key)
-            if own != expected:
+            found, expected = getattr(model.config.data, key), getattr(first.config.data, key)
+            if found != expected:
                 raise UserError(
                     f"The models predict different things: data.{key} is {expected!r} for "
-                    f"{first_name}, and {own!r} for {name}."
+                    f"{first_name}, and {found!r} for {name}."
                 )
 
 
-def _add(
+def _columns_to_read(
+    models: Sequence["Predictor"],
+    slicers: Sequence["_Slicer"],
+    task_labels: dict[str, str],
+    data: Data,
+) -> ColumnRequest:
+    roles = {"the label": data.label, "data.weight": data.weight, "the group": data.group}
+    required = {column: "--slices" for slicer in slicers for column in slicer.columns}
+    required |= {column: role for role, column in roles.items() if column}
+    optional: set[str] = set()
+    never_optional: set[str] = set()
+    for model in models:
+        columns, time = model.inputs.columns, model.config.data.time
+        required |= columns.required
+        optional |= columns.optional
+        never_optional |= columns.required.keys() - columns.optional
+        # Labelled rows lie in the past, so the newest lookups would leak: the rows need their time.
+        if time in columns.optional:
+            never_optional.add(str(time))
+    optional = (optional - never_optional) | (task_labels.keys() - required.keys())
+    return ColumnRequest(task_labels | required, data.label, frozenset(optional))
+
+
+def _add_batch(
     comparison: Comparison,
     tasks: CommonTasks,
-    models: Sequence[Predictor],
-    fields: Sequence["_FeatureSlices | _ColumnSlices"],
+    models: Sequence["Predictor"],
+    slicers: Sequence["_Slicer"],
     records: Records,
     data: Data,
 ) -> None:
-    def source(column: str) -> ColumnContext:
+    def context(column: str) -> ColumnContext:
         return ColumnContext(column, data, records.problems)
 
-    labels, negatives = to_labels(records.columns[data.label], source(data.label))
+    labels, negatives = to_labels(records.columns[data.label], context(data.label))
     check_binary(negatives, data)
     weights, groups = np.ones(len(records)), np.zeros(len(records), np.int64)
     if data.weight:
-        weights = to_weights(records.columns[data.weight], source(data.weight))
+        weights = to_weights(records.columns[data.weight], context(data.weight))
     if data.group:
         groups = hash_column(data.group, records, data).view(np.int64)
-    members = [field.members(records, data) for field in fields]
+    masks = [slicer.masks(records, data) for slicer in slicers]
     task_columns, _ = tasks.labels.read(records, data, labels)
     scores = score_together(models, records, data)
     kept = records.readable()
-    members = [member[:, kept] for member in members]
-    comparison.add(main_logits(scores, kept), labels[kept], weights[kept], groups[kept], members)
+    masks = [mask[:, kept] for mask in masks]
+    comparison.add(main_logits(scores, kept), labels[kept], weights[kept], groups[kept], masks)
     tasks.add(scores, kept, {"label": labels, "weight": weights, "group": groups, **task_columns})
 
 
-def _slices_of(name: str, models: Sequence[Predictor]) -> "_FeatureSlices | _ColumnSlices":
-    for model in models:
-        if name in model.encoder.kinds and model.encoder.kinds[name].can_slice(name):
-            return _FeatureSlices(name, model)
-    return _ColumnSlices(name)
+def _check_rows(measured: int, summary: ScoringSummary, classes: ClassCounts, limit: float) -> None:
+    """Refuses input with no readable rows, or with too many rejected, in all or in one class."""
+    if not measured and not summary.rejected:
+        raise UserError("INPUT has no rows.")
+    summary.check_rejected(limit, "are left out")
+    if excess := classes.excess(limit):
+        raise UserError(f"In INPUT, {excess}. The metrics would be those of other rows.")
+    if not measured:
+        raise UserError("No row of INPUT can be read.")
 
 
-class _FeatureSlices:
-    """As in a run's report. A bundle has no text for its values, so that is taken from the rows."""
+def _input_warnings(model: "Predictor") -> list[str]:
+    gaps = gaps_at_scoring(model.bundle.fields, model.counts)
+    return [*model.lookups.take_warnings().values(), *describe_gaps(gaps, "here")]
 
-    def __init__(self, name: str, model: Predictor) -> None:
-        self.name, self.model = name, model
-        self.columns = list(model.encoder.columns([name]))
-        self.slicer = slices.Slicer(name, model.encoder, model.bundle.fields[name])
-        self.values: dict[int, str] = {}
 
-    def members(self, records: Records, data: Data) -> np.ndarray:
-        encoder, learned, name = self.model.encoder, self.model.learned, self.name
-        data = self.model.own_settings(data)
-        parsed = encoder.parse(self.model.with_lookups(records, data, [name]), data, [name])
+class _FeatureSlicer:
+    """Slices rows by a feature, as a run's report does.
+
+    A bundle stores only hashes of the feature's values, so their text is taken from the rows.
+    """
+
+    def __init__(self, name: str, model: "Predictor") -> None:
+        self.name, self.columns = name, list(model.encoder.columns([name]))
+        self._model = model
+        self._slicer = slices.Slicer(name, model.encoder, model.bundle.fields[name])
+        self._text_by_id: dict[int, str] = {}
+
+    def masks(self, records: Records, data: Data) -> np.ndarray:
+        """Returns which rows are in each slice, as (slices, rows)."""
+        model, name = self._model, self.name
+        encoder, learned = model.encoder, model.learned
+        data = model.with_model_settings(data)
+        parsed = encoder.parse(model.with_lookups(records, data, [name]), data, [name])
         if text := parsed[name].text:
             ids = learned.lookup(hashing.keys_in(encoder.kinds[name].table(name), text.values))
-            common = (ids >= FIRST_ID) & (ids < slices.OTHERS)
-            values = text.values.filter(common).to_pylist()
-            self.values |= dict(zip(ids[common].tolist(), values, strict=True))
-        return self.slicer.members(pa.record_batch(encoder.encode(parsed, learned, [name])))
+            has_own_slice = (ids >= FIRST_ID) & (ids < slices.OTHERS)
+            values = text.values.filter(has_own_slice).to_pylist()
+            self._text_by_id |= dict(zip(ids[has_own_slice].tolist(), values, strict=True))
+        return self._slicer.members(pa.record_batch(encoder.encode(parsed, learned, [name])))
 
-    def names(self) -> dict[int, str]:
-        if self.slicer.bounds is not None:
-            return self.slicer.range_names() | slices.LAST_NAMES
-        numbers = range(FIRST_ID, slices.OTHERS)
-        return {at: self.values.get(at, f"(value {at})") for at in numbers} | slices.LAST_NAMES
+    def slice_names(self) -> dict[int, str]:
+        if self._slicer.bounds is not None:
+            return self._slicer.range_names() | slices.LAST_NAMES
+        ids = range(FIRST_ID, slices.OTHERS)
+        return {id: self._text_by_id.get(id, f"(value {id})") for id in ids} | slices.LAST_NAMES
 
 
-class _ColumnSlices:
-    """For a column that is no such feature: the commonest values of the first rows."""
+class _ColumnSlicer:
+    """Slices rows by a column that is not a feature, using the first rows' commonest values."""
 
     def __init__(self, name: str) -> None:
         self.name, self.columns = name, [name]
-        self.values: list[str] = []
+        self._values: list[str] = []
 
-    def members(self, records: Records, data: Data) -> np.ndarray:
-        text = Values.of(records, self.name, data).ids()
+    def masks(self, records: Records, data: Data) -> np.ndarray:
+        """Returns which rows are in each slice, as (slices, rows)."""
+        text, limit = Values.of(records, self.name, data).ids(), slices.MOST_VALUES
         counts = np.bincount(text.index + 1, minlength=len(text.values) + 1)[1:]
-        commonest = text.values.take(np.argsort(-counts, kind="stable")[: slices.MOST_VALUES])
-        self.values = list(dict.fromkeys(self.values + commonest.to_pylist()))[: slices.MOST_VALUES]
-        places = pc.index_in(text.values, pa.array(self.values, pa.string()))
-        numbers = FIRST_ID + places.fill_null(slices.MOST_VALUES).to_numpy()
-        return np.arange(slices.OTHERS + 1)[:, None] == text.spread(numbers, MISSING)
+        commonest = text.values.take(np.argsort(-counts, kind="stable")[:limit])
+        self._values = list(dict.fromkeys(self._values + commonest.to_pylist()))[:limit]
+        positions = pc.index_in(text.values, pa.array(self._values, pa.string()))
+        ids = FIRST_ID + positions.fill_null(limit).to_numpy()
+        return np.arange(slices.OTHERS + 1)[:, None] == text.spread(ids, MISSING)
 
-    def names(self) -> dict[int, str]:
-        return dict(enumerate(self.values, FIRST_ID)) | slices.LAST_NAMES
+    def slice_names(self) -> dict[int, str]:
+        return dict(enumerate(self._values, FIRST_ID)) | slices.LAST_NAMES
+
+
+_Slicer = _FeatureSlicer | _ColumnSlicer
+
+
+def _slicer_for(name: str, models: Sequence["Predictor"]) -> _Slicer:
+    for model in models:
+        if name in model.encoder.kinds and model.encoder.kinds[name].can_slice(name):
+            return _FeatureSlicer(name, model)
+    return _ColumnSlicer(name)

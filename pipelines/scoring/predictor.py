@@ -1,4 +1,4 @@
-"""A bundle, opened for scoring on one machine. It needs neither Spark nor TorchRec."""
+"""Opens a bundle, and scores encoded rows on one machine. It needs neither Spark nor TorchRec."""
 
 import dataclasses
 import functools
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.models import is_own_model
-from xdeepfm.configs.schema import Config, Data
+from xdeepfm.configs.schema import Data
 from xdeepfm.configs.tasks import PROBABILITY
 from xdeepfm.model.cin.kernels import Kernels
 from xdeepfm.model.cin.module import CIN
@@ -29,44 +29,31 @@ from xdeepfm.pipelines.artifacts.bundle import NETWORK, TABLES, VOCABULARY, Bund
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
 from xdeepfm.pipelines.artifacts.tables import StoredTable
 from xdeepfm.pipelines.evaluation.metrics import sigmoid
-from xdeepfm.pipelines.features.bags import Encoded, EncodedRows, as_arrow
+from xdeepfm.pipelines.features import hashing
+from xdeepfm.pipelines.features.bags import Column, Encoded, EncodedRows, as_arrow
 from xdeepfm.pipelines.features.encoder import Encoder, Names, search
 from xdeepfm.pipelines.features.forest import Forest
 from xdeepfm.pipelines.features.kinds.base import Counts, Learned
 from xdeepfm.pipelines.lookups.online import ModelLookups
-from xdeepfm.pipelines.lookups.plan import LookupPlan
 from xdeepfm.pipelines.networks.build import build_network, task_specs
 from xdeepfm.pipelines.networks.pooling import BATCH_ROWS, Pooling
-from xdeepfm.pipelines.readers.records import ColumnRequest, Records
+from xdeepfm.pipelines.readers.records import Records
+from xdeepfm.pipelines.scoring.inputs import ModelInputs
 from xdeepfm.pipelines.storage import DamagedError
 
 log = logging.getLogger(__name__)
-MOST_CONTEXTS = 8  # sets of context features for which a network is kept ready
-Allowed = Collection[str | type]  # users' own models that may be run, as classes or by name
+MAX_CACHED_CONTEXTS = 8  # the sets of context features for which a specialised network is kept
+_MAX_ROUNDING_ERROR = 5e-5  # the relative difference between two identical rows' probabilities
+
+AllowedClasses = Collection[str | type]  # the custom models that may run, as classes or by name
+Predictions = dict[str, np.ndarray]  # `probability`, and then each other task by its name
 
 
-def read_as(data: Data, format: str) -> Data:
-    """How to read input in a format, which need not be that of training."""
-    if data.sql:  # the input has the query's columns, not those of the files that it read
-        data = dataclasses.replace(data, columns=None)
-    return data if format == data.format else dataclasses.replace(data, format=format, decimal=None)
+def require_allowed_class(bundle: Bundle, allow: AllowedClasses) -> None:
+    """Refuses a custom model class that the caller has not named.
 
-
-def wanted_columns(bundle: Bundle, config: Config) -> ColumnRequest:
-    """Those that a model reads of a row. The time is optional, and so is what a lookup can give."""
-    data, columns = config.data, Encoder(config.features).columns()
-    plan = LookupPlan(data, bundle.lookups.joined)
-    lookups = plan.dependencies_of(columns)
-    columns |= {name: each.setting for each in lookups for name in each.keys if name not in columns}
-    optional = plan.outputs.intersection(columns)
-    if any(each.reads_time for each in lookups) and data.time not in columns:
-        columns[str(data.time)] = "data.time"
-        optional |= {str(data.time)}
-    return ColumnRequest(columns, data.label, optional)
-
-
-def refuse_unnamed_class(bundle: Bundle, allow: Allowed) -> None:
-    """A bundle may have come from anyone, and to import a module is to run it."""
+    A bundle may have come from anyone, and importing a module runs its code.
+    """
     name = bundle.config["model"]["name"]
     if not is_own_model(name) or name in allow:
         return
@@ -74,28 +61,33 @@ def refuse_unnamed_class(bundle: Bundle, allow: Allowed) -> None:
     imported = vars(sys.modules[module]).get(class_name) if module in sys.modules else None
     if not (isinstance(imported, type) and imported in allow):
         raise UserError(
-            f"The model at {bundle.url} is of the class {name!r}, and a model never imports code "
-            "by its own say. If you trust that class, name it: --allow on the command line, "
-            "allow= in Python, or retrain.allow in a config."
+            f"The model at {bundle.url} is of the class {name!r}, and loading a model never "
+            "imports code that you have not named. If you trust that class, name it: --allow on "
+            "the command line, allow= in Python, or retrain.allow in a config."
         )
 
 
-class OpenBundle:
-    """Encodes rows as its training did. Its arrays stay on disk, memory-mapped."""
+class BasePredictor:
+    """Encodes raw rows exactly as the bundle's training did. Subclasses score the encoded rows.
+
+    The bundle's arrays are memory-mapped from private copies. With `in_place`, local files are
+    mapped directly, which is safe only for a caller that holds their lock. `draft` replaces the
+    published lookups, so that new ones can be tried before they are published.
+    """
 
     layout: InputLayout
 
     def __init__(
         self, url: str | Bundle, draft: StoredLookups | None = None, in_place: bool = False
     ) -> None:
-        """`in_place` maps local files with no private copy, for a task that holds their lock."""
-        self.bundle, self.arrays = _open(url, in_place)
-        self.config = self.bundle.settings()
+        self.bundle, self.arrays = _map_bundle(url, in_place)
+        self.config = config = self.bundle.settings()
+        self.tasks = list(config.tasks)  # the names of the tasks besides the main one
         fields = self.bundle.fields
 
-        self.encoder = Encoder(self.config.features, self.config.tasks)
-        self.wanted = wanted_columns(self.bundle, self.config)
-        self.lookups = ModelLookups(self.bundle, self.config.data, draft, in_place)
+        self.encoder = Encoder(config.features, config.tasks)
+        self.lookups = ModelLookups(self.bundle, config.data, draft, in_place)
+        self.inputs = ModelInputs(config.data, config.features, config.tasks, self.lookups.plan)
         vocabulary = self.arrays[VOCABULARY]
         self.learned = Learned(
             fitted={name: info.fitted for name, info in fields.items() if info.fitted},
@@ -103,20 +95,21 @@ class OpenBundle:
             is_whole=True,
         )
         self.forest = Forest(self.bundle.forest) if self.bundle.forest else None
-        self.counts = {name: Counts() for name in fields}  # of the rows that it has encoded
+        self.counts = {name: Counts() for name in fields}  # covers the rows that `encode` has seen
 
     def encode(self, records: Records, data: Data) -> pa.RecordBatch:
-        """The readable rows, as a dataset's shards would hold them."""
-        data = self.own_settings(data)
+        """Returns the readable rows, encoded as a dataset's shards would hold them."""
+        data = self.with_model_settings(data)
         parsed = self.encoder.parse(self.with_lookups(records, data), data)
         rows = pa.record_batch(self.encoder.encode(parsed, self.learned))
         if records.problems:
             rows = rows.filter(records.readable())
-        self.count(rows, self.counts)
+        for name, counts in self.counts.items():
+            counts.add(self.encoder.kinds[name].count(name, rows))
         return rows
 
-    def own_settings(self, data: Data) -> Data:
-        """`data` says how the input is spelt. What its cells mean is this model's affair."""
+    def with_model_settings(self, data: Data) -> Data:
+        """Keeps the input's format from `data`, and takes the meaning of cells from the model."""
         keys = ("missing", "time", "time_format", "aggregates")
         return dataclasses.replace(data, **{key: getattr(self.config.data, key) for key in keys})
 
@@ -129,40 +122,37 @@ class OpenBundle:
 
         return self.lookups.added(records, data, self.encoder.columns(features), absent)
 
-    def count(self, rows: pa.RecordBatch, features: Iterable[str]) -> None:
-        for name in features:
-            self.counts[name].add(self.encoder.kinds[name].count(name, rows))
-
     def take_counts(self) -> dict[str, Counts]:
-        """Those since the last call."""
+        """Returns each feature's counts since the last call, and resets them."""
         counts, self.counts = self.counts, {name: Counts() for name in self.counts}
         return counts
 
-    def predictions(self, rows: Encoded) -> dict[str, np.ndarray]:
-        """`probability`, and each other task's probability or number."""
+    def predictions(self, rows: Encoded) -> Predictions:
         raise NotImplementedError
 
     def predictions_in_context(
         self, rows: EncodedRows, context: EncodedRows, shared: frozenset[str]
-    ) -> dict[str, np.ndarray]:
-        """The features in `shared` are those of the context's one row, and `rows` has the rest."""
+    ) -> Predictions:
+        """Scores rows that take the features in `shared` from the context's single row."""
         repeated = as_arrow(context).take(np.zeros(len(rows), np.int64))
         for key, column in rows.columns.items():
             repeated = repeated.append_column(key, column.to_arrow())
         return self.predictions(repeated)
 
 
-class Predictor(OpenBundle):
+class Predictor(BasePredictor):
+    """Scores encoded rows with the bundle's network, in PyTorch."""
+
     def __init__(
         self,
         url: str | Bundle,
         kernels: Kernels | None = None,
         draft: StoredLookups | None = None,
-        allow: Allowed = (),
+        allow: AllowedClasses = (),
         in_place: bool = False,
     ) -> None:
         super().__init__(url, draft, in_place)
-        refuse_unnamed_class(self.bundle, allow)
+        require_allowed_class(self.bundle, allow)
         config, tasks = self.config, task_specs(self.config, self.bundle.task_infos)
         self.network = build_network(config.model, config.features, self.bundle.fields, 0, tasks)
         weights = {name: torch.tensor(values) for name, values in self.arrays[NETWORK].items()}
@@ -174,76 +164,123 @@ class Predictor(OpenBundle):
                 f"Use the code that it was trained with. {' '.join(str(error).split())[:300]}"
             ) from None
         freeze(self.network, kernels)
-        _prepare_process(self.network, kernels)
+        _use_one_thread_after_fork()
+        if kernels is None:
+            _build_kernels(self.network)
         self.layout, self.tables = self.network.input_layout(), self.arrays[TABLES]
-        self._rows_of = {
+        self._table_readers = {
             name: StoredTable.among(self.tables, name).rows for name in self.network.groups
         }
-        self._pooling = Pooling(self.network, self._rows_of)
-        self._for_context = functools.lru_cache(MOST_CONTEXTS)(self._prepare_context)
-        self.shift = math.log(config.data.keep_negatives)  # undoes the down-sampling
+        self._pooling = Pooling(self.network, self._table_readers)
+        self._for_context = functools.lru_cache(MAX_CACHED_CONTEXTS)(self._specialise)
+        self.shift = math.log(config.data.keep_negatives)  # corrects logits for down-sampling
 
-    def predictions(self, rows: Encoded) -> dict[str, np.ndarray]:
-        return self._named(self.scores(rows))
+    def predictions(self, rows: Encoded) -> Predictions:
+        return self._to_predictions(self.scores(rows))
 
     def predictions_in_context(
         self, rows: EncodedRows, context: EncodedRows, shared: frozenset[str]
-    ) -> dict[str, np.ndarray]:
+    ) -> Predictions:
         if self.forest or not rows.columns:
             return super().predictions_in_context(rows, context, shared)
         network, pooling = self._for_context(shared)
-        return self._named(self._scores(network, pooling.batches(rows, context)))
+        return self._to_predictions(self._run(network, pooling.batches(rows, context)))
 
     def logits(self, rows: Encoded) -> np.ndarray:
-        """Of the main task."""
+        """Returns the main task's logits, (B,)."""
         return self.scores(rows)[:, 0]
 
     def scores(self, rows: Encoded) -> np.ndarray:
-        """(B, T), as model/tasks.py gives them."""
-        return self._scores(self.network, self.batches(rows))
+        """Returns each task's logit or predicted number, (B, T), as model/tasks.py defines them."""
+        return self._run(self.network, self.batches(rows))
 
     def batches(self, rows: Encoded) -> Iterator[dict[str, Tensor]]:
-        """The network's inputs for encoded rows."""
+        """Yields the network's inputs for encoded rows."""
         if not self.forest:
             return self._pooling.batches(rows)
-        whole, leaves = as_arrow(rows), self.forest.leaves
-        parts = (whole.slice(start, BATCH_ROWS) for start in range(0, len(whole), BATCH_ROWS))
+        table, leaves = as_arrow(rows), self.forest.leaves
+        parts = (table.slice(start, BATCH_ROWS) for start in range(0, len(table), BATCH_ROWS))
         return (inputs for part in parts for inputs in self._pooling.batches(leaves(part)))
 
-    def _scores(self, network: Network, batches: Iterable[Inputs]) -> np.ndarray:
+    def _run(self, network: Network, batches: Iterable[Inputs]) -> np.ndarray:
         with torch.inference_mode():
             parts = list(map(network.outputs, batches)) or [torch.zeros(0, len(network.bias))]
             outputs = parts[0] if len(parts) == 1 else torch.cat(parts)
             return scores(outputs, network.tasks, self.shift).numpy()
 
-    def _named(self, scored: np.ndarray) -> dict[str, np.ndarray]:
-        found = {PROBABILITY: sigmoid(scored[:, 0])}
-        for at, task in enumerate(self.network.tasks, 1):
-            own = scored[:, at]
-            found[task.name] = sigmoid(own) if task.is_binary else own.astype(np.float64)
-        return found
+    def _to_predictions(self, task_scores: np.ndarray) -> Predictions:
+        predictions = {PROBABILITY: sigmoid(task_scores[:, 0])}
+        for index, task in enumerate(self.network.tasks, 1):
+            values = task_scores[:, index]
+            predictions[task.name] = (
+                sigmoid(values) if task.is_binary else values.astype(np.float64)
+            )
+        return predictions
 
-    def _prepare_context(self, shared: frozenset[str]) -> tuple[Network, Pooling]:
-        return in_context(self.network, shared), Pooling(self.network, self._rows_of, shared)
+    def _specialise(self, shared: frozenset[str]) -> tuple[Network, Pooling]:
+        """Returns a network and a pooling that do the shared features' work only once."""
+        return in_context(self.network, shared), Pooling(self.network, self._table_readers, shared)
 
 
-def _prepare_process(network: Network, kernels: Kernels | None) -> None:
-    _use_one_thread_after_fork()
-    # Building a kernel now spares the first request the wait.
+def equalise_duplicates(predictions: Predictions, rows: EncodedRows) -> Predictions:
+    """Gives each row the predictions of the first row that is identical to it.
+
+    A matrix product rounds a row's sums in a way that depends on its position in the batch. So two
+    copies of a candidate would differ in their last bits, and could change places in a ranking.
+    """
+    if len(rows) < 2:
+        return predictions
+    order = predictions[PROBABILITY].argsort()
+    ordered = predictions[PROBABILITY][order]
+    (near,) = (ordered[1:] <= ordered[:-1] * (1 + _MAX_ROUNDING_ERROR)).nonzero()
+    if not len(near):
+        return predictions
+    # Only rows with nearly equal scores can be duplicates, and a column or two tells most apart.
+    suspects = np.union1d(order[near], order[near + 1])
+    keys = np.zeros(len(suspects), np.uint64)
+    for column in rows.columns.values():
+        keys = hashing.combine(keys, _cell_hashes(column, suspects))
+        _, groups, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+        has_duplicate = sizes[groups] > 1
+        suspects, keys = suspects[has_duplicate], keys[has_duplicate]
+        if not len(suspects):
+            return predictions
+    _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
+    originals = np.arange(len(rows))
+    originals[suspects] = suspects[firsts][groups]
+    return {name: values[originals] for name, values in predictions.items()}
+
+
+def _cell_hashes(column: Column, rows: np.ndarray) -> np.ndarray:
+    """Returns one integer for each of the rows, which is equal for equal cells."""
+    bits = column.values.view(f"u{column.values.itemsize}")
+    if column.lengths is None:
+        return bits[rows]
+    lengths = column.lengths[rows].astype(np.int64)
+    starts = np.cumsum(column.lengths, dtype=np.int64)[rows] - lengths
+    positions = np.arange(lengths.sum()) - (np.cumsum(lengths) - lengths).repeat(lengths)
+    hashes = np.zeros(len(rows), np.uint64)
+    entries = hashing.combine(positions, bits[starts.repeat(lengths) + positions])
+    np.add.at(hashes, np.arange(len(rows)).repeat(lengths), entries)
+    return hashes
+
+
+def _build_kernels(network: Network) -> None:
+    """Compiles the network's C kernels now, so that the first request does not wait for them."""
     needed = {"cin" for module in network.modules() if isinstance(module, CIN)}
     needed |= {"sparse" for module in network.modules() if isinstance(module, Linear)}
-    if kernels is None and not all(map(build.library, needed)):
-        _say_that_kernels_are_missing()
+    if not all(map(build.library, needed)):
+        _warn_once_of_missing_kernels()
 
 
 @functools.cache
 def _use_one_thread_after_fork() -> None:
-    """A child has none of OpenMP's threads, and would wait for them for ever."""
+    """Avoids a deadlock: a forked child has none of OpenMP's threads, but would wait for them."""
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 @functools.cache
-def _say_that_kernels_are_missing() -> None:
+def _warn_once_of_missing_kernels() -> None:
     log.warning(
         "Scoring runs in plain PyTorch, which is slower: no C compiler with OpenMP works here, and "
         "%s has no kernels built for this processor. Install gcc, or copy that folder from a "
@@ -252,13 +289,23 @@ def _say_that_kernels_are_missing() -> None:
     )
 
 
-def _open(url: str | Bundle, in_place: bool) -> tuple[Bundle, dict[str, dict[str, np.ndarray]]]:
-    """The bundle, and the arrays in each of its files. A mapped file outlives its removal."""
+def _map_bundle(
+    url: str | Bundle, in_place: bool
+) -> tuple[Bundle, dict[str, dict[str, np.ndarray]]]:
+    """Returns the bundle and the arrays in each of its files, which outlive the files' removal.
+
+    If an export replaces the bundle while it is being opened, this opens the new one.
+    """
     bundle = url if isinstance(url, Bundle) else find_bundle(url)
     while True:
         try:
             return bundle, {name: bundle.arrays(name, in_place) for name in bundle.files}
         except DamagedError:
-            opened, bundle = bundle, url if isinstance(url, Bundle) else find_bundle(url)
-            if bundle == opened:  # or else an export replaced it just now
+            failed, bundle = bundle, url if isinstance(url, Bundle) else find_bundle(url)
+            if bundle == failed:
                 raise
+
+
+# OLD NAMES, which go when their last importer has switched
+BasePredictor.wanted = property(lambda self: self.inputs.columns)  # type: ignore
+BasePredictor.own_settings = BasePredictor.with_model_settings  # type: ignore

@@ -1,15 +1,16 @@
-"""The one check before serving, which an export, a promotion, a rollback and a refresh all pass.
+"""The check before serving, which every export, promotion, rollback and refresh must pass.
 
-It verifies the files by their checksums, and tries the model on a stored sample of real rows. What
-cannot work raises an error. What only looks broken is a fault, which the user may override.
+The check verifies the files' checksums, and tries the model on a stored sample of real rows, the
+trial rows. A model that cannot work raises an error. One that only looks broken has a "fault",
+which the user may override.
 
-No message quotes the sample, since messages reach MLflow and the status page.
+No message quotes the trial rows, since messages reach MLflow and the status page.
 """
 
 import dataclasses
 import importlib.util
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -31,67 +32,70 @@ from xdeepfm.pipelines.readers.records import Records
 from xdeepfm.pipelines.storage import DamagedError
 
 if TYPE_CHECKING:  # `refresh` and `rollback` need no torch
-    from xdeepfm.pipelines.scoring.predictor import Allowed, OpenBundle
+    from xdeepfm.pipelines.scoring.predictor import AllowedClasses, BasePredictor
 
 log = logging.getLogger(__name__)
 
 
 class FaultsError(RefusedError):
-    """A change to what is served has been refused."""
+    """Raised when a change to the served model or lookups is refused for its faults."""
 
     def __init__(self, message: str, faults: Sequence[str] = ()) -> None:
         super().__init__(message)
         self.faults = list(faults)
 
 
-def admit(faults: Sequence[str], subject: str, override: str, force: bool) -> None:
-    """Refuses a change that has faults, unless it is forced."""
+def refuse_faults(faults: Sequence[str], subject: str, override: str, force: bool) -> None:
+    """Raises FaultsError if there are faults, or with `force` only warns of them.
+
+    `subject` names the change, and `override` tells the user how to force it.
+    """
     if faults and not force:
-        found = f"{subject} is refused: {'; '.join(faults)}."
-        raise FaultsError(f"{found} What is served stays as it was. {override}", faults)
+        refusal = f"{subject} is refused: {'; '.join(faults)}."
+        raise FaultsError(f"{refusal} What is served stays as it was. {override}", faults)
     if faults:
         log.warning("%s goes ahead, though %s.", subject, "; ".join(faults))
 
 
 def model_faults(
-    bundle: Bundle, allow: "Allowed", lookups: StoredLookups | None = None
+    bundle: Bundle, allow: "AllowedClasses", lookups: StoredLookups | None = None
 ) -> list[str]:
-    """Tries a model that is to serve, with these lookups or else with those beside it."""
+    """Tries a bundle on its trial rows, with the given lookups or else with its published ones."""
     name = bundle.config["model"]["name"]
     if is_own_model(name) and name not in allow:
-        unscored = f"To have it score rows too, add --allow {name}."
+        why_unscored = f"To have it score rows too, add --allow {name}."
     elif importlib.util.find_spec("torch") is None:
-        unscored = "With no torch here, it has not scored any rows."
+        why_unscored = "With no torch here, it has not scored any rows."
     else:
         from xdeepfm.pipelines.scoring.predictor import Predictor
 
-        return opened_faults(Predictor(bundle, draft=lookups, allow=allow, in_place=True))
+        return predictor_faults(Predictor(bundle, draft=lookups, allow=allow, in_place=True))
     bundle.verify()
     faults = lookup_faults(bundle, lookups)
-    log.warning("Its files are whole. %s", unscored)
+    log.warning("The model's files are intact. %s", why_unscored)
     return faults
 
 
-def opened_faults(model: "OpenBundle") -> list[str]:
-    """Tries a model that is open, and whose files have thus been verified."""
+def predictor_faults(model: "BasePredictor") -> list[str]:
+    """Tries an open model on its trial rows. Opening it has already verified its files."""
     data = model.config.data
-    records = _looked_up(model.bundle, model.lookups, model.encoder)
+    records = _trial_rows_with_lookups(model.bundle, model.lookups, model.encoder)
     rows = model.encode(records, data)
     if len(rows) and not np.isfinite(list(model.predictions(rows).values())).all():
         raise UserError(f"The model at {model.bundle.url} gives scores that are not numbers.")
     model.take_counts()
     model.lookups.take_warnings()
-    return list(_unreadable(records, data))
+    return _unreadable_row_faults(records, data)
 
 
 def lookup_faults(bundle: Bundle, lookups: StoredLookups | None) -> list[str]:
-    """Tries lookups with a model's features, which needs neither its weights nor torch."""
+    """Parses the trial rows with these lookups, which needs neither the weights nor torch."""
     config = bundle.settings()
     encoder = Encoder(config.features)
-    opened = ModelLookups(bundle, config.data, lookups, in_place=True)
-    records = _looked_up(bundle, opened, encoder)
+    model_lookups = ModelLookups(bundle, config.data, lookups, in_place=True)
+    records = _trial_rows_with_lookups(bundle, model_lookups, encoder)
     encoder.parse(records, config.data)
-    return list(_unreadable(records, config.data))
+    return _unreadable_row_faults(records, config.data)
 
 
 def dropped_columns(bundle: Bundle, lookups: StoredLookups | None) -> list[str]:
@@ -115,18 +119,20 @@ def table_faults(
 ) -> list[str]:
     """Compares each side table that a model reads with the one that it would replace.
 
-    `new_rows` are of the log as it is now, and take the place of the stored sample.
+    `new_rows` are recent rows of the log, which take the place of the trial rows.
     """
     known = dropped_columns(bundle, before)
     faults = [fault for fault in dropped_columns(bundle, after) if fault not in known]
     config = bundle.settings()
     data, encoder = config.data, Encoder(config.features)
     tables = LookupPlan(data, bundle.lookups.joined).joins
-    changed = [table for table in tables if _parts(before, table) != _parts(after, table)]
+    changed = [
+        table for table in tables if _stored_parts(before, table) != _stored_parts(after, table)
+    ]
     if not changed:
         return faults
 
-    rows = _stored_rows(bundle) if new_rows is None else new_rows
+    rows = _trial_rows(bundle) if new_rows is None else new_rows
     old, new = (_table_states(tables, lookups, rows, data) for lookups in (before, after))
     for table in filter(new.__contains__, changed):
         rate = bundle.lookups.match_rates[table.name]
@@ -147,28 +153,27 @@ def export_faults(
         limits = dataclasses.replace(limits, unit_change=None, unknown_rise=1)
     replacing = {key: entry for key, entry in after.entries.items() if key in before.entries}
     after = dataclasses.replace(after, entries=replacing)
-    return table_faults(bundle, before, after, limits, _stored_rows(bundle))
+    return table_faults(bundle, before, after, limits, _trial_rows(bundle))
 
 
-def _stored_rows(bundle: Bundle) -> pa.RecordBatch | None:
+def _trial_rows(bundle: Bundle) -> pa.RecordBatch | None:
     return trial_rows.read(bundle.run_url, bundle.source["dataset"])
 
 
 def _as_records(rows: pa.RecordBatch | None) -> Records:
-    """With no rows, returns one that has no columns."""
+    """Converts the trial rows. If there are none, returns a single row with no columns."""
     if rows is None:
         return Records({}, np.zeros(1, int), 1)
     columns = dict(zip(rows.schema.names, rows.columns, strict=True))
     return Records(columns, np.arange(len(rows)), len(rows))
 
 
-def _looked_up(bundle: Bundle, lookups: ModelLookups, encoder: Encoder) -> Records:
-    """Returns the stored rows with the newest values of the lookups, as requests would get them."""
-    records, data = _as_records(_stored_rows(bundle)), lookups.data
+def _trial_rows_with_lookups(bundle: Bundle, lookups: ModelLookups, encoder: Encoder) -> Records:
+    """Returns the trial rows with the newest values of the lookups, as requests would get them."""
+    records, data = _as_records(_trial_rows(bundle)), lookups.data
     empty = pa.nulls(len(records), pa.string())
-    records.columns = dict.fromkeys([*encoder.columns(), *data.lookup_columns()], empty) | (
-        records.columns
-    )
+    needed = [*encoder.columns(), *data.lookup_columns()]
+    records.columns = dict.fromkeys(needed, empty) | records.columns
     if not data.has_lookups:
         return records
     lookups.open()
@@ -177,23 +182,22 @@ def _looked_up(bundle: Bundle, lookups: ModelLookups, encoder: Encoder) -> Recor
     return lookups.added(records, data, encoder.columns(), UserError)
 
 
-def _unreadable(records: Records, data: Data) -> Iterator[str]:
-    if len(records.problems) > data.max_rejected * len(records):
-        column = next(iter(records.problems.values())).partition(":")[0]
-        yield (
-            f"the model cannot read {len(records.problems):,} of the {len(records):,} sample rows "
-            f"({column})"
-        )
+def _unreadable_row_faults(records: Records, data: Data) -> list[str]:
+    unreadable = len(records.problems)
+    if unreadable <= data.max_rejected * len(records):
+        return []
+    column = next(iter(records.problems.values())).partition(":")[0]
+    return [f"the model cannot read {unreadable:,} of the {len(records):,} sample rows ({column})"]
 
 
-def _parts(lookups: StoredLookups, table: SideTable) -> object:
+def _stored_parts(lookups: StoredLookups, table: SideTable) -> object:
     return lookups.entries.get(table.fingerprint, Entry("", [], 0)).parts
 
 
 def _table_states(
     tables: Sequence[SideTable], lookups: StoredLookups, rows: pa.RecordBatch | None, data: Data
 ) -> dict[SideTable, TableState]:
-    """Leaves out a table that is absent or damaged, which `lookup_faults` refuses if it matters."""
+    """Joins the rows to each table. Skips an absent or damaged one: `lookup_faults` reports it."""
     records, states = _as_records(rows), {}
     for table in tables:
         entry = lookups.entries.get(table.fingerprint)
@@ -206,3 +210,7 @@ def _table_states(
         states[table] = TableState(table, timelines)
         states[table].join(records, data, entry.ids)
     return states
+
+
+# OLD NAMES, which go when their last importer has switched
+admit = refuse_faults

@@ -1,11 +1,15 @@
-"""Result files, and the account of the rows that went into them."""
+"""The output of `predict`: the result file, Spark's result folder, and the summary of the rows."""
 
 import contextlib
 import csv
+import ctypes
 import io
 import logging
+import os
+import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -13,140 +17,170 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from xdeepfm.configs.errors import UserError
-from xdeepfm.configs.schema import Config
+from xdeepfm.configs.schema import Data
 from xdeepfm.configs.tasks import PROBABILITY
 from xdeepfm.pipelines import storage
+from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.dataset import FieldInfo
 from xdeepfm.pipelines.evaluation.quality.coverage import describe_gaps, gaps_at_scoring
 from xdeepfm.pipelines.features.kinds.base import Counts
 from xdeepfm.pipelines.readers.files import File, contains
 from xdeepfm.pipelines.readers.records import Records
+from xdeepfm.pipelines.storage import ownership
 
 log = logging.getLogger(__name__)
-EXAMPLES = 3
-HEADER_BYTES = 2**20
-INPUT_ROW = "input_row"  # a result's column, which counts from 1
-LEFT_OUT = "data.sql does not put it out"  # a row's problem, which is no fault of the input
+MAX_EXAMPLES = 3
+MAX_HEADER_BYTES = 2**20
+INPUT_ROW = "input_row"  # the result column that numbers the input's rows from 1
+FILTERED_OUT = "data.sql does not put it out"  # marks a row that has no score, but is not at fault
+SUCCESS_MARKER = "_SUCCESS"
+STAGING_FOLDER = "_next"  # Spark and Arrow skip names that start with an underscore
+_COPY_THREADS = 16
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # from Linux's headers
+
+WriteTable = Callable[[pa.Table], None]
+
+
+def rejection_limit(data: Data, max_rejected: float | None) -> float:
+    """Returns the share of rows that may be unreadable: `--max-rejected`, or else the model's."""
+    return data.max_rejected if max_rejected is None else max_rejected
 
 
 @dataclass
-class Tally:
+class ScoringSummary:
+    """Counts the rows that were scored or rejected, and their unknown and missing values."""
+
     rows: int = 0
-    unread: int = 0
-    lines: Counter[str] = field(default_factory=Counter)  # by file
+    rejected: int = 0
+    filtered_out: int = 0  # by `data.sql`
+    lines_by_file: Counter[str] = field(default_factory=Counter)
     examples: list[tuple[str, int, str]] = field(default_factory=list)  # file, line and reason
-    counts: dict[str, Counts] = field(default_factory=dict)  # by feature
-    warnings: dict[str, str] = field(default_factory=dict)  # of the lookups, by cause
-    left_out: int = 0
-    unit: str = "line"  # what the examples count
+    position_unit: str = "line"  # what the examples' numbers count
+    feature_counts: dict[str, Counts] = field(default_factory=dict)
+    lookup_warnings: dict[str, str] = field(default_factory=dict)  # by cause
 
     @classmethod
-    def of(cls, url: str, records: Records, counts: dict[str, Counts] | None = None) -> "Tally":
-        unread = sorted(row for row, reason in records.problems.items() if reason != LEFT_OUT)
-        first, left_out = unread[:EXAMPLES], len(records.problems) - len(unread)
+    def of(cls, source: str, records: Records) -> "ScoringSummary":
+        problems = records.problems
+        rejected = sorted(row for row, reason in problems.items() if reason != FILTERED_OUT)
         return cls(
-            len(records),
-            len(unread),
-            Counter({url: records.line_count}),
-            [(url, 1 + int(records.lines[row]), records.problems[row]) for row in first],
-            counts or {},
-            left_out=left_out,
+            rows=len(records),
+            rejected=len(rejected),
+            filtered_out=len(problems) - len(rejected),
+            lines_by_file=Counter({source: records.line_count}),
+            examples=[
+                (source, 1 + int(records.lines[row]), problems[row])
+                for row in rejected[:MAX_EXAMPLES]
+            ],
         )
 
-    def extend(self, later: "Tally") -> None:
-        self.rows, self.unread = self.rows + later.rows, self.unread + later.unread
-        self.left_out += later.left_out
-        self.examples += [(url, self.lines[url] + at, why) for url, at, why in later.examples]
-        del self.examples[EXAMPLES:]
-        self.lines.update(later.lines)
-        self.warnings |= later.warnings
-        for name, counts in later.counts.items():
-            self.counts.setdefault(name, Counts()).add(counts)
+    def extend(self, later: "ScoringSummary") -> None:
+        """Adds the summary of the rows that follow these in the input."""
+        self.rows += later.rows
+        self.rejected += later.rejected
+        self.filtered_out += later.filtered_out
+        self.examples += [
+            (source, self.lines_by_file[source] + line, reason)
+            for source, line, reason in later.examples
+        ]
+        del self.examples[MAX_EXAMPLES:]
+        self.lines_by_file.update(later.lines_by_file)
+        self.lookup_warnings |= later.lookup_warnings
+        for name, counts in later.feature_counts.items():
+            self.feature_counts.setdefault(name, Counts()).add(counts)
 
-    def judge(self, allowed: float, outcome: str = "have no probability") -> None:
-        """Refuses too many unreadable rows, and warns of fewer."""
-        examples = "".join(f"\n  {url} {self.unit} {at}: {why}" for url, at, why in self.examples)
-        if self.unread > allowed * self.rows:
+    def check_rejected(self, limit: float, consequence: str = "have no probability") -> None:
+        """Raises UserError if the share of rejected rows is over the limit, and warns of fewer."""
+        examples = "".join(
+            f"\n  {source} {self.position_unit} {position}: {reason}"
+            for source, position, reason in self.examples
+        )
+        if self.rejected > limit * self.rows:
             raise UserError(
-                f"{self.unread:,} of the {self.rows:,} rows cannot be read, and --max-rejected "
-                f"allows a share of {allowed:g}. For example:{examples}"
+                f"{self.rejected:,} of the {self.rows:,} rows cannot be read, and --max-rejected "
+                f"allows a share of {limit:g}. For example:{examples}"
             )
-        if self.unread:
+        if self.rejected:
             log.warning(
-                f"{self.unread:,} rows cannot be read, and {outcome}. For example:{examples}"
+                f"{self.rejected:,} rows cannot be read, and {consequence}. For example:{examples}"
             )
 
-    def describe_features(self, fields: Mapping[str, FieldInfo]) -> None:
-        if unknown := +Counter({name: own.unknown for name, own in self.counts.items()}):
-            counts = (f"{count:,} in {name}" for name, count in unknown.most_common(8))
-            log.info("Unknown values: %s.", ", ".join(counts))
-        gaps = gaps_at_scoring(fields, self.counts)
-        for warning in [*self.warnings.values(), *describe_gaps(gaps, "in these rows")]:
+    def log_feature_coverage(self, fields: Mapping[str, FieldInfo]) -> None:
+        """Logs the unknown values, and warns of features that are emptier than in training."""
+        by_feature = self.feature_counts
+        if unknown := +Counter({name: counts.unknown for name, counts in by_feature.items()}):
+            largest = (f"{count:,} in {name}" for name, count in unknown.most_common(8))
+            log.info("Unknown values: %s.", ", ".join(largest))
+        gaps = gaps_at_scoring(fields, by_feature)
+        for warning in [*self.lookup_warnings.values(), *describe_gaps(gaps, "in these rows")]:
             log.warning("%s", warning)
-        absent = {name for name, own in self.counts.items() if own.missing >= own.rows > 0}
-        if absent := absent - {gap.feature for gap in gaps}:
-            log.warning("No row has a value for %s.", ", ".join(map(repr, sorted(absent))))
+        empty = {name for name, counts in by_feature.items() if counts.missing >= counts.rows > 0}
+        if empty := empty - {gap.feature for gap in gaps}:
+            log.warning("No row has a value for %s.", ", ".join(map(repr, sorted(empty))))
 
 
 def result_format(url: str) -> str:
-    if not url.lower().rstrip("/").endswith((".csv", ".parquet")):
+    """Returns "csv" or "parquet", and raises UserError for any other extension."""
+    name = url.lower().rstrip("/")
+    if not name.endswith((".csv", ".parquet")):
         raise UserError(f"The result, {url}, must end in .csv or .parquet.")
-    return url.lower().rstrip("/").rsplit(".", 1)[1]
+    return name.rsplit(".", 1)[1]
 
 
-def refuse_inputs(result: str, inputs: Sequence[File]) -> None:
-    if any(contains(result, file) for file in inputs):
+def refuse_overwriting_input(result: str, input_files: Sequence[File]) -> None:
+    if any(contains(result, file) for file in input_files):
         raise UserError(f"{result} is also the input. Choose another name for the result.")
 
 
-def refuse_other_file(url: str, config: Config) -> None:
-    """Only an empty file or an earlier result may be replaced."""
-    if storage.exists(url) and not _is_replaceable(url, [PROBABILITY, *config.tasks]):
+def refuse_overwriting_other_file(url: str, tasks: Iterable[str]) -> None:
+    """Raises UserError if the URL holds anything but an empty file or an earlier result."""
+    if storage.exists(url) and not _is_replaceable(url, [PROBABILITY, *tasks]):
         raise UserError(
             f"{url} is there already, and is not an earlier result. Move it, or choose another "
             "name."
         )
 
 
-def _is_replaceable(url: str, predicted: list[str]) -> bool:
-    """Whether its last columns are these, or its last is the probability."""
+def _is_replaceable(url: str, prediction_columns: list[str]) -> bool:
+    """Recognises a result by its last columns: this model's predictions, or a probability."""
     if not storage.is_file(url):
         return False
     if storage.size(url) == 0:
         return True
     with storage.open_file(url) as file:
         if result_format(url) == "csv":
-            header = file.readline(HEADER_BYTES).decode(errors="replace")
+            header = file.readline(MAX_HEADER_BYTES).decode(errors="replace")
             names = header.rstrip("\r\n").split(",")
         else:
             try:
                 names = pq.read_schema(file).names
             except pa.ArrowInvalid:
                 return False
-    return names[-1:] == [PROBABILITY] or names[-len(predicted) :] == predicted
+    return names[-1:] == [PROBABILITY] or names[-len(prediction_columns) :] == prediction_columns
 
 
-def result_schema(config: Config, with_input_row: bool = False) -> pa.Schema:
-    ids = [(INPUT_ROW, pa.int64())] if with_input_row else []
-    ids += [(name, pa.string()) for name in config.data.ids]
-    return pa.schema(ids + [(name, pa.float64()) for name in (PROBABILITY, *config.tasks)])
+def result_schema(
+    ids: Iterable[str], tasks: Iterable[str], with_input_row: bool = False
+) -> pa.Schema:
+    fields = [(INPUT_ROW, pa.int64())] if with_input_row else []
+    fields += [(name, pa.string()) for name in ids]
+    fields += [(name, pa.float64()) for name in (PROBABILITY, *tasks)]
+    return pa.schema(fields)
 
 
 @contextlib.contextmanager
-def result_writer(
-    url: str, config: Config, with_input_row: bool = False
-) -> Iterator[Callable[[pa.Table], None]]:
-    """The file appears only if the block ends without an error."""
-    schema = result_schema(config, with_input_row)
+def result_writer(url: str, schema: pa.Schema) -> Iterator[WriteTable]:
+    """Yields a function that appends rows. The file appears only if the block succeeds."""
     with storage.create(url) as file:
         if result_format(url) == "parquet":
             with pq.ParquetWriter(file, schema) as writer:
                 yield writer.write_table
             return
 
+        # Arrow's CSV writer either quotes every string or refuses those that need quotes.
         def write(table: pa.Table) -> None:
             text = io.StringIO()
-            columns = (_as_text(column).to_pylist() for column in table.columns)
+            columns = (_escape_formulas(column).to_pylist() for column in table.columns)
             csv.writer(text, lineterminator="\n").writerows(zip(*columns, strict=True))
             file.write(text.getvalue().encode())
 
@@ -154,12 +188,139 @@ def result_writer(
         yield write
 
 
-def _as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """A leading apostrophe keeps a spreadsheet from running an id as a formula."""
+def _escape_formulas(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Puts an apostrophe before each id that a spreadsheet would run as a formula."""
     if not pa.types.is_string(column.type):
         return column
-    formula = pc.and_not(
+    is_formula = pc.and_not(
         pc.match_substring_regex(column, r"^[=+\-@\t\r]"),
         pc.match_substring_regex(column, r"^[+-][0-9.]+$"),
     )
-    return pc.if_else(formula, pc.binary_join_element_wise("'", column, ""), column)
+    return pc.if_else(is_formula, pc.binary_join_element_wise("'", column, ""), column)
+
+
+class ResultFolder:
+    """The folder of files that `predict --spark` writes.
+
+    At whatever moment a job is killed, a folder that has `_SUCCESS` holds exactly one complete
+    result. An earlier result is removed only once the new one is complete.
+    """
+
+    def __init__(self, url: str) -> None:
+        self.url, self._staging = url, storage.join(url, STAGING_FOLDER)
+        self.write_url = url  # the folder to which the job's tasks write
+
+    def refuse_other_files(self) -> None:
+        """Raises UserError if the folder has files that its readers would mistake for scores."""
+        layout = layouts.SPARK_RESULT
+        others = [
+            name
+            for name in storage.names(self.url)
+            if layout.signature(name) is None and layout.folder(name) is None
+        ]
+        if others or storage.is_file(self.url):
+            raise UserError(
+                f"{self.url} holds something other than a Spark result. Choose another name."
+            )
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Prepares `write_url` for a job's files, and removes them if the input is refused."""
+        existed = storage.exists(self.url)
+        if not _is_complete(self.url) and (names := self._complete_staged_files()):
+            self._copy_staged_files(names)  # finishes a replacement that was interrupted
+        self.write_url = self._staging if _is_complete(self.url) else self.url
+        for leftovers in filter(None, [self._staging, self._swap_path()]):
+            _remove_result(leftovers)
+        ownership.remove(self.write_url, layouts.SPARK_RESULT)
+        try:
+            yield
+        except UserError:
+            ownership.remove(self.write_url, layouts.SPARK_RESULT)
+            storage.remove_empty_folder(self._staging if existed else self.url)
+            raise
+
+    def publish(self, names: Sequence[str]) -> None:
+        """Makes the named files in `write_url` the folder's result."""
+        if self.write_url == self.url:
+            storage.write_text(storage.join(self.url, SUCCESS_MARKER), "")
+            return
+        self.refuse_other_files()
+        present = set(storage.names(self.url))
+        if len(names) == 1 and present == {SUCCESS_MARKER, STAGING_FOLDER, *names}:
+            self._copy_staged_file(names[0])  # every store replaces a single file atomically
+        else:
+            storage.write_text(storage.join(self._staging, SUCCESS_MARKER), "\n".join(names))
+            if not self._swap_with_staging():
+                self._copy_staged_files(names)
+        _remove_result(self._staging)
+
+    def _complete_staged_files(self) -> list[str]:
+        if not _is_complete(self._staging):
+            return []
+        listed = storage.read_bytes(storage.join(self._staging, SUCCESS_MARKER)).decode().split()
+        return listed if set(listed) <= set(storage.names(self._staging)) else []
+
+    def _swap_with_staging(self) -> bool:
+        """Swaps the two folders atomically. Returns False if the file system cannot."""
+        swap_path = self._swap_path()
+        if swap_path is None:
+            return False
+        folder = os.path.realpath(self.url)
+        try:
+            shutil.copymode(folder, self._staging)
+            os.rename(self._staging, swap_path)
+        except OSError:  # the folder is a mount point, or its parent is not writable
+            return False
+        if not _exchange_paths(swap_path, folder):
+            os.rename(swap_path, self._staging)
+            return False
+        _remove_result(swap_path)
+        return True
+
+    def _copy_staged_files(self, names: Sequence[str]) -> None:
+        """Leaves the staged files in place, so that a later job can repeat an interrupted copy."""
+        storage.remove_file(storage.join(self.url, SUCCESS_MARKER))
+        with ThreadPoolExecutor(_COPY_THREADS) as pool:
+            list(pool.map(self._copy_staged_file, names))
+        kept = set(names)
+        ownership.remove(
+            self.url,
+            layouts.SPARK_RESULT,
+            lambda path: path in kept or path.startswith(STAGING_FOLDER),
+        )
+        storage.write_text(storage.join(self.url, SUCCESS_MARKER), "")
+
+    def _copy_staged_file(self, name: str) -> None:
+        with (
+            storage.open_file(storage.join(self._staging, name)) as staged,
+            storage.create(storage.join(self.url, name)) as file,
+        ):
+            shutil.copyfileobj(staged, file)
+
+    def _swap_path(self) -> str | None:
+        """Returns the hidden path beside a local folder from which it is swapped."""
+        if storage.local_path(self.url) is None:
+            return None
+        parent, name = os.path.split(os.path.realpath(self.url))
+        return os.path.join(parent, f".xdeepfm-next-{name}")
+
+
+def _is_complete(url: str) -> bool:
+    return storage.exists(storage.join(url, SUCCESS_MARKER))
+
+
+def _remove_result(url: str) -> None:
+    """Removes the marker first, so that a partly removed result never looks complete."""
+    if _is_complete(url):
+        storage.remove_file(storage.join(url, SUCCESS_MARKER))
+    ownership.remove(url, layouts.SPARK_RESULT)
+    storage.remove_empty_folder(url)
+
+
+def _exchange_paths(first: str, second: str) -> bool:
+    """Calls Linux's `renameat2`, which Python does not wrap. Returns False elsewhere and on NFS."""
+    with contextlib.suppress(AttributeError):
+        paths = _AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second)
+        return bool(ctypes.CDLL(None).renameat2(*paths, _RENAME_EXCHANGE) == 0)
+    return False

@@ -1,4 +1,4 @@
-"""What the server tells Prometheus."""
+"""The server's Prometheus metrics."""
 
 from collections.abc import Iterator
 
@@ -7,14 +7,15 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from xdeepfm.configs.durations import SECOND
-from xdeepfm.pipelines.scoring.server.current import CurrentModel, ServedModel
+from xdeepfm.pipelines.lookups.online import ModelLookups
+from xdeepfm.pipelines.scoring.server.reloading import CurrentModel, ServedModel
 
-BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
-_COUNTS = {
-    "rows": "Rows encoded. A context is one row.",
-    "missing": "Those of them with no value.",
-    "values": "Values in those rows.",
-    "unknown": "Those of them that the vocabulary lacks.",
+LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+_FEATURE_COUNTERS = {
+    "rows": "Rows encoded for the feature. A context counts as one row.",
+    "missing": "Rows in which the feature has no value.",
+    "values": "Values of the feature in the encoded rows.",
+    "unknown": "Values of the feature that are not in its vocabulary.",
 }
 
 
@@ -26,60 +27,82 @@ class Metrics:
         )
         self.seconds = Histogram(
             "xdeepfm_request_seconds",
-            "The time to answer with status 200.",
+            "The latency of requests that were answered with status 200.",
             ["route"],
-            buckets=BUCKETS,
+            buckets=LATENCY_BUCKETS,
             registry=registry,
         )
         self.in_flight = Gauge(
-            "xdeepfm_requests_in_flight", "Being read, queued or scored.", registry=registry
+            "xdeepfm_requests_in_flight",
+            "Requests that are being read, queued or scored.",
+            registry=registry,
         )
-        registry.register(_ModelMetrics(current))
+        registry.register(_ModelCollector(current))
         ProcessCollector(registry=registry)
 
 
-class _ModelMetrics(Collector):
+class _ModelCollector(Collector):
+    """Reads the metrics of whichever model is being served at the time of each scrape."""
+
     def __init__(self, current: CurrentModel) -> None:
         self._current = current
 
     def collect(self) -> Iterator[Metric]:
         model, problem = self._current.model, self._current.problem
-        problem = problem or (model.opened.lookups.problem if model else None)
-        about = "1 while the current model or its newest lookups do not load."
-        yield GaugeMetricFamily("xdeepfm_serving_load_failing", about, int(problem is not None))
+        problem = problem or (model.predictor.lookups.problem if model else None)
+        yield GaugeMetricFamily(
+            "xdeepfm_serving_load_failing",
+            "1 while the current model or its newest lookups fail to load.",
+            int(problem is not None),
+        )
         if model is None:
             return
         info = GaugeMetricFamily("xdeepfm_serving_info", "The model in use.", labels=["version"])
         info.add_metric([model.version], 1)
         yield info
-        if lookups := model.opened.lookups.opened:
-            about = "Up to when each join or aggregate is complete."
-            times = GaugeMetricFamily("xdeepfm_lookup_timestamp_seconds", about, labels=["lookup"])
-            for lookup in model.opened.lookups.plan.lookups:
-                until = lookups.stored.entries[lookup.fingerprint].until
-                times.add_metric([lookup.setting], until / SECOND)
-            yield times
-            about = "Attempts to open newer lookups that failed, since this version was loaded."
-            failures = model.opened.lookups.failures
-            yield CounterMetricFamily("xdeepfm_lookup_load_failures", about, failures)
-        yield from _of_features(model)
+        yield from _lookup_metrics(model.predictor.lookups)
+        yield from _feature_metrics(model)
 
 
-def _of_features(model: ServedModel) -> Iterator[Metric]:
-    """They start anew with each version."""
-    counts, fields, labels = model.counts(), model.opened.bundle.fields, ["feature", "version"]
-    for key, about in _COUNTS.items():
-        counter = CounterMetricFamily(f"xdeepfm_feature_{key}", about, labels=labels)
-        for name, own in counts.items():
-            counter.add_metric([name, model.version], getattr(own, key))
+def _lookup_metrics(lookups: ModelLookups) -> Iterator[Metric]:
+    if not (opened := lookups.opened):
+        return
+    times = GaugeMetricFamily(
+        "xdeepfm_lookup_timestamp_seconds",
+        "The time up to which each join or aggregate is complete.",
+        labels=["lookup"],
+    )
+    for lookup in lookups.plan.lookups:
+        until = opened.stored.entries[lookup.fingerprint].until
+        times.add_metric([lookup.setting], until / SECOND)
+    yield times
+    yield CounterMetricFamily(
+        "xdeepfm_lookup_load_failures",
+        "Failed attempts to open newer lookups, since this version was loaded.",
+        lookups.failures,
+    )
+
+
+def _feature_metrics(model: ServedModel) -> Iterator[Metric]:
+    """Yields each feature's counts and unknown rates, which restart with each version."""
+    by_feature, fields = model.feature_counts(), model.predictor.bundle.fields
+    labels = ["feature", "version"]
+    for key, description in _FEATURE_COUNTERS.items():
+        counter = CounterMetricFamily(f"xdeepfm_feature_{key}", description, labels=labels)
+        for name, counts in by_feature.items():
+            counter.add_metric([name, model.version], getattr(counts, key))
         yield counter
-    rates = {
-        "unknown_rate": {name: own.unknown / max(1, own.values) for name, own in counts.items()},
-        "unknown_rate_in_training": {name: fields[name].unknown_rate["train"] for name in counts},
-    }
-    for key, own_rates in rates.items():
-        about = "The share of values that the vocabulary lacks."
-        gauge = GaugeMetricFamily(f"xdeepfm_feature_{key}", about, labels=labels)
-        for name, rate in own_rates.items():
-            gauge.add_metric([name, model.version], rate)
-        yield gauge
+    in_serving = GaugeMetricFamily(
+        "xdeepfm_feature_unknown_rate",
+        "The share of the feature's values in requests that are not in its vocabulary.",
+        labels=labels,
+    )
+    in_training = GaugeMetricFamily(
+        "xdeepfm_feature_unknown_rate_in_training",
+        "The share of the feature's values in the training rows that are not in its vocabulary.",
+        labels=labels,
+    )
+    for name, counts in by_feature.items():
+        in_serving.add_metric([name, model.version], counts.unknown / max(1, counts.values))
+        in_training.add_metric([name, model.version], fields[name].unknown_rate["train"])
+    yield from (in_serving, in_training)

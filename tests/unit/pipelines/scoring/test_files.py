@@ -7,7 +7,7 @@ import pytest
 from support import contents, probabilities, read_csv, write_csv
 
 from xdeepfm.configs.errors import UserError
-from xdeepfm.pipelines.scoring import files as scoring
+from xdeepfm.pipelines.scoring import inputs
 from xdeepfm.pipelines.scoring.files import predict
 
 
@@ -28,7 +28,7 @@ def test_any_format_in_any_runs_gives_the_same_rows_in_order(
     trained, clicks, rows, tmp_path, monkeypatch
 ):
     expected = scored(trained, tmp_path, clicks.test)
-    monkeypatch.setattr(scoring, "RUN_BYTES", 5000)
+    monkeypatch.setattr(inputs, "BATCH_BYTES", 5000)
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
     (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     for source in (

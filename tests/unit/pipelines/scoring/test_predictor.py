@@ -28,7 +28,7 @@ from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.readers.objects import from_values
 from xdeepfm.pipelines.readers.records import Records
 from xdeepfm.pipelines.scoring.onnx import write_onnx
-from xdeepfm.pipelines.scoring.server.current import ServedModel
+from xdeepfm.pipelines.scoring.server.reloading import ServedModel
 from xdeepfm.pipelines.training import stages
 from xdeepfm.pipelines.training.export import export
 
@@ -54,7 +54,7 @@ def test_threads_share_it_and_every_row_is_counted(trained, rows):
         alone = np.concatenate(list(threads.map(lambda row: scorer.score([row]), rows)))
     together = Scorer(trained)
     np.testing.assert_allclose(alone, together.score(rows), atol=1e-6)
-    assert scorer._watch.totals() == together._watch.totals()
+    assert scorer._monitor.totals() == together._monitor.totals()
 
 
 FEATURES = {

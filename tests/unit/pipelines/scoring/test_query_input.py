@@ -30,19 +30,19 @@ def file_of(folder, columns, suffix="csv", value="1"):
 
 def for_predict(path, sql, run=None, **data):
     bundle = bundle_of(sql, **data)
-    given = query_input.of_files(path, None, [bundle.settings()])
-    return query_input.for_predict(bundle, given, QueryOptions(run))
+    given = query_input.schema_of_files(path, None, [bundle.settings()])
+    return query_input.query_for_predict(bundle, given, QueryOptions(run))
 
 
 def for_compare(path, *queries):
     bundles = [(f"model {at}", bundle_of(sql)) for at, sql in enumerate(queries)]
-    given = query_input.of_files(path, None, [bundle.settings() for _, bundle in bundles])
-    return query_input.for_compare(bundles, given, QueryOptions(), [])
+    given = query_input.schema_of_files(path, None, [bundle.settings() for _, bundle in bundles])
+    return query_input.query_for_compare(bundles, given, QueryOptions(), [])
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl"])
 def test_it_runs_if_the_rows_have_its_inputs_and_lack_its_outputs(tmp_path, suffix):
-    assert for_predict(file_of(tmp_path, "id item cents", suffix), EUROS).own_ids == ["id"]
+    assert for_predict(file_of(tmp_path, "id item cents", suffix), EUROS).passthrough_ids == ["id"]
     assert not for_predict(file_of(tmp_path, "id item price", suffix), EUROS)
     with pytest.raises(UserError, match=r"no column 'price', which data.sql computes.*'cents'"):
         for_predict(file_of(tmp_path, "id item", suffix), EUROS)
@@ -51,7 +51,7 @@ def test_it_runs_if_the_rows_have_its_inputs_and_lack_its_outputs(tmp_path, suff
 def test_empty_files_say_nothing_of_the_columns(tmp_path):
     (tmp_path / "a.jsonl").touch()
     (tmp_path / "b.jsonl").write_text("\n")
-    assert query_input.of_files(str(tmp_path), None, [bundle_of(EUROS).settings()]) is None
+    assert query_input.schema_of_files(str(tmp_path), None, [bundle_of(EUROS).settings()]) is None
     file_of(tmp_path, "id item cents", "jsonl")
     assert for_predict(str(tmp_path), EUROS)
 

@@ -1,4 +1,4 @@
-"""The limits on a connection, under uvicorn on loopback, with their times shortened."""
+"""The limits on a request's body, and on a connection under uvicorn on loopback."""
 
 import asyncio
 import contextlib
@@ -9,18 +9,52 @@ import threading
 
 import pytest
 import uvicorn
+from hypothesis import given
+from hypothesis import strategies as st
 from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.routing import Route
 from support import wait_until
 
-from xdeepfm.pipelines.scoring.server import bodies, connections
+from xdeepfm.pipelines.scoring.server import limits
 
 POST = b"POST / HTTP/1.1\r\nHost: a\r\n"
+TEXT = st.text('[]{}"\\aé', max_size=6)
+VALUES = st.recursive(
+    TEXT, lambda v: st.lists(v, max_size=3) | st.dictionaries(TEXT, v, max_size=3)
+)
+
+
+def depth(value):
+    inner = list(value.values()) if isinstance(value, dict) else value
+    return 0 if isinstance(value, str) else 1 + max(map(depth, inner), default=0)
+
+
+def containers(value):
+    inner = list(value.values()) if isinstance(value, dict) else value
+    return 0 if isinstance(value, str) else 1 + sum(map(containers, inner))
+
+
+@given(VALUES, st.integers(1, 9))
+def test_nesting_is_measured_in_any_pieces(value, size):
+    text, nesting = json.dumps(value).encode(), limits.NestingCounter()
+    for start in range(0, len(text), size):
+        nesting.add(text[start : start + size])
+    assert (nesting.max_depth, nesting.containers) == (depth(value), containers(value))
+
+
+@pytest.mark.parametrize(("item", "most"), [([1], 100_000), ("a", 2**20)])
+def test_a_cell_is_read_up_to_its_limit(item, most):
+    request = {"rows": [{"price": 1, "tags": item * most}]}
+    assert limits.parse_body(json.dumps(request).encode()) == request
+    request["rows"][0]["tags"] += item
+    with pytest.raises(HTTPException, match=f"'tags' has {most + 1:,} .* limit is {most:,}"):
+        limits.parse_body(json.dumps(request).encode())
 
 
 async def echo_length(request):
-    body = await bodies.read_body(request, 10**6)
+    body = await limits.read_body(request, 10**6)
     await asyncio.sleep(float(request.headers.get("pause", 0)))
     return Response(b"%*d" % (int(request.headers.get("width", 0)), len(body)))
 
@@ -29,7 +63,7 @@ async def echo_length(request):
 def server():
     application = Starlette(routes=[Route("/", echo_length, methods=["POST"])])
     config = uvicorn.Config(
-        application, http=connections.LimitedConnection, log_config=None, lifespan="off", ws="none"
+        application, http=limits.LimitedConnection, log_config=None, lifespan="off", ws="none"
     )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         server = uvicorn.Server(config)
@@ -57,9 +91,8 @@ def send(server):
 
 @pytest.fixture
 def short_times(monkeypatch):
-    for name in ("HEADER_SECONDS", "IDLE_SECONDS", "LINGER_SECONDS"):
-        monkeypatch.setattr(connections, name, 0.3)
-    monkeypatch.setattr(bodies, "READ_SECONDS", 0.3)
+    for name in ("HEADER_SECONDS", "BODY_SECONDS", "IDLE_SECONDS", "LINGER_SECONDS"):
+        monkeypatch.setattr(limits, name, 0.3)
 
 
 def answer(client):
@@ -108,7 +141,7 @@ def test_trailers_have_the_same_limit(send):
 
 
 def test_a_connection_over_the_limit_gets_503(send, monkeypatch):
-    monkeypatch.setattr(connections, "MAX_CONNECTIONS", 2)
+    monkeypatch.setattr(limits, "MAX_CONNECTIONS", 2)
     first, _, third = send(b""), send(b""), send(b"")
     assert answer(third)[0] == 503
     first.sendall(POST + b"\r\n")

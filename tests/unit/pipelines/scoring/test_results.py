@@ -9,11 +9,11 @@ import pytest
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.scoring import result_folder
-from xdeepfm.pipelines.scoring.result_folder import ResultFolder
+from xdeepfm.pipelines.scoring import results
+from xdeepfm.pipelines.scoring.results import ResultFolder
 
 STEPS = [(storage, "publish"), (storage, "remove_file"), (storage, "remove_empty_folder")]
-STEPS += [(os, "rename"), (result_folder, "_exchanged")]
+STEPS += [(os, "rename"), (results, "_exchange_paths")]
 
 
 class KilledError(BaseException):
@@ -27,9 +27,9 @@ def result_of(content, files):
 def run(url, result):
     folder = ResultFolder(url)
     folder.refuse_other_files()
-    with folder.drafting():
+    with folder.writing():
         for name, text in result.items():
-            storage.write_text(storage.join(folder.drafts, name), text)
+            storage.write_text(storage.join(folder.write_url, name), text)
     folder.publish(list(result))
 
 
@@ -68,7 +68,7 @@ def test_a_whole_result_is_there_whenever_the_job_is_killed(
     tmp_path, monkeypatch, place, before, after
 ):
     if place == "network disk":
-        monkeypatch.setattr(result_folder, "_exchanged", lambda first, second: False)
+        monkeypatch.setattr(results, "_exchange_paths", lambda first, second: False)
     root = f"memory://{uuid.uuid4().hex}" if place == "object store" else str(tmp_path)
     old, new, last = result_of("old", before), result_of("new", after), result_of("last", 2)
     for steps in itertools.count():
@@ -81,7 +81,7 @@ def test_a_whole_result_is_there_whenever_the_job_is_killed(
         else:
             assert seen(url) in (old, new) or (seen(url), seen(f"{url}/_next")) == (None, new)
 
-        with pytest.raises(UserError), ResultFolder(url).drafting():
+        with pytest.raises(UserError), ResultFolder(url).writing():
             raise UserError("The next job's input is refused.")
         assert seen(url) in (old, new)
         run(url, last)

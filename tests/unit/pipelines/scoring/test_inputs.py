@@ -8,7 +8,7 @@ from support import config_of
 from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines.lookups.plan import LookupPlan
 from xdeepfm.pipelines.readers.records import Records
-from xdeepfm.pipelines.scoring.untimed import refuse_untimed
+from xdeepfm.pipelines.scoring.inputs import ModelInputs
 
 NOON = "2026-03-01T12:00"
 
@@ -18,7 +18,8 @@ def rejected(aggregate, **columns):
     config = config_of(data=data, features={"x": {"kind": "numeric"}}, tasks={"like": {}})
     count = len(next(iter(columns.values())))
     records = Records({name: pa.array(c) for name, c in columns.items()}, np.arange(count), count)
-    refuse_untimed(config, LookupPlan(config.data, {}), records, "rows.csv")
+    inputs = ModelInputs(config.data, config.features, config.tasks, LookupPlan(config.data, {}))
+    inputs.reject_label_leaks(records, "rows.csv")
     return list(records.problems)
 
 

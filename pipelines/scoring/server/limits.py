@@ -1,0 +1,220 @@
+"""The limits on what a client can make the server read: connections, headers and bodies.
+
+Each limit is enforced as soon as it is exceeded, without waiting for the rest of the request.
+"""
+
+import asyncio
+import json
+import operator
+import resource
+from typing import Any
+
+import numpy as np
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+MAX_CONNECTIONS = 10_000
+MAX_HEADER_BYTES = 64 * 2**10  # the most that the large clouds' load balancers pass on
+HEADER_SECONDS = 10
+BODY_SECONDS = 10
+IDLE_SECONDS = 75  # longer than a load balancer keeps a connection, so that the balancer closes it
+LINGER_SECONDS = 1  # between a refusal and the closing of its connection
+
+MAX_DEPTH = 20  # of nested objects and arrays
+BYTES_PER_CONTAINER = 16  # a body may have one object or array for so many bytes of its limit
+MAX_ITEMS = 100_000  # in one array or object. A feature takes at most 10,000
+MAX_CHARACTERS = 2**20  # in one string, as in a line of a file
+
+_IRRELEVANT_BYTES = bytes(set(range(256)) - set(b'"[]{}'))
+_DEPTH_CHANGE = np.zeros(256, np.int32)
+_DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
+
+
+class NestingCounter:
+    """Measures the depth and the number of objects and arrays in JSON that arrives in chunks.
+
+    `json` parses only a complete document. A streaming parser (ijson's C back end) takes 15 to 25
+    times as long as this, and twice as long as `json.loads`, all on the event loop's thread.
+    """
+
+    def __init__(self) -> None:
+        self.max_depth = self.containers = self._depth = self._quotes = 0
+        self._escape = b""  # a backslash that ended the last chunk
+
+    def add(self, chunk: bytes) -> None:
+        chunk, self._escape = self._escape + chunk, b""
+        if b"\\" in chunk:
+            chunk = chunk.replace(b"\\\\", b"").replace(b'\\"', b"_")
+            self._escape = b"\\" if chunk.endswith(b"\\") else b""
+        # Removing two adjacent quotes moves no bracket into or out of a string.
+        marks = np.frombuffer(
+            chunk.translate(None, _IRRELEVANT_BYTES).replace(b'""', b""), np.uint8
+        )
+        if len(marks):
+            quotes = self._quotes + np.cumsum(marks == ord('"'))
+            changes = _DEPTH_CHANGE[marks] * (quotes % 2 == 0)
+            depths = self._depth + np.cumsum(changes)
+            self.containers += int(np.count_nonzero(changes > 0))
+            self._quotes, self._depth = int(quotes[-1]), int(depths[-1])
+            self.max_depth = max(self.max_depth, int(depths.max()))
+
+
+async def read_body(request: Request, max_bytes: int) -> bytearray:
+    """Raises HTTPException for a body that is too large, too deep, too slow or compressed."""
+    too_large = HTTPException(413, f"The body is over the limit of {max_bytes:,} bytes.")
+    if int(request.headers.get("content-length", 0)) > max_bytes:
+        raise too_large
+    if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
+        raise HTTPException(415, f"The body has the encoding {encoding!r}. Send plain JSON.")
+    body, nesting = bytearray(), NestingCounter()
+    max_containers = max_bytes // BYTES_PER_CONTAINER
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > max_bytes:
+                    raise too_large
+                nesting.add(chunk)
+                if nesting.max_depth > MAX_DEPTH:
+                    raise HTTPException(400, f"The body is nested over {MAX_DEPTH} deep.")
+                if nesting.containers > max_containers:
+                    raise HTTPException(
+                        413, f"The body is over the limit of {max_containers:,} objects and arrays."
+                    )
+    except TimeoutError:
+        raise HTTPException(408, f"The body did not arrive within {BODY_SECONDS} s.") from None
+    except ClientDisconnect:
+        raise HTTPException(400, "The connection closed before the body had arrived.") from None
+    return body
+
+
+def parse_body(body: bytearray) -> dict[str, object]:
+    may_have_long_values = len(body) > 2 * MAX_ITEMS
+    try:
+        content = json.loads(
+            body.decode("utf-8-sig"),
+            object_hook=_refuse_long_values if may_have_long_values else None,
+        )
+    except ValueError as error:
+        raise HTTPException(400, f"The body is not JSON in UTF-8: {error}.") from None
+    if not isinstance(content, dict):
+        raise HTTPException(400, 'The body must be a JSON object, as in {"rows": [...]}.')
+    return content
+
+
+def _refuse_long_values(members: dict[str, object]) -> dict[str, object]:
+    """Refuses a huge cell at once. A feature would too, but only after seconds of converting it."""
+    if max(map(operator.length_hint, members.values()), default=0) <= MAX_ITEMS:
+        return members
+    for key, value in members.items():
+        limit, unit = (
+            (MAX_CHARACTERS, "characters") if isinstance(value, str) else (MAX_ITEMS, "items")
+        )
+        if (length := operator.length_hint(value)) > limit:
+            raise HTTPException(
+                422, f"{key[:60]!r} has {length:,} {unit}, and the limit is {limit:,}."
+            )
+    return members
+
+
+def raise_open_file_limit() -> None:
+    """Lifts the usual soft limit of 1,024, at which the server could not even open a model."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+class LimitedConnection(HttpToolsProtocol):
+    """uvicorn's HTTP protocol, with limits on the headers' size, on time and on connections.
+
+    uvicorn times only an idle connection that has been answered, and stops that clock at the next
+    byte. It also reads headers of any size. Here a timer runs for as long as a connection is open.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._timer: asyncio.TimerHandle | None = None
+        self._header_bytes = 0  # received since the end of the last headers or chunk of a body
+        self._is_in_headers = self._is_in_body = self._is_refused = False
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._restart_timer(HEADER_SECONDS)
+        limit = min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+        if len(self.connections) > limit:
+            self._refuse(503, f"The server is at its limit of {limit:,} connections. Try again.")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._timer:
+            self._timer.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        """Feeds the parser no more than the limit, whether of headers or of a body's trailers."""
+        while data and not (self._is_refused or self.transport.is_closing()):
+            room = MAX_HEADER_BYTES - self._header_bytes
+            if not room:
+                self._refuse(431, f"The headers are over the limit of {MAX_HEADER_BYTES:,} bytes.")
+                return
+            chunk, data = data[:room], data[room:]
+            self._header_bytes += len(chunk)
+            super().data_received(chunk)
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._is_in_headers = True
+        self._restart_timer(HEADER_SECONDS)
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes, self._is_in_headers, self._is_in_body = 0, False, True
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._header_bytes, self._is_in_body = 0, False
+        super().on_message_complete()
+        if not self._is_responding():
+            self._restart_timer(IDLE_SECONDS)
+
+    def on_response_complete(self) -> None:
+        """Lets a client that was refused early finish its body, since many read only after that."""
+        super().on_response_complete()
+        if not self._is_refused:
+            is_sending = self._is_in_headers or self._is_in_body
+            self._restart_timer(BODY_SECONDS if is_sending else IDLE_SECONDS)
+
+    def _is_responding(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    def _restart_timer(self, seconds: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self in self.connections:  # a response may finish after its connection has closed
+            self._timer = self.loop.call_later(seconds, self._on_timeout)
+
+    def _on_timeout(self) -> None:
+        if self._is_refused or self.transport.get_write_buffer_size():
+            self.transport.abort()  # `close` would wait for a client that does not read
+        elif self._is_responding():  # `read_body` has its own time limit
+            self._restart_timer(HEADER_SECONDS)
+        elif self._is_in_headers:
+            self._refuse(408, f"The headers did not arrive within {HEADER_SECONDS} s.")
+        else:
+            self.transport.close()
+
+    def _refuse(self, status: int, message: str) -> None:
+        """Sends an error, then drops input for a while: closing at once would reset the client."""
+        self._is_refused = True
+        if self._is_responding():  # the client would take a second response for the first one's
+            self.transport.abort()
+            return
+        body = (json.dumps({"error": message}) + "\n").encode()
+        headers = (
+            f"content-type: application/json\r\ncontent-length: {len(body)}\r\n"
+            "connection: close\r\n\r\n"
+        )
+        self.transport.write(STATUS_LINE[status] + headers.encode() + body)
+        self._restart_timer(LINGER_SECONDS)
