@@ -1,148 +1,247 @@
-"""Finds the column that says when each row happened, and the one that names its request."""
+"""Finds the columns that have a role in the log, besides or instead of being features.
+
+These are the event time, the request id, the ids of users and items, and what the ranker that
+wrote the log chose: positions, propensities and scores. The ranker's choices predict clicks well,
+but a new ranker does not have them when it scores its candidates, so they are left out.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from xdeepfm.configs.schema import Data, Split
-from xdeepfm.pipelines.autoconfig import names
-from xdeepfm.pipelines.autoconfig.guess import Guess, are_too_many
-from xdeepfm.pipelines.autoconfig.times import DAY, YEAR
+from xdeepfm.pipelines.autoconfig.profiles import (
+    DAY,
+    ENTITY_ID_NAMES,
+    ID_NAMES,
+    OUTCOME_MEASURE_NAMES,
+    PAST_WORDS,
+    POSITION_NAMES,
+    PREDICTION_WORDS,
+    RANKER_OUTPUT_NAMES,
+    SLOT_NAMES,
+    YEAR,
+    ColumnProfile,
+    NamePattern,
+    Profiles,
+    rejects_too_many,
+    request_name_rank,
+    share_matching,
+    snake_case,
+)
+from xdeepfm.pipelines.evaluation.metrics import auc_of
 from xdeepfm.pipelines.features.cells import Text
 from xdeepfm.pipelines.features.times import time_part
 
-_ATTRIBUTE_NAMES = names.Names("birth|sign up|regist|releas|publish|upload|launch|expir|join|last_")
-LEAST_GROUPS, LARGEST_GROUP = 20, 1000
-SAME_TIME = 2  # seconds
+MIN_GROUPS, MAX_GROUP_ROWS = 20, 1000
+SAME_TIME_SECONDS = 2
+MIN_ENTITY_IDS = 20
+MAX_ID_COLUMNS = 30  # the most id columns against which each other column is tested
+MAX_ACTIONS = 1000  # the most distinct items for which a propensity can be recognised
+MIN_PAIRS = 50  # the fewest pairs of rows within requests from which anything is concluded
+NEARLY_ALL = 0.95
+_ATTRIBUTE_TIME_NAMES = NamePattern(
+    "birth|sign up|regist|releas|publish|upload|launch|expir|join|last_"
+)
+_POSITION_VALUES = (
+    r"(?i)^([a-z]{0,8}[ _-]?\d+|top|middle|bottom|left|cent(er|re)|right|first|second|third)$"
+)
+_CHOSEN_BY_RANKER = "the old ranker chose it, so it is unknown when scoring"
+
+RowPairs = tuple[np.ndarray, np.ndarray]  # the first row of each pair, and the second
 
 
 @dataclass
-class Grouping:
-    """How an id column gathers the sample's rows."""
+class _Grouping:
+    """The groups into which an id column divides the sample's rows."""
 
     name: str
-    text: Text
+    ids: Text
     sizes: np.ndarray
 
     @classmethod
-    def of(cls, name: str, text: Text) -> "Grouping":
-        return cls(name, text, np.bincount(text.index + 1, minlength=len(text.values) + 1)[1:])
+    def of(cls, name: str, ids: Text) -> "_Grouping":
+        return cls(name, ids, np.bincount(ids.index + 1, minlength=len(ids.values) + 1)[1:])
 
     def could_be_requests(self) -> bool:
-        repeated = float(self.sizes[self.sizes > 1].sum()) / len(self.text.index)
+        repeated_share = float(self.sizes[self.sizes > 1].sum()) / len(self.ids.index)
         return (
-            len(self.sizes) >= LEAST_GROUPS
-            and int(self.sizes.max()) <= LARGEST_GROUP
-            and repeated > 0.3
+            len(self.sizes) >= MIN_GROUPS
+            and int(self.sizes.max()) <= MAX_GROUP_ROWS
+            and repeated_share > 0.3
         )
 
-    def is_in_runs(self) -> bool:
-        return int(np.count_nonzero(np.diff(self.text.index))) < 1.05 * len(self.sizes)
+    def is_contiguous(self) -> bool:
+        return int(np.count_nonzero(np.diff(self.ids.index))) < 1.05 * len(self.sizes)
 
-    def fixes(self, seconds: np.ndarray) -> bool:
-        """Whether nearly all rows have the time of their group's others."""
-        one = np.zeros(len(self.sizes) + 1)
-        one[self.text.index] = seconds
-        differing = np.abs(one[self.text.index] - seconds) > SAME_TIME
-        return bool(differing.sum() < 0.02 * (len(seconds) - len(self.sizes)))
+    def shares_time(self, seconds: np.ndarray) -> bool:
+        """Returns whether nearly every row has the same time as the others in its group."""
+        group_time = np.zeros(len(self.sizes) + 1)
+        group_time[self.ids.index] = seconds
+        differs = np.abs(group_time[self.ids.index] - seconds) > SAME_TIME_SECONDS
+        return bool(differs.sum() < 0.02 * (len(seconds) - len(self.sizes)))
 
-    def has_one_positive(self, labels: np.ndarray) -> bool:
-        positives = np.bincount(self.text.index + 1, labels, len(self.sizes) + 1)[1:]
+    def has_one_positive_each(self, labels: np.ndarray) -> bool:
+        positives = np.bincount(self.ids.index + 1, labels, len(self.sizes) + 1)[1:]
         return bool((positives == 1).mean() > 0.9)
 
 
-def assign_roles(guesses: dict[str, Guess], labels: np.ndarray, data: Data) -> dict[str, str]:
-    """Sets `data.time` and `data.group`, takes out the features that those rule out, and returns
-    comments by key. It sets `data.split` only where the default would leave a split unusable."""
+class EntityIds:
+    """The id columns of users and items, whose attributes are known before any outcome."""
+
+    def __init__(self, profiles: Profiles) -> None:
+        ids = {
+            name: profile.ids
+            for name, profile in profiles.items()
+            if profile.ids and profile.is_categorical(name) and _is_entity_id(name, profile.ids)
+        }
+        likeliest = sorted(ids, key=lambda name: name not in ID_NAMES)[:MAX_ID_COLUMNS]
+        self._pairs = {name: _pairs_within(ids[name].index) for name in likeliest}
+
+    def described_by(self, name: str, profile: ColumnProfile) -> str | None:
+        """Returns an id column for each of whose values this column is constant, if any."""
+        for entity, pairs in self._pairs.items():
+            if entity != name and profile.ids and _is_constant_within(profile.ids.index, pairs):
+                return entity
+        return None
+
+
+def _is_entity_id(name: str, ids: Text) -> bool:
+    if len(ids.values) < MIN_ENTITY_IDS:
+        return False
+    if request_name_rank(name) is not None or name in OUTCOME_MEASURE_NAMES:
+        return False
+    if np.bincount(ids.index + 1).max() > len(ids.index) / 2:  # like a duration that is mostly 0
+        return False
+    return name in ENTITY_ID_NAMES or not _Grouping.of(name, ids).is_contiguous()
+
+
+def _pairs_within(groups: np.ndarray) -> RowPairs:
+    """Pairs each row with the next row of its group. A group of -1 means none."""
+    order = np.argsort(groups, kind="stable")
+    is_pair = (np.diff(groups[order]) == 0) & (groups[order[1:]] >= 0)
+    return order[:-1][is_pair], order[1:][is_pair]
+
+
+def _pairs_in_order(groups: np.ndarray, keys: np.ndarray) -> RowPairs:
+    """Pairs each row with the next row of its group, in the order of the keys."""
+    order = np.argsort(keys, kind="stable")
+    first, second = _pairs_within(groups[order])
+    return order[first], order[second]
+
+
+def _is_constant_within(codes: np.ndarray, pairs: RowPairs) -> bool:
+    """Returns whether the rows of a pair almost never differ, where many would by chance."""
+    first, second = pairs
+    by_chance = len(first) * (1 - np.square(np.bincount(codes + 1) / len(codes)).sum())
+    return bool(by_chance >= 10 and (codes[first] != codes[second]).sum() <= 0.02 * by_chance)
+
+
+def assign_time_and_group(profiles: Profiles, labels: np.ndarray, data: Data) -> dict[str, str]:
+    """Sets `data.time` and `data.group`, and leaves out the features that those rule out.
+
+    It changes `data.split` only if the default would leave a split unusable. Returns the comments
+    for the keys that it sets.
+    """
     groupings = [
         grouping
-        for name, guess in guesses.items()
-        if guess.ids and (grouping := Grouping.of(name, guess.ids)).could_be_requests()
-        if guess.numbers is None or not np.nansum(guess.numbers % 1)
+        for name, profile in profiles.items()
+        if profile.ids and (grouping := _Grouping.of(name, profile.ids)).could_be_requests()
+        if profile.numbers is None or not np.nansum(profile.numbers % 1)
     ]
     comments = {}
-    times = _event_times(guesses, groupings, labels)
-    seconds = guesses[times[0]].seconds if times else None
-    requests = _requests(groupings, seconds, labels)
-    for grouping, _ in requests:
-        guesses[grouping.name].leave_out("it names a request or a session, which never comes again")
+    times = _event_time_columns(profiles, groupings, labels)
+    seconds = profiles[times[0]].seconds if times else None
+    requests = _request_columns(groupings, seconds, labels)
+    for name, _ in requests:
+        profiles[name].leave_out("it names a request or a session, which never comes again")
     if requests:
-        grouping, evidence = requests[0]
-        data.group = grouping.name
+        data.group, evidence = requests[0]
         comments["group"] = f"{evidence}, so GAUC ranks within each"
     if seconds is None:
         return comments
 
-    if split := _split_by(_group_times(guesses, data.group, seconds)[1], labels):
+    _, group_ends = _group_time_ranges(profiles, data.group, seconds)
+    if split := _split_by_time(group_ends, labels):
         comments["split"] = "the log has few distinct times, and each split needs whole ones"
-    elif data.group and (split := _split_by(seconds, labels)):
+    elif data.group and (split := _split_by_time(seconds, labels)):
         split.whole_groups = False
         comments["split"] = "the groups last too long to be held out whole"
     else:
         return comments
-    data.time, data.time_format, data.split = times[0], guesses[times[0]].time_format, split
+    data.time, data.time_format, data.split = times[0], profiles[times[0]].time_format, split
     comments["time"] = "the newest rows validate and test"
     if times[1:]:
         comments["time"] += f"; close call: {times[1]!r} could be the time too"
-    _keep_recurring_parts(guesses[times[0]], split)
+    _keep_recurring_time_parts(profiles[times[0]], split)
     return comments
 
 
-def share_moved(guesses: dict[str, Guess], data: Data) -> float:
+def share_in_straddling_groups(profiles: Profiles, data: Data) -> float:
     """Returns the share of rows in groups that start in one split and go whole to a later one."""
-    seconds = guesses[data.time].seconds if data.time else None
+    seconds = profiles[data.time].seconds if data.time else None
     if seconds is None or not data.effective_split.whole_groups:
         return 0.0
-    first, last = _group_times(guesses, data.group, seconds)
-    shares = [1 - data.split.valid - data.split.test, 1 - data.split.test]
-    cuts = np.nanquantile(last, shares, method="higher")
-    return float(
-        (np.searchsorted(cuts, first, "right") != np.searchsorted(cuts, last, "right")).mean()
-    )
+    starts, ends = _group_time_ranges(profiles, data.group, seconds)
+    cuts = np.nanquantile(ends, _split_boundaries(data.split), method="higher")
+    straddles = np.searchsorted(cuts, starts, "right") != np.searchsorted(cuts, ends, "right")
+    return float(straddles.mean())
 
 
-def _group_times(
-    guesses: dict[str, Guess], group: str | None, seconds: np.ndarray
+def _split_boundaries(split: Split) -> list[float]:
+    """Returns the shares of the rows that come before validation and before test."""
+    return [1 - split.valid - split.test, 1 - split.test]
+
+
+def _group_time_ranges(
+    profiles: Profiles, group: str | None, seconds: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns, for each row, the first and the last time of its group."""
-    if group is None or (ids := guesses[group].ids) is None:
+    """Returns, for each row, the first and the last time in its group."""
+    if group is None or (ids := profiles[group].ids) is None:
         return seconds, seconds
     first, last = np.full((2, len(ids.values) + 1), np.nan)
     np.fmin.at(first, ids.index, seconds)
     np.fmax.at(last, ids.index, seconds)
-    is_alone = ids.index < 0
-    return np.where(is_alone, seconds, first[ids.index]), np.where(
-        is_alone, seconds, last[ids.index]
-    )
+    alone = ids.index < 0
+    return np.where(alone, seconds, first[ids.index]), np.where(alone, seconds, last[ids.index])
 
 
-def _event_times(
-    guesses: dict[str, Guess], groupings: list[Grouping], labels: np.ndarray
+def _event_time_columns(
+    profiles: Profiles, groupings: list[_Grouping], labels: np.ndarray
 ) -> list[str]:
-    """The likeliest first. A film's release or a user's birth is no such time."""
-    lasting = [each for each in groupings if each.name in names.LASTING]
+    """Returns the columns that could say when each row happened, the likeliest first.
+
+    A time that is an attribute, such as a film's release or a user's birth, is not among them.
+    """
+    entities = [each for each in groupings if each.name in ENTITY_ID_NAMES]
     scattered = [
         each
         for each in groupings
-        if not each.is_in_runs() and names.request_rank(each.name) is None
+        if not each.is_contiguous() and request_name_rank(each.name) is None
     ]
-    found = {}
-    for name, guess in guesses.items():
-        seconds = guess.seconds
-        if seconds is None or are_too_many(np.isnan(seconds), labels):
+    likelihoods = {}
+    for name, profile in profiles.items():
+        seconds = profile.seconds
+        if seconds is None or rejects_too_many(np.isnan(seconds), labels):
             continue
         known = seconds[~np.isnan(seconds)]
-        owners = lasting if (known % DAY).any() else lasting + scattered
-        is_attribute = name in _ATTRIBUTE_NAMES or any(o.fixes(seconds) for o in owners)
+        owners = entities if (known % DAY).any() else entities + scattered
+        is_attribute = name in _ATTRIBUTE_TIME_NAMES or any(
+            owner.shares_time(seconds) for owner in owners
+        )
         if not is_attribute and np.ptp(known) < 25 * YEAR:
-            found[name] = len(np.unique(known)), np.median(known)
-    return sorted(found, key=found.__getitem__, reverse=True)
+            likelihoods[name] = len(np.unique(known)), np.median(known)
+    return sorted(likelihoods, key=likelihoods.__getitem__, reverse=True)
 
 
-def _split_by(seconds: np.ndarray, labels: np.ndarray) -> Split | None:
-    """Rows of one time stay together, so a few long times get a whole one for each split."""
+def _split_by_time(seconds: np.ndarray, labels: np.ndarray) -> Split | None:
+    """Returns shares with which each split gets both classes, or None if it finds none.
+
+    Rows with the same time stay together. So if there are few distinct times, the shares are moved
+    until validation and test each get a whole one.
+    """
     known = ~np.isnan(seconds)
-    _, place, counts = np.unique(seconds[known], return_inverse=True, return_counts=True)
+    _, ranks, counts = np.unique(seconds[known], return_inverse=True, return_counts=True)
     if len(counts) < 3:
         return None
     split, shares = Split(), counts / counts.sum()
@@ -150,49 +249,185 @@ def _split_by(seconds: np.ndarray, labels: np.ndarray) -> Split | None:
     if shares[ends > 0.8].max() > 0.03:
         test = min(max(2, int(np.searchsorted(ends, 0.9, "right"))), len(counts) - 1)
         valid = max(1, min(int(np.searchsorted(ends, 0.8, "right")), test - 1))
-        middles = ends - shares / 2  # a cut anywhere within a time falls at its start
+        middles = ends - shares / 2  # a cut anywhere within a time falls at that time's start
         split.test = float(f"{1 - middles[test]:.2g}")
         split.valid = float(f"{middles[test] - middles[valid]:.2g}")
-    cuts = np.searchsorted(ends, [1 - split.valid - split.test, 1 - split.test], "right")
-    parts = np.searchsorted(cuts, place, "right")
-    has_both = all(len(np.unique(labels[known][parts == part])) == 2 for part in range(3))
-    return split if has_both else None
+    cuts = np.searchsorted(ends, _split_boundaries(split), "right")
+    parts = np.searchsorted(cuts, ranks, "right")
+    have_both_classes = all(len(np.unique(labels[known][parts == part])) == 2 for part in range(3))
+    return split if have_both_classes else None
 
 
-def _keep_recurring_parts(guess: Guess, split: Split) -> None:
-    """A weekday that training never saw would only be unknown."""
-    assert guess.seconds is not None
-    seconds = np.sort(guess.seconds[~np.isnan(guess.seconds)])
-    early, late = np.split(seconds, [int((1 - split.valid - split.test) * len(seconds))])
+def _keep_recurring_time_parts(profile: ColumnProfile, split: Split) -> None:
+    """Drops a part of the event time, such as the weekday, if training misses its later values."""
+    assert profile.seconds is not None
+    seconds = np.sort(profile.seconds[~np.isnan(profile.seconds)])
+    early, late = np.split(seconds, [int(_split_boundaries(split)[0] * len(seconds))])
     early = early[early < late[0]]
-    guess.features = {
-        name: feature
-        for name, feature in guess.features.items()
-        if feature["part"] != "year"
-        and np.isin(time_part(late, feature["part"]), time_part(early, feature["part"])).mean()
-        > 0.9
+
+    def recurs(part: str) -> bool:
+        return (
+            part != "year" and np.isin(time_part(late, part), time_part(early, part)).mean() > 0.9
+        )
+
+    profile.features = {
+        name: feature for name, feature in profile.features.items() if recurs(feature["part"])
     }
-    if not guess.features:
-        guess.notes = ["it is the time to split by, and spans too little for its parts to recur"]
+    if not profile.features:
+        profile.notes = ["it is the time to split by, and spans too little for its parts to recur"]
 
 
-def _requests(
-    groupings: list[Grouping], seconds: np.ndarray | None, labels: np.ndarray
-) -> list[tuple[Grouping, str]]:
-    """The likeliest first, each with the evidence. A log that is sorted by user has that id in
-    runs too, so runs alone are not enough."""
-    has_clock = seconds is not None and bool(np.nansum(seconds % DAY))
+def _request_columns(
+    groupings: list[_Grouping], seconds: np.ndarray | None, labels: np.ndarray
+) -> list[tuple[str, str]]:
+    """Returns each column that identifies requests, with the evidence, the likeliest first.
+
+    Contiguous rows alone are not enough, since a log that is sorted by user has those too.
+    """
+    has_time_of_day = seconds is not None and bool(np.nansum(seconds % DAY))
     found = []
     for each in groupings:
-        rank = names.request_rank(each.name)
-        shares_time = seconds is not None and each.fixes(seconds)
+        rank = request_name_rank(each.name)
+        shares_time = seconds is not None and each.shares_time(seconds)
         if rank is not None:
             found.append((rank, each, "it names each request"))
-        elif each.name in names.LASTING:
+        elif each.name in ENTITY_ID_NAMES:
             continue
-        elif shares_time and has_clock and (each.is_in_runs() or each.sizes.mean() < 30):
+        elif shares_time and has_time_of_day and (each.is_contiguous() or each.sizes.mean() < 30):
             found.append((2, each, "close call: its rows share a time, as a request's do"))
-        elif each.is_in_runs() and each.has_one_positive(labels):
+        elif each.is_contiguous() and each.has_one_positive_each(labels):
             found.append((2, each, "close call: its rows come together, with one positive"))
     found.sort(key=lambda entry: (entry[0], -len(entry[1].sizes)))
-    return [(each, evidence) for _, each, evidence in found]
+    return [(each.name, evidence) for _, each, evidence in found]
+
+
+def leave_out_ranker_choices(profiles: Profiles, labels: np.ndarray, data: Data) -> None:
+    """Leaves out positions, propensities and scores. `assign_time_and_group` must have run."""
+    requests, entities = _request_codes(profiles, data, len(labels)), EntityIds(profiles)
+    scalars = {name: each for name, each in profiles.items() if each.features and each.ids}
+    positions = {}
+    for name, profile in scalars.items():
+        if evidence := _position_evidence(name, profile, labels, requests, entities):
+            profile.leave_out(f"{_CHOSEN_BY_RANKER}: {evidence}")
+            positions[name] = profile
+
+    numbered = (each.numbers for each in positions.values() if each.numbers is not None)
+    neighbours = _pairs_in_order(requests, next(numbered, np.arange(len(labels))))
+    at_same_position = {
+        name: _pairs_within(each.ids.index) for name, each in positions.items() if each.ids
+    }
+    actions = _action_columns(scalars)
+    for name, profile in scalars.items():
+        if not profile.features or profile.numbers is None or profile.ids is None:
+            continue
+        evidence = _score_evidence(name, profile.numbers, labels, actions)
+        for position, pairs in at_same_position.items():
+            if _is_constant_within(profile.ids.index, pairs):
+                evidence = evidence or f"it follows from {position!r}"
+        if (
+            profile.is_numeric()
+            and _decreases_within(profile.numbers, neighbours)
+            and not entities.described_by(name, profile)
+        ):
+            evidence = evidence or "each request's rows are sorted by it"
+        if evidence:
+            profile.leave_out(f"{_CHOSEN_BY_RANKER}: {evidence}")
+
+
+def _request_codes(profiles: Profiles, data: Data, rows: int) -> np.ndarray:
+    """Returns a code for each row's request, or else for its time. A row with neither gets -1."""
+    if data.group and (ids := profiles[data.group].ids):
+        return ids.index
+    if data.time and (seconds := profiles[data.time].seconds) is not None:
+        return np.where(np.isnan(seconds), -1, np.unique(seconds, return_inverse=True)[1])
+    return np.full(rows, -1)
+
+
+def _action_columns(profiles: Profiles) -> dict[str, np.ndarray]:
+    """Returns the codes of the columns that could identify the item which the ranker showed."""
+    codes = {
+        name: profile.ids.index + 1
+        for name, profile in profiles.items()
+        if profile.ids and 1 < len(profile.ids.values) <= MAX_ACTIONS
+        if profile.features and not profile.is_numeric()
+    }
+    likeliest = sorted(codes, key=lambda name: name not in ID_NAMES)[:MAX_ID_COLUMNS]
+    return {name: codes[name] for name in likeliest}
+
+
+def _position_evidence(
+    name: str, profile: ColumnProfile, labels: np.ndarray, requests: np.ndarray, entities: EntityIds
+) -> str | None:
+    ids, numbers = profile.ids, profile.numbers
+    assert ids is not None
+    if numbers is not None and name not in ID_NAMES and _enumerates_rows(numbers, requests):
+        return "it numbers the rows of each request"
+    if name in POSITION_NAMES and (
+        numbers is not None or share_matching(ids, _POSITION_VALUES) > NEARLY_ALL
+    ):
+        is_sales_rank = "rank" in snake_case(name) and entities.described_by(name, profile)
+        return None if is_sales_rank else "it is named like a position"
+    if name in SLOT_NAMES:
+        first, second = (ids.index[rows] for rows in _pairs_within(requests))
+        if len(first) >= MIN_PAIRS and not (first == second).any():
+            return "each of a request's rows has another slot"
+        if numbers is not None and _label_rate_falls_with(numbers, labels):
+            return "later slots get fewer clicks"
+    return None
+
+
+def _enumerates_rows(numbers: np.ndarray, requests: np.ndarray) -> bool:
+    """Returns whether nearly every request's rows are 0, 1, 2... or 1, 2, 3..., in any order."""
+    start = np.nanmin(numbers)
+    if start not in (0, 1) or requests.max() < 0:
+        return False
+    first, second = _pairs_in_order(requests, numbers)
+    if len(first) < MIN_PAIRS or (numbers[second] - numbers[first] == 1).mean() < NEARLY_ALL:
+        return False
+    return bool((numbers[np.setdiff1d(first, second)] == start).mean() > 0.5)
+
+
+def _label_rate_falls_with(numbers: np.ndarray, labels: np.ndarray) -> bool:
+    standard_error = ((1 / labels.sum() + 1 / (~labels).sum()) / 12) ** 0.5
+    return bool(auc_of(np.nan_to_num(numbers), labels) < 0.5 - 3 * standard_error)
+
+
+def _decreases_within(numbers: np.ndarray, pairs: RowPairs) -> bool:
+    """Returns whether the second row of a pair nearly always has the smaller number."""
+    first, second = pairs
+    return len(first) >= MIN_PAIRS and bool((numbers[first] > numbers[second]).mean() > NEARLY_ALL)
+
+
+def _score_evidence(
+    name: str, numbers: np.ndarray, labels: np.ndarray, actions: dict[str, np.ndarray]
+) -> str | None:
+    if name in RANKER_OUTPUT_NAMES:
+        return "it is named like a propensity or a model's score"
+    if not ((numbers > 0) & (numbers <= 1)).all():
+        return None
+    for action, codes in actions.items():
+        if _is_propensity(numbers, codes):
+            return f"it is the chance with which each {action!r} was shown"
+    if name in PREDICTION_WORDS and name not in PAST_WORDS and _is_calibrated(numbers, labels):
+        return "it is a prediction of the label"
+    return None
+
+
+def _is_propensity(probabilities: np.ndarray, actions: np.ndarray) -> bool:
+    """Returns whether inverse weighting gives each action as many rows as the whole log has."""
+    counts = np.bincount(actions)
+    common = counts >= 20
+    if common.sum() < 3:
+        return False
+    log_ratios = np.log(np.bincount(actions, 1 / probabilities)[common] / len(actions))
+    error, unevenness = np.sqrt(np.square(log_ratios).mean()), np.log(counts[common]).std()
+    return bool(error < min(0.4, unevenness / 2) and abs(np.median(log_ratios)) < 0.15)
+
+
+def _is_calibrated(probabilities: np.ndarray, labels: np.ndarray) -> bool:
+    """Returns whether each quartile of the rows is about as often positive as predicted."""
+    quartiles = np.array_split(np.argsort(probabilities, kind="stable"), 4)
+    expected = np.array([probabilities[rows].sum() for rows in quartiles])
+    observed = np.array([labels[rows].sum() for rows in quartiles])
+    is_close = np.abs(observed - expected) < 0.1 * expected + 3 * np.sqrt(expected)
+    return bool(is_close.all() and expected[-1] - expected[0] > 10 * np.sqrt(expected[-1]))

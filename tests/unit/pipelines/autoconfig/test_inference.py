@@ -10,7 +10,7 @@ import xdeepfm
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data
 from xdeepfm.jobs import cli
-from xdeepfm.pipelines.autoconfig import sample
+from xdeepfm.pipelines.autoconfig import sampling
 from xdeepfm.pipelines.autoconfig.inference import infer_config
 from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.readers.delimited import Csv
@@ -71,7 +71,7 @@ def test_kinds_and_what_is_left_out(tmp_path):
 
 
 def test_a_file_sorted_by_its_label(tmp_path, monkeypatch):
-    monkeypatch.setattr(sample, "SAMPLE_BYTES", 4000)
+    monkeypatch.setattr(sampling, "SAMPLE_BYTES", 4000)
     (tmp_path / "a").write_text("".join(f"{int(n > 4000)}\tc{n % 7}\n" for n in range(5000)))
     config, _ = inferred(tmp_path / "a", "c1", no_header=True)
     assert (config.data.columns, list(config.features)) == (["c1", "c2"], ["c2"])
