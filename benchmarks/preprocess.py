@@ -51,25 +51,29 @@ def with_spark(task: str, path: str, output: str, *overrides: str) -> dict[str, 
     return {"seconds": seconds, "shards": shards, "shuffled": _shuffled_bytes(events)}
 
 
+class _StoppedError(Exception):
+    """Ends a job early, with its number of shards."""
+
+
 def _shuffle_only(job: Callable[[], object]) -> int:
     """Runs all of a job's shuffles, but writes only its first shard, since thousands of tiny ones
     would take minutes. Returns how many there would be."""
-    from xdeepfm.pipelines.engine.spark import Engine
+    from xdeepfm.pipelines.engine.spark import SparkEngine
 
-    plain = Engine.for_each_group
+    shuffle = SparkEngine.shuffle
 
-    def first_only(tasks, frame, columns, groups, task, schema):
-        result = plain(tasks, frame, columns, groups, task, schema)
-        if columns == ["shard"]:
-            result.take(1)
-            raise StopIteration(groups)
-        return result
+    def first_only(engine, frame, by, groups, *others, **options):
+        step = shuffle(engine, frame, by, groups, *others, **options)
+        if by == ["shard"]:
+            step.with_reports().take(1)
+            raise _StoppedError(groups)
+        return step
 
-    with mock.patch.object(Engine, "for_each_group", first_only):
+    with mock.patch.object(SparkEngine, "shuffle", first_only):
         try:
             job()
-        except StopIteration as stopped:
-            return stopped.value
+        except _StoppedError as stopped:
+            return stopped.args[0]
     sys.exit("The job wrote its shards in some other way.")
 
 
@@ -177,7 +181,7 @@ def vocabulary(bench: Bench, distinct: int) -> list[Verdict]:
 
 def memory(bench: Bench) -> list[Verdict]:
     """A job with many features asks Spark for more than the 384 MB that any other may use."""
-    from xdeepfm.pipelines.engine.new_session import JobNeeds
+    from xdeepfm.pipelines.engine.session import JobNeeds
 
     found = []
     for name, (path, tree) in hard_inputs.write_all(bench.folder).items():

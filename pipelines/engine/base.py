@@ -67,7 +67,7 @@ class Engine(ABC):
     def map(
         self, frame: Frame, task: Callable[[Batches], Outputs], schema: pa.Schema = NO_COLUMNS
     ) -> Frame:
-        """Runs the task on each partition of a frame. The engine decides what the partitions are."""
+        """Runs the task on each partition of a frame, as the engine has cut it."""
 
     @abstractmethod
     def shuffle(

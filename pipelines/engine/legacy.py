@@ -22,7 +22,8 @@ from pyspark.sql.types import StructType
 
 from xdeepfm.configs.errors import ERRORS, UserError, portable
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.engine.properties import sql_options
+from xdeepfm.pipelines import engine as _e
+sql_options = lambda *a: _e.spark.sql_options(*a)  # noqa
 
 Batches = Iterator[pa.RecordBatch]
 Schema = str | StructType

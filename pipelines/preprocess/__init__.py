@@ -1,1 +1,1 @@
-"""Raw logs to vocabularies and Parquet shards."""
+"""Turns raw logs into vocabularies and Parquet shards."""

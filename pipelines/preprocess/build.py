@@ -1,11 +1,11 @@
-"""The preprocessing stage: reuses a config's dataset, or builds it beside the old one."""
+"""The preprocessing stage: reuses a config's dataset, or builds a new one beside the old."""
 
 import contextlib
+import copy
 import logging
 import posixpath
 import time
-
-from pyspark.sql import DataFrame
+from typing import TYPE_CHECKING
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.models import model_spec
@@ -15,19 +15,25 @@ from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import dataset_files, layouts, migrations, staged, trial_rows
 from xdeepfm.pipelines.artifacts.dataset import DATAFRAME, Ageing, StoredDataset
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
-from xdeepfm.pipelines.engine import legacy_local as local
-from xdeepfm.pipelines.engine.new_session import JobNeeds
-from xdeepfm.pipelines.engine.session import SparkOnDemand, spark_on_demand
-from xdeepfm.pipelines.engine.spark import Engine
+from xdeepfm.pipelines.engine.base import Engine
+from xdeepfm.pipelines.engine.choice import GetSpark, run_job, spark_engine
+from xdeepfm.pipelines.engine.local import LocalEngine
 from xdeepfm.pipelines.features import encoder
-from xdeepfm.pipelines.preprocess import checks, passes, trees, vectors
-from xdeepfm.pipelines.preprocess.dataset_lookups import earlier_snapshots
-from xdeepfm.pipelines.preprocess.inputs import GetSpark, Inputs, configured, of_days
+from xdeepfm.pipelines.preprocess import data_checks, vectors
+from xdeepfm.pipelines.preprocess.dataset_lookups import (
+    earlier_snapshots,
+    lookup_input_size,
+    rows_for_trial,
+)
+from xdeepfm.pipelines.preprocess.inputs import Inputs, inputs_from_config, inputs_from_sets
+from xdeepfm.pipelines.preprocess.job import write_dataset
 from xdeepfm.pipelines.readers.files import revisions, stamp
 from xdeepfm.pipelines.resume import datasets
-from xdeepfm.pipelines.sources import sampling
 from xdeepfm.pipelines.sources.raw_rows import FileSet, RawRows
 from xdeepfm.pipelines.storage import MANIFEST, DamagedError, lock, ownership
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
 
 log = logging.getLogger(__name__)
 
@@ -37,40 +43,44 @@ def preprocess(
     get_spark: GetSpark | None = None,
     sets: list[FileSet] | None = None,
     parent: StoredDataset | None = None,
-    train: DataFrame | None = None,
+    train: "DataFrame | None" = None,
     lookups: StoredLookups | None = None,
     ageing: Ageing | None = None,
 ) -> StoredDataset:
-    """Builds the config's dataset and any trees that its model needs, unless they are there.
+    """Builds the config's dataset, and any trees that its model needs, unless they exist.
 
-    Retraining gives the days' files, the dataset whose vocabularies are to grow and to age, and
-    its lookups.
+    Retraining passes the days' files as `sets`, its `lookups`, and the `parent` dataset, whose
+    vocabularies grow and age.
     """
     with contextlib.ExitStack() as stack:
         if get_spark is None:
-            get_spark = stack.enter_context(
-                spark_on_demand(config.spark, needs=JobNeeds.of(config))
-            )
+            from xdeepfm.pipelines.engine.session import JobNeeds, spark_on_demand
+
+            on_demand = spark_on_demand(config.spark, needs=JobNeeds.of(config))
+            get_spark = stack.enter_context(on_demand)
         layouts.DATASET.refuse_others(config.dataset_url)
         if sets:
-            inputs = of_days(config, sets, parent, lookups)
+            inputs = inputs_from_sets(config, sets, parent, lookups)
             inputs.ageing = ageing or Ageing()
             dataset = _reuse_or_build(config, inputs, get_spark)
-        elif train is None and _stands_on_a_dataframe(config):
+        elif train is None and _keeps_dataframe_dataset(config):
             dataset = datasets.open_dataset(config)
             say = log.warning if config.data.train else log.info
             say("The dataset at %s was made from a DataFrame, and is used as it is.", dataset.url)
         else:
-            with configured(config, get_spark, train) as inputs:
+            with inputs_from_config(config, get_spark, train) as inputs:
                 dataset = _reuse_or_build(config, inputs, get_spark)
         if model_spec(config.model.name).needs_trees:
+            from xdeepfm.pipelines.preprocess import trees  # imports pyspark
+
             with lock.reading(dataset.url):
-                trees.fit(lambda: Engine(get_spark(), config.storage), config.model.trees, dataset)
+                trees.fit(lambda: spark_engine(config, get_spark), config.model.trees, dataset)
     return dataset
 
 
-def _stands_on_a_dataframe(config: Config) -> bool:
-    """Later stages have no DataFrame to compare. With `overwrite`, `data.train` is read again."""
+def _keeps_dataframe_dataset(config: Config) -> bool:
+    """A dataset made from a DataFrame is used unchecked, since a later stage has no DataFrame to
+    compare it with. Only `overwrite` replaces it with the rows of `data.train`."""
     old = StoredDataset.read(config.dataset_url)
     reads_again = config.overwrite and config.data.train
     return bool(old and old.sources["train"] == [DATAFRAME] and not reads_again)
@@ -88,7 +98,7 @@ def _reuse_or_build(config: Config, inputs: Inputs, get_spark: GetSpark) -> Stor
 
 
 def _remove_leftovers(dataset: StoredDataset) -> None:
-    """Of a build that failed, or was killed after its switch. Not while the dataset is in use."""
+    """Removes the files that a failed or killed build left, unless the dataset is in use."""
     if dataset.other_builds() or storage.names(dataset.url_of(layouts.STAGED_NAME)):
         with contextlib.suppress(UserError), lock.building(dataset.url):
             (StoredDataset.read(dataset.url) or dataset).remove_other_builds()
@@ -99,7 +109,7 @@ def _fingerprint(config: Config, inputs: Inputs, encoding_version: int) -> str:
     sets = [(each.name, each.destinations, each.counted, each.stamp()) for each in inputs.sets]
     files = [file for each in inputs.sets for file in each.files]
     if config.data.generate and files and all("/generated/" in file.url for file in files):
-        sets = []  # they are written anew each time, with the same rows
+        sets = []  # a generated log is rewritten by each run, with the same rows
     content = [
         datasets.dataset_settings(config),
         sets,
@@ -114,7 +124,10 @@ def _fingerprint(config: Config, inputs: Inputs, encoding_version: int) -> str:
 
 
 def _reusable(config: Config, inputs: Inputs) -> StoredDataset | None:
-    """None if one is to be built. A dataset that is out of date is replaced only by `overwrite`."""
+    """Returns the existing dataset, or None if one must be built.
+
+    A dataset that is out of date is refused, unless `overwrite` allows it to be replaced.
+    """
     old = StoredDataset.read(config.dataset_url)
     if old is None:
         return None
@@ -139,14 +152,13 @@ def _reusable(config: Config, inputs: Inputs) -> StoredDataset | None:
 
 
 def _build(config: Config, inputs: Inputs, get_spark: GetSpark) -> StoredDataset:
-    """Each build has a folder of its own, so a failed one leaves the dataset that was there."""
-    url, features = config.dataset_url, encoder.Encoder(config.features, config.tasks)
-    before = revisions(inputs.files())
-    raw = RawRows(config.data, features, inputs.sets)
-    if not config.data.joins:  # or else it is not yet known which columns the log must have
-        checks.try_files(raw)
-    for listed in inputs.vector_files.values():
-        next(vectors.read_vectors(listed[0].url), None)
+    """Builds in a folder of its own, so that a failure leaves the existing dataset as it was."""
+    url, revisions_before = config.dataset_url, revisions(inputs.files())
+    raw = _raw_rows(config, inputs)
+    if not config.data.joins:  # with joins, it is not yet known which columns the log must have
+        data_checks.try_files(raw)
+    for vector_files in inputs.vector_files.values():
+        next(vectors.read_vectors(vector_files[0].url), None)
 
     layouts.DATASET.take(url)
     with lock.building(url) as held:
@@ -156,28 +168,17 @@ def _build(config: Config, inputs: Inputs, get_spark: GetSpark) -> StoredDataset
         build = storage.absolute(storage.join(url, fingerprint))
         if (old := StoredDataset.read(url)) and old.fingerprint == fingerprint:
             log.warning("%s The dataset is built again.", dataset_files.damaged_file(old))
-            storage.remove_file(storage.join(url, MANIFEST))  # it is not whole until this ends
-        ownership.remove(build, layouts.BUILD)  # what an earlier attempt left
+            storage.remove_file(storage.join(url, MANIFEST))  # it is incomplete until this ends
 
         files, start = inputs.files(), time.perf_counter()
-        dataset = (
-            _build_here(config, inputs, build) if _is_small(config, inputs, get_spark) else None
-        )
-        if dataset is None:
-            log.info(f"Reading {_described(inputs)} with Spark.")
-            marker = storage.absolute(storage.join(url, layouts.DATASET.marker))
-            tasks = Engine(get_spark(), config.storage, marker)
-            if inputs.unstaged:
-                inputs.stage(tasks, url)
-                raw = RawRows(config.data, features, inputs.sets)
-            dataset = passes.build(tasks, raw, inputs, config, build)
+        dataset = _run_on_engine(config, inputs, raw, get_spark, build)
         for number, each in enumerate(inputs.sets):
             if each.staged and each.staged.rejected_before_sql:
                 dataset_files.copy_rejects(posixpath.dirname(each.files[0].url), number, build)
         dataset_files.write_seconds(build, time.perf_counter() - start)
 
-        checks.check_unchanged(before, revisions(files))
-        if rows := sampling.rows_for_trial(config.data, inputs.sets, dataset):
+        data_checks.check_unchanged(revisions_before, revisions(files))
+        if rows := rows_for_trial(config.data, inputs.sets, dataset):
             trial_rows.write(build, fingerprint, rows)
         held.check()
         dataset.publish()
@@ -186,39 +187,30 @@ def _build(config: Config, inputs: Inputs, get_spark: GetSpark) -> StoredDataset
     return dataset
 
 
-def _is_small(config: Config, inputs: Inputs, get_spark: GetSpark) -> bool:
-    """Whether the build has no need of Spark, and the user has not asked for it."""
-    if not isinstance(get_spark, SparkOnDemand) or get_spark.is_chosen:
-        return False
-    is_plain = not (inputs.unstaged or inputs.vector_files or config.data.has_lookups)
-    return is_plain and sum(file.size for file in inputs.files()) <= local.MOST_FILE_BYTES
+def _run_on_engine(
+    config: Config, inputs: Inputs, raw: RawRows, get_spark: GetSpark, build: str
+) -> StoredDataset:
+    url = config.dataset_url
+    marker = storage.absolute(storage.join(url, layouts.DATASET.marker))
+
+    def job(engine: Engine) -> StoredDataset:
+        ownership.remove(build, layouts.BUILD)  # what an earlier attempt left
+        where = "" if isinstance(engine, LocalEngine) else " with Spark"
+        log.info(f"Reading {inputs.describe()}{where}.")
+        if inputs.unstaged:
+            inputs.stage(spark_engine(config, get_spark, marker), url)
+            return write_dataset(engine, _raw_rows(config, inputs), inputs, config, build)
+        # The job sets cuts and inferred options in its rows, and it may run twice.
+        return write_dataset(engine, copy.deepcopy(raw), inputs, config, build)
+
+    lookup_bytes = lookup_input_size(config, inputs)
+    input_bytes = sum(file.size for file in inputs.files()) + (lookup_bytes or 0)
+    needs_spark = bool(inputs.unstaged) or lookup_bytes is None
+    return run_job(job, config, get_spark, input_bytes, needs_spark, marker)
 
 
-def _build_here(config: Config, inputs: Inputs, build: str) -> StoredDataset | None:
-    """None if it turns out to need Spark after all."""
-    log.info(f"Reading {_described(inputs)}.")
-    raw = RawRows(config.data, encoder.Encoder(config.features, config.tasks), inputs.sets)
-    try:
-        return passes.build(local.LocalEngine(), raw, inputs, config, build)
-    except local.TooLargeError:
-        ownership.remove(build, layouts.BUILD)
-        return None
-
-
-def _described(inputs: Inputs) -> str:
-    parts = [
-        f"{each.staged.rows:,} rows from {each.staged.source}"
-        for each in inputs.sets
-        if each.staged
-    ]
-    lists = [
-        *(each.files for each in inputs.sets if not each.staged),
-        *inputs.vector_files.values(),
-    ]
-    if sizes := [file.size for files in lists for file in files]:
-        noun = "file" if len(sizes) == 1 else "files"
-        parts.append(f"{len(sizes):,} {noun} ({sum(sizes) / 1e6:,.1f} MB)")
-    return " and ".join(parts)
+def _raw_rows(config: Config, inputs: Inputs) -> RawRows:
+    return RawRows(config.data, encoder.Encoder(config.features, config.tasks), inputs.sets)
 
 
 def _report(dataset: StoredDataset, url: str) -> None:

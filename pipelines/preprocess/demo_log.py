@@ -21,7 +21,7 @@ SIZES = {
     "browser": 10,
 }
 TAGS = 20
-NEW_ITEMS = 12  # a day
+NEW_ITEMS_PER_DAY = 12
 FIRST_ORDER = {"user": 0.35, "item": 0.4, "site": 0.25, "slot": 0.3}  # `browser` has no effect
 SECOND_ORDER = {("segment", "item"): 0.6, ("site", "device"): 0.6}
 THIRD_ORDER = {("segment", "slot", "daypart"): 1.0}
@@ -29,26 +29,26 @@ SHARES = {"train": 0.8, "valid": 0.1, "test": 0.1}
 
 
 def click_log(rows: int, seed: int = 0, part: int = 0, day: int = 0) -> pa.Table:
-    """The seed fixes the effects, and each part draws other rows from them.
+    """Returns generated rows. `seed` fixes the effects, and each `part` draws different rows.
 
     With each day, new items take the place of some old ones, and the sites' effects drift.
     """
-    world, draw = np.random.default_rng([seed, 0]), np.random.default_rng([seed, 1, part])
+    effects, draw = np.random.default_rng([seed, 0]), np.random.default_rng([seed, 1, part])
 
     def signs(name: str) -> np.ndarray:
-        """Half of the values each way, so that an interaction has no lower-order shadow."""
-        return world.permutation(np.arange(SIZES[name]) % 2 * 2 - 1)[ids[name] % SIZES[name]]
+        """Gives half of the values each sign, so that an interaction has no lower-order effect."""
+        return effects.permutation(np.arange(SIZES[name]) % 2 * 2 - 1)[ids[name] % SIZES[name]]
 
     ids = {}
     for name, size in SIZES.items():
         popularity = 1 / (np.arange(size) + 10) if size > 100 else np.ones(size)
         ids[name] = draw.choice(size, rows, p=popularity / popularity.sum())
-    ids["item"] += day * NEW_ITEMS
+    ids["item"] += day * NEW_ITEMS_PER_DAY
     price = np.round(draw.lognormal(3, 0.8, rows), 2)
     tagged = draw.random((rows, TAGS)) < 0.1
-    logit = -1.4 - 0.3 * (np.log(price) - 3) + tagged @ world.normal(0, 0.2, TAGS)
+    logit = -1.4 - 0.3 * (np.log(price) - 3) + tagged @ effects.normal(0, 0.2, TAGS)
     for name, strength in FIRST_ORDER.items():
-        logit += world.normal(0, strength, SIZES[name])[ids[name] % SIZES[name]]
+        logit += effects.normal(0, strength, SIZES[name])[ids[name] % SIZES[name]]
     drift = np.random.default_rng([seed, 2]).normal(0, 0.15, (day, SIZES["site"])).sum(0)
     logit += drift[ids["site"]]
     for names, strength in (SECOND_ORDER | THIRD_ORDER).items():
@@ -77,7 +77,7 @@ def split_log(rows: int, split: str) -> pa.Table:
 
 
 def best_possible(rows: int) -> Json:
-    """The metrics of the true probabilities, on a generated log's test rows."""
+    """Returns the metrics of the true probabilities, on a generated log's test rows."""
     table, scores = split_log(rows, "test"), Scores()
     truth = table["true_probability"].to_numpy()
     scores.add(np.log(truth / (1 - truth)), table["clicked"].to_numpy(), np.ones(len(table)))

@@ -1,56 +1,54 @@
-"""The second pass: encodes the rows, shuffles them and writes evenly sized Parquet shards."""
+"""The second pass over the log: encodes and shuffles the rows, and writes even Parquet shards."""
 
 import functools
 import math
-import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import DataFrame
 
 from xdeepfm.pipelines.artifacts import dataset_files
 from xdeepfm.pipelines.artifacts.dataset import SPLITS, Shard
-from xdeepfm.pipelines.engine import legacy_blobs as blobs
-from xdeepfm.pipelines.engine.spark import Batches, Engine, grouped, one_row
+from xdeepfm.pipelines.engine import blobs
+from xdeepfm.pipelines.engine.base import Batches, Engine, Frame, Outputs, Result, grouped
 from xdeepfm.pipelines.features.bags import take_rows
 from xdeepfm.pipelines.features.encoder import Encoder, search
 from xdeepfm.pipelines.features.kinds.base import Counts, Fitted, KeySearch, Learned
-from xdeepfm.pipelines.preprocess.summary import Summary
-from xdeepfm.pipelines.preprocess.vocabulary import LOOKUP
+from xdeepfm.pipelines.preprocess.counting import Summary
+from xdeepfm.pipelines.preprocess.vocabulary import KEY_TO_ID
 from xdeepfm.pipelines.sources.raw_rows import REJECTED, LabelledRows, RawRows
 
-SHARD_VALUES = 24_000_000
-BLOCK_VALUES = 500_000  # a loader holds many blocks
-HELD_BYTES = 24 * 2**20  # of encoded rows, which a task sorts at once
-SLICE_VALUES = 1_000_000  # of a shard, which are sorted at once
+SHARD_VALUES = 24_000_000  # the most numbers in a shard
+BLOCK_VALUES = 500_000  # the most numbers in a block, of which a loader holds many
+BUFFER_BYTES = 24 * 2**20  # a task sorts this many bytes of encoded rows at once
+SLICE_VALUES = 1_000_000  # a shard is put in its final order this many numbers at a time
 
 
 @dataclass
 class ShardSizes:
-    """By split. Shards are numbered on from one split to the next."""
+    """How the splits are cut. Shard numbers run on from one split to the next."""
 
-    shards: list[int]
-    block_rows: list[int]
-    slices: int  # of each shard
+    shards: list[int]  # by split
+    block_rows: list[int]  # by split
+    slices: int  # in each shard
 
     @classmethod
-    def of(cls, total: Summary, shard_rows: int) -> "ShardSizes":
-        values_per_row = max(1, total.values / total.rows.sum())
-        limit = max(1, min(shard_rows, int(SHARD_VALUES / values_per_row)))
-        rows = [int(count) for count in total.rows[: len(SPLITS)]]
+    def of(cls, summary: Summary, max_shard_rows: int) -> "ShardSizes":
+        values_per_row = max(1, summary.values / summary.rows.sum())
+        shard_rows = max(1, min(max_shard_rows, int(SHARD_VALUES / values_per_row)))
+        split_rows = [int(rows) for rows in summary.rows[: len(SPLITS)]]
         # A small split gets small blocks, so that it still has enough of them to shuffle and share.
-        largest = max(16, min(8192, int(BLOCK_VALUES / values_per_row)))
+        max_block_rows = max(16, min(8192, int(BLOCK_VALUES / values_per_row)))
         return cls(
-            shards=[-(-count // limit) for count in rows],
-            block_rows=[min(largest, max(256, count // 128)) for count in rows],
-            slices=math.ceil(min(limit, max(rows)) * values_per_row / SLICE_VALUES),
+            shards=[-(-rows // shard_rows) for rows in split_rows],
+            block_rows=[min(max_block_rows, max(256, rows // 128)) for rows in split_rows],
+            slices=math.ceil(min(shard_rows, max(split_rows)) * values_per_row / SLICE_VALUES),
         )
 
-    def place(self, shard: int) -> tuple[int, int]:
-        """A shard's split, and its number within it."""
+    def locate(self, shard: int) -> tuple[int, int]:
+        """Returns a shard's split, and its number within that split."""
         split = int(np.searchsorted(np.cumsum(self.shards), shard, "right"))
         return split, shard - sum(self.shards[:split])
 
@@ -59,75 +57,91 @@ class ShardSizes:
 class WrittenShard:
     split: str
     shard: Shard
-    weight: float  # of its rows together
+    weight: float  # the sum over its rows
     counts: dict[str, Counts]  # by feature
 
 
-def encoded_schema(raw: RawRows, fitted: dict[str, Fitted]) -> pa.Schema:
-    lookup = _lookup(LOOKUP.empty_table())
-    return _encoded(raw.encoder, raw.no_rows(), Learned(fitted, lookup)).schema
-
-
 def encode(
-    engine: Engine, lookups: DataFrame, raw: RawRows, fitted: dict[str, Fitted], sizes: ShardSizes
-) -> DataFrame:
-    """shard, and blobs of `encoded_schema`"""
+    engine: Engine, span_ids: Frame, raw: RawRows, fitted: dict[str, Fitted], sizes: ShardSizes
+) -> Frame:
+    """Returns blobs of encoded rows with their `shard`, given the ids that each span needs."""
+    slice_starts = np.unique(np.arange(8) * sum(sizes.shards) // 8)
 
-    shard_starts = np.unique(np.arange(8) * sum(sizes.shards) // 8)
-
-    def runs(partition: int, batches: Batches) -> Batches:
-        spans = ((span, blobs.unpack_all(own, LOOKUP)) for span, own in grouped(batches, "span"))
-        upcoming = next(spans, None)  # every partition has a span before its first run
-        for run, rows in enumerate(raw.read(partition)):
-            while upcoming and upcoming[0] <= run:
-                learned, upcoming = Learned(fitted, _lookup(upcoming[1])), next(spans, None)
-            yield _with_shards(_encoded(raw.encoder, rows, learned), rows, sizes)
+    def encoded_batches(partition: int, batches: Batches) -> Batches:
+        spans = ((span, blobs.unpack_all(own, KEY_TO_ID)) for span, own in grouped(batches, "span"))
+        learned, next_span = (
+            Learned(fitted, _key_search(KEY_TO_ID.empty_table())),
+            next(spans, None),
+        )
+        for number, rows in enumerate(raw.read(partition)):
+            while next_span and next_span[0] <= number:
+                learned, next_span = Learned(fitted, _key_search(next_span[1])), next(spans, None)
+            yield _with_shard_numbers(_encoded(raw.encoder, rows, learned), rows, sizes)
 
     def task(partition: int, batches: Batches) -> Batches:
-        for held in _held(runs(partition, batches)):
-            for rows in _in_slices(held, "shard", shard_starts):
-                yield blobs.pack(rows, ["shard"])
+        for buffer in _buffered(encoded_batches(partition, batches)):
+            for rows in _sorted_slices(buffer, "shard", slice_starts):
+                yield blobs.pack(rows.drop_columns("shard"), shard=rows["shard"].to_numpy())
 
-    schema = f"shard int, {blobs.BLOB_COLUMNS}"
-    return engine.for_each_group(lookups, ["partition", "span"], len(raw.partitions), task, schema)
+    # A partition must be encoded even if none of its values has an id.
+    order, schema = ["partition", "span"], blobs.frame_schema("shard")
+    return engine.shuffle(span_ids, order, len(raw.partitions), task, schema, include_empty=True)
+
+
+def encoded_schema(raw: RawRows, fitted: dict[str, Fitted]) -> pa.Schema:
+    """Returns the schema of the rows in the blobs that `encode` makes."""
+    learned = Learned(fitted, _key_search(KEY_TO_ID.empty_table()))
+    return _encoded(raw.encoder, raw.no_rows(), learned).schema
 
 
 def write(
     engine: Engine,
-    encoded: DataFrame,
+    encoded: Frame,
     schema: pa.Schema,
     encoder: Encoder,
     sizes: ShardSizes,
     build: str,
 ) -> list[WrittenShard]:
     stored_schema = schema.remove(schema.get_field_index("shuffle"))
+    is_weighted = "weight" in schema.names
 
-    def task(number: int, batches: Batches) -> Batches:
-        split, within = sizes.place(number)
+    def task(number: int, batches: Batches) -> Outputs:
+        split, number_in_split = sizes.locate(number)
         weights, counts = [], {name: Counts() for name in encoder.kinds}
 
         def counted(slices: Batches) -> Batches:
             for rows in slices:
-                weighted = "weight" in schema.names
-                weights.append(
-                    rows["weight"].to_numpy().sum(dtype=float) if weighted else len(rows)
-                )
+                weight = rows["weight"].to_numpy().sum(dtype=float) if is_weighted else len(rows)
+                weights.append(weight)
                 for name, kind in encoder.kinds.items():
                     counts[name].add(kind.count(name, rows))
                 yield rows.drop_columns("shuffle")
 
         slices = _shuffled((blobs.unpack(batch, schema) for batch in batches), schema, sizes.slices)
-        blocks = _blocks(counted(slices), stored_schema, sizes.block_rows[split])
-        shard = dataset_files.write_shard(build, SPLITS[split], within, stored_schema, blocks)
-        written = WrittenShard(SPLITS[split], shard, float(sum(weights)), counts)
-        yield one_row(shard=pickle.dumps(written))
+        blocks = in_blocks(counted(slices), stored_schema, sizes.block_rows[split])
+        name = SPLITS[split]
+        shard = dataset_files.write_shard(build, name, number_in_split, stored_schema, blocks)
+        yield Result(WrittenShard(name, shard, float(sum(weights)), counts))
 
-    rows = engine.for_each_group(encoded, ["shard"], sum(sizes.shards), task, "shard binary")
-    written = (pickle.loads(shard) for (shard,) in engine.collect(rows))
+    written = engine.collect(engine.shuffle(encoded, ["shard"], sum(sizes.shards), task))
     return sorted(written, key=lambda each: each.shard.path)
 
 
-def _lookup(known: pa.Table) -> KeySearch:
+def in_blocks(
+    batches: Iterable[pa.RecordBatch], schema: pa.Schema, block_rows: int
+) -> Iterator[pa.Table]:
+    """Yields the rows in blocks of equal length. Only the last block may be shorter."""
+    rest = schema.empty_table()
+    for batch in batches:
+        rest = pa.concat_tables([rest, pa.table(batch)])
+        while len(rest) >= block_rows:
+            yield rest[:block_rows].combine_chunks()
+            rest = rest[block_rows:]
+    if len(rest):
+        yield rest.combine_chunks()
+
+
+def _key_search(known: pa.Table) -> KeySearch:
     keys, ids = known["key"].to_numpy(), known["id"].to_numpy()
     order = np.lexsort((ids, keys))
     return functools.partial(search, keys[order], ids[order])
@@ -137,63 +151,55 @@ def _encoded(encoder: Encoder, rows: LabelledRows, learned: Learned) -> pa.Recor
     return pa.record_batch({**rows.columns, **encoder.encode(rows.parsed, learned)})
 
 
-def _with_shards(encoded: pa.RecordBatch, rows: LabelledRows, sizes: ShardSizes) -> pa.RecordBatch:
-    """Each row that is kept goes to a shard of its split, chosen by its hash."""
-    kept = rows.split < REJECTED
-    counts, split = np.array(sizes.shards), rows.split[kept]
-    within = rows.columns["shuffle"][kept] % np.maximum(1, counts[split]).astype(np.uint64)
-    shards = (np.cumsum(counts) - counts)[split] + within.astype(np.int64)
-    encoded = encoded if kept.all() else encoded.filter(kept)
+def _with_shard_numbers(
+    encoded: pa.RecordBatch, rows: LabelledRows, sizes: ShardSizes
+) -> pa.RecordBatch:
+    """Drops the rows that are in no split, and gives each other row a shard by its hash."""
+    is_kept = rows.split < REJECTED
+    counts, split = np.array(sizes.shards), rows.split[is_kept]
+    in_split = rows.columns["shuffle"][is_kept] % np.maximum(1, counts[split]).astype(np.uint64)
+    shards = (np.cumsum(counts) - counts)[split] + in_split.astype(np.int64)
+    encoded = encoded if is_kept.all() else encoded.filter(is_kept)
     return encoded.append_column("shard", pa.array(shards.astype(np.int32)))
 
 
-def _held(batches: Batches) -> Iterator[list[pa.RecordBatch]]:
-    """The batches in lists of about `HELD_BYTES`."""
-    held: list[pa.RecordBatch] = []
+def _buffered(batches: Batches) -> Iterator[list[pa.RecordBatch]]:
+    """Yields the batches in lists of about `BUFFER_BYTES`."""
+    buffer: list[pa.RecordBatch] = []
     size = 0
     for batch in batches:
-        held.append(batch)
+        buffer.append(batch)
         size += batch.get_total_buffer_size()
-        if size >= HELD_BYTES:
-            yield held
-            held, size = [], 0
-    if held:
-        yield held
+        if size >= BUFFER_BYTES:
+            yield buffer
+            buffer, size = [], 0
+    if buffer:
+        yield buffer
 
 
-def _in_slices(held: list[pa.RecordBatch], column: str, starts: np.ndarray) -> Batches:
-    """The rows in a column's order, cut at its values `starts`. It empties the list, and makes one
-    slice at a time, so that the rows are seldom held twice."""
-    rows = pa.concat_batches(held)
-    held.clear()
+def _sorted_slices(buffer: list[pa.RecordBatch], column: str, starts: np.ndarray) -> Batches:
+    """Yields the rows sorted by a column, in slices that begin at the values `starts`.
+
+    This empties the buffer and makes one slice at a time, so that the rows are seldom held twice.
+    """
+    rows = pa.concat_batches(buffer)
+    buffer.clear()
     values = rows[column].to_numpy()
     order = np.argsort(values, kind="stable")
-    for places in np.split(order, np.searchsorted(values[order], starts[1:])):
-        yield take_rows(rows, places)
+    for positions in np.split(order, np.searchsorted(values[order], starts[1:])):
+        yield take_rows(rows, positions)
 
 
 def _shuffled(batches: Batches, schema: pa.Schema, slices: int) -> Batches:
-    """A shard's rows in the order of their hashes. They wait on a local disk, not in memory."""
+    """Yields a shard's rows in the order of their hashes, by an external sort on the local disk."""
     starts = np.array([2**64 * number // slices for number in range(slices)], np.uint64)
     with tempfile.NamedTemporaryFile(prefix="xdeepfm-shard-") as spill:
         with pa.ipc.new_file(spill.name, schema) as writer:
-            for held in _held(batches):
-                for rows in _in_slices(held, "shuffle", starts):
+            for buffer in _buffered(batches):
+                for rows in _sorted_slices(buffer, "shuffle", starts):
                     writer.write_batch(rows)
         with pa.OSFile(spill.name) as file:
             reader = pa.ipc.open_file(file)
             for number in range(slices):
-                places = range(number, reader.num_record_batches, slices)
-                yield from _in_slices(list(map(reader.get_batch, places)), "shuffle", starts[:1])
-
-
-def _blocks(batches: Iterable[pa.RecordBatch], schema: pa.Schema, size: int) -> Iterator[pa.Table]:
-    """Of `size` rows each, but for the last."""
-    rest = schema.empty_table()
-    for batch in batches:
-        rest = pa.concat_tables([rest, pa.table(batch)])
-        while len(rest) >= size:
-            yield rest[:size].combine_chunks()
-            rest = rest[size:]
-    if len(rest):
-        yield rest.combine_chunks()
+                pieces = map(reader.get_batch, range(number, reader.num_record_batches, slices))
+                yield from _sorted_slices(list(pieces), "shuffle", starts[:1])

@@ -1,4 +1,4 @@
-"""Finds where valid and test start, and the groups that would otherwise be cut in two.
+"""Finds where the valid and test splits start, and the groups that a cut would divide.
 
 A row's position is its time, or a hash of `data.split.column`. A group's position is that of its
 last row, so no training row of a split by time is newer than the first cut.
@@ -10,110 +10,100 @@ from collections.abc import Iterable
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark.sql import DataFrame
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines.artifacts.dataset_files import MOVED_GROUPS
-from xdeepfm.pipelines.engine import legacy_blobs as blobs
-from xdeepfm.pipelines.engine.spark import Batches, Engine, in_sql, one_row, padded
+from xdeepfm.pipelines.engine import blobs
+from xdeepfm.pipelines.engine.base import Batches, Engine, Frame, Outputs, Result
 from xdeepfm.pipelines.features.sketch import Sketch
 from xdeepfm.pipelines.lookups.plan import LookupPlan
-from xdeepfm.pipelines.preprocess import summary
-from xdeepfm.pipelines.preprocess.summary import SUMMARY, Summary
+from xdeepfm.pipelines.preprocess.counting import SUMMARY_SCHEMA, Summary, SummaryTree
 from xdeepfm.pipelines.sources.raw_rows import RawRows
 
 log = logging.getLogger(__name__)
-# A span is a group's rows, with the positions of the first and the last.
-_SPAN = pa.schema(
+# A group's extent is the positions of its first and last rows, and the number of its rows.
+_EXTENT = pa.schema(
     {"group": pa.uint64(), "first": pa.float64(), "last": pa.float64(), "rows": pa.int64()}
 )
-# A row holds a part of a summary, or a blob of spans on its way to the task `target`.
-_MESSAGE = pa.schema(
-    [*SUMMARY, ("target", pa.int32()), ("rows", pa.int32()), ("blob", pa.binary())]
-)
-_BLOBS = ["target", "rows", "blob"]
+# A row of a step holds a part of a summary, or a blob of extents for the task `target`.
+_BLOB_SCHEMA = blobs.frame_schema("target")
+_STEP_SCHEMA = pa.schema([*SUMMARY_SCHEMA, *_BLOB_SCHEMA])
 _NEVER = 1e300  # the time at which an empty split starts
-_SPANS_HELD = 2**20  # by a task, before it passes them on
-MAX_MOVED_GROUPS = 5_000_000  # every later task gets the list
-_FEW_MOVED = 0.1  # as a share of the rows
+_BUFFERED_EXTENTS = 2**20  # a task holds this many before it passes them on
+MAX_MOVED_GROUPS = 5_000_000  # every later task is sent the list
+_HARMLESS_MOVED_SHARE = 0.1  # of the rows
 
 
 def find_cuts(engine: Engine, raw: RawRows, set_number: int) -> None:
-    """Sets a file set's `cuts` and `moved_groups`, in a pass of its own if it needs any."""
+    """Sets a file set's `cuts` and `moved_groups`. If it needs either, this reads all its rows."""
     files, split = raw.sets[set_number], raw.split
-    groups_may_be_cut = split.whole_groups and raw.data.split_column not in (None, raw.data.group)
+    may_divide_groups = split.whole_groups and raw.data.split_column not in (None, raw.data.group)
     if files.given != "train" or not raw.data.cuts_splits:
         return
-    if split.by == "hash" and not groups_may_be_cut:
+    if split.by == "hash" and not may_divide_groups:
         return
     partitions = raw.partitions.of_set[set_number]
-    count = len(partitions)
-    read = summary.reporting_bad_input(lambda place: _read(raw, partitions[place], place, count))
-    messages = engine.for_each(
-        count, lambda place: (padded(rows, _MESSAGE) for rows in read(place)), in_sql(_MESSAGE)
-    )
-    if not groups_may_be_cut:
-        files.cuts = _time_cuts(raw, _positions(engine, messages, count))
-        return
+    tasks, tree = len(partitions), SummaryTree(len(partitions))
 
-    with engine.cached(messages) as messages:
-        positions = _positions(engine, messages, count)
-        sent = engine.having(messages, "blob", _BLOBS)
-        spans = engine.for_each_group(sent, ["target"], count, _join_spans, in_sql(_MESSAGE))
-        with engine.cached(spans) as spans:
-            positions.add(_positions(engine, spans, count))
+    def read(task: int) -> Outputs:
+        ungrouped = Summary()
+        yield from _read_extents(raw, partitions[task], tasks, ungrouped)
+        yield tree.send(ungrouped, task)
+
+    def merge(task: int, batches: Batches) -> Outputs:
+        """Summarises the groups' positions, and keeps the extents that a cut could fall within."""
+        extents = _merged(blobs.unpack_all(batches, _EXTENT))
+        ends, inverse = np.unique(extents["last"].to_numpy(), return_inverse=True)
+        sketch = Sketch(ends, np.bincount(inverse, extents["rows"].to_numpy()))
+        yield tree.send(Summary(sketches={"position": sketch}), task)
+        divisible = extents.filter(pc.field("first") < pc.field("last"))
+        yield from map(blobs.pack, filter(len, divisible.to_batches()))
+
+    def positions_in(step: Frame) -> Sketch:
+        return tree.total(engine, step).sketches.get("position", Sketch())
+
+    with engine.cached(engine.generate(tasks, read, _STEP_SCHEMA)) as partial:
+        positions = positions_in(partial)
+        if not may_divide_groups:
+            files.cuts = _time_cuts(raw, positions)
+            return
+        sent = partial.having("blob", _BLOB_SCHEMA.names)
+        with engine.cached(engine.shuffle(sent, ["target"], tasks, merge, _STEP_SCHEMA)) as merged:
+            positions.add(positions_in(merged))
             if split.by == "time":
                 files.cuts = _time_cuts(raw, positions)
-            spread = engine.having(spans, "blob", _BLOBS)
-            files.moved_groups = _moved(
-                engine, raw, spread, raw.cuts(files), positions.weights.sum()
-            )
+            extents, rows = merged.having("blob", ["rows", "blob"]), positions.weights.sum()
+            files.moved_groups = _moved_groups(engine, raw, extents, raw.cuts(files), rows)
 
 
-def _read(raw: RawRows, partition: int, place: int, targets: int) -> Batches:
-    """Sends each group's span to that group's task, and summarises the rows that have none."""
-    alone, held = Summary(), []
+def _read_extents(raw: RawRows, partition: int, targets: int, ungrouped: Summary) -> Batches:
+    """Sends each group's extent to that group's task. Rows with no group go into `ungrouped`."""
+    buffer = []
     for positions, groups in raw.positions(partition):
         lone = positions[groups == 0]
-        alone.add(Summary(sketches={"position": Sketch.of(lone, len(lone))}))
+        ungrouped.add(Summary(sketches={"position": Sketch.of(lone, len(lone))}))
         kept = (groups != 0) & ~np.isnan(positions)
         columns = [groups[kept], positions[kept], positions[kept], np.ones(kept.sum(), np.int64)]
-        held.append(_merged(pa.table(columns, _SPAN)))
-        if sum(map(len, held)) > _SPANS_HELD:
-            yield from _sent(held, targets)
-            held.clear()
-    yield from _sent(held, targets)
-    yield alone.to_rows(place)
+        buffer.append(_merged(pa.table(columns, _EXTENT)))
+        if sum(map(len, buffer)) > _BUFFERED_EXTENTS:
+            yield from _packed_by_target(buffer, targets)
+            buffer.clear()
+    yield from _packed_by_target(buffer, targets)
 
 
-def _sent(held: Iterable[pa.Table], targets: int) -> Batches:
-    spans = _merged(pa.concat_tables([_SPAN.empty_table(), *held]))
-    target = (spans["group"].to_numpy() % targets).astype(np.int32)
-    for batch in spans.append_column("target", pa.array(target)).sort_by("target").to_batches():
-        if len(batch):
-            yield blobs.pack(batch, ["target"])
+def _packed_by_target(buffer: Iterable[pa.Table], targets: int) -> Batches:
+    extents = _merged(pa.concat_tables([_EXTENT.empty_table(), *buffer]))
+    order = np.argsort(extents["group"].to_numpy() % targets, kind="stable")
+    for batch in filter(len, extents.take(order).to_batches()):
+        yield blobs.pack(batch, target=batch["group"].to_numpy() % targets)
 
 
-def _merged(spans: pa.Table) -> pa.Table:
-    """Returns one span for each group."""
-    sums = [("first", "min"), ("last", "max"), ("rows", "sum")]
-    merged = spans.group_by("group", use_threads=False).aggregate(sums)
-    return merged.select(["group", "first_min", "last_max", "rows_sum"]).rename_columns(_SPAN.names)
-
-
-def _join_spans(target: int, messages: Batches) -> Batches:
-    """Summarises the groups' positions, and keeps the spans that a cut could fall within."""
-    spans = _merged(blobs.unpack_all(messages, _SPAN))
-    ends, place = np.unique(spans["last"].to_numpy(), return_inverse=True)
-    sketch = Sketch(ends, np.bincount(place, spans["rows"].to_numpy()))
-    yield padded(Summary(sketches={"position": sketch}).to_rows(target), _MESSAGE)
-    for batch in spans.filter(pc.field("first") < pc.field("last")).to_batches():
-        if len(batch):
-            yield padded(blobs.pack(batch), _MESSAGE)
-
-
-def _positions(engine: Engine, messages: DataFrame, count: int) -> Sketch:
-    return summary.total(engine, messages, count).sketches.get("position", Sketch())
+def _merged(extents: pa.Table) -> pa.Table:
+    """Returns one extent for each group."""
+    aggregations = [("first", "min"), ("last", "max"), ("rows", "sum")]
+    merged = extents.group_by("group", use_threads=False).aggregate(aggregations)
+    columns = ["group", "first_min", "last_max", "rows_sum"]
+    return merged.select(columns).rename_columns(_EXTENT.names)
 
 
 def _time_cuts(raw: RawRows, times: Sketch) -> list[float]:
@@ -121,39 +111,36 @@ def _time_cuts(raw: RawRows, times: Sketch) -> list[float]:
     return np.where(shares < 1, times.quantiles(shares), _NEVER).tolist()
 
 
-def _moved(
-    engine: Engine, raw: RawRows, spans: DataFrame, cuts: list[float], all_rows: float
+def _moved_groups(
+    engine: Engine, raw: RawRows, extents: Frame, cuts: list[float], all_rows: float
 ) -> pa.Table:
     """Returns the groups that have rows on both sides of a cut, each with its last row's split."""
 
-    def crossing(messages: Batches) -> tuple[pa.Table, np.ndarray]:
-        found = blobs.unpack_all(messages, _SPAN)
+    def divided(batches: Batches) -> pa.Table:
+        found = blobs.unpack_all(batches, _EXTENT)
         first, last = (np.searchsorted(cuts, found[end], "right") for end in ("first", "last"))
-        return found.filter(first != last), last[first != last].astype(np.int8)
+        return found.append_column("split", pa.array(last, pa.int8())).filter(first != last)
 
-    def count(messages: Batches) -> Batches:
-        found, _ = crossing(messages)
-        yield one_row(groups=len(found), rows=int(found["rows"].to_numpy().sum()))
+    def count(batches: Batches) -> Outputs:
+        found = divided(batches)
+        yield Result((len(found), int(found["rows"].to_numpy().sum())))
 
-    def listed(messages: Batches) -> Batches:
-        found, splits = crossing(messages)
-        yield one_row(groups=found["group"].to_numpy().tobytes(), splits=splits.tobytes())
+    def list_groups(batches: Batches) -> Outputs:
+        found = divided(batches)
+        yield Result(pa.table([found["group"], found["split"]], MOVED_GROUPS))
 
-    counts = engine.collect(engine.map(spans, count, "groups long, rows long"))
-    groups, rows = (sum(row[at] for row in counts) for at in range(2))
+    # They are counted first, since there may be too many for the driver.
+    counts = engine.collect(engine.map(extents, count))
+    groups, rows = sum(groups for groups, _ in counts), sum(rows for _, rows in counts)
     if not groups:
         return MOVED_GROUPS.empty_table()
     _check_moved(raw, groups, rows / all_rows)
-    parts = engine.collect(engine.map(spans, listed, "groups binary, splits binary"))
-    columns = [
-        np.frombuffer(b"".join(part[at] for part in parts), dtype)
-        for at, dtype in enumerate((np.uint64, np.int8))
-    ]
-    return pa.table(columns, MOVED_GROUPS).sort_by("group")
+    parts = engine.collect(engine.map(extents, list_groups))
+    return pa.concat_tables(parts).combine_chunks().sort_by("group")
 
 
 def _check_moved(raw: RawRows, groups: int, share: float) -> None:
-    """Refuses groups that cannot stay whole without undoing what the split is for."""
+    """Refuses groups that cannot stay whole without defeating the purpose of the split."""
     data, by_time = raw.data, raw.split.by == "time"
     found = (
         f"{groups:,} groups of {data.group!r}, with {share:.1%} of the rows, lie on both sides of "
@@ -163,11 +150,12 @@ def _check_moved(raw: RawRows, groups: int, share: float) -> None:
     remedy += "." if by_time else ", or data.split.column=null to split by the group."
     if groups > MAX_MOVED_GROUPS:
         raise UserError(f"{found}. At most {MAX_MOVED_GROUPS:,} can be kept whole. {remedy}")
-    if share > _FEW_MOVED and not by_time:
-        raise UserError(f"{found}, so no split can keep both whole. {remedy}")
-    if share > _FEW_MOVED and (leaking := LookupPlan(data, {}).of_labels(raw.encoder.tasks)):
-        raise UserError(
-            f"{found}. If they were held out whole, training rows would see their labels in "
-            f"{', '.join(leaking)}. {remedy}"
-        )
+    if share > _HARMLESS_MOVED_SHARE:
+        if not by_time:
+            raise UserError(f"{found}, so no split can keep both whole. {remedy}")
+        if leaking := LookupPlan(data, {}).label_aggregates(raw.encoder.tasks):
+            raise UserError(
+                f"{found}. If they were held out whole, training rows would see their labels in "
+                f"{', '.join(leaking)}. {remedy}"
+            )
     log.info(f"{found}. Each goes whole to the later split. {remedy}")

@@ -1,4 +1,4 @@
-"""Fits boosted trees with MLlib, for a model that needs them."""
+"""Fits boosted trees with Spark's MLlib, for a model that needs them. This always needs Java."""
 
 import logging
 import re
@@ -13,30 +13,32 @@ from xdeepfm.configs.errors import JobError
 from xdeepfm.configs.schema import Trees
 from xdeepfm.pipelines.artifacts import dataset_files
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
+from xdeepfm.pipelines.engine.base import Batches
 from xdeepfm.pipelines.engine.session import check_mllib
-from xdeepfm.pipelines.engine.spark import Batches, Engine
+from xdeepfm.pipelines.engine.spark import SparkEngine, dataframe_of
 from xdeepfm.pipelines.features import forest
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.storage import Json
 
 log = logging.getLogger(__name__)
 _SPLIT = re.compile(r"If \(feature (?P<input>\d+) (?:<= (?P<threshold>\S+)|in \{(?P<left>.*)\})\)")
+_ROWS = pa.schema({"label": pa.int8(), "weight": pa.float32(), "inputs": pa.list_(pa.float32())})
 
 
-def fit(get_tasks: Callable[[], Engine], trees: Trees, dataset: StoredDataset) -> None:
-    """Stores them with the dataset, unless they are there."""
+def fit(get_engine: Callable[[], SparkEngine], trees: Trees, dataset: StoredDataset) -> None:
+    """Fits the trees and stores them with the dataset, unless they are there already."""
     settings = forest.tree_settings(trees)
     if dataset_files.read_trees(dataset, settings):
         return
     log.info("Fitting %d boosted trees with Spark.", trees.count)
     inputs = forest.choose_inputs(Encoder(dataset.features), dataset.fields, trees.fields)
-    tasks = get_tasks()
-    check_mllib(tasks.spark)
-    model = boost(training_rows(tasks, dataset, inputs), trees)
+    engine = get_engine()
+    check_mllib(engine.spark)
+    model = boost(training_rows(engine, dataset, inputs), trees)
     dataset_files.write_trees(dataset, settings, describe(model, inputs, trees.depth))
 
 
-def training_rows(engine: Engine, dataset: StoredDataset, inputs: list[Json]) -> DataFrame:
+def training_rows(engine: SparkEngine, dataset: StoredDataset, inputs: list[Json]) -> DataFrame:
     from pyspark.ml.functions import array_to_vector  # MLlib is slow to import
 
     url, split = dataset.url, dataset.splits["train"]
@@ -51,18 +53,18 @@ def training_rows(engine: Engine, dataset: StoredDataset, inputs: list[Json]) ->
             weighted = "weight" in rows.schema.names
             weights = rows["weight"] if weighted else np.ones(len(rows), np.float32)
             columns = [rows["label"], weights, values.cast(pa.list_(pa.float32()))]
-            yield pa.record_batch(columns, ["label", "weight", "inputs"])
+            yield pa.record_batch(columns, _ROWS.names)
 
     attributes: dict[str, list[Json]] = {}  # MLlib fails on an empty list here
-    for at, entry in enumerate(inputs):
+    for index, entry in enumerate(inputs):
         if entry["use"] == "id":
             attributes.setdefault("nominal", []).append(
-                {"idx": at, "num_vals": entry["categories"]}
+                {"idx": index, "num_vals": entry["categories"]}
             )
         else:
-            attributes.setdefault("numeric", []).append({"idx": at})
+            attributes.setdefault("numeric", []).append({"idx": index})
     metadata = {"ml_attr": {"attrs": attributes, "num_attrs": len(inputs)}}
-    rows = engine.for_each(len(split.shards), read, "label byte, weight float, inputs array<float>")
+    rows = dataframe_of(engine.generate(len(split.shards), read, _ROWS))
     features = array_to_vector(rows["inputs"]).alias("features", metadata=metadata)
     return rows.select("label", "weight", features)
 
@@ -83,7 +85,7 @@ def boost(rows: DataFrame, trees: Trees) -> Any:
 
 
 def describe(model: Any, inputs: list[Json], depth: int) -> Json:
-    """PySpark's one public view of a tree is its text: each node, and then its two children."""
+    """Returns the trees as JSON, parsed from their text, which is PySpark's only public view."""
     trees = []
     for tree in model.trees:
         lines = [line.strip() for line in tree.toDebugString.splitlines()[1:]]
@@ -93,6 +95,7 @@ def describe(model: Any, inputs: list[Json], depth: int) -> Json:
 
 
 def _splits(nodes: Iterator[str], number: int) -> Iterator[tuple[str, Json]]:
+    """Yields a subtree's splits by node number. The text lists a node and then its children."""
     node = next(nodes, "")
     if node.startswith("Predict"):
         return

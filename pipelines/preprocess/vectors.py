@@ -1,44 +1,61 @@
-"""Pretrained embeddings from a file, matched to a table's ids."""
+"""Reads a feature's pretrained embeddings, and stores them by the ids of its vocabulary."""
 
 import logging
 import posixpath
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypedDict
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark.sql import DataFrame
-from pyspark.sql import functions as F
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines import readers, storage
 from xdeepfm.pipelines.artifacts import dataset_files
-from xdeepfm.pipelines.engine import legacy_blobs as blobs, session
-from xdeepfm.pipelines.engine.properties import sql_options
-from xdeepfm.pipelines.engine.spark import Batches, Engine, one_row
+from xdeepfm.pipelines.engine import blobs
+from xdeepfm.pipelines.engine.base import Batches, Engine, Frame, Outputs, Result, grouped
 from xdeepfm.pipelines.features import hashing, spellings
 from xdeepfm.pipelines.features.bags import FIRST_ID
 from xdeepfm.pipelines.features.cells import as_strings, is_list
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.preprocess import entries
-from xdeepfm.pipelines.preprocess.vocabulary import StoredVocabulary
+from xdeepfm.pipelines.preprocess import shards, vocabulary
 from xdeepfm.pipelines.readers import lines, parquet
 from xdeepfm.pipelines.readers.files import File
 from xdeepfm.pipelines.readers.records import FileSplit
-from xdeepfm.pipelines.storage import Json
 
 log = logging.getLogger(__name__)
-FILE_ROWS = 500_000
+IDS_PER_FILE = 500_000
 BATCH_ROWS = 4096
-_SUMS = ("seen", "unseen", "count")
+MATCH_BYTES = 2**24  # a task matches about this many bytes of the files against the vocabulary
+_GIVEN = pa.schema({"key": pa.int64(), "vector": pa.list_(pa.float32())})
+_KNOWN = pa.schema({"key": pa.int64(), "id": pa.int32(), "count": pa.int64()})
+_KNOWN_ROW_BYTES = 20
+_MATCHED = pa.schema({"id": pa.int32(), "count": pa.int64(), "vector": pa.list_(pa.float32())})
+
+
+class Coverage(TypedDict):
+    """How much of a table has pretrained vectors. It is stored as `FieldInfo.pretrained`."""
+
+    seen: int  # ids with a vector that training rows have
+    unseen: int  # other ids with a vector
+    share: float  # of the training rows' values
+
+
+@dataclass
+class _WrittenFile:
+    path: str = ""
+    seen: int = 0
+    unseen: int = 0
+    occurrences: int = 0  # of its ids in training rows
 
 
 def read_vectors(url: str) -> Iterator[tuple[pa.Array, pa.Array]]:
-    """Values and their vectors, from Parquet or from lines of `value 0.1 0.2 ...`."""
-    runs = _from_parquet(url) if readers.format_of(url) == "parquet" else _from_text(url)
+    """Yields values and their vectors, from Parquet or from lines of `value 0.1 0.2 ...`."""
+    batches = _from_parquet(url) if readers.format_of(url) == "parquet" else _from_text(url)
     width = None
     try:
-        for values, vectors in runs:
+        for values, vectors in batches:
             vectors = vectors.cast(pa.list_(pa.float32()))
             sizes = pc.list_value_length(vectors).fill_null(0).to_numpy()
             width = width or sizes[0]
@@ -65,90 +82,39 @@ def _from_parquet(url: str) -> Iterator[tuple[pa.Array, pa.Array]]:
 
 
 def _from_text(url: str) -> Iterator[tuple[pa.Array, pa.Array]]:
-    for number, run in enumerate(lines.read_lines(FileSplit(url), "utf-8", 2**23)):
-        text = pc.utf8_trim_whitespace(run.keep(run.where(r"\S")).text)
-        if run.where("\t").any():
+    for number, batch in enumerate(lines.read_lines(FileSplit(url), "utf-8", 2**23)):
+        text = pc.utf8_trim_whitespace(batch.keep(batch.where(r"\S")).text)
+        if batch.where("\t").any():
             separator = "\t"
-        elif run.where(r",\s*[-\d.e]+\s*$").any():
+        elif batch.where(r",\s*[-\d.e]+\s*$").any():
             separator = r"\s*,\s*"
         else:
             separator = " +"
         words = pc.split_pattern_regex(text, separator)
         if number == 0 and len(words) > 1 and len(words[0]) == 2 and len(words[1]) > 2:
-            words = words[1:]  # word2vec's line of sizes
+            words = words[1:]  # word2vec's header, which gives the sizes
         if len(words):
             yield pc.list_element(words, 0), pc.list_slice(words, 1)
 
 
-def _in_spelling(url: str, exact: bool) -> Iterator[tuple[pa.Array, pa.Array]]:
+def _normalised_vectors(url: str, exact: bool) -> Iterator[tuple[pa.Array, pa.Array]]:
+    """Yields the values as the vocabulary spells them, and leaves out empty ones."""
     for values, vectors in read_vectors(url):
-        named = pc.not_equal(values, "")
-        values = values.filter(named)
-        yield values if exact else spellings.plain(values), vectors.filter(named)
+        is_named = pc.not_equal(values, "")
+        values = values.filter(is_named)
+        yield values if exact else spellings.plain(values), vectors.filter(is_named)
 
 
-def as_entries(engine: Engine, encoder: Encoder, table: str, files: list[File]) -> DataFrame:
-    """Blobs of `ENTRY`. A value with a vector gets an id, even if no training row has it."""
+def vocabulary_entries(engine: Engine, encoder: Encoder, table: str, files: list[File]) -> Frame:
+    """Returns blobs of entries that give an id to each value that has a vector."""
     urls, exact = [file.url for file in files], encoder.kinds[table].is_exact(table)
     table_number = encoder.vocabularies().index(table)
 
     def read(number: int) -> Batches:
-        for values, _ in _in_spelling(urls[number], exact):
-            tables, counts = (
-                np.full(len(values), table_number, np.int32),
-                np.zeros(len(values), int),
-            )
-            keys = hashing.keys_in(table, values)
-            yield blobs.pack(entries.of(tables, keys, values, counts, entries.OWED_ID))
+        for values, _ in _normalised_vectors(urls[number], exact):
+            yield blobs.pack(vocabulary.guaranteed_entries(table, table_number, values))
 
-    return engine.for_each(len(urls), read, blobs.BLOB_COLUMNS)
-
-
-def match(
-    engine: Engine, vocabulary: list[str], table: str, exact: bool, files: list[File]
-) -> DataFrame:
-    """id, count, vector: for the values that the vocabulary's files hold."""
-    urls = [file.url for file in files]
-
-    def read(number: int) -> Batches:
-        for values, vectors in _in_spelling(urls[number], exact):
-            yield pa.record_batch({"key": hashing.keys_in(table, values), "vector": vectors})
-
-    given = engine.for_each(len(urls), read, "key long, vector array<float>")
-    matched = given.join(_known(engine, vocabulary, table).dropna(), "key", "inner")
-    return matched.groupBy("id", "count").agg(F.min("vector").alias("vector"))
-
-
-def _known(engine: Engine, vocabulary: list[str], table: str) -> DataFrame:
-    def read(number: int) -> Batches:
-        for values in dataset_files.vocabulary_batches(vocabulary[number]):
-            yield values.filter(pc.equal(values["table"], table)).select(["key", "id", "count"])
-
-    return engine.for_each(len(vocabulary), read, "key long, id int, count long")
-
-
-def store(
-    engine: Engine, matched: DataFrame, feature_number: int, vocabulary_size: int, build: str
-) -> tuple[list[str], Json]:
-    """The files, and how many ids they hold that were `seen` and `unseen`, and their `count`."""
-
-    def write(number: int, batches: Batches) -> Batches:
-        sums = np.zeros(3, np.int64)
-
-        def counted(batch: pa.RecordBatch) -> pa.RecordBatch:
-            counts = batch["count"].to_numpy()
-            sums[:] += (counts > 0).sum(), (counts == 0).sum(), counts.sum()
-            return batch
-
-        path = dataset_files.write_vectors(build, feature_number, number, map(counted, batches))
-        yield one_row(path=path, **dict(zip(_SUMS, sums.tolist(), strict=True)))
-
-    parts = matched.withColumn("part", F.expr(f"id div {FILE_ROWS}"))
-    count = (FIRST_ID + vocabulary_size) // FILE_ROWS + 1
-    schema = ", ".join(["path string", *(f"{name} long" for name in _SUMS)])
-    written = engine.for_each_group(parts, ["part", "id"], count, write, schema).collect()
-    sums = {name: sum(row[name] for row in written) for name in _SUMS}
-    return sorted(row.path for row in written), sums
+    return engine.generate(len(urls), read, blobs.frame_schema())
 
 
 def add_to_dataset(
@@ -156,25 +122,115 @@ def add_to_dataset(
     encoder: Encoder,
     table: str,
     files: list[File],
-    stored: StoredVocabulary,
+    stored: vocabulary.StoredVocabulary,
     build: str,
-) -> tuple[list[str], Json]:
-    """Returns the files that it wrote, and `FieldInfo.pretrained`."""
-    vocabulary = [storage.join(posixpath.dirname(build), path) for path in stored.files]
-    matched = match(engine, vocabulary, table, encoder.kinds[table].is_exact(table), files)
-    number = list(encoder.features).index(table)
-    with sql_options(engine.spark, {session.BATCH_ROWS: str(BATCH_ROWS)}, {}):
-        written, sums = store(engine, matched, number, stored.sizes[table], build)
-    if not sums["seen"]:
+) -> tuple[list[str], Coverage]:
+    """Writes the vectors of the table's ids. Returns the files' paths, and what they cover."""
+    urls = [storage.join(posixpath.dirname(build), path) for path in stored.files]
+    exact, size = encoder.kinds[table].is_exact(table), stored.sizes[table]
+    matched = _match(engine, files, exact, urls, table, size)
+    written = _write(engine, matched, list(encoder.features).index(table), size, build)
+    seen, unseen = sum(file.seen for file in written), sum(file.unseen for file in written)
+    if not seen:
         raise UserError(
             f"features.{table}.vectors: no value in {files[0].url} is in the feature's vocabulary."
         )
-    ((total,),) = _known(engine, vocabulary, table).agg(F.sum("count")).collect()
-    share = sums.pop("count") / total
+
+    def occurrences_in(number: int) -> int:
+        return sum(int(rows["count"].to_numpy().sum()) for rows in _known(urls[number], table))
+
+    share = sum(file.occurrences for file in written) / sum(engine.call(len(urls), occurrences_in))
     log.log(
         logging.WARNING if share < 0.5 else logging.INFO,
-        f"{sums['seen']:,} of the {stored.cardinalities[table]:,} ids of {table} have a pretrained "
-        f"vector, which covers {share:.1%} of its training values. {sums['unseen']:,} more ids, "
+        f"{seen:,} of the {stored.cardinalities[table]:,} ids of {table} have a pretrained "
+        f"vector, which covers {share:.1%} of its training values. {unseen:,} more ids, "
         "which training does not have, keep theirs.",
     )
-    return written, sums | {"share": share}
+    return sorted(file.path for file in written), Coverage(seen=seen, unseen=unseen, share=share)
+
+
+def _known(vocabulary_url: str, table: str) -> Batches:
+    for values in dataset_files.vocabulary_batches(vocabulary_url):
+        yield values.filter(pc.equal(values["table"], table)).select(_KNOWN.names).cast(_KNOWN)
+
+
+def _match(
+    engine: Engine,
+    files: list[File],
+    exact: bool,
+    vocabulary_urls: list[str],
+    table: str,
+    table_size: int,
+) -> Frame:
+    """Joins the vectors to the vocabulary. Returns blobs of `_MATCHED`, by file and block."""
+    urls = [file.url for file in files]
+    tasks = (sum(file.size for file in files) + table_size * _KNOWN_ROW_BYTES) // MATCH_BYTES + 1
+
+    def pack(rows: pa.RecordBatch, is_vector: int) -> pa.RecordBatch:
+        targets = rows["key"].to_numpy() % tasks
+        order = np.argsort(targets)
+        return blobs.pack(rows.take(order), target=targets[order], is_vector=is_vector)
+
+    def read_known(number: int) -> Batches:
+        return (pack(rows.drop_null(), 0) for rows in _known(vocabulary_urls[number], table))
+
+    def read_given(number: int) -> Batches:
+        for values, vectors in _normalised_vectors(urls[number], exact):
+            yield pack(pa.record_batch([hashing.keys_in(table, values), vectors], _GIVEN), 1)
+
+    def join(_: int, batches: Batches) -> Batches:
+        sides = {
+            is_vector: blobs.unpack_all(own, _GIVEN if is_vector else _KNOWN)
+            for is_vector, own in grouped(batches, "is_vector")
+        }
+        if len(sides) < 2:
+            return
+        known, given = sides[0], _one_vector_per_key(sides[1])
+        positions = pc.index_in(known["key"], given["key"].combine_chunks())
+        joined = known.append_column("vector", given["vector"].take(positions)).drop_null()
+        for rows in joined.sort_by("id").select(_MATCHED.names).to_batches():
+            ids = rows["id"].to_numpy()
+            yield blobs.pack(rows, file=ids // IDS_PER_FILE, block=ids // BATCH_ROWS)
+
+    schema = blobs.frame_schema("target", "is_vector")
+    both = engine.generate(len(vocabulary_urls), read_known, schema).union(
+        engine.generate(len(urls), read_given, schema)
+    )
+    order = ["target", "is_vector"]
+    return engine.shuffle(both, order, tasks, join, blobs.frame_schema("file", "block"))
+
+
+def _one_vector_per_key(given: pa.Table) -> pa.Table:
+    """Keeps the least of a repeated key's vectors, so that the order of the files has no effect."""
+    keys, vectors = given["key"].to_numpy(), given["vector"]
+    order = np.argsort(keys)
+    _, starts, counts = np.unique(keys[order], return_index=True, return_counts=True)
+    chosen = order[starts]
+    for repeated in np.flatnonzero(counts > 1):
+        rows = order[starts[repeated] : starts[repeated] + counts[repeated]]
+        chosen[repeated] = min(rows.tolist(), key=lambda row: vectors[row].as_py())
+    return given.take(chosen)
+
+
+def _write(
+    engine: Engine, matched: Frame, feature_number: int, table_size: int, build: str
+) -> list[_WrittenFile]:
+    def write(number: int, batches: Batches) -> Outputs:
+        written = _WrittenFile()
+
+        def sorted_rows() -> Batches:
+            for _, own in grouped(batches, "block"):
+                rows = blobs.unpack_all(own, _MATCHED).sort_by("id")
+                counts = rows["count"].to_numpy()
+                written.seen += int((counts > 0).sum())
+                written.unseen += int((counts == 0).sum())
+                written.occurrences += int(counts.sum())
+                yield from rows.to_batches()
+
+        blocks = shards.in_blocks(sorted_rows(), _MATCHED, BATCH_ROWS)
+        row_groups = (batch for block in blocks for batch in block.to_batches())
+        written.path = dataset_files.write_vectors(build, feature_number, number, row_groups)
+        yield Result(written)
+
+    files = (FIRST_ID + table_size) // IDS_PER_FILE + 1
+    return engine.collect(engine.shuffle(matched, ["file", "block"], files, write))

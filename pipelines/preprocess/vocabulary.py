@@ -1,49 +1,172 @@
-"""Counts to ids, and ids to storage. No vocabulary is collected or broadcast.
+"""Turns value counts into ids, and stores the vocabulary. No vocabulary is collected or broadcast.
 
-Keys are hashes, so equal ranges of them fill evenly, and a task takes one range. Ids go by falling
-count and then by key. So each range first says how many new values it has of each count, Spark
-adds those sizes up in order, and each range then numbers its values from where it is told to start.
-Rows that eviction has freed are given out first.
+A value's key is a hash, so equal ranges of keys fill evenly, and each task takes one range. Ids are
+given by falling count and then by key, in three steps:
+
+1. Each range reports how many new values it has of each table and count.
+2. A running sum of those sizes gives the rank at which each such group starts.
+3. Each range numbers its values from those ranks. Rows that eviction has freed are used first.
 """
 
-import pickle
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import DataFrame
+import pyarrow.compute as pc
 
 from xdeepfm.configs.schema import Dataset, Retrain
 from xdeepfm.pipelines.artifacts import dataset_files
-from xdeepfm.pipelines.artifacts.dataset import StoredDataset
-from xdeepfm.pipelines.engine import legacy_blobs as blobs
-from xdeepfm.pipelines.engine.spark import Batches, Engine, in_sql, one_row, padded
+from xdeepfm.pipelines.artifacts.dataset import Ageing, FieldInfo, StoredDataset
+from xdeepfm.pipelines.engine import blobs
+from xdeepfm.pipelines.engine.base import Batches, Engine, Frame, Outputs, Result, grouped
+from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.bags import FIRST_ID
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.preprocess import entries
-from xdeepfm.pipelines.preprocess.ageing import ParentVocabulary
-from xdeepfm.pipelines.preprocess.entries import COUNTED, ENTRY, NO_ID, NO_PARTITION, OWED_ID
 
-RANGE_BYTES = 2**25  # of entries, which a task holds at once
-PARENT_ENTRY_BYTES = 64
-LOOKUP = pa.schema({"key": pa.int64(), "id": pa.int32()})
-# A row holds a blob of the ids that a span of rows asked for, or a range's `StoredVocabulary`.
-ASSIGNED = pa.schema({
-    "partition": pa.int32(), "span": pa.int32(), "rows": pa.int32(), "blob": pa.binary(),
-    "stored": pa.binary(),
+RANGE_BYTES = 2**25  # a task holds about this many bytes of entries
+PARENT_ENTRY_BYTES = 64  # an estimate for each value of a parent's vocabulary
+NO_ID = 0
+GUARANTEED_ID = 1  # marks a value that gets an id whatever its count. Real ids are larger
+NO_PARTITION = -1  # marks an entry that does not come from the log
+# An entry is a value with its count, and with the partition and the span that need its id. A span
+# is some consecutive batches of a partition, and has the number of the first. `idle` is the number
+# of days since the value was last seen.
+ENTRY = pa.schema({
+    "table": pa.int32(), "key": pa.int64(), "value": pa.string(), "count": pa.int64(),
+    "id": pa.int32(), "partition": pa.int32(), "span": pa.int32(), "idle": pa.int32(),
 })  # fmt: skip
-_RANGED = f"range int, {blobs.BLOB_COLUMNS}"
+KEY_TO_ID = pa.schema({"key": pa.int64(), "id": pa.int32()})
+_COUNT_ENTRY = pa.schema([ENTRY.field(name) for name in ("table", "key", "count", "id")])
+# A group is the new values of one range, table and count. `rarity` is the negated count.
+_GROUP = {"range": pa.int32(), "table": pa.int32(), "rarity": pa.int64()}
+_GROUP_SIZES = pa.schema({**_GROUP, "size": pa.int64(), "ranker": pa.int32()})
+_GROUP_RANKS = pa.schema({**_GROUP, "rank": pa.int64()})
+
+
+def entry_batch(
+    table: np.ndarray,
+    key: np.ndarray,
+    value: pa.Array,
+    count: np.ndarray,
+    ids: np.ndarray | int = NO_ID,
+    partition: int = NO_PARTITION,
+    span: int = 0,
+    idle: np.ndarray | int = 0,
+) -> pa.RecordBatch:
+    rest = [np.full(len(key), column, np.int32) for column in (ids, partition, span, idle)]
+    return pa.record_batch([table, key, value, count, *rest], ENTRY)
+
+
+def guaranteed_entries(table: str, table_number: int, values: pa.Array) -> pa.RecordBatch:
+    """Returns entries for values that get an id even if no training row has them."""
+    tables, counts = np.full(len(values), table_number, np.int32), np.zeros(len(values), np.int64)
+    return entry_batch(tables, hashing.keys_in(table, values), values, counts, GUARANTEED_ID)
+
+
+def merge_entries(entries: pa.Table) -> tuple[pa.RecordBatch, np.ndarray]:
+    """Returns one entry for each value, sorted by key, and each given entry's position among them.
+
+    Values of one table whose 64-bit keys collide are merged, since no lookup can tell them apart.
+    """
+    if not len(entries):
+        return pa.RecordBatch.from_pylist([], entries.schema), np.zeros(0, np.int64)
+    keys, tables = entries["key"].to_numpy(), entries["table"].to_numpy()
+    order = np.argsort(keys)
+    is_start = np.append(True, np.diff(keys[order]) != 0)
+    if np.diff(tables[order])[~is_start[1:]].any():  # two tables share a key
+        order = np.lexsort((tables, keys))
+        is_start[1:] |= np.diff(tables[order]) != 0
+    starts = np.flatnonzero(is_start)
+    positions = np.empty(len(order), np.int64)
+    positions[order] = np.cumsum(is_start) - 1
+
+    columns = {
+        "count": np.add.reduceat(entries["count"].to_numpy()[order], starts),
+        "id": np.maximum.reduceat(entries["id"].to_numpy()[order], starts),
+    }
+    if "idle" in entries.column_names:
+        columns["idle"] = np.minimum.reduceat(entries["idle"].to_numpy()[order], starts)
+    firsts = pa.array(order[starts])
+    for name in set(entries.column_names) - columns.keys():
+        columns[name] = entries[name].take(firsts).combine_chunks()
+    merged = pa.record_batch([columns[name] for name in entries.column_names], entries.schema)
+    return merged, positions
+
+
+@dataclass(frozen=True)
+class ParentVocabulary:
+    """The vocabulary of an earlier dataset, as it ages: counts halve, and idle values leave."""
+
+    urls: list[str]
+    tables: list[str]  # those of the new dataset. The parent's other tables are dropped
+    days: int  # the parent's age
+    ageing: Ageing
+    estimated_bytes: int
+
+    @classmethod
+    def of(cls, parent: StoredDataset, tables: list[str], ageing: Ageing) -> "ParentVocabulary":
+        urls = [parent.url_of(path) for path in parent.vocabulary]
+        infos = [parent.fields[name] for name in tables if name in parent.fields]
+        values = sum(max(info.cardinality or 0, info.table_rows) for info in infos)
+        return cls(urls, tables, parent.days, ageing, values * PARENT_ENTRY_BYTES)
+
+    def entries(self, file_number: int) -> Iterator[pa.RecordBatch]:
+        """Yields the entries of one file that are not evicted, aged by the new days."""
+        for stored in dataset_files.vocabulary_batches(self.urls[file_number]):
+            is_kept = pc.is_in(stored["table"], pa.array(self.tables, pa.string()))
+            if self.ageing.evict_days:
+                is_kept = pc.and_(is_kept, pc.less(stored["idle"], self.ageing.evict_days))
+            if not len(stored := stored.filter(is_kept)):
+                continue
+            table = pc.index_in(stored["table"], pa.array(self.tables))
+            keys, ids = stored["key"].to_numpy(), stored["id"].fill_null(NO_ID).to_numpy()
+            counts = self._decayed(stored["count"].to_numpy(), keys, has_id=ids != NO_ID)
+            idle = stored["idle"].to_numpy() + self.ageing.days
+            yield entry_batch(table, keys, stored["value"], counts, ids, idle=idle)
+
+    def write_free_rows(
+        self, engine: Engine, fields: Mapping[str, FieldInfo], build: str
+    ) -> dict[str, str]:
+        """Lists the rows of each table that no value keeps. Returns the files' paths by table."""
+        evict_days = self.ageing.evict_days or np.inf
+        tables = [
+            (name, info.table_rows)
+            for name in self.tables
+            if (info := fields.get(name)) and (info.free_rows or info.longest_idle >= evict_days)
+        ]
+
+        def write(task: int) -> Outputs:
+            name, size = tables[task]
+            number, is_free = self.tables.index(name), np.arange(size, dtype=np.int32) >= FIRST_ID
+            for file_number in range(len(self.urls)):
+                for kept in self.entries(file_number):
+                    is_free[kept["id"].to_numpy()[kept["table"].to_numpy() == number]] = False
+            if is_free.any():
+                path = dataset_files.write_freed(build, number, np.flatnonzero(is_free))
+                yield Result((name, path))
+
+        return dict(sorted(engine.collect(engine.generate(len(tables), write)))) if tables else {}
+
+    def _decayed(self, counts: np.ndarray, keys: np.ndarray, has_id: np.ndarray) -> np.ndarray:
+        """Halves each count once per half-life, on a day that its key picks, not all on one day."""
+        if not (half_life := self.ageing.half_life_days):
+            return counts
+        age = self.days + keys % half_life
+        halvings = (age + self.ageing.days) // half_life - age // half_life
+        halved = counts >> np.minimum(halvings, 63)
+        return np.maximum(halved, has_id & (counts > 0))  # 0 would mean that it was never trained
 
 
 @dataclass
 class IdLimits:
-    """Each array is by table."""
+    """Which values get an id, and which ids are available. Each array is indexed by table."""
 
     tables: list[str]
     min_count: np.ndarray
-    first_free: np.ndarray  # beyond the parent's rows
-    end: np.ndarray
-    freed: dict[str, str] = field(default_factory=dict)  # URLs of the lists of other free rows
+    first_new_id: np.ndarray  # the first beyond the parent's rows
+    end: np.ndarray  # ids are below this
+    free_row_urls: dict[str, str] = field(default_factory=dict)  # lists of reusable ids, by table
 
     @classmethod
     def of(
@@ -51,185 +174,194 @@ class IdLimits:
     ) -> "IdLimits":
         tables = encoder.vocabularies()
         limits = np.zeros((3, len(tables)), np.int64)
-        for at, name in enumerate(tables):
+        for number, name in enumerate(tables):
             feature = encoder.features[name]
-            first_free, end = FIRST_ID, FIRST_ID + (feature.max_size or defaults.max_size)
+            first_new_id, end = FIRST_ID, FIRST_ID + (feature.max_size or defaults.max_size)
             if parent and name in parent.fields:
-                first_free = parent.fields[name].table_rows
-                growth = max(retrain.least_growth, int(retrain.growth * (first_free - FIRST_ID)))
-                end = min(end, first_free + growth)
-            limits[:, at] = feature.min_count or defaults.min_count, first_free, end
+                first_new_id = parent.fields[name].table_rows
+                growth = max(retrain.least_growth, int(retrain.growth * (first_new_id - FIRST_ID)))
+                end = min(end, first_new_id + growth)
+            limits[:, number] = feature.min_count or defaults.min_count, first_new_id, end
         return cls(tables, limits[0], limits[1], limits[2])
 
 
 @dataclass
 class StoredVocabulary:
-    files: list[str]  # one after another, they hold all values in the order of their keys
-    sizes: dict[str, int]  # by table: its rows up to the last that has had a value
-    used: dict[str, int]  # rows that have one
-    cardinalities: dict[str, int]  # all values seen in training
+    """The vocabulary's files, and figures by table."""
+
+    files: list[str]  # in this order, they hold all values sorted by key
+    sizes: dict[str, int]  # the rows up to the last that has ever had a value
+    used: dict[str, int]  # the rows that have a value
+    cardinalities: dict[str, int]  # the distinct values of the training rows
     longest_idle: dict[str, int]
+
+    @classmethod
+    def joined(cls, ranges: list["StoredVocabulary"], limits: IdLimits) -> "StoredVocabulary":
+        tables = limits.tables
+        parent_sizes = dict(zip(tables, (limits.first_new_id - FIRST_ID).tolist(), strict=True))
+        return cls(
+            sorted(file for part in ranges for file in part.files),
+            # A table never shrinks.
+            {
+                name: max([parent_sizes[name], *(part.sizes[name] for part in ranges)])
+                for name in tables
+            },
+            {name: sum(part.used[name] for part in ranges) for name in tables},
+            {name: sum(part.cardinalities[name] for part in ranges) for name in tables},
+            {name: max((part.longest_idle[name] for part in ranges), default=0) for name in tables},
+        )
 
 
 def assign_ids(
     engine: Engine,
-    seen: DataFrame,
+    entries: Frame,
     entry_bytes: int,
     limits: IdLimits,
-    parent: StoredDataset | None,
-    inherited: ParentVocabulary | None,
+    parent: ParentVocabulary | None,
     build: str,
-) -> DataFrame:
-    """Writes the vocabulary's files, and gives the columns of `ASSIGNED`."""
-    if parent:
-        infos = [parent.fields[name] for name in limits.tables if name in parent.fields]
-        values = sum(max(info.cardinality or 0, info.table_rows) for info in infos)
-        entry_bytes += values * PARENT_ENTRY_BYTES
-    bits = (entry_bytes // RANGE_BYTES).bit_length()
-    counted, ranged = (
-        _ranged_entries(engine, seen, inherited, bits, columns)
-        for columns in (COUNTED.names, ENTRY.names)
+) -> Frame:
+    """Returns the step that writes the vocabulary's files, given a frame of blobs of `ENTRY`.
+
+    The step's results are each range's `StoredVocabulary`. Its rows are blobs of `KEY_TO_ID` with
+    the `partition` and `span` that need them.
+    """
+    bits = ((entry_bytes + (parent.estimated_bytes if parent else 0)) // RANGE_BYTES).bit_length()
+    counts = _entries_by_range(engine, entries, parent, bits, _COUNT_ENTRY)
+    ranks = _group_ranks(engine, counts, 2**bits, limits)
+
+    def assign(key_range: int, batches: Batches) -> Outputs:
+        unpacked, group_ranks = [], []
+        for batch in batches:
+            unpacked.append(blobs.unpack(batch, ENTRY))
+            group_ranks.append(batch["rank"].drop_null().to_numpy())
+        received = pa.Table.from_batches(unpacked, ENTRY)
+        values, positions = merge_entries(received)
+        ids = _ids(values, np.concatenate(group_ranks), limits)
+        yield Result(_write_range(values, ids, limits.tables, build, key_range))
+        yield _ids_for_spans(received, ids[positions])
+
+    both = _entries_by_range(engine, entries, parent, bits, ENTRY).union(ranks)
+    schema = blobs.frame_schema("partition", "span")
+    return engine.shuffle(both, ["range", "table", "rarity"], 2**bits, assign, schema)
+
+
+def _entries_by_range(
+    engine: Engine, entries: Frame, parent: ParentVocabulary | None, bits: int, columns: pa.Schema
+) -> Frame:
+    """Repacks some columns of the log's and the parent's entries, by the top bits of their keys."""
+
+    def pack(batch: pa.RecordBatch) -> pa.RecordBatch:
+        ranges = (batch["key"].to_numpy() >> (64 - bits)) + 2 ** (bits - 1) if bits else 0
+        return blobs.pack(batch.select(columns.names), range=ranges)
+
+    def repack(batches: Batches) -> Batches:
+        return (pack(blobs.unpack(batch, ENTRY)) for batch in batches)
+
+    schema = blobs.frame_schema("range")
+    by_range = engine.map(entries, repack, schema)
+    if parent is None:
+        return by_range
+    return by_range.union(
+        engine.generate(len(parent.urls), lambda file: map(pack, parent.entries(file)), schema)
     )
 
-    def measure(number: int, batches: Batches) -> Batches:
-        values, _ = entries.add_up(blobs.unpack_all(batches, COUNTED))
+
+def _group_ranks(engine: Engine, counts: Frame, ranges: int, limits: IdLimits) -> Frame:
+    """Returns, for each group of new values, how many new values of its table come before it."""
+    rankers = max(1, min(ranges, len(limits.tables)))
+
+    def measure(key_range: int, batches: Batches) -> Batches:
+        values, _ = merge_entries(blobs.unpack_all(batches, _COUNT_ENTRY))
         new, starts = _new_values(values, limits)
-        firsts = new[starts]
+        tables = values["table"].to_numpy()[new[starts]]
         yield pa.record_batch(
             {
-                "table": values["table"].take(firsts),
-                "rarity": -values["count"].to_numpy()[firsts],
-                "range": np.full(len(starts), number, np.int32),
-                "rank": np.diff(starts, append=len(new)),  # its size, until those are added up
+                "range": np.full(len(starts), key_range),
+                "table": tables,
+                "rarity": -values["count"].to_numpy()[new[starts]],
+                "size": np.diff(starts, append=len(new)),
+                "ranker": tables % rankers,
             }
         )
 
-    def assign(number: int, batches: Batches) -> Batches:
-        given, ranks = [], []
-        for batch in batches:
-            given.append(blobs.unpack(batch, ENTRY))
-            ranks.append(batch["rank"].drop_null().to_numpy())
-        asked = pa.Table.from_batches(given, ENTRY)
-        values, places = entries.add_up(asked)
-        ids = _ids(values, np.concatenate(ranks), limits)
-        stored = _store(values, ids, limits.tables, build, number)
-        yield padded(one_row(stored=pickle.dumps(stored)), ASSIGNED)
-        yield padded(_answers(asked, ids[places]), ASSIGNED)
+    def rank(_: int, batches: Batches) -> Batches:
+        for _, table_batches in grouped(batches, "table"):
+            total = 0
+            for batch in table_batches:
+                sizes = batch["size"].to_numpy()
+                yield batch.append_column("rank", pa.array(total + np.cumsum(sizes) - sizes))
+                total += int(sizes.sum())
 
-    schema = "table int, rarity long, range int, rank long"
-    sizes = engine.for_each_group(counted, ["range"], 2**bits, measure, schema)
-    ranks = engine.sum_before(sizes, "rank", "table", ["rarity", "range"], len(limits.tables))
-    both = engine.union(ranged, ranks)
-    order = ["range", "table", "rarity"]
-    return engine.for_each_group(both, order, 2**bits, assign, in_sql(ASSIGNED))
-
-
-def stored_vocabulary(engine: Engine, assigned: DataFrame, limits: IdLimits) -> StoredVocabulary:
-    tables, least = limits.tables, (limits.first_free - FIRST_ID).tolist()  # a table never shrinks
-    rows = engine.collect(engine.having(assigned, "stored", ["stored"]))
-    parts: list[StoredVocabulary] = [pickle.loads(stored) for (stored,) in rows]
-    return StoredVocabulary(
-        sorted(file for part in parts for file in part.files),
-        {
-            name: max([size, *(part.sizes[name] for part in parts)])
-            for name, size in zip(tables, least, strict=True)
-        },
-        {name: sum(part.used[name] for part in parts) for name in tables},
-        {name: sum(part.cardinalities[name] for part in parts) for name in tables},
-        {name: max((part.longest_idle[name] for part in parts), default=0) for name in tables},
-    )
-
-
-def lookups(engine: Engine, assigned: DataFrame, partitions: int) -> DataFrame:
-    """partition, span, and blobs of `LOOKUP`: the part of the vocabulary that each span needs."""
-    # A partition must be encoded even if none of its values is known.
-    every = engine.numbered(partitions, "partition", span=-1)
-    return engine.union(
-        engine.having(assigned, "blob", ["partition", "span", "rows", "blob"]), every
-    )
-
-
-def _ranged_entries(
-    engine: Engine,
-    seen: DataFrame,
-    inherited: ParentVocabulary | None,
-    bits: int,
-    columns: list[str],
-) -> DataFrame:
-    def by_range(values: pa.RecordBatch) -> pa.RecordBatch:
-        keys = values["key"].to_numpy()
-        ranges = (keys >> (64 - bits)) + 2 ** (bits - 1) if bits else np.zeros(len(keys))
-        ranged = values.select(columns).append_column("range", pa.array(ranges.astype(np.int32)))
-        return blobs.pack(ranged, ["range"])
-
-    def cut(batches: Batches) -> Batches:
-        return (by_range(blobs.unpack(batch, ENTRY)) for batch in batches)
-
-    ranged = engine.map(engine.having(seen, "blob", ["rows", "blob"]), cut, _RANGED)
-    if inherited is None:
-        return ranged
-
-    def read(number: int) -> Batches:
-        return map(by_range, inherited.entries(number))
-
-    return engine.union(ranged, engine.for_each(len(inherited.urls), read, _RANGED))
+    sizes = engine.shuffle(counts, ["range"], ranges, measure, _GROUP_SIZES)
+    order = ["ranker", "table", "rarity", "range"]
+    return engine.shuffle(sizes, order, rankers, rank, _GROUP_RANKS)
 
 
 def _new_values(values: pa.RecordBatch, limits: IdLimits) -> tuple[np.ndarray, np.ndarray]:
-    """The values that have earned an id, in the order in which they get one, and where each group
-    of one table and count starts among them."""
-    tables, counts = values["table"].to_numpy(), values["count"].to_numpy()
-    ids = values["id"].to_numpy()
-    new = np.flatnonzero(((counts >= limits.min_count[tables]) & (ids == NO_ID)) | (ids == OWED_ID))
+    """Returns the positions of the values that need an id, in the order in which they get one, and
+    where each group starts among them."""
+    tables, counts, ids = (values[name].to_numpy() for name in ("table", "count", "id"))
+    is_frequent = counts >= limits.min_count[tables]
+    new = np.flatnonzero((is_frequent & (ids == NO_ID)) | (ids == GUARANTEED_ID))
     new = new[np.lexsort((-counts[new], tables[new]))]
     return new, np.flatnonzero(np.diff(tables[new], prepend=-1) | np.diff(counts[new], prepend=0))
 
 
 def _ids(values: pa.RecordBatch, group_ranks: np.ndarray, limits: IdLimits) -> np.ndarray:
+    """Returns each value's id, which is `NO_ID` if it is too rare or its table is full."""
     new, starts = _new_values(values, limits)
     tables, ids = values["table"].to_numpy()[new], values["id"].to_numpy().copy()
     ranks = np.arange(len(new)) + np.repeat(group_ranks - starts, np.diff(starts, append=len(new)))
-    next_ids = limits.first_free[tables] + ranks
-    for name, url in limits.freed.items():
-        own = np.flatnonzero(tables == limits.tables.index(name))
-        if len(own):
-            freed = dataset_files.read_freed(url)
-            reusing = own[ranks[own] < len(freed)]
-            next_ids[own] -= len(freed)
-            next_ids[reusing] = freed[ranks[reusing]]
-    ids[new] = np.where(next_ids < limits.end[tables], next_ids, NO_ID)
+    new_ids = limits.first_new_id[tables] + ranks
+    for name, url in limits.free_row_urls.items():
+        in_table = np.flatnonzero(tables == limits.tables.index(name))
+        if len(in_table):
+            free_rows = dataset_files.read_freed(url)
+            reusing = in_table[ranks[in_table] < len(free_rows)]
+            new_ids[in_table] -= len(free_rows)
+            new_ids[reusing] = free_rows[ranks[reusing]]
+    ids[new] = np.where(new_ids < limits.end[tables], new_ids, NO_ID)
     return ids
 
 
-def _store(
-    values: pa.RecordBatch, ids: np.ndarray, tables: list[str], build: str, number: int
+def _write_range(
+    values: pa.RecordBatch, ids: np.ndarray, tables: list[str], build: str, key_range: int
 ) -> StoredVocabulary:
-    kept = (values["count"].to_numpy() > 0) | (ids != NO_ID)
-    values, ids = values.filter(kept), ids[kept]
-    trained_on = values["count"].to_numpy() > 0
-    table, ends = values["table"].to_numpy(), np.full(len(tables), FIRST_ID)
-    np.maximum.at(ends, table, ids.astype(np.int64) + 1)
+    is_kept = (values["count"].to_numpy() > 0) | (ids != NO_ID)
+    values, ids = values.filter(is_kept), ids[is_kept]
+    table = values["table"].to_numpy()
     columns = {
         "table": pa.array(tables, pa.string()).take(table),
         **{name: values[name] for name in ("key", "value", "count")},
         "id": pa.array(ids, mask=ids == NO_ID),
         "idle": values["idle"],
     }
-    used, longest_idle = np.bincount(table[ids != NO_ID], minlength=len(tables)), 0 * ends
-    np.maximum.at(longest_idle, table, values["idle"].to_numpy())
-    cardinalities = np.bincount(table[trained_on], minlength=len(tables))
+    files = (
+        [dataset_files.write_vocabulary(build, key_range, pa.table(columns))] if len(ids) else []
+    )
+
+    def count_by_table(is_counted: np.ndarray) -> dict[str, int]:
+        counts = np.bincount(table[is_counted], minlength=len(tables))
+        return dict(zip(tables, counts.tolist(), strict=True))
+
+    def max_by_table(numbers: np.ndarray) -> dict[str, int]:
+        largest = np.zeros(len(tables), np.int64)
+        np.maximum.at(largest, table, numbers.astype(np.int64))
+        return dict(zip(tables, largest.tolist(), strict=True))
+
     return StoredVocabulary(
-        [dataset_files.write_vocabulary(build, number, pa.table(columns))] if len(ids) else [],
-        *(
-            dict(zip(tables, by_table.tolist(), strict=True))
-            for by_table in (ends - FIRST_ID, used, cardinalities, longest_idle)
-        ),
+        files,
+        sizes=max_by_table(ids - (FIRST_ID - 1)),
+        used=count_by_table(ids != NO_ID),
+        cardinalities=count_by_table(values["count"].to_numpy() > 0),
+        longest_idle=max_by_table(values["idle"].to_numpy()),
     )
 
 
-def _answers(asked: pa.Table, ids: np.ndarray) -> pa.RecordBatch:
-    columns = {name: asked[name].to_numpy() for name in ("partition", "span", "key")} | {"id": ids}
-    known = np.flatnonzero((ids != NO_ID) & (columns["partition"] != NO_PARTITION))
-    order = known[np.lexsort((columns["span"][known], columns["partition"][known]))]
-    answers = pa.record_batch({name: column[order] for name, column in columns.items()})
-    return blobs.pack(answers, ["partition", "span"])
+def _ids_for_spans(entries: pa.Table, ids: np.ndarray) -> pa.RecordBatch:
+    """Packs the id of each entry that has one, addressed to the span that sent the entry."""
+    partitions, spans, keys = (entries[name].to_numpy() for name in ("partition", "span", "key"))
+    known = np.flatnonzero((ids != NO_ID) & (partitions != NO_PARTITION))
+    order = known[np.lexsort((spans[known], partitions[known]))]
+    rows = pa.record_batch([keys[order], ids[order]], KEY_TO_ID)
+    return blobs.pack(rows, partition=partitions[order], span=spans[order])

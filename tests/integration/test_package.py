@@ -1,8 +1,10 @@
 """The README's and the tutorial's own commands, in a new environment outside the checkout."""
 
+import os
 import re
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 from stored import manual
@@ -18,12 +20,25 @@ README = (ROOT / "README.md").read_text()
 TUTORIAL = (ROOT / "docs/tutorial.md").read_text()
 
 
+def without_java(path, folder):
+    """Returns a PATH that has every program but Java, which shares its folder with the others."""
+    folder.mkdir()
+    for place in filter(os.path.isdir, path.split(os.pathsep)):
+        for program in Path(place).absolute().iterdir():
+            if program.name != "java" and not (folder / program.name).is_symlink():
+                (folder / program.name).symlink_to(program)
+    return str(folder)
+
+
 def install(folder, source, extras):
-    """Gives a function that runs shell commands in the folder, with the package installed."""
+    """Returns a function that runs shell commands in the folder, with the package and no Java."""
     # pip reads 0 as `--no-compile`. Compiling every module takes longer than the tests do.
     env = environment(SOURCE=source, PIP_COMPILE="0")
     env["PATH"] = env["PATH"].replace(f"{BIN}:", "")
     command(sys.executable, "-m", "venv", folder / ".venv")
+
+    env.pop("JAVA_HOME", None)
+    env["PATH"] = without_java(env["PATH"], folder / ".programs")
 
     def shell(script, status=0):
         script = f". .venv/bin/activate\n{script}"
@@ -39,11 +54,13 @@ def everything(wheel, tmp_path_factory):
     return folder, install(folder, wheel.as_uri(), "spark,cpu,serve")
 
 
-def test_the_tutorial(everything):
+def test_the_tutorial_needs_no_java(everything):
     folder, shell = everything
     installing = re.findall(r"```sh\n(.*?)```", TUTORIAL, re.DOTALL)[0]
     assert f"`{installing.splitlines()[1]}`" in README  # so it is what the fixture ran
     manual.follow_tutorial(TUTORIAL, folder, shell)
+    on_spark = "xdeepfm preprocess shop.yaml output=runs/spark spark.master=local"
+    assert "Spark needs Java" in shell(on_spark, 1).stderr
 
 
 def test_the_wheel_runs_the_demo_and_the_readmes_examples(everything):

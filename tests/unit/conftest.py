@@ -9,5 +9,5 @@ def no_spark():
         pytest.fail("A unit test started Spark.")
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("xdeepfm.pipelines.engine.session.started", started)
+        patch.setattr("xdeepfm.pipelines.engine.session._new_session", started)
         yield

@@ -14,9 +14,9 @@ import xdeepfm
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.configs.loader import dump_config
 from xdeepfm.configs.schema import Spark
-from xdeepfm.pipelines.engine import new_session, session
-from xdeepfm.pipelines.engine.properties import sql_options
+from xdeepfm.pipelines.engine import session
 from xdeepfm.pipelines.engine.session import spark_session
+from xdeepfm.pipelines.engine.spark import sql_options
 
 SECRET = "not-a-real-secret"
 
@@ -124,10 +124,10 @@ def test_java_is_checked_by_sparks_version(tmp_path, monkeypatch, spark_version,
     monkeypatch.setenv("JAVA_HOME", str(tmp_path))
     monkeypatch.setattr(pyspark, "__version__", spark_version)
     if needed is None:
-        new_session.check_java()
+        session.check_java()
     else:
         with pytest.raises(JobError, match=needed):
-            new_session.check_java()
+            session.check_java()
 
 
 def test_an_old_spark_is_refused(monkeypatch):
@@ -155,7 +155,7 @@ TWO_SESSIONS = """
 import json, os, signal
 from rigs.processes import listening_addresses
 from xdeepfm.configs.schema import Spark
-from xdeepfm.pipelines.preprocess.session import spark_session
+from xdeepfm.pipelines.engine.session import spark_session
 
 before = dict(os.environ), signal.getsignal(signal.SIGINT)
 first = {"spark.driver.memory": "600m", "spark.sql.shuffle.partitions": "3"}

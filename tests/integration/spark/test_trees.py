@@ -7,7 +7,7 @@ from unit.pipelines.evaluation.report import test_page
 from unit.pipelines.scoring import test_predictor
 
 from xdeepfm.pipelines.config import load_config
-from xdeepfm.pipelines.engine.spark import Engine
+from xdeepfm.pipelines.engine.spark import SparkEngine
 from xdeepfm.pipelines.features import forest
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.preprocess import trees
@@ -17,7 +17,7 @@ from xdeepfm.pipelines.preprocess.build import preprocess
 def test_leaves_are_mllibs(spark, clicks):
     config = load_config(clicks.config, ["model.name=gbdt_lr", "model.trees.depth=4"])
     inputs = forest.choose_inputs(Encoder(config.features), clicks.dataset.fields, None)
-    rows = trees.training_rows(Engine(spark, {}), clicks.dataset, inputs).cache()
+    rows = trees.training_rows(SparkEngine(spark, {}), clicks.dataset, inputs).cache()
     model = trees.boost(rows, config.model.trees).setLeafCol("leaves")
     theirs = np.array([row.leaves.toArray() for row in model.transform(rows).collect()])
     description = trees.describe(model, inputs, 4)

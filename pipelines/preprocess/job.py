@@ -1,0 +1,250 @@
+"""The preprocessing job: its steps in order, and the manifest that describes what they wrote."""
+
+import contextlib
+import logging
+import posixpath
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from xdeepfm.configs.schema import Config
+from xdeepfm.pipelines import storage
+from xdeepfm.pipelines.artifacts import dataset_files
+from xdeepfm.pipelines.artifacts.dataset import SPLITS, FieldInfo, SplitInfo, StoredDataset
+from xdeepfm.pipelines.engine.base import Engine, Frame, check_visible
+from xdeepfm.pipelines.features.encoder import ENCODING_VERSION, Encoder
+from xdeepfm.pipelines.features.kinds.base import Fitted, Kind
+from xdeepfm.pipelines.preprocess import counting, data_checks, shards, splitting, vectors
+from xdeepfm.pipelines.preprocess.counting import Summary
+from xdeepfm.pipelines.preprocess.dataset_lookups import enriched_rows
+from xdeepfm.pipelines.preprocess.inputs import Inputs
+from xdeepfm.pipelines.preprocess.shards import ShardSizes, WrittenShard
+from xdeepfm.pipelines.preprocess.vocabulary import (
+    IdLimits,
+    ParentVocabulary,
+    StoredVocabulary,
+    assign_ids,
+)
+from xdeepfm.pipelines.resume import datasets
+from xdeepfm.pipelines.sources import rejects
+from xdeepfm.pipelines.sources.raw_rows import REJECTED, SAMPLED_OUT, FileSet, RawRows
+from xdeepfm.pipelines.storage import Json
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _FirstPass:
+    output: Frame
+    summary: Summary
+    inferred_options: dict[str, Json]  # by feature
+
+
+@dataclass
+class _Vocabulary:
+    span_ids: Frame  # the ids that each span of the log needs
+    stored: StoredVocabulary
+    free_row_paths: dict[str, str]  # by table
+
+
+def write_dataset(
+    engine: Engine, raw: RawRows, inputs: Inputs, config: Config, build: str
+) -> StoredDataset:
+    """Writes a dataset's files in the folder `build`. The caller publishes the manifest."""
+    parent, folder = inputs.parent, posixpath.dirname(build)
+    with contextlib.ExitStack() as stack:
+        # Each column has a fixed cost in each batch, so many features need more blobs at a time.
+        stack.enter_context(engine.batch_rows(max(64, len(config.features) // 4)))
+        for number in range(len(raw.sets)):
+            splitting.find_cuts(engine, raw, number)
+        dataset_files.write_moved_groups(build, {each.name: each.moved_groups for each in raw.sets})
+        raw, lookup_info = stack.enter_context(enriched_rows(engine, raw, inputs, config, build))
+
+        # First pass: count the values, and check the rows.
+        counted = stack.enter_context(_first_pass(engine, raw, parent))
+        summary, encoder = counted.summary, raw.encoder
+        rejects.write(engine, counted.output, summary.rejects, raw.partitions, build)
+        rejects.judge(summary.rejects, raw.partitions, raw.data.max_rejected, raw.unit(), build)
+        data_checks.check_summary(raw, summary)
+        earlier_tasks = parent.task_infos if parent else {}
+        task_infos = data_checks.describe_tasks(raw.tasks, summary.label_sums, earlier_tasks)
+
+        # Turn the counts into ids, and the sketches into scalers and bucket edges.
+        limits = IdLimits.of(encoder, config.dataset, config.retrain, parent)
+        ids = stack.enter_context(_vocabulary(engine, counted, encoder, inputs, limits, build))
+        vector_paths, coverage = {}, {}
+        for name, files in inputs.vector_files.items():
+            vector_paths[name], coverage[name] = vectors.add_to_dataset(
+                engine, encoder, name, files, ids.stored, build
+            )
+        fitted = _fitted(encoder, summary, parent)
+
+        # Second pass: encode the rows, and shuffle them into shards.
+        sizes = ShardSizes.of(summary, config.dataset.shard_rows)
+        encoded = shards.encode(engine, ids.span_ids, raw, fitted, sizes)
+        schema = shards.encoded_schema(raw, fitted)
+        written = shards.write(engine, encoded, schema, encoder, sizes, build)
+
+    written_rows = sum(each.shard.rows for each in written)
+    data_checks.check_written(written_rows, summary)
+    check_visible(folder, [*ids.stored.files, *(each.shard.path for each in written)])
+    by_split = {split: [each for each in written if each.split == split] for split in SPLITS}
+    by_split = {split: own for split, own in by_split.items() if own}
+    fields = {}
+    for name, kind in encoder.kinds.items():
+        fields[name] = info = _field_info(name, kind, by_split, fitted.get(name), ids.stored)
+        info.pretrained = dict(coverage[name]) if name in coverage else None
+        info.has_gain = parent is not None and _needs_gain(name, encoder, parent)
+    return StoredDataset(
+        url=folder,
+        fingerprint=posixpath.basename(build),
+        encoding_version=ENCODING_VERSION,
+        settings=datasets.dataset_settings(config),
+        sources=inputs.sources,
+        rows={
+            "read": int(summary.rows.sum()),
+            "written": written_rows,
+            "rejected": int(summary.rows[REJECTED]),
+            "sampled_out": int(summary.rows[SAMPLED_OUT]),
+            **_rows_before_sql(inputs.sets),
+        },
+        splits={name: _split_info(name, own, summary, sizes) for name, own in by_split.items()},
+        fields=fields,
+        vocabulary=ids.stored.files,
+        vectors=vector_paths,
+        rejects=dataset_files.rejects_path(build),
+        cuts={files.name: files.cuts for files in raw.sets if files.cuts},
+        settled=counted.inferred_options,
+        lookups=lookup_info,
+        task_infos=task_infos,
+        parent=parent.fingerprint if parent else None,
+        days=parent.days + inputs.ageing.days if parent else 0,
+        freed=ids.free_row_paths,
+    )
+
+
+@contextlib.contextmanager
+def _first_pass(engine: Engine, raw: RawRows, parent: StoredDataset | None) -> Iterator[_FirstPass]:
+    """Counts the values, and sets in `raw.encoder` the options that the config leaves to the data.
+
+    In the rare case that an option changes how rows are parsed, the pass is repeated. A feature
+    that the parent has keeps the parent's options.
+    """
+    inherited = parent.fields if parent else {}
+    options = parent.settled if parent else {}
+    options = {name: own for name, own in options.items() if name in raw.encoder.features}
+    raw.encoder = raw.encoder.with_options(options)
+    tree = counting.SummaryTree(len(raw.partitions))
+    while True:
+        with engine.cached(counting.count_values(engine, raw, tree)) as output:
+            summary, must_repeat = tree.total(engine, output), False
+            for name, observed in summary.observations.items():
+                kind = raw.encoder.kinds[name]
+                inferred = None if name in inherited else kind.infer_options(name, observed)
+                if inferred is None or (owner := inferred.owner or name) in inherited:
+                    continue
+                options[owner] = options.get(owner, {}) | inferred.options
+                must_repeat |= inferred.changes_rows
+                if inferred.note:
+                    log.info("%s", inferred.note)
+                if inferred.warning:
+                    log.warning("%s", inferred.warning)
+            raw.encoder = raw.encoder.with_options(options)
+            if not must_repeat:
+                yield _FirstPass(output, summary, options)
+                return
+
+
+@contextlib.contextmanager
+def _vocabulary(
+    engine: Engine,
+    counted: _FirstPass,
+    encoder: Encoder,
+    inputs: Inputs,
+    limits: IdLimits,
+    build: str,
+) -> Iterator[_Vocabulary]:
+    """Writes the vocabulary of the log's values, the pretrained ones, and the parent's."""
+    entries, size = counted.output.having("blob", ["rows", "blob"]), counted.summary.entry_bytes
+    for name, files in inputs.vector_files.items():
+        entries = entries.union(vectors.vocabulary_entries(engine, encoder, name, files))
+        size += sum(file.size for file in files)
+    inherited, free_row_paths = None, {}
+    if inputs.parent:
+        inherited = ParentVocabulary.of(inputs.parent, limits.tables, inputs.ageing)
+        free_row_paths = inherited.write_free_rows(engine, inputs.parent.fields, build)
+        for name, path in free_row_paths.items():
+            limits.free_row_urls[name] = storage.join(posixpath.dirname(build), path)
+    with engine.cached(assign_ids(engine, entries, size, limits, inherited, build)) as assigned:
+        stored = StoredVocabulary.joined(engine.collect(assigned), limits)
+        yield _Vocabulary(assigned, stored, free_row_paths)
+
+
+def _fitted(encoder: Encoder, summary: Summary, parent: StoredDataset | None) -> dict[str, Fitted]:
+    """Returns each numeric feature's scaler or edges. Those that the parent has do not change."""
+    fitted = {}
+    for name, sketch in summary.sketches.items():
+        inherited = parent.fields[name].fitted if parent and name in parent.fields else None
+        fitted[name] = inherited or encoder.kinds[name].fit(name, sketch)
+    return fitted
+
+
+def _needs_gain(name: str, encoder: Encoder, parent: StoredDataset) -> bool:
+    """A feature that a warm start adds must begin with no effect. One whose table cannot start as
+    zeros is multiplied by a gain that does."""
+    if name in parent.fields:
+        return parent.fields[name].has_gain
+    feature = encoder.features[name]
+    return bool(feature.share or feature.vectors or encoder.kinds[name].model_inputs(name).sequence)
+
+
+def _rows_before_sql(sets: list[FileSet]) -> dict[str, int]:
+    queried = [each.staged for each in sets if each.staged and each.staged.before_sql is not None]
+    if not queried:
+        return {}
+    return {
+        "before_sql": sum(rows.before_sql or 0 for rows in queried),
+        "rejected_before_sql": sum(rows.rejected_before_sql for rows in queried),
+    }
+
+
+def _split_info(
+    split: str, written: list[WrittenShard], summary: Summary, sizes: ShardSizes
+) -> SplitInfo:
+    number = SPLITS.index(split)
+    return SplitInfo(
+        rows=int(summary.rows[number]),
+        positives=int(summary.positives[number]),
+        weight=sum(each.weight for each in written),
+        block_rows=sizes.block_rows[number],
+        shards=[each.shard for each in written],
+    )
+
+
+def _field_info(
+    name: str,
+    kind: Kind,
+    by_split: dict[str, list[WrittenShard]],
+    fitted: Fitted | None,
+    stored: StoredVocabulary,
+) -> FieldInfo:
+    values_per_row, missing_rate, unknown_rate = {}, {}, {}
+    for split, written in by_split.items():
+        rows = sum(each.shard.rows for each in written)
+        counts = [each.counts[name] for each in written]
+        values = sum(each.values for each in counts)
+        values_per_row[split] = values / rows
+        missing_rate[split] = sum(each.missing for each in counts) / rows
+        unknown_rate[split] = sum(each.unknown for each in counts) / max(1, values)
+    table = kind.table(name)
+    return FieldInfo(
+        table=table,
+        table_rows=kind.table_rows(name, fitted or {}, stored.sizes.get(table, 0)),
+        cardinality=stored.cardinalities.get(table),
+        values_per_row=values_per_row["train"],
+        missing_rate=missing_rate,
+        unknown_rate=unknown_rate,
+        fitted=fitted,
+        pretrained=None,
+        free_rows=stored.sizes.get(table, 0) - stored.used.get(table, 0),
+        longest_idle=stored.longest_idle.get(table, 0),
+    )
