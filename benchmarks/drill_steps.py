@@ -1,4 +1,4 @@
-"""Every command that writes, as steps that each start from a folder that the one before it left."""
+"""Lists every command that writes, as steps of the fault drill. Each starts where the last ended."""
 
 import dataclasses
 import hashlib
@@ -27,13 +27,13 @@ from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.preprocess.demo_log import click_log
 from xdeepfm.pipelines.retraining import cycle, status
-from xdeepfm.pipelines.retraining.rollback import rollback
+from xdeepfm.pipelines.retraining.versions import rollback
 from xdeepfm.pipelines.training import stages
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
 
-ROWS, START = 1500, 1_772_323_200  # a day's, and the first day's time
+ROWS, START = 1500, 1_772_323_200  # rows per day, and the first day's Unix time
 UNSEEN = re.compile(r"(^|/)(\.lock|logs|tensorboard)/|(^|/)\.xdeepfm-[0-9a-f]{32}")
-# Spark's workers meet the faults too.
+# Faults are injected into Spark's workers too.
 SPARK = Spark("local[1]", {"spark.python.daemon.module": "injection"})
 ROWS_TO_SCORE = click_log(50, part=99).to_pylist()
 
@@ -43,11 +43,11 @@ class Step:
     name: str
     output: str  # the folder that it changes, within the drill's
     run: Callable[[], object]
-    weight: float  # how often it is drawn. At 0, it only prepares the next
+    weight: float  # how often it gets a fault; a step with 0 only prepares for the next
 
 
 def write_inputs(folder: Path) -> None:
-    """Five days, of which the last has shuffled labels, and three configs."""
+    """Writes three configs, and five days of which the last has shuffled labels."""
     for day, date in enumerate(DATES[:5]):
         rows = click_log(ROWS, part=day, day=8 * day)
         rows = rows.append_column("time", [START + day * 86400 + np.arange(ROWS) * 57])
@@ -147,14 +147,14 @@ def steps(folder: Path, get_ranks: Callable[[], Ranks]) -> list[Step]:
 
 
 def scores(output: Path) -> list[float] | None:
-    """None if there is no model yet."""
+    """Returns the current model's scores on fixed rows, or None if there is no model yet."""
     if not (Registry(str(output)).current_name() or (output / "model/manifest.json").exists()):
         return None
     return xdeepfm.Scorer(str(output)).score(ROWS_TO_SCORE).tolist()
 
 
 def ending(output: Path) -> dict[str, object]:
-    """All that must be the same after any run: the files, the data, the weights and the records."""
+    """Returns what a rerun must reproduce: the files, the data, the weights and the records."""
     files: Counter[str] = Counter()
     for path in filter(Path.is_file, output.rglob("*")):
         name = re.sub(r"generation-\d+/|[0-9a-f]{32}(?=\.arrow)", "", str(path.relative_to(output)))

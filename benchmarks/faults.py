@@ -1,7 +1,8 @@
-"""A drill of seeded faults, over every stage and command that writes.
+"""Injects seeded faults into every stage and command that writes, and checks that none does harm.
 
-Each fault starts at a write that is drawn from all of a step's. After it, the current model must
-score as it did before the step or after it, and the step, run again, must end as an unbroken one.
+Each fault starts at a randomly chosen write of a step. Afterwards the current model must score as
+it did either before the step or after it, and a rerun of the step must give the same result as a
+run with no fault.
 """
 
 import argparse
@@ -32,7 +33,7 @@ from xdeepfm.configs.schema import Train
 from xdeepfm.pipelines.storage import lock
 from xdeepfm.pipelines.training.distributed.ranks import Ranks, join_ranks
 
-INJECTED = {"kill": 4, "full disk": 2, "store away": 2, "two runs": 1}  # and how often
+INJECTED = {"kill": 4, "full disk": 2, "store away": 2, "two runs": 1}  # with their frequencies
 FOR_EVER = 10**9
 # A drill need not wait long for a lock to lapse.
 BEAT_SECONDS, LEASE_SECONDS = 0.1, 0.6
@@ -41,7 +42,7 @@ BEAT_SECONDS, LEASE_SECONDS = 0.1, 0.6
 @dataclass
 class Rehearsed:
     step: Step
-    saved: Path  # its folder as the step finds it
+    saved: Path  # a copy of the step's folder before it runs
     writes: int
     before: list[float] | None  # the current model's scores
     ending: dict[str, object]
@@ -63,7 +64,7 @@ def rehearse(folder: Path, ranks: Ranks) -> list[Rehearsed]:
 
 @contextlib.contextmanager
 def second_run(step: Step, errors: list[BaseException]) -> Iterator[None]:
-    """It starts at the chosen write, for which the first waits a while."""
+    """Starts a second run of the step at the chosen write, and makes the first wait briefly."""
 
     def run() -> None:
         try:
@@ -82,13 +83,13 @@ def second_run(step: Step, errors: list[BaseException]) -> Iterator[None]:
 
 
 def broken_run(folder: Path, own: Rehearsed, kind: str, at: int, lasts: int) -> list[BaseException]:
-    """Returns the errors that it ended with."""
+    """Runs a step with a fault, and returns the errors that it ended with."""
     errors: list[BaseException] = []
     if kind == "real kill":
         words = [sys.executable, __file__, "--victim", str(folder), own.step.name, str(at)]
         done = subprocess.run(words, start_new_session=True, capture_output=True, text=True)
         if done.returncode != -signal.SIGKILL:
-            raise AssertionError(f"It was not killed:\n{done.stderr[-2000:]}")
+            raise AssertionError(f"The process was not killed:\n{done.stderr[-2000:]}")
         return errors
     injection.arm(kind=kind, at=at, lasts=lasts)
     with second_run(own.step, errors) if kind == "two runs" else contextlib.nullcontext():
@@ -100,7 +101,7 @@ def broken_run(folder: Path, own: Rehearsed, kind: str, at: int, lasts: int) -> 
 
 
 def trial(folder: Path, own: Rehearsed, kind: str, at: int, lasts: int) -> bool:
-    """Raises AssertionError if the fault did harm. Returns whether it was met at all."""
+    """Returns whether the fault was triggered. Raises AssertionError if it did harm."""
     output = folder / own.step.output
     injection.arm()
     restore(own.saved, output)
@@ -120,7 +121,7 @@ def trial(folder: Path, own: Rehearsed, kind: str, at: int, lasts: int) -> bool:
 def drill(
     folder: Path, ranks: Ranks, count: int, real_kills: int, seed: int, only: str
 ) -> list[str]:
-    """Returns what went wrong."""
+    """Runs the drill, and returns a description of each fault that did harm."""
     write_inputs(folder)
     rehearsed = [each for each in rehearse(folder, ranks) if each.step.weight]
     rehearsed = [each for each in rehearsed if only in each.step.name]
@@ -144,12 +145,12 @@ def drill(
             print(f"{met.total()} faults, {len(failures)} of them harmful", flush=True)
     for own in rehearsed:
         kinds = {kind: n for (name, kind), n in sorted(met.items()) if name == own.step.name}
-        print(f"{own.step.name}, of {own.writes} writes: {kinds}")
+        print(f"{own.step.name} ({own.writes} writes): {kinds}")
     return failures
 
 
 def be_killed(folder: Path, name: str, at: int) -> None:
-    """The process of a real kill, which takes its JVM with it."""
+    """Runs a step in a child process, which kills itself and its JVM at the chosen write."""
     os.environ |= {"RANK": "0", "WORLD_SIZE": "1", "MASTER_PORT": "0"}
     torch.set_num_threads(1)
     with contextlib.ExitStack() as stack:
@@ -161,10 +162,12 @@ def be_killed(folder: Path, name: str, at: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=1000)
-    parser.add_argument("--real-kills", type=int, default=50, help="of those faults")
+    parser.add_argument("--faults", type=int, default=1000, help="Number of faults to inject.")
+    parser.add_argument(
+        "--real-kills", type=int, default=50, help="Number of the faults that are a real SIGKILL."
+    )
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", default="", help="the steps with this in their name")
+    parser.add_argument("--only", default="", help="Run only the steps whose name contains this.")
     parser.add_argument("--victim", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.victim:

@@ -20,25 +20,29 @@ from xdeepfm.configs.errors import JobError
 from xdeepfm.pipelines import storage
 
 VARIABLE = "XDEEPFM_FAULT_FILE"
-# The place of the URL among each function's arguments.
+# The index of the URL among each function's arguments.
 WRITES = {"publish": 1, "create_new": 0, "remove_file": 0}
 READS = ("details", "read_bytes", "open_file", "open_ranges", "names")
-rival: list[Callable[[], None]] = []  # what starts a second run, in the process that has one
+rival: list[Callable[[], None]] = []  # starts a second run; set only in the main process
 
 
 class Killed(BaseException):
-    """No handler for errors runs, and every later write fails too, as if the process had gone."""
+    """Simulates a kill: no error handler runs, and every later write fails too."""
 
 
 def arm(**fault: Any) -> None:
-    """`kind`, the write `at` which it starts, and the operations that it `lasts`. Or nothing."""
+    """Sets the fault, or clears it if there are no arguments.
+
+    A fault has a `kind`, the write `at` which it starts, and the number of operations that it
+    `lasts`.
+    """
     with _state() as state:
         state.clear()
         state.update(fault, writes=0, fired=0)
 
 
 def counts() -> tuple[int, int]:
-    """The writes since it was armed, and the operations that the fault has met."""
+    """Returns the number of writes since `arm`, and of operations that the fault has hit."""
     with _state() as state:
         return state["writes"], state["fired"]
 
@@ -54,8 +58,8 @@ def _state() -> Iterator[dict[str, Any]]:
 
 
 def _due(name: str, url: str) -> dict[str, Any] | None:
-    """The fault, if this operation is to meet it."""
-    is_heartbeat = name == "publish" and "/.lock/" in url  # these come by the clock
+    """Returns the fault if it should hit this operation."""
+    is_heartbeat = name == "publish" and "/.lock/" in url  # their number depends on timing
     with _state() as state:
         state["writes"] += name in WRITES and not is_heartbeat
         kind = state.get("kind")

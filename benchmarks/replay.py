@@ -1,4 +1,4 @@
-"""Seven days of retraining: warm starts, beside training from scratch and never retraining.
+"""Replays seven days, to compare warm starts with training from scratch and with never retraining.
 
 `generated` has new ids, drift and a day of shuffled labels, and is judged on an eighth day.
 `movielens FOLDER` cuts its CSV files into seven slices by time. Each model is judged on its slice's
@@ -27,7 +27,7 @@ from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.engine.session import spark_session
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.retraining import days
-from xdeepfm.pipelines.retraining.scores import score_rows
+from xdeepfm.pipelines.retraining.measurement import compare_on_day
 from xdeepfm.pipelines.scoring.predictor import Predictor
 from xdeepfm.pipelines.training.distributed.ranks import Ranks, join_ranks
 
@@ -40,7 +40,7 @@ UNCHECKED = [
 
 @contextlib.contextmanager
 def in_one_process(spark: Spark | None = None) -> Iterator[tuple[Path, Ranks]]:
-    """A temporary folder, with Spark running and this process as the one rank."""
+    """Yields a temporary folder and the ranks, with Spark running and this process as the one rank."""
     place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
     os.environ.update(place, MASTER_ADDR="127.0.0.1", MASTER_PORT="0", GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
@@ -58,7 +58,7 @@ def aucs(
     files = days.fetch(config, date, None)
     files.cuts = cuts or []
     models, rows = [Predictor(url) for url in urls], config.retrain.gate.rows
-    scored = score_rows(
+    scored = compare_on_day(
         config.data, Encoder(config.features), files, models, rows, only_test=bool(cuts)
     )
     return [metrics["auc"] for metrics in scored.result()["metrics"]]
@@ -90,7 +90,7 @@ def generated(folder: Path, ranks: Ranks, overrides: Sequence[str], seeds: int) 
         print(f"seed {seed}: check refused {refused}; day 1's ids kept their rows: {kept}")
         print(f"AUC on day 8 ({', '.join(WAYS)}): {np.round(found[-1], 4)}", flush=True)
     warm, scratch, _ = np.mean(found, 0)
-    return bool(verdict("from scratch less warm", scratch - warm, most=0.003)) and sound
+    return bool(verdict("AUC from scratch minus warm", scratch - warm, most=0.003)) and sound
 
 
 def movielens(
@@ -127,8 +127,8 @@ def movielens(
         warm_aucs, scratch_aucs, _ = np.array(found).T
         by_slice = (scratch_aucs - warm_aucs).reshape(seeds, -1).mean(0)
         print(f"AUC at the end of {name} ({', '.join(WAYS)}): {np.mean(found, 0).round(4)}")
-        print(f"From scratch less warm, by slice: {by_slice.round(4)}")
-        results.append(verdict(f"from scratch less warm, {name}", by_slice.mean(), most=0.003))
+        print(f"AUC from scratch minus warm, by slice: {by_slice.round(4)}")
+        results.append(verdict(f"AUC from scratch minus warm, {name}", by_slice.mean(), most=0.003))
     return all(results)
 
 

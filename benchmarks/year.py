@@ -1,7 +1,7 @@
-"""A year of small days with steady turnover: the disk, the tables and a day's time must level off.
+"""Retrains on a year of small days, and checks that disk use, table sizes and run time level off.
 
-Each day has new items and ids that never come again, and weekends are smaller. Checks, the gate
-and ageing have their defaults.
+Each day has new items and ids that never recur, and weekends are smaller. The checks, the gate and
+ageing have their default settings.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from xdeepfm.configs.schema import Spark
 from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.features import hashing
-from xdeepfm.pipelines.retraining.days import shifted
+from xdeepfm.pipelines.retraining.days import add_days
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
 
 ROWS, WEEKEND_ROWS, NEW_ITEMS = 3000, 2000, 10
@@ -29,7 +29,7 @@ MEASURES = ("MB on disk", "Rows in the tables", "Values counted", "CPU seconds a
 
 
 def day_log(day: int, date: str) -> pa.Table:
-    """An item is shown for ten days. A visitor comes on one day, about twice."""
+    """Returns a day's rows. An item is shown for ten days, and a visitor about twice on one day."""
     size = WEEKEND_ROWS if datetime.date.fromisoformat(date).weekday() >= 5 else ROWS
     draw = np.random.default_rng(day)
     items, slots = (
@@ -43,7 +43,7 @@ def day_log(day: int, date: str) -> pa.Table:
 
 
 def year(folder: Path, ranks: Ranks, count: int) -> tuple[np.ndarray, list[str]]:
-    """(days, MEASURES), and each day's outcome."""
+    """Returns a (days, MEASURES) array, and each day's outcome."""
     config = load_config(
         {
             "output": f"{folder}/out",
@@ -56,12 +56,12 @@ def year(folder: Path, ranks: Ranks, count: int) -> tuple[np.ndarray, list[str]]
     )
     registry, measures, outcomes = Registry(config.output), [], []
     for day in range(count):
-        date = shifted("2026-01-05", day)
+        date = add_days("2026-01-05", day)
         pyarrow.csv.write_csv(day_log(day, date), folder / f"{date}.csv")
         start = cpu_seconds()
         retrain(config, date, ranks)
         seconds = cpu_seconds() - start
-        seconds = seconds if seconds > 0 else np.nan  # a worker has left, and its time with it
+        seconds = seconds if seconds > 0 else np.nan  # a worker exited, so its time is lost
         if (current := registry.current_name()) is None:  # a first version has to beat chance
             continue
         fields = registry.dataset(current).fields
@@ -92,7 +92,7 @@ def main() -> None:
         axes.grid(alpha=0.3)
         _, _, third, last = map(np.nanmedian, np.array_split(values, 4))
         print(f"{name}: {third:,.1f} in the third quarter, and {last:,.1f} in the last")
-        results.append(verdict(f"{name}, the last over the third", last / third, most=1.1))
+        results.append(verdict(f"{name}, last quarter / third quarter", last / third, most=1.1))
     figure.savefig(arguments.plot, dpi=100)
     sys.exit(not all(results))
 

@@ -1,1 +1,1 @@
-"""Metrics, overall and by slice."""
+"""Measures models: their metrics, comparisons and warnings, data quality, and the report."""

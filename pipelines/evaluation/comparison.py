@@ -1,87 +1,113 @@
-"""Several models' metrics on the same rows, and an interval for each difference from the first's.
+"""Compares several models on the same rows, with a confidence interval for each difference.
 
-A metric's error is close to a sum with one term for each row. For the AUC these are DeLong's. A
-difference's variance is then that of the terms' differences, added up within each group first,
-since only groups are independent. The terms need the final metrics, so the rows wait on disk.
+A metric's sampling error is approximately a sum of one term per row; for the AUC these are DeLong's
+terms. The variance of a difference between two models is then the variance of the differences of
+their terms. The terms are summed within each group first, since only groups are independent. They
+depend on the final metrics, so the rows are spilled to disk for a second pass.
 """
 
+import string
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import numpy as np
 
 from xdeepfm.configs.schema import Train
-from xdeepfm.pipelines.evaluation.groups import GroupSpill, margin
-from xdeepfm.pipelines.evaluation.metrics import CAPACITY, Scores, sigmoid
-from xdeepfm.pipelines.evaluation.ranking import RankingMeans, by_group
+from xdeepfm.pipelines.artifacts.results import (
+    ComparisonReport,
+    ComparisonResult,
+    Interval,
+    Metrics,
+    PairedMetrics,
+    metric_interval,
+    metric_value,
+)
+from xdeepfm.pipelines.evaluation.metrics import CAPACITY, ScoreHistogram, sigmoid
+from xdeepfm.pipelines.evaluation.ranking import (
+    GroupSpill,
+    RankingMeans,
+    margin_of_error,
+    metrics_by_group,
+    ranking_titles,
+)
 from xdeepfm.pipelines.evaluation.slices import SLICE_CAPACITY
 from xdeepfm.pipelines.features.hashing import mix
-from xdeepfm.pipelines.storage import Json
+from xdeepfm.pipelines.runtime.tables import text_table
 
-PAIRED = ("auc", "logloss", "calibration")
 SPILL_FILES = 128
+MAX_SLICE_NAME_LENGTH = 30
+# The titles of the metrics whose differences get an interval, and of the others.
+_PAIRED = {"auc": "AUC", "logloss": "logloss", "calibration": "calibration"}
+_UNPAIRED = {"pr_auc": "PR-AUC", "normalized_entropy": "norm. entropy"}
+_TASK_TITLES = {"rmse": "RMSE", "mae": "MAE", "r2": "R²", **_PAIRED, "gauc": "GAUC"}
+_SLICE_METRICS = ("auc", "logloss")
 
 
 class _Subset:
-    """All the rows, or those of a slice."""
+    """Accumulates the comparison on all the rows, or on those of one slice."""
 
     def __init__(self, models: int, capacity: int) -> None:
-        self.scores = [Scores(capacity) for _ in range(models)]
-        self.squares = np.zeros((models, len(PAIRED)))
+        self.scores = [ScoreHistogram(capacity) for _ in range(models)]
+        self.squares = np.zeros((models, len(_PAIRED)))
         self.draws = 0
-        self.metrics: list[Json] = []
+        self.metrics: list[Metrics] = []
 
     def add(self, rows: np.ndarray) -> None:
         for scores, logits in zip(self.scores, rows["logits"].T, strict=True):
             scores.add(logits, rows["label"], rows["weight"])
 
     def add_errors(self, rows: np.ndarray) -> None:
-        """Once all rows have been added: some whole groups of them, again."""
-        groups, place = np.unique(rows["group"], return_inverse=True)
+        """Adds the error terms of some whole groups, in the second pass."""
+        groups, group_of_row = np.unique(rows["group"], return_inverse=True)
         self.draws += len(groups)
-        first = self._terms(0, rows)
+        first = self._error_terms(0, rows)
         for model in range(1, len(self.scores)):
-            for at, terms in enumerate(self._terms(model, rows) - first):
-                self.squares[model, at] += np.square(np.bincount(place, terms)).sum()
+            for metric, terms in enumerate(self._error_terms(model, rows) - first):
+                self.squares[model, metric] += np.square(np.bincount(group_of_row, terms)).sum()
 
-    def _terms(self, model: int, rows: np.ndarray) -> np.ndarray:
-        """(PAIRED, rows)"""
+    def _error_terms(self, model: int, rows: np.ndarray) -> np.ndarray:
+        """Returns a (3, rows) array of terms, for the AUC, the logloss and the calibration."""
         scores, metrics = self.scores[model], self.metrics[model]
         logits, labels = rows["logits"][:, model].astype(np.float64), rows["label"]
         negative, positive = scores.class_weights()
-        terms = np.zeros((len(PAIRED), len(rows)))
+        terms = np.zeros((len(_PAIRED), len(rows)))
         losses = np.logaddexp(0, logits) - labels * logits
         terms[1] = (losses - metrics["logloss"]) / (negative + positive or 1)
         if metrics["auc"] is not None:
-            own_class = np.where(labels, positive, negative)
-            terms[0] = (scores.placements(logits, labels) - metrics["auc"]) / own_class
+            class_weight = np.where(labels, positive, negative)
+            terms[0] = (scores.placements(logits, labels) - metrics["auc"]) / class_weight
             terms[2] = (sigmoid(logits) - metrics["calibration"] * labels) / positive
         return terms * rows["weight"]
 
-    def result(self) -> Json:
-        differences = []
-        for model, metrics in list(enumerate(self.metrics))[1:]:
-            found: Json = {}
-            for name, squares in zip(PAIRED, self.squares[model], strict=True):
-                found[name] = found[f"{name}_interval"] = None
-                if metrics[name] is not None:
-                    found[name] = gap = float(metrics[name] - self.metrics[0][name])
-                    if (half := margin(squares, self.draws)) is not None:
-                        found[f"{name}_interval"] = [gap - half, gap + half]
-            differences.append(found)
+    def result(self) -> PairedMetrics:
+        differences = [self._differences(model) for model in range(1, len(self.metrics))]
         return {"metrics": self.metrics, "differences": differences}
+
+    def _differences(self, model: int) -> Metrics:
+        result: dict[str, float | Interval | None] = {}
+        for name, squares in zip(_PAIRED, self.squares[model], strict=True):
+            result[name] = result[f"{name}_interval"] = None
+            first, value = (metric_value(self.metrics[index], name) for index in (0, model))
+            if first is not None and value is not None:
+                result[name] = difference = float(value - first)
+                if (margin := margin_of_error(squares, self.draws)) is not None:
+                    result[f"{name}_interval"] = [difference - margin, difference + margin]
+        return cast(Metrics, result)
 
 
 class Comparison:
+    """Accumulates several models' logits on the same rows. The first model is the reference."""
+
     def __init__(
         self, models: int, grouped: bool, sliced_by: Sequence[str] = (), top_k: int = Train.top_k
     ) -> None:
         self.models, self.grouped, self.sliced_by, self.top_k = models, grouped, sliced_by, top_k
         self.rows = self.positives = 0
         self._whole = _Subset(models, CAPACITY)
-        self._slices: dict[tuple[int, int], _Subset] = {}  # by field, and number within it
-        fields = [("group", "i8"), ("has_group", "?"), ("label", "f4"), ("weight", "f4")]
-        lists = [("logits", "f4", (models,)), ("slices", "u4", (len(sliced_by),))]
-        self._spill = GroupSpill(np.dtype([*fields, *lists]), SPILL_FILES)
+        self._slices: dict[tuple[int, int], _Subset] = {}  # by feature's index and slice's number
+        scalars = [("group", "i8"), ("has_group", "?"), ("label", "f4"), ("weight", "f4")]
+        vectors = [("logits", "f4", (models,)), ("slices", "u4", (len(sliced_by),))]
+        self._spill = GroupSpill(np.dtype([*scalars, *vectors]), SPILL_FILES)
 
     def add(
         self,
@@ -91,69 +117,162 @@ class Comparison:
         groups: np.ndarray | int = 0,
         members: Sequence[np.ndarray] = (),
     ) -> None:
-        """`logits` is (models, rows), and each of `members` is (slices, rows).
+        """Adds (models, rows) logits, with a (slices, rows) mask for each feature in `sliced_by`.
 
-        A row whose group is 0 is a draw of its own.
+        A row whose group is 0 counts as independent of all others.
         """
         rows = np.zeros(len(labels), self._spill.dtype)
         rows["logits"], rows["label"], rows["weight"] = logits.T, labels, weights
         rows["has_group"] = np.not_equal(groups, 0)
-        alone = mix(np.arange(self.rows, self.rows + len(rows))).view(np.int64)
-        rows["group"] = np.where(rows["has_group"], groups, alone)
+        unique_groups = mix(np.arange(self.rows, self.rows + len(rows))).view(np.int64)
+        rows["group"] = np.where(rows["has_group"], groups, unique_groups)
         self.rows, self.positives = self.rows + len(rows), self.positives + int(labels.sum())
         self._whole.add(rows)
-        for field, member in enumerate(members):
-            for number in np.flatnonzero(member.any(1)).tolist():
-                if (field, number) not in self._slices:
-                    self._slices[field, number] = _Subset(self.models, SLICE_CAPACITY)
-                self._slices[field, number].add(rows[member[number]])
-                rows["slices"][member[number], field] |= 1 << number
+        for feature, mask in enumerate(members):
+            for number in np.flatnonzero(mask.any(1)).tolist():
+                if (feature, number) not in self._slices:
+                    self._slices[feature, number] = _Subset(self.models, SLICE_CAPACITY)
+                self._slices[feature, number].add(rows[mask[number]])
+                rows["slices"][mask[number], feature] |= 1 << number
         if self.grouped or self.models > 1:
             self._spill.add(rows)
 
-    def result(self, slice_names: Sequence[Mapping[int, str]] = ()) -> Json:
-        """`metrics` by model, and `differences` for all but the first. It can be called once."""
+    def result(self, slice_names: Sequence[Mapping[int, str]] = ()) -> ComparisonResult:
+        """Runs the second pass and returns the result. Call this only once."""
         for subset in (self._whole, *self._slices.values()):
             subset.metrics = [scores.metrics() for scores in subset.scores]
-        means, gaps = ([RankingMeans() for _ in range(self.models)] for _ in range(2))
+        ranking = [RankingMeans() for _ in range(self.models)]
+        ranking_differences = [RankingMeans() for _ in range(self.models)]
         for rows in self._spill.parts():
             self._whole.add_errors(rows)
-            for (field, number), subset in self._slices.items():
-                if (chosen := rows["slices"][:, field] >> number & 1 == 1).any():
-                    subset.add_errors(rows[chosen])
-            _add_groups(rows[rows["has_group"]], means, gaps, self.top_k)
+            for (feature, number), subset in self._slices.items():
+                if (in_slice := rows["slices"][:, feature] >> number & 1 == 1).any():
+                    subset.add_errors(rows[in_slice])
+            _add_ranking(rows[rows["has_group"]], ranking, ranking_differences, self.top_k)
 
-        result = self._whole.result()
+        whole = self._whole.result()
         if self.grouped:
-            for metrics, own in zip(result["metrics"], means, strict=True):
-                metrics |= own.metrics(self.top_k)
-            for difference, gap in zip(result["differences"], gaps[1:], strict=True):
-                difference |= gap.intervals()
-        result["slices"] = {
+            for metrics, means in zip(whole["metrics"], ranking, strict=True):
+                metrics.update(means.metrics(self.top_k))
+            for metrics, means in zip(whole["differences"], ranking_differences[1:], strict=True):
+                metrics.update(means.with_intervals())
+        slices: dict[str, list[PairedMetrics]] = {
             name: [
-                {"value": value, **self._slices[field, number].result()}
+                {"value": value, **self._slices[feature, number].result()}
                 for number, value in names.items()
-                if (field, number) in self._slices
+                if (feature, number) in self._slices
             ]
-            for field, (name, names) in enumerate(zip(self.sliced_by, slice_names, strict=True))
+            for feature, (name, names) in enumerate(zip(self.sliced_by, slice_names, strict=True))
         }
-        return result
+        return {"metrics": whole["metrics"], "differences": whole["differences"], "slices": slices}
 
 
-def _add_groups(
-    rows: np.ndarray, means: list[RankingMeans], gaps: list[RankingMeans], top_k: int
+def _add_ranking(
+    rows: np.ndarray, means: list[RankingMeans], differences: list[RankingMeans], top_k: int
 ) -> None:
+    """Adds each model's ranking metrics on some whole groups, and their paired differences."""
     if not len(rows):
         return
     by_model = [
-        by_group(rows["group"], logits, rows["label"], rows["weight"], top_k)
+        metrics_by_group(rows["group"], logits, rows["label"], rows["weight"], top_k)
         for logits in rows["logits"].T
     ]
-    for found, own, gap in zip(by_model, means, gaps, strict=True):
-        own.add(found)
-        gap.add(
+    for by_metric, mean, difference in zip(by_model, means, differences, strict=True):
+        mean.add(by_metric)
+        difference.add(
             {
                 name: (values - by_model[0][name][0], weights)
-                for name, (values, weights) in found.items()
+                for name, (values, weights) in by_metric.items()
             }
         )
+
+
+def format_comparison(report: ComparisonReport) -> str:
+    """Returns the tables that `xdeepfm compare` prints. The models are called A, B and so on."""
+    tags = [_model_tag(index) for index in range(len(report["models"]))]
+    first = report["metrics"][0]
+    lines = [f"{report['rows']:,} rows, {first['positive_rate']:.1%} of them positive."]
+    for tag, name in zip(tags, report["models"], strict=True):
+        lines.append(f"{tag}: {_printable(name)}")
+
+    sections = [_PAIRED | _UNPAIRED]
+    if first.get("top_k"):
+        sections.append(ranking_titles(first))
+    for titles in sections:
+        rows = [["", *titles.values()]]
+        for tag, metrics in zip(tags, report["metrics"], strict=True):
+            rows.append([tag, *(_value_cell(metrics, key) for key in titles)])
+        lines += ["", text_table(rows, align="<>")]
+
+    if report["differences"]:
+        for titles in sections:
+            keys = [key for key in titles if key not in _UNPAIRED]
+            rows = [["", *(titles[key] for key in keys)]]
+            for tag, difference in zip(tags[1:], report["differences"], strict=True):
+                rows.append([f"{tag} - A", *(_difference_cell(difference, key) for key in keys)])
+            lines += ["", text_table(rows, align="<>")]
+        unit = _printable(report["group"] or "row")
+        lines.append(
+            f"± is a 95% interval, with each {unit} as one draw. "
+            "* marks an interval that excludes 0."
+        )
+
+    for name, task in report.get("tasks", {}).items():
+        title = f"Task {_printable(name)}, on {task['metrics'][0]['rows']:,} rows:"
+        lines += ["", title, text_table(_task_rows(task, tags), align="<>")]
+
+    for feature, slices in report["slices"].items():
+        lines += ["", text_table(_slice_rows(feature, slices, tags), align="<>")]
+    return "\n".join(lines)
+
+
+def _task_rows(task: PairedMetrics, tags: Sequence[str]) -> list[list[str]]:
+    titles = {key: title for key, title in _TASK_TITLES.items() if key in task["metrics"][0]}
+    rows = [["", *titles.values()]]
+    for tag, metrics in zip(tags, task["metrics"], strict=True):
+        rows.append([tag, *(f"{_value_cell(metrics, key)} " for key in titles)])
+    for tag, difference in zip(tags[1:], task["differences"], strict=False):
+        rows.append([f"{tag} - A", *(_difference_cell(difference, key) for key in titles)])
+    return rows
+
+
+def _slice_rows(
+    feature: str, slices: Sequence[PairedMetrics], tags: Sequence[str]
+) -> list[list[str]]:
+    """Returns a row per slice, with the first model's metrics and the others' differences."""
+    header = [f"By {_printable(feature)}", "rows"]
+    for key in _SLICE_METRICS:
+        header += [f"{_PAIRED[key]} A", *(f"{tag} - A" for tag in tags[1:])]
+    rows = [header]
+    for paired in slices:
+        first = paired["metrics"][0]
+        row = [_printable(paired["value"])[:MAX_SLICE_NAME_LENGTH], f"{first['rows']:,}"]
+        for key in _SLICE_METRICS:
+            row.append(_value_cell(first, key))
+            row += [_difference_cell(difference, key) for difference in paired["differences"]]
+        rows.append(row)
+    return rows
+
+
+def _model_tag(index: int) -> str:
+    rounds, letter = divmod(index, len(string.ascii_uppercase))
+    return f"{string.ascii_uppercase[letter]}{rounds or ''}"
+
+
+def _printable(text: str) -> str:
+    """Escapes control characters, so that a value from a log cannot move the terminal's cursor."""
+    return text if text.isprintable() else repr(text)
+
+
+def _value_cell(metrics: Metrics, key: str) -> str:
+    value = metric_value(metrics, key)
+    return "n/a" if value is None else f"{value:.4f}"
+
+
+def _difference_cell(differences: Metrics, key: str) -> str:
+    """Returns a cell that ends in a star or a space, so that the digits of a column line up."""
+    difference, interval = metric_value(differences, key), metric_interval(differences, key)
+    if difference is None or interval is None:
+        return "n/a " if difference is None else f"{difference:+.4f} "
+    low, high = interval
+    return f"{difference:+.4f} ± {(high - low) / 2:.4f}{'*' if low > 0 or high < 0 else ' '}"

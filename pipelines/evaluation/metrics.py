@@ -1,12 +1,16 @@
-"""Ranking and calibration metrics in bounded memory, whatever the order of the rows."""
+"""Accumulates binary and regression metrics in bounded memory.
 
-from typing import Any
+The results do not depend on the order of the rows, and accumulators from several ranks can be
+merged.
+"""
 
 import numpy as np
 
-CAPACITY = 2**20
+from xdeepfm.pipelines.artifacts.results import Metrics
+
+CAPACITY = 2**20  # distinct scores
 Z95 = 1.959964
-# What is summed for each distinct score. The squared weights give the AUC's variance.
+# The sums that are kept for each distinct score. The squared weights give the AUC's variance.
 NEGATIVE, POSITIVE, NEGATIVE_SQUARED, POSITIVE_SQUARED, PREDICTED = range(5)
 
 
@@ -14,17 +18,22 @@ def sigmoid(logits: np.ndarray) -> np.ndarray:
     return np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
 
 
-def _sortable(logits: np.ndarray) -> np.ndarray:
-    """Integers in the same order as the float32 values."""
+def run_starts(values: np.ndarray) -> np.ndarray:
+    """Returns the index at which each run of equal values starts."""
+    return np.flatnonzero(np.append(len(values) > 0, values[1:] != values[:-1]))
+
+
+def _sort_keys(logits: np.ndarray) -> np.ndarray:
+    """Returns integers that sort in the same order as the logits do in float32."""
     bits = (logits.astype(np.float32) + np.float32(0)).view(np.int32)
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
-class Scores:
-    """Each class's weight at each distinct score.
+class ScoreHistogram:
+    """Sums each class's weight at each distinct score, which gives all the binary metrics.
 
-    That is exact up to `capacity` distinct scores. Beyond it, scores lose their lowest bits, as
-    few as will do, so a model whose scores are all close together keeps its resolution.
+    The metrics are exact up to `capacity` distinct scores. Beyond that, scores lose as few of
+    their lowest bits as possible, so a model whose scores are close together keeps its resolution.
     """
 
     def __init__(self, capacity: int = CAPACITY) -> None:
@@ -32,87 +41,92 @@ class Scores:
         self.keys, self.sums = np.zeros(0, np.int32), np.zeros((5, 0))
         self.rows, self.loss = 0, 0.0
         self._pending: list[tuple[np.ndarray, np.ndarray]] = []
-        self._merged_rows = 0
+        self._compacted_rows = 0
 
     def add(self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
         logits, weights = logits.astype(np.float64), weights.astype(np.float64)
         self.rows += len(logits)
         self.loss += float((weights * (np.logaddexp(0, logits) - labels * logits)).sum())
         by_class = np.stack([weights * (1 - labels), weights * labels])
-        self._pending.append(
-            (_sortable(logits), np.vstack([by_class, by_class**2, weights * sigmoid(logits)]))
-        )
-        if self.rows - self._merged_rows > self.capacity // 4:
+        sums = np.vstack([by_class, by_class**2, weights * sigmoid(logits)])
+        self._pending.append((_sort_keys(logits), sums))
+        if self.rows - self._compacted_rows > self.capacity // 4:
             self.compact()
 
-    def merge(self, other: "Scores") -> None:
+    def merge(self, other: "ScoreHistogram") -> None:
         self.rows, self.loss = self.rows + other.rows, self.loss + other.loss
         self.dropped_bits = max(self.dropped_bits, other.dropped_bits)
         self._pending += [(other.keys, other.sums), *other._pending]
         self.compact()
 
-    def compact(self) -> "Scores":
+    def compact(self) -> "ScoreHistogram":
+        """Folds the pending rows into the histogram, and returns it."""
         parts = [(self.keys, self.sums), *self._pending]
         keys = np.concatenate([keys for keys, _ in parts])
         order = np.argsort(keys, kind="stable")
         keys = keys[order]
-        while len(starts := _starts(keys >> self.dropped_bits)) > self.capacity:
+        while len(starts := run_starts(keys >> self.dropped_bits)) > self.capacity:
             self.dropped_bits += 1
         self.keys, self.sums = keys[starts], np.zeros((5, len(starts)))
-        for at in range(5 if len(keys) else 0):
-            self.sums[at] = np.add.reduceat(
-                np.concatenate([sums[at] for _, sums in parts])[order], starts
-            )
-        self._pending, self._merged_rows = [], self.rows
+        for index in range(5 if len(keys) else 0):
+            values = np.concatenate([sums[index] for _, sums in parts])
+            self.sums[index] = np.add.reduceat(values[order], starts)
+        self._pending, self._compacted_rows = [], self.rows
         return self
 
-    def metrics(self) -> dict[str, Any]:
-        """A metric that needs both classes is None without them."""
+    def metrics(self) -> Metrics:
+        """Returns the metrics. Those that need both classes are None if one is absent."""
         sums = self.compact().sums
         negative, positive = self.class_weights()
         total = (negative + positive) or 1.0
-        result = {
+        rate = positive / total
+        result: Metrics = {
             "auc": None,
             "logloss": self.loss / total,
             "rows": self.rows,
-            "positive_rate": positive / total,
+            "positive_rate": rate,
+            "auc_interval": None,
+            "pr_auc": None,
+            "normalized_entropy": None,
+            "calibration": None,
         }
-        result |= dict.fromkeys(["auc_interval", "pr_auc", "normalized_entropy", "calibration"])
         if not (negative and positive):
             return result
-        beaten, beating = self._placements_by_score()
-        auc = float((sums[POSITIVE] * beaten).sum() / positive)
-        variance = (sums[POSITIVE_SQUARED] * (beaten - auc) ** 2).sum() / positive**2
-        variance += (sums[NEGATIVE_SQUARED] * (beating - auc) ** 2).sum() / negative**2
-        hits, taken = (
-            np.cumsum(sums[POSITIVE, ::-1]),
-            np.cumsum(sums[NEGATIVE, ::-1] + sums[POSITIVE, ::-1]),
-        )
-        rate, margin = positive / total, Z95 * variance**0.5
-        return result | {
-            "auc": auc,
-            "auc_interval": [max(0.0, auc - margin), min(1.0, auc + margin)],
-            "pr_auc": (sums[POSITIVE, ::-1] * hits / np.maximum(taken, 1e-300)).sum() / positive,
-            "normalized_entropy": self.loss
-            / total
-            / -(rate * np.log(rate) + (1 - rate) * np.log1p(-rate)),
-            "calibration": sums[PREDICTED].sum() / positive,
-        }
+
+        of_positive, of_negative = self._placements_by_score()
+        auc = float((sums[POSITIVE] * of_positive).sum() / positive)
+        variance = (sums[POSITIVE_SQUARED] * (of_positive - auc) ** 2).sum() / positive**2
+        variance += (sums[NEGATIVE_SQUARED] * (of_negative - auc) ** 2).sum() / negative**2
+        margin = Z95 * variance**0.5
+        result["auc"] = auc
+        result["auc_interval"] = [max(0.0, auc - margin), min(1.0, auc + margin)]
+
+        best_first = sums[:, ::-1]
+        hits = np.cumsum(best_first[POSITIVE])
+        retrieved = np.maximum(np.cumsum(best_first[NEGATIVE] + best_first[POSITIVE]), 1e-300)
+        result["pr_auc"] = (best_first[POSITIVE] * hits / retrieved).sum() / positive
+
+        entropy = -(rate * np.log(rate) + (1 - rate) * np.log1p(-rate))
+        result["normalized_entropy"] = result["logloss"] / entropy
+        result["calibration"] = sums[PREDICTED].sum() / positive
+        return result
 
     def class_weights(self) -> tuple[float, float]:
-        """Negative and positive. This and `placements` are for after `metrics`."""
+        """Returns the negative and the positive rows' total weights. Call `compact` first."""
         return self.sums[NEGATIVE].sum(), self.sums[POSITIVE].sum()
 
     def placements(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """DeLong's, of rows that were added: the share of the other class that each is on the
-        right side of."""
+        """Returns DeLong's placement values for rows that were added. Call `compact` first.
+
+        A row's placement value is the share of the other class that it is ranked correctly against.
+        """
         bits = self.dropped_bits
-        at = np.searchsorted(self.keys >> bits, _sortable(logits) >> bits)
-        beaten, beating = self._placements_by_score()
-        return np.where(labels, beaten[at], beating[at])
+        index = np.searchsorted(self.keys >> bits, _sort_keys(logits) >> bits)
+        of_positive, of_negative = self._placements_by_score()
+        return np.where(labels, of_positive[index], of_negative[index])
 
     def _placements_by_score(self) -> tuple[np.ndarray, np.ndarray]:
-        """For a positive row, and for a negative one."""
+        """Returns the placement values of a positive row and of a negative row at each score."""
         negatives_below, positives_below = (
             (np.cumsum(weights) - weights / 2) / weights.sum()
             for weights in (self.sums[NEGATIVE], self.sums[POSITIVE])
@@ -120,50 +134,65 @@ class Scores:
         return negatives_below, 1 - positives_below
 
     def calibration_curve(self, bins: int = 20) -> list[list[float]]:
-        """Mean prediction and positive rate, in bins of equal weight."""
+        """Returns the mean prediction and the positive rate in bins of equal weight."""
         sums = self.compact().sums
         weight = sums[NEGATIVE] + sums[POSITIVE]
-        place = ((np.cumsum(weight) - weight / 2) / (weight.sum() or 1) * bins).astype(int)
+        bin_of_score = ((np.cumsum(weight) - weight / 2) / (weight.sum() or 1) * bins).astype(int)
         total, predicted, observed = (
-            np.bincount(place, values) for values in (weight, sums[PREDICTED], sums[POSITIVE])
+            np.bincount(bin_of_score, values)
+            for values in (weight, sums[PREDICTED], sums[POSITIVE])
         )
         return [[p / t, o / t] for t, p, o in zip(total, predicted, observed, strict=True) if t]
 
 
 def auc_of(predictions: np.ndarray, labels: np.ndarray) -> float:
-    """Of rows that are all in memory and weigh alike. 0.5 without both classes."""
-    scores = Scores()
-    scores.add(predictions, labels.astype(float), np.ones(len(labels)))
-    auc = scores.metrics()["auc"]
+    """Returns the unweighted AUC, or 0.5 if the labels are all of one class."""
+    histogram = ScoreHistogram()
+    histogram.add(predictions, labels.astype(float), np.ones(len(labels)))
+    auc = histogram.metrics()["auc"]
     return 0.5 if auc is None else auc
 
 
-def _starts(sorted_keys: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(np.append(len(sorted_keys) > 0, sorted_keys[1:] != sorted_keys[:-1]))
+class RegressionErrors:
+    """Sums a regression's errors. Its interface is that of `ScoreHistogram`.
+
+    Labels are summed as distances from `centre`, so that a large mean does not cancel their
+    variance in floating point.
+    """
+
+    def __init__(self, centre: float = 0.0) -> None:
+        self.centre, self.rows, self.sums = centre, 0, np.zeros(6)
+
+    def add(self, predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
+        errors, offsets = predicted.astype(np.float64) - labels, labels - np.float64(self.centre)
+        terms = [np.ones(len(labels)), errors, errors**2, np.abs(errors), offsets, offsets**2]
+        self.rows, self.sums = self.rows + len(labels), self.sums + np.stack(terms) @ weights
+
+    def merge(self, other: "RegressionErrors") -> None:
+        self.rows, self.sums = self.rows + other.rows, self.sums + other.sums
+
+    def compact(self) -> "RegressionErrors":
+        return self
+
+    def metrics(self) -> Metrics:
+        result: Metrics = {
+            "rmse": None,
+            "mae": None,
+            "r2": None,
+            "mean": None,
+            "calibration": None,
+            "rows": self.rows,
+        }
+        if not self.sums[0]:
+            return result
+        bias, squared, absolute, offset, offset_squared = (self.sums[1:] / self.sums[0]).tolist()
+        mean, variance = self.centre + offset, offset_squared - offset**2
+        result["rmse"], result["mae"], result["mean"] = squared**0.5, absolute, mean
+        if variance > 1e-9 * offset_squared:
+            result["r2"] = 1 - squared / variance
+        if mean:
+            result["calibration"] = 1 + bias / mean
+        return result
 
 
-def auc_by_group(
-    groups: np.ndarray, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each group's AUC, NaN if it has one class, and its weight."""
-    order = np.lexsort((logits, groups))
-    groups, logits, labels, weights = (
-        groups[order],
-        logits[order],
-        labels[order],
-        weights[order].astype(np.float64),
-    )
-    ties = np.union1d(_starts(groups), _starts(logits))
-    negative, positive = (
-        np.add.reduceat(weights * (1 - labels), ties),
-        np.add.reduceat(weights * labels, ties),
-    )
-    starts = _starts(groups[ties])
-    before = np.cumsum(negative) - negative
-    beaten = before - np.repeat(before[starts], np.diff(starts, append=len(ties))) + negative / 2
-    wins, negative, positive = (
-        np.add.reduceat(values, starts) for values in (positive * beaten, negative, positive)
-    )
-    return wins / np.where(
-        negative * positive > 0, negative * positive, np.nan
-    ), negative + positive
+Scores = ScoreHistogram  # RENAMED

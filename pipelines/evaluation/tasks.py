@@ -1,7 +1,7 @@
-"""The metrics of the tasks besides the main one, for one model or for several on the same rows.
+"""Measures the tasks other than the main one, for one model or for several on the same rows.
 
-A task is measured on all rows that have its label. A conditional one is also measured, under
-`given`, on the rows in which its condition happened, with the score that it has for that case.
+A task is measured on all the rows that have its label. A conditional task is also measured, under
+the key `given`, on the rows where its condition happened, using its prediction for that case.
 """
 
 from collections.abc import Mapping
@@ -10,28 +10,33 @@ from typing import NamedTuple
 import numpy as np
 
 from xdeepfm.pipelines.artifacts.dataset import TaskInfo
+from xdeepfm.pipelines.artifacts.results import Metrics, PairedMetrics
 from xdeepfm.pipelines.evaluation.comparison import Comparison
-from xdeepfm.pipelines.evaluation.metrics import Scores
+from xdeepfm.pipelines.evaluation.metrics import RegressionErrors, ScoreHistogram
 from xdeepfm.pipelines.evaluation.ranking import describe_ranking
-from xdeepfm.pipelines.evaluation.regression import Errors
 from xdeepfm.pipelines.features.tasks import TaskLabels
-from xdeepfm.pipelines.storage import Json
 
-Key = tuple[str, bool]  # a task, and whether it is measured only where its condition happened
+TaskKey = tuple[str, bool]  # a task, and whether it is measured only where its condition happened
 
 
-class Measured(NamedTuple):
-    kept: np.ndarray  # which of the rows these are
+class TaskRows(NamedTuple):
+    """The rows of a batch on which one task is measured."""
+
+    kept: np.ndarray  # a mask over the batch
     scores: np.ndarray
     labels: np.ndarray
     weights: np.ndarray
 
 
 class TaskMetrics:
+    """Accumulates one model's metrics for each task."""
+
     def __init__(self, labels: TaskLabels, infos: Mapping[str, TaskInfo]) -> None:
         self.labels, self.infos = labels, infos
-        self.scores: dict[Key, Scores | Errors] = {
-            (name, is_given): Scores() if task.is_binary else Errors(infos[name].mean)
+        self.scores: dict[TaskKey, ScoreHistogram | RegressionErrors] = {
+            (name, is_given): (
+                ScoreHistogram() if task.is_binary else RegressionErrors(infos[name].mean)
+            )
             for name, task in labels.tasks.items()
             for is_given in {False, task.given is not None}
         }
@@ -41,32 +46,35 @@ class TaskMetrics:
 
     def add(
         self, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray
-    ) -> dict[Key, Measured]:
-        """Scores and labels are (B, T). Returns what it added."""
-        by_task, measured = self.labels.weights(labels, self.infos), {}
-        for at, (name, task) in enumerate(self.labels.tasks.items(), 1):
-            own, kept = weights * by_task[:, at], by_task[:, at] > 0
-            measured[name, False] = Measured(kept, scores[kept, at], labels[kept, at], own[kept])
-            if (given := self.labels.conditions[name]) is not None:
+    ) -> dict[TaskKey, TaskRows]:
+        """Adds (B, T) scores and labels, and returns the rows that each task was measured on."""
+        task_weights, added = self.labels.weights(labels, self.infos), {}
+        for index, (name, task) in enumerate(self.labels.tasks.items(), 1):
+            score, label = scores[:, index], labels[:, index]
+            weight, kept = weights * task_weights[:, index], task_weights[:, index] > 0
+            added[name, False] = TaskRows(kept, score[kept], label[kept], weight[kept])
+            if (condition := self.labels.conditions[name]) is not None:
                 kept = kept & self.labels.reached(name, labels)
-                alone = _conditional(scores[kept, at], scores[kept, given], task.is_binary)
-                measured[name, True] = Measured(kept, alone, labels[kept, at], own[kept])
-        for key, rows in measured.items():
+                given = _conditional_scores(score[kept], scores[kept, condition], task.is_binary)
+                added[name, True] = TaskRows(kept, given, label[kept], weight[kept])
+        for key, rows in added.items():
             self.scores[key].add(rows.scores, rows.labels, rows.weights)
-        return measured
+        return added
 
-    def metrics(self) -> Json:
-        found = {name: self.scores[name, False].metrics() for name in self.labels.tasks}
+    def metrics(self) -> dict[str, Metrics]:
+        by_task = {name: self.scores[name, False].metrics() for name in self.labels.tasks}
         for (name, is_given), scores in self.scores.items():
             if is_given:
-                found[name]["given"] = scores.metrics()
-            elif isinstance(scores, Scores):
-                found[name]["calibration_curve"] = scores.calibration_curve()
-        return found
+                by_task[name]["given"] = scores.metrics()
+            elif isinstance(scores, ScoreHistogram):
+                by_task[name]["calibration_curve"] = scores.calibration_curve()
+        return by_task
 
 
-def _conditional(scores: np.ndarray, condition_logits: np.ndarray, is_binary: bool) -> np.ndarray:
-    """Divides by the probability of the condition."""
+def _conditional_scores(
+    scores: np.ndarray, condition_logits: np.ndarray, is_binary: bool
+) -> np.ndarray:
+    """Divides a task's predictions by the probability of its condition."""
     log_condition = -np.logaddexp(0, -condition_logits.astype(np.float64))
     if not is_binary:
         return scores * np.exp(np.minimum(-log_condition, 80))
@@ -75,7 +83,7 @@ def _conditional(scores: np.ndarray, condition_logits: np.ndarray, is_binary: bo
 
 
 class TaskComparison:
-    """Of the models that have these tasks. Binary ones get intervals for their differences."""
+    """Compares several models on tasks that they all have."""
 
     def __init__(
         self, models: int, labels: TaskLabels, infos: Mapping[str, TaskInfo], top_k: int
@@ -89,31 +97,33 @@ class TaskComparison:
     def add(
         self, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: np.ndarray
     ) -> None:
-        """`scores` is (models, B, T)."""
+        """Adds (models, B, T) scores and (B, T) labels."""
         added = [
-            metrics.add(own, labels, weights)
-            for metrics, own in zip(self.by_model, scores, strict=True)
+            metrics.add(model_scores, labels, weights)
+            for metrics, model_scores in zip(self.by_model, scores, strict=True)
         ]
         for name, comparison in self.paired.items():
-            rows, logits = added[0][name, False], [each[name, False].scores for each in added]
-            comparison.add(np.stack(logits), rows.labels, rows.weights, groups[rows.kept])
+            rows = added[0][name, False]
+            logits = np.stack([by_task[name, False].scores for by_task in added])
+            comparison.add(logits, rows.labels, rows.weights, groups[rows.kept])
 
-    def result(self) -> Json:
-        """By task: `metrics` by model, and `differences` as a Comparison has them, or none."""
-        by_model, found = [each.metrics() for each in self.by_model], {}
+    def result(self) -> dict[str, PairedMetrics]:
+        """Returns each task's metrics. Only a binary task has `differences`."""
+        by_model = [model.metrics() for model in self.by_model]
+        result: dict[str, PairedMetrics] = {}
         for name in by_model[0]:
-            metrics, differences = [own[name] for own in by_model], []
+            metrics, differences = [by_task[name] for by_task in by_model], []
             if name in self.paired:
                 paired = self.paired[name].result()
                 metrics = [a | b for a, b in zip(metrics, paired["metrics"], strict=True)]
                 differences = paired["differences"]
-            for own in metrics:
-                own.pop("calibration_curve", None)
-            found[name] = {"metrics": metrics, "differences": differences}
-        return found
+            for model_metrics in metrics:
+                model_metrics.pop("calibration_curve", None)
+            result[name] = {"metrics": metrics, "differences": differences}
+        return result
 
 
-def describe_task(metrics: Json) -> str:
+def describe_task(metrics: Metrics) -> str:
     if not metrics["rows"]:
         return "no labels"
     if "rmse" in metrics:

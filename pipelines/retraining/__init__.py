@@ -1,1 +1,1 @@
-"""Scheduled retraining: checking a day, planning its run, the gate, and versions."""
+"""Retrains on a schedule: checks a day, plans its run, gates the candidate, and keeps versions."""

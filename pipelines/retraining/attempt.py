@@ -1,10 +1,10 @@
-"""A plan that the check stage recorded, as the later stages see it."""
+"""Turns the plan that the check stage recorded into the inputs of the later stages."""
 
 import copy
 from dataclasses import dataclass, replace
 
 from xdeepfm.configs.errors import RefusedError, UserError
-from xdeepfm.configs.schema import Config, Data
+from xdeepfm.configs.schema import Config, Data, Train
 from xdeepfm.pipelines.artifacts.dataset import Ageing, StoredDataset
 from xdeepfm.pipelines.artifacts.dataset_files import require_whole
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
@@ -15,22 +15,27 @@ from xdeepfm.pipelines.resume.trained import TrainedModel
 from xdeepfm.pipelines.retraining import days
 from xdeepfm.pipelines.sources.raw_rows import TEST, TRAIN, UNUSED, VALID, FileSet
 
-# Where a day's train, valid and test rows go, by the part of it that is trained on.
+# The parts of a day that a plan can train on. A day's own run holds out its validation and test
+# rows, and trains on the rest, which are its body.
+ALL, BODY, HELD_OUT = "all", "body", "held"
+# For each part: the splits of the dataset that get the day's train, valid and test rows.
 _DESTINATIONS = {
-    "all": (TRAIN, TRAIN, TRAIN),
-    "body": (TRAIN, VALID, TEST),
-    "held": (UNUSED, TRAIN, TRAIN),
+    ALL: (TRAIN, TRAIN, TRAIN),
+    BODY: (TRAIN, VALID, TEST),
+    HELD_OUT: (UNUSED, TRAIN, TRAIN),
 }
 
 
 class UncheckedError(UserError):
-    """The date has no plan that can be followed."""
+    """The date has no valid plan, so its check stage must run first."""
 
 
 @dataclass
 class Attempt:
-    config: Config  # of an ordinary run, in the candidate's folder
-    dated: Data  # as the user gave it, with `{date}`
+    """One attempt to train a candidate for a date."""
+
+    config: Config  # that of an ordinary run, whose output is the candidate's folder
+    data_template: Data  # the user's `data` section, with `{date}` still in it
     registry: Registry
     day: Day
     plan: Plan
@@ -38,7 +43,10 @@ class Attempt:
 
     @classmethod
     def of(cls, config: Config, date: str) -> "Attempt | None":
-        """None if the date has been promoted, or rolled back. A refusal is raised again."""
+        """Returns the date's planned attempt, or None if it has been promoted or rolled back.
+
+        Raises RefusedError if the date was refused, and UncheckedError if it has no valid plan.
+        """
         registry = Registry(config.output)
         day = registry.day(date)
         if day and (day.faults or day.outcome == REFUSED):
@@ -51,28 +59,20 @@ class Attempt:
         if not (day and day.plan):
             raise UncheckedError(f"{date} has not been checked. Run `--stage check` first.")
         plan = day.plan
-        _require_same_current(registry, plan)
+        require_same_current(registry, plan)
 
-        own, warm_from = copy.deepcopy(with_folders_split(config, date)), None
+        run, warm_from = copy.deepcopy(with_registry_split(config, date)), None
         if plan.warm and plan.parent and not registry.verdict(plan.name):
             warm_from = registry.existing_version(plan.parent)
-            own, _ = warm_start.inherited(own, TrainedModel.of_version(registry, plan.parent))
+            run, _ = warm_start.inherited(run, TrainedModel.of_version(registry, plan.parent))
         if plan.epochs:
-            # Further passes mostly fit the newest day and forget the others. But an effect that
-            # the parent never found takes several, at the full rate, and then shows clearly.
-            train = own.train
-            train.epochs = plan.epochs
-            if plan.epochs > 1:
-                train.patience, train.plateau_factor, train.eval_steps = plan.epochs, 1.0, None
-                train.least_gain = max(train.least_gain, config.retrain.warm_gain)
-        own.output, own.data.train = registry.folder(plan.name), days.dated(config.data, date).train
-        return cls(own, config.data, registry, day, plan, warm_from)
-
-    def require_same_current(self) -> None:
-        _require_same_current(self.registry, self.plan)
+            _limit_epochs(run.train, plan.epochs, config.retrain.warm_gain)
+        run.output = registry.folder(plan.name)
+        run.data.train = days.with_date(config.data, date).train
+        return cls(run, config.data, registry, day, plan, warm_from)
 
     def is_judged(self) -> bool:
-        """The gate has written its verdict, so the earlier stages' work is done and may be gone."""
+        """Returns whether the gate has given its verdict, after which the dataset may be gone."""
         return self.registry.verdict(self.plan.name) is not None
 
     def parent(self) -> Parent | None:
@@ -83,7 +83,7 @@ class Attempt:
         return Parent(registry.checkpoint(version), version.rows_seen, dataset)
 
     def parent_dataset(self) -> StoredDataset | None:
-        """Without the scalers and edges that are to be fitted anew."""
+        """Returns the parent's dataset, without the scalers and edges that must be fitted again."""
         if self.warm_from is None:
             return None
         dataset = self.registry.dataset(self.warm_from.plan.name)
@@ -99,29 +99,41 @@ class Attempt:
         return Ageing(self.plan.new_days, settings.half_life_days, settings.evict_days)
 
     def lookups(self) -> StoredLookups | None:
-        """As the check stage left them, whatever `refresh` has done since."""
+        """Returns the lookups as the check stage left them, whatever `refresh` has done since."""
         url = folder_in(self.registry.output)
         draft = StoredLookups.read(url, draft=True)
-        if draft is None and self.dated.has_lookups:
+        if draft is None and self.data_template.has_lookups:
             raise UserError(f"The lookups at {url} are gone. Run `--stage check` again.")
         return draft
 
     def files(self, date: str) -> FileSet:
-        files = days.fetched(
-            self.registry.output, self.dated, date, self.config.retrain.checks.marker
-        )
+        """Returns the files of one of the plan's days, with the splits that its rows go to."""
+        marker = self.config.retrain.checks.marker
+        files = days.already_fetched(self.registry.output, self.data_template, date, marker)
         if files.stamp() != self.plan.stamps[date]:
             raise UserError(
                 f"The files for {date} have changed since they were checked. Run the date again "
                 "from the start."
             )
-        before = self.plan.counted.get(date, [])
-        counted = tuple(part not in before for part in ("body", "held", "held"))
-        return replace(files, destinations=_DESTINATIONS[self.plan.days[date]], counted=counted)
+        counted_before = self.plan.counted.get(date, [])
+        to_count = tuple(part not in counted_before for part in (BODY, HELD_OUT, HELD_OUT))
+        return replace(files, destinations=_DESTINATIONS[self.plan.days[date]], counted=to_count)
 
 
-def with_folders_split(config: Config, date: str, says_so: bool = False) -> Config:
-    """Returns the config with the split that its folder's days have had."""
+def _limit_epochs(train: Train, epochs: int, warm_gain: float) -> None:
+    """Sets up a warm start to keep an epoch after the first only if it is clearly better.
+
+    Further epochs mostly fit the newest day and forget the others. But an effect that the parent
+    never found takes several epochs at the full learning rate, and then shows as a clear gain.
+    """
+    train.epochs = epochs
+    if epochs > 1:
+        train.patience, train.plateau_factor, train.eval_steps = epochs, 1.0, None
+        train.least_gain = max(train.least_gain, warm_gain)
+
+
+def with_registry_split(config: Config, date: str, announce: bool = False) -> Config:
+    """Returns the config with the way of splitting rows that the output's earlier days used."""
     registry = Registry(config.output)
     name = registry.current_name()
     if name is None and (day := registry.day(date)) and day.plan:
@@ -129,10 +141,11 @@ def with_folders_split(config: Config, date: str, says_so: bool = False) -> Conf
     dataset = StoredDataset.read(registry.dataset_url(name)) if name else None
     if dataset is None:
         return config
-    return with_stored_split(config, dataset.data, config.output if says_so else None)
+    return with_stored_split(config, dataset.data, config.output if announce else None)
 
 
-def _require_same_current(registry: Registry, plan: Plan) -> None:
+def require_same_current(registry: Registry, plan: Plan) -> None:
+    """Raises UncheckedError if another version has become current since the plan was made."""
     if registry.current_name() not in (plan.follows, plan.name):
         raise UncheckedError(
             f"The current version has changed since {plan.date} was checked, so nothing is "

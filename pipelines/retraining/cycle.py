@@ -1,4 +1,8 @@
-"""A date's stages, in order. Each imports only what it needs, so it can run apart."""
+"""Runs a date's stages in order: check, preprocess, train and gate.
+
+Each stage imports its heavy dependencies only when it runs, so the stages can run on different
+machines.
+"""
 
 import contextlib
 import logging
@@ -6,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from xdeepfm.configs.errors import JobError, RefusedError, UserError
-from xdeepfm.configs.schema import Config
+from xdeepfm.configs.schema import Config, Retrain
 from xdeepfm.configs.secrets import redact
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import layouts
@@ -23,10 +27,11 @@ from xdeepfm.pipelines.artifacts.versions import (
     Registry,
     timestamp,
 )
+from xdeepfm.pipelines.engine.choice import GetSpark
 from xdeepfm.pipelines.readers.files import MissingError
 from xdeepfm.pipelines.resume import runs
-from xdeepfm.pipelines.retraining import days, history, outcomes, planning, status
-from xdeepfm.pipelines.retraining.attempt import Attempt, UncheckedError
+from xdeepfm.pipelines.retraining import days, planning, status, versions
+from xdeepfm.pipelines.retraining.attempt import HELD_OUT, Attempt, UncheckedError
 from xdeepfm.pipelines.sources.raw_rows import is_staged, is_table
 from xdeepfm.pipelines.storage.lock import HeldError, Lock
 
@@ -35,13 +40,13 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 STAGES = ("check", "preprocess", "train", "gate")
-Train = Callable[[Attempt], object]  # runs an attempt's ranks
+TrainCandidate = Callable[[Attempt], object]  # runs the ranks that train an attempt's candidate
 
 
-def refuse_unfit(config: Config, date: str) -> None:
-    """Raises UserError if the config or its folder is not one for retraining."""
+def require_retrainable(config: Config, date: str) -> None:
+    """Raises UserError if the config, or its output folder, cannot be used for retraining."""
     data, output = config.data, config.output
-    days.dated(data, date)
+    days.with_date(data, date)
     if is_table(data) and config.retrain.checks.marker:
         raise UserError("retrain.checks.marker does not apply to a table, which has no such file.")
     if data.valid or data.test or config.dataset.url or not data.split.test:
@@ -57,8 +62,12 @@ def refuse_unfit(config: Config, date: str) -> None:
         )
 
 
+refuse_unfit = require_retrainable  # RENAMED
+
+
 def needs_spark(config: Config, stages: Sequence[str]) -> bool:
-    if "check" in stages and (is_staged(config.data) or days.needs_lookups(config)):
+    data, registry = config.data, Registry(config.output)
+    if "check" in stages and (is_staged(data) or days.needs_lookups(data, registry)):
         return True
     return "preprocess" in stages
 
@@ -66,19 +75,20 @@ def needs_spark(config: Config, stages: Sequence[str]) -> bool:
 def retrain(
     config: Config,
     date: str,
-    train: Train,
+    train: TrainCandidate,
     stages: Sequence[str] = STAGES,
     force: bool = False,
     rebuild: bool = False,
     spark: "SparkSession | None" = None,
     accept: bool = False,
 ) -> None:
-    refuse_unfit(config, date)
+    """Runs these stages for a date. Raises RefusedError if its data or its candidate is refused."""
+    require_retrainable(config, date)
     layouts.REGISTRY.take(config.output)
     registry = Registry(config.output)
     with (
         registry.lock() as lock,
-        _recorded(registry, config, date, lock),
+        _recording_outcome(registry, config.retrain, date, lock),
         contextlib.ExitStack() as with_spark,
     ):
         get_spark = None
@@ -92,25 +102,28 @@ def retrain(
             planning.check(config, date, force, rebuild, get_spark, accept)
         attempt = Attempt.of(config, date)
         if attempt is None:
-            _say_decided(registry, date)
+            _log_decided(registry, date)
             return
-        _announce(attempt.plan)
+        _log_plan(attempt.plan)
         if "preprocess" in stages:
-            attempt = _preprocessed(config, attempt, get_spark)
+            attempt = _preprocess(config, attempt, get_spark)
         with_spark.close()  # training needs the memory
         if "train" in stages and not attempt.is_judged():
             train(attempt)
         if "gate" in stages:
-            from xdeepfm.pipelines.retraining.gate import gate
+            from xdeepfm.pipelines.retraining.gate import run_gate
 
-            gate(attempt, lock)
+            run_gate(attempt, lock)
 
 
 def next_stage(config: Config, date: str) -> str:
-    """The first that has not finished, or "done". It writes nothing. A refusal is raised again."""
-    refuse_unfit(config, date)
+    """Returns the date's first unfinished stage, or "done", and writes nothing.
+
+    Raises RefusedError if the date was refused.
+    """
+    require_retrainable(config, date)
     day = Registry(config.output).day(date)
-    if day and outcomes.has_new_files(config, day):
+    if day and days.has_new_files(config.data, day):
         return "check"
     try:
         attempt = Attempt.of(config, date)
@@ -126,67 +139,66 @@ def next_stage(config: Config, date: str) -> str:
     return "gate" if runs.finished_metrics(attempt.config, dataset) else "train"
 
 
-def catch_up(config: Config, date: str, train: Train, spark: "SparkSession | None" = None) -> None:
-    """Runs the days between the current version and the date.
+def catch_up(
+    config: Config, date: str, train: TrainCandidate, spark: "SparkSession | None" = None
+) -> None:
+    """Runs each day after the current version's and before `date`.
 
-    One that is missing, unreadable or refused is passed over. So is one that fails twice in a row.
+    A day is skipped if it is missing, unreadable or refused, or if it fails twice in a row.
     """
     registry = Registry(config.output)
-    current, last = registry.current(), registry.last_run()
-    failed_before = last.date if last and last.outcome == status.FAILED else ""
-    other = current.plan.date if current else date
-    while (other := days.shifted(other, 1)) < date:
-        day = registry.day(other)
-        if day and day.faults and day.source and not outcomes.has_new_files(config, day):
+    current, last_run = registry.current(), registry.last_run()
+    last_failed = last_run.date if last_run and last_run.outcome == status.FAILED else ""
+    earlier = current.plan.date if current else date
+    while (earlier := days.add_days(earlier, 1)) < date:
+        day = registry.day(earlier)
+        if day and day.faults and day.source and not days.has_new_files(config.data, day):
             continue
         try:
-            retrain(config, other, train, spark=spark)
+            retrain(config, earlier, train, spark=spark)
         except HeldError:
             raise
         except UserError as error:
-            if isinstance(error, JobError) and other > failed_before:
+            if isinstance(error, JobError) and earlier > last_failed:
                 raise
-            log.warning("%s is passed over. %s", other, error)
+            log.warning("%s is skipped. %s", earlier, error)
 
 
 @contextlib.contextmanager
-def _recorded(registry: Registry, config: Config, date: str, lock: Lock) -> Iterator[None]:
-    """Once a date's run has come to an end: prunes, and shows the operator how it went."""
+def _recording_outcome(
+    registry: Registry, settings: Retrain, date: str, lock: Lock
+) -> Iterator[None]:
+    """When a date's run ends, records its outcome, prunes, and updates the status files."""
 
-    def finish(outcome: str, message: str) -> None:
+    def record(outcome: str, message: str) -> None:
         lock.check()
         registry.write_last_run(LastRun(date, outcome, redact(message), timestamp()))
         if outcome != status.FAILED:
-            history.prune(registry, config.retrain)
+            versions.prune(registry, settings)
         status.publish(registry)
 
     try:
         yield
     except RefusedError as error:
-        finish(REFUSED, str(error))
+        record(REFUSED, str(error))
+        raise
+    except UncheckedError:  # the outcome that the check stage recorded says more
         raise
     except Exception as error:
-        if isinstance(error, UncheckedError):  # the check's own outcome says more
-            raise
         outcome = status.LATE if isinstance(error, MissingError) else status.FAILED
-        with contextlib.suppress(UserError, OSError):  # it must not hide the cause
-            finish(outcome, str(error))
+        with contextlib.suppress(UserError, OSError):  # a second error must not hide the first
+            record(outcome, str(error))
         raise
     day = registry.day(date)
     if day and day.plan and day.plan.name == registry.current_name():
-        finish(PROMOTED, f"Promoted {day.plan.name}.")
+        record(PROMOTED, f"Promoted {day.plan.name}.")
 
 
-def _say_decided(registry: Registry, date: str) -> None:
-    day = registry.day(date)
-    if day and day.outcome == ROLLED_BACK:
-        log.info("%s was rolled back, and stays so. --force runs it again.", date)
-    else:
-        log.info("%s has been promoted already. There is nothing to do.", date)
+def _preprocess(config: Config, attempt: Attempt, get_spark: GetSpark | None) -> Attempt:
+    """Builds the attempt's dataset, and returns the attempt, whose plan may have lost some days.
 
-
-def _preprocessed(config: Config, attempt: Attempt, get_spark: days.GetSpark | None) -> Attempt:
-    """The check reads only a part of a large day, so an earlier one may yet prove unreadable."""
+    The check reads only a sample of a large day, so an earlier day may turn out to be unreadable.
+    """
     from xdeepfm.pipelines.preprocess.build import preprocess
 
     while not attempt.is_judged():
@@ -198,11 +210,11 @@ def _preprocessed(config: Config, attempt: Attempt, get_spark: days.GetSpark | N
             )
             break
         except UserError as error:
-            culprit = days.blamed(error, sets)
-            if culprit is None or culprit.name == attempt.plan.date:
+            unreadable = days.day_named_in(error, sets)
+            if unreadable is None or unreadable.name == attempt.plan.date:
                 raise
-            days.leave_out(culprit.name, error)
-        planning.leave_out(attempt.registry, attempt.day, culprit.name)
+            days.warn_left_out(unreadable.name, error)
+        planning.replan_without(attempt.registry, attempt.day, unreadable.name)
         replanned = Attempt.of(config, attempt.plan.date)
         assert replanned is not None
         attempt = replanned
@@ -212,12 +224,20 @@ def _preprocessed(config: Config, attempt: Attempt, get_spark: days.GetSpark | N
 def _holds_a_run(output: str) -> bool:
     manifest = storage.join(RunFolder(output).model_url, storage.MANIFEST)
     has_model = layouts.RUN.is_ours(output) and storage.exists(manifest)
-    return has_model or any(series.steps() for series in CheckpointSet.all_in(output))
+    return has_model or any(checkpoints.steps() for checkpoints in CheckpointSet.all_in(output))
 
 
-def _announce(plan: Plan) -> None:
+def _log_decided(registry: Registry, date: str) -> None:
+    day = registry.day(date)
+    if day and day.outcome == ROLLED_BACK:
+        log.info("%s was rolled back, and stays so. Add --force to run it again.", date)
+    else:
+        log.info("%s has been promoted already. There is nothing to do.", date)
+
+
+def _log_plan(plan: Plan) -> None:
     used = [
-        f"{date} (its held-out rows)" if part == "held" else date
+        f"{date} (its held-out rows)" if part == HELD_OUT else date
         for date, part in plan.days.items()
     ]
     start = f"warm from {plan.parent}" if plan.warm else "cold"

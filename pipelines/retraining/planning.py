@@ -1,34 +1,34 @@
-"""The check stage: decides what a date's run trains on, and whether it starts warm."""
+"""The check stage: checks a date's data, and plans which days its run trains on and from where."""
 
 import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from xdeepfm.configs.errors import JobError, RefusedError, UserError
-from xdeepfm.configs.schema import Config
+from xdeepfm.configs.schema import Config, Retrain, Train
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import staged
 from xdeepfm.pipelines.artifacts.versions import Day, Plan, Registry, Version
+from xdeepfm.pipelines.engine.choice import GetSpark
 from xdeepfm.pipelines.evaluation.quality import day_checks
 from xdeepfm.pipelines.readers.files import RejectedRowsError
 from xdeepfm.pipelines.resume import warm_start
 from xdeepfm.pipelines.resume.datasets import dataset_settings
 from xdeepfm.pipelines.resume.runs import model_settings
 from xdeepfm.pipelines.resume.trained import TrainedModel
-from xdeepfm.pipelines.retraining import days, health, outcomes
-from xdeepfm.pipelines.retraining.attempt import with_folders_split
+from xdeepfm.pipelines.retraining import days, measurement, outcomes
+from xdeepfm.pipelines.retraining.attempt import ALL, BODY, HELD_OUT, with_registry_split
 from xdeepfm.pipelines.scoring.preflight import FaultsError
 from xdeepfm.pipelines.sources.raw_rows import FileSet
 
-if TYPE_CHECKING:  # it needs Spark
+if TYPE_CHECKING:
     from xdeepfm.pipelines.retraining.lookups import Draft
 
 log = logging.getLogger(__name__)
-# A day's "held" rows validate and gate its own run, and its "body" is the rest.
-_PARTS = {"all": ["body", "held"], "body": ["body"], "held": ["held"]}
+UNIT_CHANGE_DAYS = 90  # how many days' records are searched for an accepted change of unit
 
 
 def check(
@@ -36,40 +36,41 @@ def check(
     date: str,
     force: bool = False,
     rebuild: bool = False,
-    get_spark: days.GetSpark | None = None,
+    get_spark: GetSpark | None = None,
     accept: bool = False,
 ) -> Day:
-    """Examines the window's days and records the plan. A date that has been decided stays so."""
+    """Checks the days of the date's window, and records its plan, unless it is already decided."""
     registry, force = Registry(config.output), force or accept
     for day in outcomes.changed_by_rollbacks(registry):
         registry.write_day(day)
     if outcomes.is_decided(config, date, registry, force, get_spark):
-        return _as_it_stands(registry, date, accept)
-    config, current = with_folders_split(config, date, says_so=True), registry.current()
-    parent = _parent(registry, current, date)
-    warm_config = None if rebuild else _warm_config(config, date, parent, registry)
+        return _decided_day(registry, date, accept)
+
+    config, current = with_registry_split(config, date, announce=True), registry.current()
+    parent = _parent_version(registry, current, date)
+    warm_config = None if rebuild else _warm_start_config(config, date, parent, registry)
     config = warm_config or config
     warm_from = parent.plan if parent and warm_config else None
-    counted = _counted_after(warm_from, config) if warm_from else {}
+    counted = _counted_parts(warm_from, config.retrain) if warm_from else {}
 
-    files = _fetch(config, date, registry, get_spark)
-    wanted = _earlier_parts(config, date, warm_from, counted, registry, accept)
-    found = (days.fetch_earlier(config, other, get_spark) for other in wanted)
-    earlier = [each for each in found if each]
-    with _drafted(config, date, [*earlier, files], get_spark, force) as draft:
-        stamps = {
-            each.name: each.stamp()
-            for each in earlier
-            if _is_fit(config, each, registry, parent, draft)
-        }
-        parts = {other: wanted[other] for other in stamps}
+    files = _fetch_or_refuse(config, date, registry, get_spark)
+    wanted = _earlier_parts(config.retrain, date, warm_from, counted, registry, accept)
+    earlier = list(filter(None, (days.fetch_or_skip(config, other, get_spark) for other in wanted)))
+    with _draft_lookups(config, date, [*earlier, files], get_spark, force) as draft:
+        checker = _DayChecker(config, registry, parent, draft)
+        fingerprints = checker.usable_days(earlier)
+        parts = {other: wanted[other] for other in fingerprints}
         staged.remove_all(config.output, but=[*parts, date])
-        day = _examined(config, files, registry, parent, draft, again=True)
+        day = checker.checked(files, is_own_date=True)
         if day.faults and not force:
-            raise _refusal(day)
+            raise RefusedError(
+                f"The data for {date} is refused: {'; '.join(day.faults)}. The current model "
+                "stays. Add --force to train on it anyway, or --accept if the change is here to "
+                "stay."
+            )
         if draft:
             draft.publish()
-            stamps |= draft.side_stamps
+            fingerprints |= draft.side_stamps
     if day.faults:
         log.warning("%s is trained on, though %s.", date, "; ".join(day.faults))
     day.faults, day.is_new_normal = [], day.is_new_normal or accept
@@ -80,29 +81,35 @@ def check(
         parent=parent.plan.name if parent else None,
         warm=warm_from is not None,
         cold_date=warm_from.cold_date if warm_from else date,
-        days={**parts, date: "body"},
-        stamps={**stamps, date: day.stamp},
+        days={**parts, date: BODY},
+        stamps={**fingerprints, date: day.stamp},
         counted=counted,
         replaces=current.plan.name if current and current is not parent else None,
-        refitted=_in_new_units(day, warm_from, registry) if warm_from else [],
+        refitted=_columns_to_refit(day, warm_from, registry) if warm_from else [],
     )
-    if warm_from and not (day.is_new_normal or _adds_features(config, warm_from, registry)):
-        plan.epochs = _warm_epochs(config, day)
-    _record(day, plan, config, registry, force)
+    if warm_from and not (
+        day.is_new_normal or _adds_features(config.features, warm_from, registry)
+    ):
+        plan.epochs = _warm_epochs(config.retrain, config.train, day)
+    plan.name = _plan_name(plan, config)
+    if plan != day.plan or (force and outcomes.stays_rolled_back(day)):
+        day.plan, day.outcome, day.reasons, day.gate = plan, None, [], None
+    registry.write_day(day)
     return day
 
 
-def leave_out(registry: Registry, day: Day, other: str) -> None:
-    """Plans the day again without an earlier one, which has turned out to be unreadable."""
+def replan_without(registry: Registry, day: Day, earlier_date: str) -> None:
+    """Drops an earlier day, which has turned out to be unreadable, from a day's plan."""
     assert day.plan is not None
     plan = dataclasses.replace(day.plan, days=dict(day.plan.days))
-    del plan.days[other]
-    plan.name = f"{plan.date}-{storage.fingerprint([day.plan.name, other])[:6]}"
+    del plan.days[earlier_date]
+    plan.name = f"{plan.date}-{storage.fingerprint([day.plan.name, earlier_date])[:6]}"
     day.plan = plan
     registry.write_day(day)
 
 
-def _as_it_stands(registry: Registry, date: str, accept: bool) -> Day:
+def _decided_day(registry: Registry, date: str, accept: bool) -> Day:
+    """Returns the record of a decided date, which `--accept` can still make the new baseline."""
     day = registry.day(date)
     assert day is not None
     if accept and not day.is_new_normal:
@@ -112,8 +119,11 @@ def _as_it_stands(registry: Registry, date: str, accept: bool) -> Day:
     return day
 
 
-def _parent(registry: Registry, current: Version | None, date: str) -> Version | None:
-    """A day that is redone starts where it did before: its own version has trained on its rows."""
+def _parent_version(registry: Registry, current: Version | None, date: str) -> Version | None:
+    """Returns the version that the date's candidate follows.
+
+    A date that is run again keeps its first parent, since its own version has trained on its rows.
+    """
     if current is None or current.plan.date < date:
         return current
     parent = registry.version(current.plan.parent) if current.plan.parent else None
@@ -125,86 +135,85 @@ def _parent(registry: Registry, current: Version | None, date: str) -> Version |
     return parent
 
 
-def _fetch(
-    config: Config, date: str, registry: Registry, get_spark: days.GetSpark | None
+def _warm_start_config(
+    config: Config, date: str, parent: Version | None, registry: Registry
+) -> Config | None:
+    """Returns the config with the settings that it inherits, or None if the date starts cold."""
+    if parent is None:
+        return None
+    interval = config.retrain.rebuild_days
+    if interval and date >= days.add_days(parent.plan.cold_date, interval):
+        return None
+    trained = TrainedModel.of_version(registry, parent.plan.name)
+    config, inherited = warm_start.inherited(config, trained)
+    if obstacles := warm_start.obstacles(config, trained):
+        if config.retrain.on_change == "refuse":
+            raise UserError(
+                f"Cannot warm-start from {parent.plan.name}: {'; '.join(obstacles[:3])}. Add "
+                "--rebuild, or set retrain.on_change=cold."
+            )
+        return None
+    if inherited:
+        log.warning(
+            "The warm start keeps %s, which the config leaves unset. --rebuild takes the defaults.",
+            ", ".join(inherited),
+        )
+    return config
+
+
+def _counted_parts(parent: Plan, settings: Retrain) -> dict[str, list[str]]:
+    """Returns the parts of each recent day that the parent's vocabularies have counted."""
+    remembered = max(settings.keep_days, settings.window)
+    counted = {}
+    for date in sorted({*parent.counted, *parent.days})[-remembered:]:
+        parts = set(parent.counted.get(date, []))
+        if part := parent.days.get(date):
+            parts |= {BODY, HELD_OUT} if part == ALL else {part}
+        counted[date] = sorted(parts)
+    return counted
+
+
+def _earlier_parts(
+    settings: Retrain,
+    date: str,
+    warm_from: Plan | None,
+    counted: Mapping[str, list[str]],
+    registry: Registry,
+    accept: bool,
+) -> dict[str, str]:
+    """Returns the part of each earlier day that the run should learn from, oldest first."""
+    parts = {warm_from.date: HELD_OUT} if warm_from else {}
+    for other in (days.add_days(date, -back) for back in range(1, settings.window)):
+        if settings.repeat_days or other not in counted:
+            parts[other] = ALL
+        elif HELD_OUT not in counted[other]:
+            parts[other] = HELD_OUT
+    # Days from before a lasting change are no longer like those that the model will score.
+    recent = [registry.day(date), *registry.days_before(date, settings.keep_days)]
+    first = date if accept else next((day.date for day in recent if day and day.is_new_normal), "")
+    return {other: parts[other] for other in sorted(parts) if other >= first}
+
+
+def _fetch_or_refuse(
+    config: Config, date: str, registry: Registry, get_spark: GetSpark | None
 ) -> FileSet:
     try:
         return days.fetch(config, date, get_spark)
-    except RejectedRowsError as error:  # of the files that a query reads
+    except RejectedRowsError as error:  # too many rows of the files that a query reads
         day = registry.day(date) or Day(date, "", {}, [])
-        day.stamp, day.source, day.health = "", days.source_stamp(config.data, date), {}
+        day.stamp, day.source, day.health = "", days.source_fingerprint(config.data, date), {}
         day.faults = [str(error)]
         registry.write_day(day)
         raise RefusedError(f"The data for {date} is refused: {error}") from None
 
 
-def _refusal(day: Day) -> RefusedError:
-    return RefusedError(
-        f"The data for {day.date} is refused: {'; '.join(day.faults)}. The current model stays. "
-        "Add --force to train on it anyway, or --accept if the change is here to stay."
-    )
-
-
-def _record(day: Day, plan: Plan, config: Config, registry: Registry, force: bool) -> None:
-    plan.name = _name(plan, config)
-    if plan != day.plan or (force and outcomes.is_held_back(day)):
-        day.plan, day.outcome, day.reasons, day.gate = plan, None, [], None
-    registry.write_day(day)
-
-
-def _warm_config(
-    config: Config, date: str, current: Version | None, registry: Registry
-) -> Config | None:
-    """None if the date is to start cold."""
-    if current is None:
-        return None
-    every = config.retrain.rebuild_days
-    if every and date >= days.shifted(current.plan.cold_date, every):
-        return None
-    earlier = TrainedModel.of_version(registry, current.plan.name)
-    config, kept = warm_start.inherited(config, earlier)
-    if obstacles := warm_start.obstacles(config, earlier):
-        if config.retrain.on_change == "refuse":
-            raise UserError(
-                f"Cannot warm-start from {current.plan.name}: {'; '.join(obstacles[:3])}. Add "
-                "--rebuild, or set retrain.on_change=cold."
-            )
-        return None
-    if kept:
-        log.warning(
-            "The warm start keeps %s, which the config leaves unset. --rebuild takes the defaults.",
-            ", ".join(kept),
-        )
-    return config
-
-
-def _earlier_parts(
-    config: Config,
-    date: str,
-    warm_from: Plan | None,
-    counted: dict[str, list[str]],
-    registry: Registry,
-    accept: bool,
-) -> dict[str, str]:
-    """By date, oldest first: the part of each earlier day that the run is to learn from."""
-    window = {days.shifted(date, -back) for back in range(1, config.retrain.window)}
-    parts = {warm_from.date: "held"} if warm_from else {}
-    for other in window:
-        if config.retrain.repeat_days or other not in counted:
-            parts[other] = "all"
-        elif "held" not in counted[other]:
-            parts[other] = "held"
-    # Days from before a lasting change are no longer like those that the model will score.
-    recent = [registry.day(date), *registry.days_before(date, config.retrain.keep_days)]
-    first = date if accept else next((d.date for d in recent if d and d.is_new_normal), "")
-    return {other: parts[other] for other in sorted(parts) if other >= first}
-
-
 @contextlib.contextmanager
-def _drafted(
-    config: Config, date: str, sets: list[FileSet], get_spark: days.GetSpark | None, force: bool
+def _draft_lookups(
+    config: Config, date: str, sets: list[FileSet], get_spark: GetSpark | None, force: bool
 ) -> Iterator["Draft | None"]:
-    if not days.needs_lookups(config):
+    """Yields the lookups updated with these days, if there are any. A refusal is recorded."""
+    registry = Registry(config.output)
+    if not days.needs_lookups(config.data, registry):
         yield None
         return
     from xdeepfm.pipelines.retraining.lookups import drafted
@@ -214,108 +223,106 @@ def _drafted(
         try:
             draft = stack.enter_context(drafted(config, date, sets, get_spark, force))
         except FaultsError as error:
-            _record_refused_lookups(Registry(config.output), date, error.faults)
+            # The day's own rows may be sound. Empty fingerprints make a later run check them.
+            day = registry.day(date) or Day(date, "", {}, [])
+            day.stamp, day.source, day.faults = "", "", error.faults
+            registry.write_day(day)
             raise
         yield draft
 
 
-def _record_refused_lookups(registry: Registry, date: str, faults: list[str]) -> None:
-    """The day's own rows may be sound. With no stamps, any later run examines them again."""
-    day = registry.day(date) or Day(date, "", {}, [])
-    day.stamp, day.source, day.faults = "", "", faults
-    registry.write_day(day)
+@dataclasses.dataclass
+class _DayChecker:
+    """Checks the days of one run's window, reusing the records that are still valid."""
+
+    config: Config
+    registry: Registry
+    parent: Version | None
+    draft: "Draft | None"
+
+    def usable_days(self, earlier: Iterable[FileSet]) -> dict[str, str]:
+        """Returns the fingerprint of each earlier day that the run can train on, by its date."""
+        usable = {}
+        for files in earlier:
+            if self.draft and files.name in self.draft.unreadable:
+                continue
+            if self.draft and files.name in self.draft.forgotten:
+                log.warning(
+                    "The lookups no longer reach back to %s, so it is left out.", files.name
+                )
+                continue
+            try:
+                day = self.checked(files, is_own_date=False)
+            except JobError:
+                raise
+            except UserError as error:
+                days.warn_left_out(files.name, error)
+                continue
+            if _can_train_on(day):
+                usable[day.date] = files.stamp()
+            else:
+                cause = "refused" if day.faults else "rolled back"
+                log.info("%s was %s, and is left out.", day.date, cause)
+        return usable
+
+    def checked(self, files: FileSet, is_own_date: bool) -> Day:
+        """Returns a day's record, after checking the day if its rows are new or have changed.
+
+        A day that was refused is also checked again when its own date is run.
+        """
+        data, date = self.config.data, files.name
+        known = self.registry.day(date)
+        if known and known.stamp == files.stamp() and not (is_own_date and known.faults):
+            if is_own_date:  # a query may give the same rows from other files
+                known.source = days.source_fingerprint(data, date)
+            return known
+        if known and known.plan and known.stamp != files.stamp() and data.aggregates:
+            log.warning(
+                "The aggregates are out of date: the rows for %s have changed since they were "
+                "counted. Run `xdeepfm refresh --rebuild` to count the log as it is now.",
+                date,
+            )
+        lookups = self.draft.stored if self.draft else None
+        day = measurement.check_day(self.config, files, self.registry, self.parent, lookups)
+        day.source = days.source_fingerprint(data, date)
+        if known:
+            day.plan, day.outcome, day.reasons = known.plan, known.outcome, known.reasons
+            day.gate, day.is_new_normal = known.gate, known.is_new_normal
+        self.registry.write_day(day)
+        return day
 
 
-def _is_fit(
-    config: Config,
-    files: FileSet,
-    registry: Registry,
-    parent: Version | None,
-    draft: "Draft | None",
-) -> bool:
-    """Of an earlier day."""
-    date = files.name
-    if draft and date in draft.unreadable:
-        return False
-    if draft and date in draft.forgotten:
-        log.warning("The lookups no longer reach back to %s, so it is left out.", date)
-        return False
-    try:
-        day = _examined(config, files, registry, parent, draft, again=False)
-    except JobError:
-        raise
-    except UserError as error:
-        days.leave_out(date, error)
-        return False
-    if day.faults or outcomes.is_held_back(day):
-        log.info("%s was %s, and is left out.", date, "refused" if day.faults else "rolled back")
-        return False
-    return True
+def _can_train_on(day: Day) -> bool:
+    return not (day.faults or outcomes.stays_rolled_back(day))
 
 
-def _examined(
-    config: Config,
-    files: FileSet,
-    registry: Registry,
-    parent: Version | None,
-    draft: "Draft | None",
-    again: bool,
-) -> Day:
-    """A day is examined again if its rows have changed, or if it was refused and `again` is set."""
-    known = registry.day(files.name)
-    if known and known.stamp == files.stamp() and not (again and known.faults):
-        if again:  # a query may give the same rows from other files
-            known.source = days.source_stamp(config.data, files.name)
-        return known
-    if known and known.plan and known.stamp != files.stamp() and config.data.aggregates:
-        log.warning(
-            "The aggregates have counted the earlier rows of %s. `xdeepfm refresh --rebuild` "
-            "counts the log as it is now.",
-            files.name,
-        )
-    day = health.examine(config, files, registry, parent, draft.stored if draft else None)
-    day.source = days.source_stamp(config.data, files.name)
-    if known:
-        day.plan, day.outcome = known.plan, known.outcome
-        day.reasons, day.gate, day.is_new_normal = known.reasons, known.gate, known.is_new_normal
-    registry.write_day(day)
-    return day
-
-
-def _warm_epochs(config: Config, day: Day) -> int | None:
-    if config.retrain.warm_steps is None:
+def _warm_epochs(settings: Retrain, train: Train, day: Day) -> int | None:
+    """Returns the number of epochs that give about `retrain.warm_steps` steps on the day's rows."""
+    if settings.warm_steps is None:
         return None
-    epochs = (
-        config.retrain.warm_steps * config.train.batch_size // (day.health.get("rows") or math.inf)
-    )
-    return int(max(1, min(config.train.epochs, epochs)))
+    epochs = settings.warm_steps * train.batch_size // (day.health.get("rows") or math.inf)
+    return int(max(1, min(train.epochs, epochs)))
 
 
-def _adds_features(config: Config, warm_from: Plan, registry: Registry) -> bool:
-    return bool(config.features.keys() - registry.dataset(warm_from.name).fields.keys())
+def _adds_features(features: Iterable[str], parent: Plan, registry: Registry) -> bool:
+    return not set(features) <= registry.dataset(parent.name).fields.keys()
 
 
-def _in_new_units(day: Day, warm_from: Plan, registry: Registry) -> list[str]:
-    """The columns whose numbers have taken another scale for good since the parent was trained."""
-    since = [other for other in registry.days_before(day.date, 90) if other.date > warm_from.date]
-    changes = [
-        each.health.get("faulty_columns", {}) for each in (day, *since) if each.is_new_normal
-    ]
-    kinds = day_checks.UNIT, day_checks.SWAPPED
-    return sorted({name for each in changes for name, kind in each.items() if kind in kinds})
-
-
-def _counted_after(plan: Plan, config: Config) -> dict[str, list[str]]:
-    remembered = max(config.retrain.keep_days, config.retrain.window)
-    dates = sorted({*plan.counted, *plan.days})[-remembered:]
-    return {
-        date: sorted({*plan.counted.get(date, []), *_PARTS.get(plan.days.get(date, ""), [])})
-        for date in dates
+def _columns_to_refit(day: Day, parent: Plan, registry: Registry) -> list[str]:
+    """Returns the columns whose change of scale has been accepted since the parent was trained."""
+    recent = registry.days_before(day.date, UNIT_CHANGE_DAYS)
+    columns = {
+        name
+        for other in (day, *recent)
+        if other.is_new_normal and (other is day or other.date > parent.date)
+        for name, kind in other.health.get("faulty_columns", {}).items()
+        if kind in (day_checks.UNIT, day_checks.SWAPPED)
     }
+    return sorted(columns)
 
 
-def _name(plan: Plan, config: Config) -> str:
-    """Another plan, or other settings, get another folder."""
+def _plan_name(plan: Plan, config: Config) -> str:
+    """Returns a folder name that changes with the plan and with any setting that affects it."""
     settings = [
         dataset_settings(config),
         model_settings(config),

@@ -1,42 +1,53 @@
-"""What an operator sees of a registry: as JSON, as Prometheus metrics and as a page."""
+"""Reports the state of retraining to an operator: as JSON, as Prometheus gauges and as a page."""
 
-import dataclasses
 import datetime
 import functools
 import importlib.util
 import logging
+import time
 from collections.abc import Callable
 from typing import TypeVar
+
+import prometheus_client
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.secrets import redact
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import layouts
+from xdeepfm.pipelines.artifacts.results import (
+    DayStatus,
+    GateMetrics,
+    LastRunStatus,
+    RegistryStatus,
+    VersionStatus,
+    select_metrics,
+)
 from xdeepfm.pipelines.artifacts.versions import (
     PROMOTED,
     REFUSED,
     ROLLED_BACK,
     Day,
+    LastRun,
     Registry,
     Version,
 )
 from xdeepfm.pipelines.retraining.outcomes import changed_by_rollbacks
-from xdeepfm.pipelines.storage import DamagedError, Json, ownership
+from xdeepfm.pipelines.storage import DamagedError, ownership
 
 log = logging.getLogger(__name__)
-LATE, FAILED = "late", "failed"  # a run's outcomes, besides a promotion and a refusal
-_METRICS = ("rows", "auc", "gauc", "logloss", "calibration")
-Record = TypeVar("Record")
+LATE, FAILED = "late", "failed"  # how a run can end, besides PROMOTED and REFUSED
+_MAIN_METRICS = ("rows", "auc", "gauc", "logloss", "calibration")
+DAY_SECONDS = 86400
+T = TypeVar("T")
 
 
 def no_versions(output: str) -> UserError:
     return UserError(f"There are no versions in {output}. `xdeepfm retrain` makes them.")
 
 
-def summary(registry: Registry) -> Json:
-    """docs/operating.md describes it."""
+def summary(registry: Registry) -> RegistryStatus:
     versions, current = registry.versions(), _unless_damaged(registry.current_name)
-    last = _unless_damaged(registry.last_run)
+    last_run = _unless_damaged(registry.last_run)
     records = (_unless_damaged(functools.partial(registry.day, date)) for date in registry.dates())
     days = {day.date: day for day in records if day}
     if current in versions:
@@ -46,14 +57,14 @@ def summary(registry: Registry) -> Json:
         "output": redact(registry.output),
         "current": current,
         "rolled_back_at": registry.rolled_back_at() if current else None,
-        "last_run": dataclasses.asdict(last) if last else None,
-        "versions": [_version(version, current) for version in versions.values()],
-        "days": [_day(day) for day in days.values()],
+        "last_run": _last_run_status(last_run) if last_run else None,
+        "versions": [_version_status(version, current) for version in versions.values()],
+        "days": [_day_status(day) for day in days.values()],
     }
 
 
-def _unless_damaged(read: Callable[[], Record]) -> Record | None:
-    """An operator needs the list of versions most when a record is damaged."""
+def _unless_damaged(read: Callable[[], T]) -> T | None:
+    """Skips a damaged record with a warning, since that is when an operator most needs the rest."""
     try:
         return read()
     except DamagedError as error:
@@ -61,66 +72,23 @@ def _unless_damaged(read: Callable[[], Record]) -> Record | None:
         return None
 
 
-def gate_figures(verdict: Json) -> Json:
-    """What a day's record keeps of the gate's verdict, which is pruned sooner."""
+def main_gate_metrics(verdict: GateMetrics) -> GateMetrics:
+    """Returns the part of a verdict that a day's record keeps after the version is removed."""
+    current = verdict["current"]
     return {
-        role: metrics and {key: metrics[key] for key in _METRICS if key in metrics}
-        for role in ("candidate", "current")
-        for metrics in [verdict[role]]
+        "candidate": select_metrics(verdict["candidate"], *_MAIN_METRICS),
+        "current": select_metrics(current, *_MAIN_METRICS) if current else None,
     }
 
 
-def prometheus(found: Json) -> str:
-    """In the text format. An age is as of now, so a file's ages stop when nothing rewrites it."""
-    now, lines = datetime.datetime.now(datetime.UTC).timestamp(), []
-
-    def gauge(name: str, meaning: str, *samples: tuple[Json, float]) -> None:
-        lines.extend([f"# HELP xdeepfm_{name} {meaning}", f"# TYPE xdeepfm_{name} gauge"])
-        for labels, value in samples:
-            pairs = ({"output": found["output"]} | labels).items()
-            text = ",".join(f'{key}="{_escaped(label)}"' for key, label in pairs)
-            lines.append(f"xdeepfm_{name}{{{text}}} {value:.12g}")
-
-    in_a_row = 0
-    for day in found["days"]:
-        in_a_row = 0 if day["outcome"] == PROMOTED else in_a_row + (day["outcome"] == REFUSED)
-    gauge("days_refused", "Days refused since the last promotion.", ({}, in_a_row))
-    is_rolled_back = found["rolled_back_at"] is not None
-    gauge("rolled_back", "1 while a rollback holds.", ({}, is_rolled_back))
-    for version in (each for each in found["versions"] if each["is_current"]):
-        made, data_end = _seconds(version["created"]), _seconds(version["date"]) + 86400
-        gauge("model_info", "The current version.", ({"version": version["name"]}, 1))
-        gauge("model_created_timestamp_seconds", "When it was promoted.", ({}, made))
-        gauge("model_age_seconds", "Since it was promoted.", ({}, round(now - made)))
-        gauge("model_data_timestamp_seconds", "The end of its last day, in UTC.", ({}, data_end))
-        gauge("model_auc", "Its AUC at the gate.", ({}, version["candidate"]["auc"]))
-    if last := found["last_run"]:
-        outcomes = PROMOTED, REFUSED, LATE, FAILED
-        samples = (({"outcome": each}, each == last["outcome"]) for each in outcomes)
-        gauge("last_run_outcome", "1 for how the last run ended.", *samples)
-        gauge("last_run_timestamp_seconds", "When it ended.", ({}, _seconds(last["finished"])))
-    return "".join(f"{line}\n" for line in lines)
+def _last_run_status(run: LastRun) -> LastRunStatus:
+    return LastRunStatus(
+        date=run.date, outcome=run.outcome, message=run.message, finished=run.finished
+    )
 
 
-def publish(registry: Registry) -> None:
-    """Writes metrics.prom, and status.html on a machine that can draw."""
-    found = summary(registry)
-    texts = {"metrics.prom": prometheus(found)}
-    if all(map(importlib.util.find_spec, ("jinja2", "matplotlib"))):
-        from xdeepfm.pipelines.evaluation.report.status import status_page
-
-        texts["status.html"] = status_page(found)
-    ours = set(ownership.our_files(registry.output, layouts.STATUS))
-    for name, text in texts.items():
-        url = storage.join(registry.output, name)
-        if name in ours or not storage.exists(url):
-            storage.write_text(url, text)
-        else:
-            log.warning("%s was not written by xdeepfm, and is left as it is.", url)
-
-
-def _version(version: Version, current: str | None) -> Json:
-    plan, figures = version.plan, gate_figures(version.gate)
+def _version_status(version: Version, current: str | None) -> VersionStatus:
+    plan, metrics = version.plan, main_gate_metrics(version.gate)
     return {
         "name": plan.name,
         "date": plan.date,
@@ -128,15 +96,15 @@ def _version(version: Version, current: str | None) -> Json:
         "start": "warm" if plan.warm else "cold",
         "parent": plan.parent,
         "created": version.created,
-        "candidate": figures["candidate"],
-        "parent_metrics": figures["current"],
+        "candidate": metrics["candidate"],
+        "parent_metrics": metrics["current"],
     }
 
 
-def _day(day: Day) -> Json:
+def _day_status(day: Day) -> DayStatus:
     refused_by = "check" if day.faults else "gate" if day.outcome == REFUSED else None
     outcome = day.outcome or ("planned" if day.plan else "checked")
-    has_version = day.plan and day.outcome in (PROMOTED, ROLLED_BACK)
+    has_version = day.outcome in (PROMOTED, ROLLED_BACK)
     return {
         "date": day.date,
         "outcome": REFUSED if refused_by else outcome,
@@ -149,10 +117,57 @@ def _day(day: Day) -> Json:
     }
 
 
-def _seconds(time: str) -> float:
-    moment = datetime.datetime.fromisoformat(time)
-    return moment.replace(tzinfo=datetime.UTC).timestamp()
+def prometheus(status: RegistryStatus) -> str:
+    """Returns the gauges in Prometheus's text format. The model's age is as of this call."""
+    collector, gauges = prometheus_client.CollectorRegistry(), {}
+
+    def gauge(name: str, description: str, value: float, **labels: str) -> None:
+        labels = {"output": status["output"], **labels}
+        if name not in gauges:
+            gauges[name] = prometheus_client.Gauge(
+                f"xdeepfm_{name}", description, list(labels), registry=collector
+            )
+        gauges[name].labels(**labels).set(value)
+
+    refused = 0
+    for day in status["days"]:
+        refused = 0 if day["outcome"] == PROMOTED else refused + (day["outcome"] == REFUSED)
+    gauge("days_refused", "Number of days refused since the last promotion.", refused)
+    gauge("rolled_back", "1 while a rollback is in force.", status["rolled_back_at"] is not None)
+
+    if model := next((each for each in status["versions"] if each["is_current"]), None):
+        created, data_end = _unix_time(model["created"]), _unix_time(model["date"]) + DAY_SECONDS
+        age, auc = round(time.time() - created), model["candidate"]["auc"] or 0
+        gauge("model_info", "The current version, named in a label.", 1, version=model["name"])
+        gauge("model_created_timestamp_seconds", "When the current version was promoted.", created)
+        gauge("model_age_seconds", "Time since the current version was promoted.", age)
+        gauge("model_data_timestamp_seconds", "When the current version's data ends.", data_end)
+        gauge("model_auc", "The current version's AUC at the gate.", auc)
+
+    if run := status["last_run"]:
+        for outcome in (PROMOTED, REFUSED, LATE, FAILED):
+            is_last = outcome == run["outcome"]
+            gauge("last_run_outcome", "1 for the last run's outcome.", is_last, outcome=outcome)
+        gauge("last_run_timestamp_seconds", "When the last run ended.", _unix_time(run["finished"]))
+    return prometheus_client.generate_latest(collector).decode()
 
 
-def _escaped(label: str) -> str:
-    return label.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+def _unix_time(utc_time: str) -> float:
+    return datetime.datetime.fromisoformat(utc_time).replace(tzinfo=datetime.UTC).timestamp()
+
+
+def publish(registry: Registry) -> None:
+    """Writes metrics.prom, and also status.html if the libraries that draw it are installed."""
+    status = summary(registry)
+    texts = {"metrics.prom": prometheus(status)}
+    if all(map(importlib.util.find_spec, ("jinja2", "matplotlib"))):
+        from xdeepfm.pipelines.evaluation.report.status import status_page
+
+        texts["status.html"] = status_page(status)
+    ours = set(ownership.our_files(registry.output, layouts.STATUS))
+    for name, text in texts.items():
+        url = storage.join(registry.output, name)
+        if name in ours or not storage.exists(url):
+            storage.write_text(url, text)
+        else:
+            log.warning("%s was not written by xdeepfm, and is left as it is.", url)

@@ -1,1 +1,1 @@
-"""Measures the quality of data, for `init`, training and retraining alike."""
+"""Measures and checks the quality of data, for `init`, training, scoring and retraining."""

@@ -1,42 +1,49 @@
-"""What is usual for a day, by the days before it."""
+"""Works out from earlier days what is usual for a day, which the data checks compare it with."""
 
 import datetime
 import functools
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from xdeepfm.pipelines.artifacts.results import DayHealth
 from xdeepfm.pipelines.artifacts.samples import ValueSample, read_samples
 from xdeepfm.pipelines.artifacts.versions import Day, Registry
-from xdeepfm.pipelines.storage import Json
 
-HISTORY_DAYS = 28  # that have records, and are looked at
-SAMPLED_DAYS = 14  # the newest of those, which keep their samples
-LIKE_DAYS = 5  # whose median is taken
-DEVIATIONS = 3 * 1.4826  # median deviations in three standard ones
+HISTORY_DAYS = 28  # the number of earlier days' records that a baseline reads
+SAMPLED_DAYS = 14  # how many of those, newest first, can serve as a reference day
+MEDIAN_DAYS = 5  # the number of similar days whose median is taken
+THREE_SIGMAS = 3 * 1.4826  # in median absolute deviations
 
 
 @dataclass(frozen=True)
-class Band:
-    """The medians of recent days of the same kind, and of those of the same day of the week."""
+class UsualRange:
+    """The usual values of one measure, which lie between two medians.
+
+    One is the median of the recent days of the same kind: weekdays, or weekend days. The other is
+    the median for the same day of the week.
+    """
 
     low: float
     high: float
-    spread: float  # how far days of that kind stray
-    is_guess: bool  # there has been no such day yet, as on the first weekend
+    spread: float  # three standard deviations among days of that kind, or 0 if there are too few
+    is_guess: bool  # True if there has been no day of that kind yet, as on the first weekend
 
 
 @dataclass(frozen=True)
-class Reference:
-    """The day with which a column's values are compared."""
+class ReferenceDay:
+    """The earlier day with which a column's values are compared."""
 
     date: str
-    gap: int  # in days
+    days_ago: int
     sample: ValueSample
     spelling: str | None
 
 
-class Usual:
+class Baseline:
+    """The days before a date, back to the last one that was accepted as a lasting change."""
+
     def __init__(self, registry: Registry, date: str) -> None:
         self.date = datetime.date.fromisoformat(date)
         self.days: list[Day] = []  # newest first
@@ -46,43 +53,49 @@ class Usual:
                 break
         self._samples = functools.cache(lambda date: read_samples(registry.day_folder(date)))
 
-    def band(self, *path: str) -> Band | None:
-        """Of the measure at this path in a day's health. None if no accepted day has it."""
+    def range(self, *path: str) -> UsualRange | None:
+        """Returns the range of the measure at this path, or None if no accepted day has it."""
         values = {
             datetime.date.fromisoformat(day.date): value
             for day in self.days
-            if not day.faults and (value := _at(day.health, path)) is not None
+            if not day.faults and (value := measure_at(day.health, *path)) is not None
         }
         if not values:
             return None
-        is_weekend = self.date.weekday() >= 5
-        same_kind = [each for date, each in values.items() if (date.weekday() >= 5) == is_weekend]
-        same_day = [each for date, each in values.items() if date.weekday() == self.date.weekday()]
-        like = same_kind or list(values.values())
-        medians = [statistics.median(own[:LIKE_DAYS]) for own in (like, same_day) if own]
-        middle = statistics.median(like)
-        spread = DEVIATIONS * statistics.median(abs(each - middle) for each in like)
-        is_enough = len(like) >= LIKE_DAYS
-        return Band(min(medians), max(medians), spread if is_enough else 0, not same_kind)
+        weekday = self.date.weekday()
+        same_kind = [v for date, v in values.items() if (date.weekday() >= 5) == (weekday >= 5)]
+        same_weekday = [v for date, v in values.items() if date.weekday() == weekday]
+        similar = same_kind or list(values.values())
+        medians = [statistics.median(own[:MEDIAN_DAYS]) for own in (similar, same_weekday) if own]
+        spread = 0.0
+        if len(similar) >= MEDIAN_DAYS:
+            middle = statistics.median(similar)
+            spread = THREE_SIGMAS * statistics.median(abs(value - middle) for value in similar)
+        return UsualRange(min(medians), max(medians), spread, is_guess=not same_kind)
 
-    def reference(self, column: str, sample: ValueSample) -> Reference | None:
-        """Of the days that it may follow, the one that this sample is most like."""
-        return max(self._references(column), key=lambda r: sample.share_in(r.sample), default=None)
+    def reference_day(self, column: str, sample: ValueSample) -> ReferenceDay | None:
+        """Returns the eligible day that shares the most values with this sample of a column."""
+        eligible = self._eligible_days(column)
+        return max(eligible, key=lambda day: sample.share_in(day.sample), default=None)
 
-    def _references(self, column: str) -> Iterator[Reference]:
-        """The last day on which this column was sound, even if the day was refused for another
-        cause, so that one refusal does not lead to the next. Also any forced day since then."""
+    def _eligible_days(self, column: str) -> Iterator[ReferenceDay]:
+        """Yields the last day on which a column was sound, and any day that was forced since.
+
+        That day may have been refused for another cause, so one refusal does not lead to the next.
+        """
         for day in self.days[:SAMPLED_DAYS]:
             is_sound = column not in day.health.get("faulty_columns", {})
             if (is_sound or not day.faults) and (sample := self._samples(day.date).get(column)):
-                gap = (self.date - datetime.date.fromisoformat(day.date)).days
+                days_ago = (self.date - datetime.date.fromisoformat(day.date)).days
                 spelling = day.health.get("columns", {}).get(column, {}).get("spelling")
-                yield Reference(day.date, gap, sample, spelling)
+                yield ReferenceDay(day.date, days_ago, sample, spelling)
                 if is_sound:
                     return
 
 
-def _at(health: Json, path: tuple[str, ...]) -> float | None:
+def measure_at(health: DayHealth, *path: str) -> float | None:
+    """Returns the measure at a path of keys, such as ("columns", "price", "missing"), or None."""
+    node: Mapping[str, Any] = health
     for key in path[:-1]:
-        health = health.get(key, {})
-    return health.get(path[-1])
+        node = node.get(key, {})
+    return node.get(path[-1])

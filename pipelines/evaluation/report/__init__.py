@@ -1,1 +1,1 @@
-"""report.html: what a run achieved, what its data was like, and what its model learned."""
+"""Renders the HTML pages: a run's report.html, and retraining's status.html."""

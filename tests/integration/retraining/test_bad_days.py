@@ -12,6 +12,7 @@ import pyarrow.csv
 import pytest
 import torch
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 from rigs.days import DATES, retrain
 from rigs.kills import tensors
 from support import contents, flip_a_bit, read_vocabulary
@@ -24,8 +25,8 @@ from xdeepfm.pipelines.artifacts.dataset_files import read_freed
 from xdeepfm.pipelines.artifacts.versions import Day, Registry
 from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.preprocess.demo_log import click_log
-from xdeepfm.pipelines.retraining import cycle, days, history, planning
-from xdeepfm.pipelines.retraining.rollback import rollback
+from xdeepfm.pipelines.retraining import cycle, days, planning, versions
+from xdeepfm.pipelines.retraining.versions import rollback
 from xdeepfm.pipelines.sources import partitions
 from xdeepfm.pipelines.training import stages, trainer
 
@@ -102,7 +103,7 @@ def test_a_corrupt_day_and_a_missing_one_hold_up_no_later_one(own, caplog):
     assert raised.value.status == 2
     cycle.catch_up(own.config("retrain.window=3"), DATES[4], own.train)
     assert own.run(4, "retrain.window=3").days == {DATES[1]: "held", DATES[4]: "body"}
-    assert f"{DATES[2]} is passed over" in caplog.text and f"{DATES[2]} is left out" in caplog.text
+    assert f"{DATES[2]} is skipped" in caplog.text and f"{DATES[2]} is left out" in caplog.text
 
 
 def test_a_corrupt_file_that_the_check_did_not_read(own, monkeypatch):
@@ -156,14 +157,14 @@ def test_replacing_a_promoted_day_with_a_broken_one_changes_nothing(own):
 
 
 def test_a_rollback_during_a_run_wins(own, monkeypatch):
-    trim = history.trim_promoted
+    trim = versions.trim_promoted
 
     def roll_back_at_the_last_moment(*arguments):
         trim(*arguments)
         assert cli.main(["rollback", own.registry.output]) == 0
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="nothing is promoted"):
-        patch.setattr(history, "trim_promoted", roll_back_at_the_last_moment)
+        patch.setattr(versions, "trim_promoted", roll_back_at_the_last_moment)
         own.run(2)
     assert list(own.registry.versions()) == [own.first, own.second]
     assert own.registry.current_name() == own.first
@@ -302,7 +303,7 @@ def test_old_records_logs_and_candidates_are_pruned(own):
     (logs / "2020-01-01-mine.log").touch()
     samples = Path(own.registry.day_folder(DATES[0]), "samples.parquet").read_bytes()
     for back in range(1, 40):
-        date = days.shifted(DATES[0], -back)
+        date = days.add_days(DATES[0], -back)
         own.registry.write_day(Day(date, "", {}, ["broken"]))
         Path(own.registry.day_folder(date), "samples.parquet").write_bytes(samples)
         (logs / f"{date}-retrain.log").touch()
@@ -322,8 +323,9 @@ def test_an_operator_sees_versions_refusals_and_late_days(own, capfd):
         return capfd.readouterr().out
 
     def gauges(text):
-        pairs = re.findall(r'^xdeepfm_(\w+)\{output="[^"]*"(.*)\} (\S+)$', text, re.MULTILINE)
-        return {name + labels: float(value) for name, labels, value in pairs}
+        samples = [each for gauge in text_string_to_metric_families(text) for each in gauge.samples]
+        assert all(each.labels["output"] == own.registry.output for each in samples)
+        return {(each.name, each.labels.get("outcome")): each.value for each in samples}
 
     write(own.folder, 2, day_text(2).replace(b"free", b"<script>") + b"1,a,b,c,<script>\n" * 900)
     for day in (2, 7):
@@ -337,8 +339,10 @@ def test_an_operator_sees_versions_refusals_and_late_days(own, capfd):
 
     for text in (shown("--prometheus"), Path(own.registry.output, "metrics.prom").read_text()):
         values = gauges(text)
-        assert values['last_run_outcome,outcome="late"'] == values["days_refused"] == 1
-        assert 0 <= values["model_age_seconds"] < 86400 and values["rolled_back"] == 0
+        assert values["xdeepfm_last_run_outcome", "late"] == 1
+        assert values["xdeepfm_days_refused", None] == 1
+        assert 0 <= values["xdeepfm_model_age_seconds", None] < 86400
+        assert values["xdeepfm_rolled_back", None] == 0
     rollback(own.registry, None)
     page = Path(own.registry.output, "status.html").read_text()
     assert page.count("<img") == 6 and "&lt;script&gt;" in page and "<script>" not in page

@@ -18,7 +18,7 @@ from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.retraining import cycle, days, planning
-from xdeepfm.pipelines.retraining.scores import score_rows
+from xdeepfm.pipelines.retraining.measurement import compare_on_day
 from xdeepfm.pipelines.scoring.predictor import Predictor
 from xdeepfm.pipelines.training import trainer
 from xdeepfm.pipelines.training.evaluate import evaluate_split
@@ -239,7 +239,9 @@ def test_the_current_model_is_scored_even_if_a_column_has_gone(own, replayed, tm
     config = own.config(f"data.train={tmp_path}/{{date}}.csv", "features.browser=null")
     files = days.fetch(config, DATES[4], None)
     models = [Predictor(config.output)]
-    scored = score_rows(config.data, Encoder(config.features), files, models, ROWS, only_test=False)
+    scored = compare_on_day(
+        config.data, Encoder(config.features), files, models, ROWS, only_test=False
+    )
     assert scored.rows == ROWS
 
 
@@ -281,7 +283,7 @@ def test_a_run_killed_at_any_stage_continues(own, one_rank, monkeypatch):
 
     places = [
         "training.trainer.evaluate_split",
-        "retraining.gate.compare",
+        "retraining.gate.judge",
         "artifacts.versions.Registry.write_version",
         "artifacts.versions.Registry.make_current",
     ]

@@ -3,6 +3,7 @@
 import html
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,8 @@ from support import config_of, read_csv, write_csv
 
 import xdeepfm
 from xdeepfm import Scorer, UserError
+from xdeepfm.pipelines.artifacts.checkpoint import Progress
+from xdeepfm.pipelines.evaluation.diagnosis import Evidence, diagnose
 from xdeepfm.pipelines.scoring.files import predict
 from xdeepfm.pipelines.training import stages
 
@@ -113,6 +116,33 @@ def test_memorised_rows(warnings_of):
         for name in range(3):
             frame[f"noise{name}"] = np.random.default_rng([at, name]).integers(900, size=ROWS)
     assert any("far better on training rows" in text for text in warnings_of(train, valid))
+
+
+def warnings_for(training_auc, history=(), **valid):
+    """Diagnoses a calibrated model with AUC 0.6 that ran out of epochs after 10 steps."""
+    metrics = {"auc": 0.6, "auc_interval": [0.58, 0.62], "logloss": 0.6, "rows": 1000}
+    metrics |= {"normalized_entropy": 0.9, "positive_rate": 0.5, "calibration": 1.0}
+    metrics |= {"calibration_curve": [[0.5, 0.5]], **valid}
+    dataset = SimpleNamespace(data=SimpleNamespace(group="user"), fields={}, tasks={})
+    progress = Progress(step=10, best_step=10, history=list(history))
+    by_split = {"valid": metrics, "train_sample": {"auc": training_auc}}
+    return " ".join(diagnose(Evidence(dataset, by_split, progress, True, dict, dict)))
+
+
+def test_a_model_is_not_said_both_to_overfit_and_to_be_improving():
+    assert "still improving" in warnings_for(0.6)
+    text = warnings_for(0.95)
+    assert "It overfits" in text and "still improving" not in text
+    rising = [{"step": step, "epoch": step, "valid_auc": 0.5 + step / 100} for step in (5, 10)]
+    text = warnings_for(0.95, rising)
+    assert "far better on training rows" in text and "still improving" in text
+    assert "overfits" not in text
+
+
+@pytest.mark.parametrize(("highest", "words"), [(0.58, "no better than"), (0.495, "below")])
+def test_a_gauc_is_below_chance_only_if_its_whole_interval_is(highest, words):
+    text = warnings_for(0.6, gauc=0.49, gauc_interval=[0.4, highest])
+    assert f"ranks {words} chance within each user" in text
 
 
 @pytest.mark.parametrize(

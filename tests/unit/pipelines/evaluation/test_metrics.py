@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import average_precision_score, log_loss, roc_auc_score
 
-from xdeepfm.pipelines.evaluation.metrics import Scores, auc_by_group, sigmoid
+from xdeepfm.pipelines.evaluation.metrics import ScoreHistogram, sigmoid
+from xdeepfm.pipelines.evaluation.ranking import auc_by_group
 
 
 def drawn(seed, rows, spread=1.0, centre=0.0, decimals=9):
@@ -16,9 +17,9 @@ def drawn(seed, rows, spread=1.0, centre=0.0, decimals=9):
 
 
 def in_parts(columns, parts, capacity):
-    total = Scores(capacity)
+    total = ScoreHistogram(capacity)
     for part in zip(*(np.array_split(column, parts) for column in columns), strict=True):
-        scores = Scores(capacity)
+        scores = ScoreHistogram(capacity)
         scores.add(*part)
         total.merge(scores)
     return total

@@ -13,10 +13,10 @@ from sklearn.metrics import ndcg_score
 
 from xdeepfm.configs.schema import Gate
 from xdeepfm.pipelines.evaluation.comparison import Comparison
-from xdeepfm.pipelines.evaluation.ranking import by_group
+from xdeepfm.pipelines.evaluation.ranking import metrics_by_group
 from xdeepfm.pipelines.experiments.table import Result, summarise
 from xdeepfm.pipelines.features.bags import MISSING, UNKNOWN
-from xdeepfm.pipelines.retraining.gate import compare
+from xdeepfm.pipelines.retraining.gate import judge
 from xdeepfm.pipelines.training.data.hiding import hidden
 
 slates = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 1)), min_size=1, max_size=5)
@@ -39,7 +39,7 @@ def test_each_groups_figures_are_the_mean_over_its_ties_orders(slates, k, draw):
     rows = [(group, *row) for group, slate in enumerate(slates) for row in slate]
     draw.shuffle(rows)
     groups, scores, labels = np.array(rows).T
-    found = by_group(groups, scores.astype(np.float32), labels, np.ones(len(rows)), k)
+    found = metrics_by_group(groups, scores.astype(np.float32), labels, np.ones(len(rows)), k)
     for at, slate in enumerate(slates):
         own = [found[name][0][at] for name in ("ndcg", "mrr", "hit_rate")]
         if not any(label for _, label in slate):
@@ -59,7 +59,7 @@ def test_the_gate_can_refuse_a_model_that_only_ranks_worse():
     def reasons(limits):
         scored = Comparison(2, grouped=True, top_k=3)
         scored.add(np.stack([within, between]), labels, 1, groups)
-        return compare(scored, limits)["reasons"]
+        return judge(scored, limits)["reasons"]
 
     assert reasons(Gate()) == []
     (reason,) = reasons(Gate(mrr=0.005))
@@ -75,7 +75,7 @@ def test_a_sweep_ranks_by_the_metric_that_is_followed():
         )
         for dim, auc, ndcg in (("4", 0.8, 0.3), ("8", 0.7, 0.4))
     ]
-    assert [row["model.dim"] for row in summarise(results, "ndcg")] == ["8", "4"]
+    assert [row.settings["model.dim"] for row in summarise(results, "ndcg")] == ["8", "4"]
 
 
 def test_the_best_checkpoint_can_follow_a_ranking_metric(train_here, tmp_path):

@@ -39,7 +39,7 @@ class Log:
         )
 
     def rows(self, day):
-        is_weekend = datetime.date.fromisoformat(days.shifted(MONDAY, day)).weekday() >= 5
+        is_weekend = datetime.date.fromisoformat(days.add_days(MONDAY, day)).weekday() >= 5
         rows = click_log(3600 if is_weekend else 6000, part=day)
         is_first = np.array(rows["slot"].to_pylist()) < "slot_2"
         rows = replaced(
@@ -52,7 +52,7 @@ class Log:
 
     def check(self, day, *parts, **options):
         """The refusal, or nothing."""
-        date = days.shifted(MONDAY, day)
+        date = days.add_days(MONDAY, day)
         (self.folder / date).mkdir(exist_ok=True)
         for number, rows in enumerate(parts or [self.rows(day)]):
             pq.write_table(rows, self.folder / date / f"{number}.parquet")

@@ -4,6 +4,7 @@ from sklearn.metrics import roc_auc_score
 
 from xdeepfm.pipelines.evaluation.quality.label_signal import (
     CodedColumn,
+    column_signal,
     held_out_effects,
     label_signal,
 )
@@ -44,3 +45,10 @@ def test_a_middle_range_and_a_missing_number_predict_but_a_row_id_does_not():
         assert signal.auc > 0.99 and signal.r2 > 0.9
     signal = label_signal(CodedColumn.of_ids(np.arange(3000)), labels)
     assert (signal.auc, signal.r2) == (0.5, 0)
+
+
+def test_a_column_is_as_strong_as_its_best_coding():
+    labels = np.arange(3000) % 2 == 0
+    codings = [CodedColumn.of_ids(np.arange(3000)), CodedColumn.of_numbers(labels.astype(float))]
+    assert column_signal(codings, labels).auc == 1
+    assert column_signal(codings[:1], labels).auc == column_signal([], labels).auc == 0.5

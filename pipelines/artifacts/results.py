@@ -1,0 +1,224 @@
+"""The types of the results that are stored as JSON: metrics, comparisons and retraining's records.
+
+Their keys are part of the stored formats, so they keep their names. docs/report.md and
+docs/formats.md describe them.
+"""
+
+from typing import NotRequired, TypedDict, cast
+
+Interval = list[float]  # the lower and upper ends of a 95% confidence interval
+
+
+class Metrics(TypedDict, total=False):
+    """One model's metrics on one set of rows. A metric is None if the rows cannot give it."""
+
+    rows: int
+    calibration: float | None  # the mean prediction divided by the mean label
+
+    # For a binary label.
+    auc: float | None
+    auc_interval: Interval | None
+    logloss: float
+    positive_rate: float
+    pr_auc: float | None
+    normalized_entropy: float | None
+    calibration_curve: list[list[float]]  # the mean prediction and positive rate in each bin
+
+    # For a binary label, if the rows have groups.
+    gauc: float | None
+    gauc_interval: Interval | None
+    ndcg: float | None
+    ndcg_interval: Interval | None
+    mrr: float | None
+    mrr_interval: Interval | None
+    hit_rate: float | None
+    hit_rate_interval: Interval | None
+    groups: int
+    groups_left_out: int  # these have only one class, and so no AUC
+    top_k: int
+
+    # For a regression task.
+    rmse: float | None
+    mae: float | None
+    r2: float | None
+    mean: float | None
+
+    # The same metrics for other tasks, and for parts of the rows.
+    tasks: dict[str, "Metrics"]
+    given: "Metrics"  # a conditional task, on the rows where its condition happened
+    new_ids: dict[str, dict[str, "Metrics"]]  # by feature, and then "new" or "known"
+    slices: dict[str, list["Metrics"]]  # by feature
+    value: str  # the name of a slice
+
+
+class RunMetrics(TypedDict):
+    """The content of metrics.json."""
+
+    valid: Metrics
+    test: NotRequired[Metrics]
+    train_sample: Metrics
+    best_step: int
+    best_epoch: float
+    warnings: list[str]
+
+
+def metric_value(metrics: Metrics, name: str) -> float | None:
+    """Returns a metric whose name is known only at run time, or None if it is absent."""
+    return cast(float | None, metrics.get(name))
+
+
+def metric_interval(metrics: Metrics, name: str) -> Interval | None:
+    return cast(Interval | None, metrics.get(f"{name}_interval"))
+
+
+def select_metrics(metrics: Metrics, *names: str) -> Metrics:
+    """Returns a copy with only the named metrics, in that order. Absent ones are skipped."""
+    return cast(Metrics, {name: metrics.get(name) for name in names if name in metrics})
+
+
+def metrics_by_split(metrics: RunMetrics) -> dict[str, Metrics]:
+    """Returns the validation metrics, and the test metrics if the run has a test split."""
+    return {"valid": metrics["valid"]} | ({"test": metrics["test"]} if "test" in metrics else {})
+
+
+class PairedMetrics(TypedDict):
+    """Several models' metrics on the same rows."""
+
+    metrics: list[Metrics]  # by model
+    differences: list[Metrics]  # each later model's metrics minus the first model's
+    value: NotRequired[str]  # the name of a slice
+
+
+class ComparisonResult(PairedMetrics):
+    slices: dict[str, list[PairedMetrics]]  # by feature
+    tasks: NotRequired[dict[str, PairedMetrics]]
+
+
+class ComparisonReport(ComparisonResult):
+    """The file that `xdeepfm compare --json` writes."""
+
+    kind: str
+    format_version: int
+    models: list[str]
+    rows: int
+    rejected: int
+    group: str | None
+    warnings: list[str]
+
+
+class GateMetrics(TypedDict):
+    """The two models' metrics at the gate. A day's record keeps only the main ones."""
+
+    candidate: Metrics
+    current: Metrics | None  # None if the candidate would be the first version
+
+
+class Verdict(GateMetrics):
+    """The gate's decision on a candidate."""
+
+    auc_difference: Interval | None
+    reasons: list[str]  # why the candidate is refused; empty if it passed
+    tasks: NotRequired[dict[str, PairedMetrics]]
+    # Only gate.json has these two. A version's manifest has them beside its verdict.
+    step: NotRequired[int]
+    rows_seen: NotRequired[int]
+
+
+class ColumnHealth(TypedDict, total=False):
+    """One column's measures on one day."""
+
+    missing: float  # the share of rows in which it is empty
+    spelling: str  # the commonest mix of character classes in its values
+    log_size: float  # the mean of log |x| over its numbers
+    log_size_error: float  # the standard error of that mean
+    # These compare it with an earlier day.
+    known: float  # the share of its cells whose value that day also has
+    drift: float  # the total variation distance between the two days' distributions
+    gap: int  # the number of days between the two
+
+
+class ColumnSignal(TypedDict):
+    """How well one column alone predicts a label."""
+
+    auc: float
+    r2: float
+
+
+class LabelSignals(TypedDict):
+    """How well each column alone predicts one label on one day."""
+
+    rows: int
+    rarer_class: int  # the number of rows in the smaller class
+    columns: dict[str, ColumnSignal]
+
+
+class DayHealth(TypedDict, total=False):
+    """What the data checks measured on one day. It is empty if the day could not be read."""
+
+    bytes: int
+    rows: int  # an estimate if the day was sampled
+    rows_read: int
+    is_sampled: bool
+    unreadable: float  # this and the next four are shares of the rows
+    positive_rate: float
+    repeated: float  # rows that repeat another row of the day
+    paired: float  # distinct rows that occur an even number of times
+    copied: float  # rows that are also in the day before
+    columns: dict[str, ColumnHealth]
+    faulty_columns: dict[str, str]  # the kind of each one's fault
+    signals: dict[str, LabelSignals]  # by the label's config key
+
+    # The label signal of all columns together, as AUC - 0.5 and GAUC - 0.5. A margin is half of a
+    # 95% interval.
+    skill: float
+    skill_margin: float
+    group_skill: float
+    group_skill_margin: float
+
+    # The current model's metrics on the day.
+    auc: float | None
+    gauc: float | None
+    logloss: float
+    model_skill: float  # its AUC - 0.5
+    model_skill_margin: float
+    model_record: float  # its AUC - 0.5 at its own gate
+
+
+class VersionStatus(TypedDict):
+    name: str
+    date: str
+    is_current: bool
+    start: str  # "warm" or "cold"
+    parent: str | None
+    created: str
+    candidate: Metrics  # its own metrics at its gate
+    parent_metrics: Metrics | None
+
+
+class DayStatus(TypedDict):
+    date: str
+    outcome: str  # "checked", "planned", "promoted", "refused" or "rolled_back"
+    refused_by: str | None  # "check" or "gate"
+    causes: list[str]
+    version: str | None
+    is_new_normal: bool
+    health: DayHealth
+    gate: GateMetrics | None
+
+
+class LastRunStatus(TypedDict):
+    date: str
+    outcome: str  # "promoted", "refused", "late" or "failed"
+    message: str
+    finished: str
+
+
+class RegistryStatus(TypedDict):
+    """What `xdeepfm versions --json` prints. docs/operating.md describes it."""
+
+    output: str
+    current: str | None
+    rolled_back_at: str | None
+    last_run: LastRunStatus | None
+    versions: list[VersionStatus]
+    days: list[DayStatus]

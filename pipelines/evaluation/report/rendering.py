@@ -1,0 +1,133 @@
+"""Renders the HTML pages' templates, and draws their charts as SVG.
+
+The templates escape every value. Charts hold only numbers and fixed words, never a user's text.
+"""
+
+import base64
+import functools
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import resources
+
+import jinja2
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.dates import DateFormatter
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from xdeepfm.configs.schema import RANKING_METRICS
+from xdeepfm.pipelines.artifacts.results import GateMetrics
+from xdeepfm.pipelines.storage import Json
+
+BLUE, ORANGE, GREY, RED = "#2b6cb0", "#d9730d", "#8a94a0", "#b3261e"
+
+
+@functools.cache
+def template(name: str) -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        loader=jinja2.FunctionLoader(_template_source),
+    )
+    environment.filters |= {"n": _format_number, "duration": _format_duration}
+    return environment.get_template(name)
+
+
+def _template_source(name: str) -> str:
+    return (resources.files(__package__) / name).read_text("utf-8")
+
+
+def _format_number(value: float | None, spec: str = ".4f") -> str:
+    return "n/a" if value is None else format(value, spec)
+
+
+def _format_duration(seconds: float) -> str:
+    unit, size = ("h", 3600) if seconds >= 7200 else ("min", 60) if seconds >= 120 else ("s", 1)
+    return f"{seconds / size:.1f} {unit}"
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    source: str  # a data URL
+
+    @classmethod
+    def of(cls, axes: Axes) -> "Chart":
+        svg = io.BytesIO()
+        with matplotlib.rc_context({"svg.hashsalt": "xdeepfm"}):  # for the same bytes every time
+            axes.figure.savefig(svg, format="svg", metadata={"Date": None})  # type: ignore[union-attr]
+        encoded = base64.b64encode(svg.getvalue()).decode()
+        return cls(axes.get_title("left"), f"data:image/svg+xml;base64,{encoded}")
+
+
+def _new_axes(title: str, x_label: str) -> Axes:
+    axes = Figure(figsize=(3.7, 2.9), layout="constrained").subplots()
+    axes.set_title(title, loc="left", fontsize=11)
+    axes.set_xlabel(x_label)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    return axes
+
+
+def learning_curves(training: Json, best_epoch: float) -> list[Chart]:
+    """Draws the loss and the monitored metric from the content of training.json."""
+    history, (steps, losses, rows) = training["history"], np.array(training["curve"]).T
+    epochs = [entry["epoch"] for entry in history]
+    monitored = next((key for key in RANKING_METRICS if f"valid_{key}" in history[-1]), "auc")
+    loss = _new_axes("Logloss", "epoch")
+    score = _new_axes(f"Validation {RANKING_METRICS.get(monitored, 'AUC')}", "epoch")
+    training_epochs = steps / training["steps_per_epoch"]
+    loss.plot(training_epochs, losses / rows, color=GREY, lw=1, label="training")
+    for axes, key in ((loss, "valid_logloss"), (score, f"valid_{monitored}")):
+        values = np.array([entry[key] for entry in history], float)
+        axes.plot(epochs, values, "o-", color=BLUE, ms=4, label="validation")
+        axes.axvline(best_epoch, color=ORANGE, ls="--", lw=1, label="kept")
+    loss.legend(frameon=False, fontsize=9)
+    return [Chart.of(loss), Chart.of(score)]
+
+
+def calibration_chart(curve: Sequence[Sequence[float]]) -> Chart:
+    axes = _new_axes("Calibration", "mean prediction")
+    axes.plot(*np.array(curve).reshape(-1, 2).T, "o-", color=BLUE, ms=4)
+    axes.axline((0, 0), slope=1, color=GREY, ls="--", lw=1)
+    axes.set_ylabel("share of positives")
+    return Chart.of(axes)
+
+
+def versions_chart(gates: Sequence[GateMetrics]) -> Chart:
+    axes = _new_axes("AUC at each version's gate", "version, oldest first")
+    lines = [
+        ("its parent", GREY, [gate["current"] for gate in gates]),
+        ("the version", BLUE, [gate["candidate"] for gate in gates]),
+    ]
+    for label, colour, by_version in lines:
+        aucs = np.array([metrics["auc"] if metrics else None for metrics in by_version], float)
+        axes.plot(range(1, len(gates) + 1), aucs, "o-", color=colour, ms=4, label=label)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.legend(frameon=False, fontsize=9)
+    return Chart.of(axes)
+
+
+def daily_chart(
+    title: str,
+    dates: Sequence[str],
+    lines: Mapping[str, Sequence[float | None]],
+    refused_dates: Sequence[str],
+) -> Chart:
+    axes, days = _new_axes(title, ""), np.array(dates, "datetime64[D]").astype(int)
+    marker_size = 4 if len(dates) <= 31 else 2
+    for (label, values), colour in zip(lines.items(), (BLUE, GREY), strict=False):
+        axes.plot(days, np.array(values, float), "o-", color=colour, ms=marker_size, label=label)
+    for day in np.array(refused_dates, "datetime64[D]").astype(int):
+        axes.axvspan(day - 0.5, day + 0.5, color=RED, alpha=0.15, lw=0)
+    axes.set_xlim(days[0] - 1, days[-1] + 1)
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+    axes.xaxis.set_major_formatter(DateFormatter("%d %b"))
+    if len(lines) > 1:
+        axes.legend(frameon=False, fontsize=9)
+    return Chart.of(axes)

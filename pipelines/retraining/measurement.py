@@ -1,0 +1,249 @@
+"""Reads a sample of a day's rows, to profile and check them or to compare models on them."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from xdeepfm.configs.schema import Config, Data, Train
+from xdeepfm.pipelines.artifacts.lookups import StoredLookups
+from xdeepfm.pipelines.artifacts.results import DayHealth, LabelSignals
+from xdeepfm.pipelines.artifacts.samples import ValueSample, write_samples
+from xdeepfm.pipelines.artifacts.versions import Day, Registry, Version
+from xdeepfm.pipelines.evaluation.comparison import Comparison
+from xdeepfm.pipelines.evaluation.quality.baseline import Baseline, ReferenceDay
+from xdeepfm.pipelines.evaluation.quality.day_checks import LEAK, DayChecks, Fault
+from xdeepfm.pipelines.evaluation.quality.label_signal import MAIN_LABEL, ColumnViews, feature_views
+from xdeepfm.pipelines.evaluation.quality.profile import (
+    WHOLE_ROWS,
+    DayProfile,
+    extra_profile_columns,
+)
+from xdeepfm.pipelines.features.encoder import Encoder
+from xdeepfm.pipelines.features.labels import check_binary
+from xdeepfm.pipelines.lookups.plan import LookupPlan
+from xdeepfm.pipelines.readers.records import Records
+from xdeepfm.pipelines.scoring.together import CommonTasks, main_logits, score_together
+from xdeepfm.pipelines.sources.added import AddedColumns
+from xdeepfm.pipelines.sources.raw_rows import REJECTED, TEST, FileSet, LabelledRows, RawRows
+
+if TYPE_CHECKING:  # a Spark machine imports this module, and may have no torch
+    from xdeepfm.pipelines.scoring.predictor import Predictor
+
+MAX_SIGNAL_GROWTH = 1.5  # leaks are looked for in at most this many times the usual number of rows
+
+
+def check_day(
+    config: Config,
+    files: FileSet,
+    registry: Registry,
+    version: Version | None,
+    draft: StoredLookups | None = None,
+) -> Day:
+    """Measures and checks a day, stores its value samples, and returns its record.
+
+    The version is scored on the day's rows, so it must not have trained on them.
+    """
+    from xdeepfm.pipelines.scoring.predictor import Predictor
+
+    data, model = config.data, None
+    if version:
+        allow = [config.model.name, *config.retrain.allow]
+        model = Predictor(registry.folder(version.plan.name), draft=draft, allow=allow)
+    encoder, models = Encoder(config.features, config.tasks), [model] if model else []
+    raw = _open_rows(data, encoder, files, models, draft, extra_profile_columns(data))
+    profile, scored, share_read = _profile_and_score(raw, model, config.retrain.gate.rows)
+    check_binary(profile.negatives, data)
+
+    samples, baseline = profile.samples(), Baseline(registry, files.name)
+    references = {
+        name: reference
+        for name, sample in samples.items()
+        if (reference := baseline.reference_day(name, sample))
+    }
+    health: DayHealth = {
+        "bytes": files.size(),
+        "rows": round((profile.rows + profile.unreadable) / share_read),
+        "rows_read": profile.rows,
+        "is_sampled": share_read < 1,
+        "unreadable": profile.unreadable / max(1, profile.rows + profile.unreadable),
+        **profile.measures(),
+    }
+    _add_drift(health, samples, references)
+    if model and version and scored.rows:
+        _add_model_metrics(health, model, scored, version)
+
+    signals = profile.column_signals.measures()
+    if not (faults := _unreadable_rows(profile, data.max_rejected)):
+        comparable = _signals_at_usual_size(profile, baseline) or signals
+        limits = config.retrain.checks
+        faults = DayChecks(health, comparable, samples, references, baseline, limits).faults()
+    # A day with an empty column or broken labels has weak signals. If it were forced and they were
+    # stored, the next day would seem to leak.
+    if not faults or any(fault.kind == LEAK for fault in faults):
+        health["signals"] = signals
+    health["faulty_columns"] = {name: fault.kind for fault in faults for name in fault.columns}
+    write_samples(registry.day_folder(files.name), samples)
+    return Day(files.name, files.stamp(), health, [fault.text for fault in faults])
+
+
+def _profile_and_score(
+    raw: RawRows, model: "Predictor | None", enough_rows: int
+) -> tuple[DayProfile, Comparison, float]:
+    """Reads whole partitions until there are enough rows. Also returns the share that it read."""
+    profile, scored = DayProfile(raw), Comparison(1 if model else 0, raw.data.group is not None)
+    for partitions_read, number in enumerate(_shuffled_partitions(raw), 1):
+        for rows in raw.read(number):
+            profile.add(rows, _joined_views(model, rows, raw.data) if model else {})
+            if model and scored.rows < enough_rows:
+                _add_scores(scored, [model], rows, rows.split < REJECTED, raw.data)
+        if profile.rows >= enough_rows:
+            return profile, scored, partitions_read / len(raw.partitions)
+    return profile, scored, 1.0
+
+
+def _joined_features(model: "Predictor") -> dict[str, str]:
+    """Maps each of a model's features that reads a side table to its column."""
+    joined = {name for names in model.bundle.lookups.joined.values() for name in names}
+    columns = {name: kind.raw_column(name) for name, kind in model.encoder.kinds.items()}
+    return {name: column for name, column in columns.items() if column and column in joined}
+
+
+def _joined_views(model: "Predictor", rows: LabelledRows, data: Data) -> ColumnViews:
+    if not (names := list(_joined_features(model))):
+        return {}
+    data = model.own_settings(data)
+    # A copy, so that a problem with a joined cell does not reject the row in the profile.
+    records = Records(dict(rows.records.columns), rows.records.lines, 0)
+    parsed = model.encoder.parse(model.with_lookups(records, data, names), data, names)
+    return feature_views(model.encoder, parsed)
+
+
+def _signals_at_usual_size(
+    profile: DayProfile, baseline: Baseline
+) -> dict[str, LabelSignals] | None:
+    """Measures an unusually large day on fewer rows, since an id predicts better from more rows."""
+    usual = baseline.range("signals", MAIN_LABEL, "rows")
+    if usual is None or len(profile.column_signals) <= MAX_SIGNAL_GROWTH * usual.high:
+        return None
+    return profile.column_signals.measures(int(MAX_SIGNAL_GROWTH * usual.high))
+
+
+def _add_drift(
+    health: DayHealth, samples: Mapping[str, ValueSample], references: Mapping[str, ReferenceDay]
+) -> None:
+    """Adds the measures that come from the value samples of the day and of its reference days."""
+    if rows := samples.get(WHOLE_ROWS):
+        health["paired"] = float((rows.counts % 2 == 0).mean())
+    for name, reference in references.items():
+        sample, earlier = samples[name], reference.sample
+        if name == WHOLE_ROWS:
+            health["copied"] = sample.share_in(earlier)
+        elif len(sample) > 1 or len(earlier) > 1:  # a column with one value a day may be the date
+            column = health["columns"][name]
+            column["known"] = sample.share_in(earlier)
+            column["drift"] = max(0.0, 1 - sample.overlap(earlier))
+            column["gap"] = reference.days_ago
+
+
+def _add_model_metrics(
+    health: DayHealth, model: "Predictor", scored: Comparison, version: Version
+) -> None:
+    (metrics,) = scored.result()["metrics"]
+    auc, interval = metrics["auc"], metrics["auc_interval"]
+    health["auc"] = auc
+    if "gauc" in metrics:
+        health["gauc"] = metrics["gauc"]
+    health["logloss"] = metrics["logloss"]
+    if auc is not None and interval:
+        auc_at_gate = version.gate["candidate"]["auc"]
+        assert auc_at_gate is not None  # the gate promotes no candidate without one
+        health["model_skill"], health["model_skill_margin"] = auc - 0.5, interval[1] - auc
+        health["model_record"] = auc_at_gate - 0.5
+    # Only the model's lookups give the joined columns, so it knows how often those are empty.
+    for name, column in _joined_features(model).items():
+        counts = model.counts[name]
+        health["columns"].setdefault(column, {"missing": counts.missing / max(1, counts.rows)})
+
+
+def _unreadable_rows(profile: DayProfile, max_rejected: float) -> list[Fault]:
+    total = profile.rows + profile.unreadable
+    if not total:
+        return [Fault("it has no rows")]
+    if profile.unreadable > max_rejected * total or not profile.rows:
+        text = (
+            f"{profile.unreadable:,} of {total:,} rows cannot be read, and data.max_rejected "
+            f"allows a share of {max_rejected:g} (for example, {profile.first_problem})"
+        )
+        return [Fault(text)]
+    excess = profile.classes.excess(max_rejected)
+    return [Fault(excess)] if excess else []
+
+
+def compare_on_day(
+    data: Data,
+    encoder: Encoder,
+    files: FileSet,
+    models: Sequence["Predictor"],
+    enough_rows: int,
+    only_test: bool,
+    lookups: StoredLookups | None = None,
+    top_k: int = Train.top_k,
+    tasks: CommonTasks | None = None,
+) -> Comparison:
+    """Scores the models on a day's rows that all of them can read, until there are enough.
+
+    The same rows are added to `tasks`, whose labels `encoder` must then read.
+    """
+    raw = _open_rows(data, encoder, files, models, lookups)
+    comparison = Comparison(len(models), data.group is not None, top_k=top_k)
+    for rows in (rows for number in _shuffled_partitions(raw) for rows in raw.read(number)):
+        chosen = rows.split == TEST if only_test else rows.split < REJECTED
+        _add_scores(comparison, models, rows, chosen, raw.data, tasks)
+        if comparison.rows >= enough_rows:
+            break
+    return comparison
+
+
+def _open_rows(
+    data: Data,
+    encoder: Encoder,
+    files: FileSet,
+    models: Sequence["Predictor"],
+    lookups: StoredLookups | None,
+    extra_columns: Iterable[str] = (),
+) -> RawRows:
+    """Returns a reader that keeps every negative row, and the columns that the models need."""
+    data = dataclasses.replace(data, keep_negatives=1.0)
+    columns = {*extra_columns, *(column for model in models for column in model.wanted.required)}
+    raw = RawRows(data, encoder, [files], columns)
+    # Joined columns are left missing here, so that each model looks them up for itself.
+    entries = [lookups.entries[join.fingerprint] for join in LookupPlan(data, {}).joins if lookups]
+    joined = (name for entry in entries for name in entry.columns)
+    raw.added = AddedColumns(raw.added.names.union(joined))
+    return raw
+
+
+def _shuffled_partitions(raw: RawRows) -> list[int]:
+    return np.random.default_rng(0).permutation(len(raw.partitions)).tolist()
+
+
+def _add_scores(
+    comparison: Comparison,
+    models: Sequence["Predictor"],
+    rows: LabelledRows,
+    chosen: np.ndarray,
+    data: Data,
+    tasks: CommonTasks | None = None,
+) -> None:
+    columns = {name: column.filter(chosen) for name, column in rows.records.columns.items()}
+    records = Records(columns, rows.records.lines[chosen], 0)
+    scores = score_together(models, records, data)
+    readable = records.readable()
+    labelled = {name: values[chosen] for name, values in rows.columns.items()}
+    if tasks:
+        tasks.add(scores, readable, labelled)
+    kept = {name: values[readable] for name, values in labelled.items()}
+    logits = main_logits(scores, readable)
+    comparison.add(logits, kept["label"], kept.get("weight", 1), kept.get("group", 0))
