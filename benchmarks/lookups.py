@@ -1,4 +1,4 @@
-"""What six aggregates add to the time of preprocessing, on generated logs with one very hot key."""
+"""Measures what six aggregates add to the time of preprocessing, on a log with one very hot key."""
 
 import argparse
 import functools
@@ -33,7 +33,7 @@ def timed_rows(columns: list[str], total: int, start: int, rows: int) -> pa.Tabl
 
 
 def seconds(folder: Path, shape: str, rows: int, aggregates: dict[str, dict[str, str]]) -> float:
-    """After Spark has started. The aggregates are features too, so encoding them counts."""
+    """Returns preprocessing's time after Spark's start, including the aggregates' encoding."""
     log, name = folder / f"{shape}-{rows}.csv", f"{shape}-{rows}-{len(aggregates)}"
     if not log.exists():
         write_log(log, rows, functools.partial(timed_rows, SHAPES[shape], rows))
@@ -68,8 +68,8 @@ def main() -> None:
         plain, counted = run(arguments.rows, {}), run(arguments.rows, AGGREGATES)
         tenth = run(arguments.rows // 10, AGGREGATES)
     met = [
-        verdict("With six aggregates, over none", counted / plain, most=2),
-        verdict("Ten times the rows", counted / tenth, most=12),
+        verdict("Time with six aggregates, divided by time with none", counted / plain, most=2),
+        verdict("Time for all rows, divided by time for a tenth", counted / tenth, most=12),
     ]
     sys.exit(not all(met))
 

@@ -153,7 +153,7 @@ def update_table(
     )
 
 
-def _list_files(table: SideTable, source: Data) -> list[files.File]:
+def _list_files(table: SideTable, source: Data) -> list[storage.File]:
     return readers.list_files(source.train or [], f"{table.setting}.url", source.format)
 
 

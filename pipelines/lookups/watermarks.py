@@ -15,7 +15,7 @@ from xdeepfm.configs.secrets import redact
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.lookups import Entry, StoredLookups, Watermark
 from xdeepfm.pipelines.lookups.columns import LATEST, NO_TIME, ParsedColumns, date_of
-from xdeepfm.pipelines.readers.files import File
+from xdeepfm.pipelines.storage import File
 
 MAX_TIES = 1000  # with more distinct rows at the watermark, its own time is taken to be complete
 MAX_DAYS = 1100  # how many counted days an entry remembers

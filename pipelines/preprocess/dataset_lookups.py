@@ -24,7 +24,7 @@ from xdeepfm.pipelines.lookups.columns import format_time, now
 from xdeepfm.pipelines.lookups.counting import LogStats
 from xdeepfm.pipelines.lookups.offline import LogRows, Update
 from xdeepfm.pipelines.lookups.plan import LookupPlan, UpdateOptions
-from xdeepfm.pipelines.preprocess import checks
+from xdeepfm.pipelines.preprocess.data_checks import try_files
 from xdeepfm.pipelines.preprocess.inputs import Inputs
 from xdeepfm.pipelines.readers.records import ColumnRequest, find_columns
 from xdeepfm.pipelines.sources.partitions import AddedColumns
@@ -64,7 +64,10 @@ def enriched_rows(
 
 
 def lookup_input_size(config: Config, inputs: Inputs) -> int | None:
-    """Returns the bytes of side tables and lookups that a build reads. None means it needs Spark."""
+    """Returns how many bytes of side tables and stored lookups a build reads.
+
+    Returns None if a side table needs Spark, whatever its size.
+    """
     if inputs.lookups:
         return inputs.lookups.size()
     if side_tables.needs_spark(config.data):
@@ -152,7 +155,7 @@ def _require_columns(store: StoredLookups, rows: LogRows) -> None:
             present = [*files.staged.all_columns, *offered, *raw.data.aggregates]
             find_columns(ColumnRequest(needed, raw.data.label), present, files.staged.source)
     try:
-        checks.try_files(raw)
+        try_files(raw)
     except UserError as error:
         if offered and "has no column" in str(error):
             shown = ", ".join(offered[:MAX_COLUMNS_SHOWN])
@@ -187,17 +190,3 @@ def _splits_overlap(stats: LogStats) -> bool:
         return False
     (late_training,) = times.pop("train").quantiles(np.array([0.9]))
     return any(sketch.quantiles(np.array([0.1]))[0] < late_training for sketch in times.values())
-
-
-# TEMPORARY
-@contextlib.contextmanager
-def columns_added(
-    engine: Engine, raw: RawRows, inputs: Inputs, config: Config, build: str
-) -> Iterator[LookupInfo]:
-    if config.data.has_lookups and not isinstance(engine, Engine):
-        from xdeepfm.pipelines.engine.spark import SparkEngine
-
-        engine = SparkEngine(engine.spark, engine.storage_options, engine.shared_file)
-    with enriched_rows(engine, raw, inputs, config, build) as (enriched, info):
-        raw.added = enriched.added
-        yield info
