@@ -1,1 +1,1 @@
-"""Each stored format's version, reader and writer."""
+"""The stored formats. Each module holds one format's version, records, reader and writer."""

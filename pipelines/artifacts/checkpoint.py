@@ -1,49 +1,79 @@
-"""Checkpoints' folders and manifests. It needs no torch: tensors.py has the tensors' files."""
+"""The folders and manifests of checkpoints. tensors.py, which needs torch, handles the tensors."""
 
 import dataclasses
 import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NotRequired, TypedDict
 
+from xdeepfm.configs.syntax import Tree
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import layouts
+from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
-from xdeepfm.pipelines.storage import DamagedError, Json, ownership
+from xdeepfm.pipelines.storage import DamagedError, ownership
 
 log = logging.getLogger(__name__)
 FORMAT = ManifestFormat("checkpoint", 1)
 
 
+class ModelSettings(TypedDict):
+    """The parts of a config that, with the dataset, determine the weights at a given step."""
+
+    seed: int
+    model: Tree
+    train: Tree
+    task_weights: NotRequired[dict[str, float]]
+
+
+class RunSettings(ModelSettings):
+    dataset: str  # the dataset's fingerprint
+
+
+class Validation(TypedDict):
+    """The result of one validation. A ranking metric is present only if it is `train.monitor`."""
+
+    step: int
+    epoch: float
+    rate: float  # the factor on the learning rates
+    train_logloss: float  # since the previous validation
+    valid_auc: float | None  # None if the rows have only one class
+    valid_logloss: float
+    valid_gauc: NotRequired[float]
+    valid_ndcg: NotRequired[float]
+    valid_mrr: NotRequired[float]
+    valid_hit_rate: NotRequired[float]
+
+
 @dataclass
 class Progress:
-    """How far training has come. The data's position and the random state follow from `step`."""
+    """How far training has come. `step` determines the next batch and the random state."""
 
     step: int = 0
-    rate: float = 1.0  # multiplies the learning rates
+    rate: float = 1.0  # the factor on the learning rates
     best_step: int = 0
     best_score: float | None = None
-    misses: int = 0  # validations since the best
-    validated_step: int = 0
-    loss: float = 0.0  # summed over the rows since then
-    earlier_steps: int = 0  # of the models that this one was warm-started from
-    earlier_rows: int = 0  # that they were trained on
-    seconds: dict[str, float] = field(default_factory=dict)
-    history: list[Json] = field(default_factory=list)  # an entry for each validation
-    curve: list[list[float]] = field(default_factory=list)  # last step, summed loss, and rows
+    misses: int = 0  # validations since the best one
+    validated_step: int = 0  # the step of the latest validation
+    loss: float = 0.0  # summed over the rows since that validation
+    earlier_steps: int = 0  # taken by the models that this one was warm-started from
+    earlier_rows: int = 0  # that those models were trained on
+    seconds: dict[str, float] = field(default_factory=dict)  # by activity
+    history: list[Validation] = field(default_factory=list)
+    curve: list[list[float]] = field(default_factory=list)  # [last step, summed loss, rows] each
     fused: bool | None = None  # whether the CIN runs on its fused kernels
 
 
 @dataclass
 class Checkpoint:
     url: str
-    settings: Json  # everything that decides the weights at a given step
+    settings: RunSettings
     progress: Progress
-    files: dict[str, int]  # CRC-32 by name
+    files: dict[str, int]  # CRC-32 by file name
 
     @classmethod
     def read(cls, url: str) -> "Checkpoint | None":
-        """None if it is unfinished, or its manifest is damaged."""
+        """Returns None if the checkpoint is unfinished, or if its manifest is damaged."""
         try:
             content = FORMAT.read(url)
         except DamagedError:
@@ -51,7 +81,7 @@ class Checkpoint:
         if content is None:
             return None
         if content.pop("checksum", None) != storage.fingerprint(content):
-            log.warning("The checkpoint %s has a damaged manifest, and is passed over.", url)
+            log.warning("The checkpoint %s has a damaged manifest, and is skipped.", url)
             return None
         return cls(url, content["settings"], Progress(**content["progress"]), content["files"])
 
@@ -69,11 +99,11 @@ class Checkpoint:
 
     @property
     def run(self) -> str:
-        """What a bundle and a run's results know their checkpoints by."""
+        """The fingerprint of the training run, which its bundle and its metrics also record."""
         return storage.fingerprint(self.settings)
 
     def damaged(self, share: int = 0, shares: int = 1) -> list[str]:
-        """Which files, of one share of them, are not as they were written."""
+        """Returns the names of the damaged files. Each of several ranks can check one share."""
         names = sorted(self.files)[share::shares]
         return [
             name
@@ -84,19 +114,19 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class CheckpointSet:
-    """The checkpoints of one training. One that is to replace it gets the next generation."""
+    """The checkpoints of one training run. A run that will replace it gets the next generation."""
 
     output: str
     generation: int = 1
 
     @classmethod
     def all_in(cls, output: str) -> list["CheckpointSet"]:
-        """Newest first. The first generation is always listed, though it may be empty."""
+        """Returns the sets, newest first. The first generation is listed even if it is empty."""
         found = ownership.generations(storage.join(output, "checkpoints"))
         return [cls(output, generation) for generation in found]
 
     def folder(self, name: str) -> str:
-        """This training's part of `checkpoints` or of `tensorboard`."""
+        """Returns this generation's folder within `checkpoints` or `tensorboard`."""
         path = ownership.generation_path(self.generation)
         return storage.join(self.output, name, path).rstrip("/")
 
@@ -104,23 +134,24 @@ class CheckpointSet:
         return storage.join(self.folder("checkpoints"), f"step-{step:09}")
 
     def steps(self) -> list[int]:
-        """Newest first, whole or not."""
+        """Returns the steps that have a folder, complete or not, newest first."""
         names = storage.names(self.folder("checkpoints"))
         steps = (int(name[5:]) for name in names if re.fullmatch(r"step-\d{9,}", name))
         return sorted(steps, reverse=True)
 
     def checkpoints(self) -> list[Checkpoint]:
-        """Those that have a manifest, newest first."""
+        """Returns the checkpoints that have a valid manifest, newest first."""
         found = (Checkpoint.read(self.url(step)) for step in self.steps())
         return [checkpoint for checkpoint in found if checkpoint]
 
     def remove(self, chosen: Callable[[int], bool]) -> None:
+        """Removes the checkpoint of each step that `chosen` accepts."""
         for step in filter(chosen, self.steps()):
-            ownership.remove(self.url(step), layouts.CHECKPOINT)
+            ownership.remove(self.url(step), owned.CHECKPOINT)
 
     def remove_earlier_generations(self) -> None:
-        for name, layout in (("checkpoints", layouts.CHECKPOINTS), ("tensorboard", layouts.CURVES)):
-            ownership.remove(storage.join(self.output, name), layout, keep=self._is_not_earlier)
+        for name, paths in (("checkpoints", owned.CHECKPOINTS), ("tensorboard", owned.CURVES)):
+            ownership.remove(storage.join(self.output, name), paths, keep=self._is_not_earlier)
 
     def _is_not_earlier(self, path: str) -> bool:
         match = re.match(r"generation-(\d+)/", path)

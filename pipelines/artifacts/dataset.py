@@ -1,6 +1,7 @@
-"""A dataset's manifest: the one place where preprocessing and training meet.
+"""The dataset's manifest, which is the only interface between preprocessing and training.
 
-Its files are in a build folder, named by their fingerprint. dataset_files.py has their formats.
+The data lies in a *build* folder that is named by the dataset's fingerprint. dataset_files.py reads
+and writes the files there.
 """
 
 import dataclasses
@@ -8,22 +9,45 @@ import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from xdeepfm.configs.schema import Data, Feature, Task
 from xdeepfm.configs.stored import complete, stored_data
+from xdeepfm.configs.syntax import Tree
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import layouts
+from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
 from xdeepfm.pipelines.storage import MANIFEST, Json, ownership
 
 FORMAT = ManifestFormat("dataset", 3)
 SPLITS = ("train", "valid", "test")
-DATAFRAME = "the DataFrame"  # among `sources`, for one that was given in place of `data.train`
+DATAFRAME = "the DataFrame"  # stands in `sources` for a DataFrame given in place of `data.train`
+
+
+class DatasetSettings(TypedDict):
+    """The parts of a config that determine a dataset's content. Most defaults are left out."""
+
+    data: Tree
+    features: dict[str, Tree]
+    feature_order: list[str]
+    dataset: Tree
+    task_order: NotRequired[list[str]]
+    tasks: NotRequired[dict[str, Tree]]
+
+
+class PretrainedInfo(TypedDict):
+    """How far a feature's pretrained vectors cover its ids."""
+
+    seen: int  # ids that have a vector and occur in the training rows
+    unseen: int  # ids that have a vector and do not occur there
+    count: int  # values in the training rows that have a vector
+    share: float  # the same, as a share of all the values in those rows
 
 
 @dataclass
-class Shard:
+class ShardFile:
+    """One Parquet file of a split's shuffled rows."""
+
     path: str
     rows: int
 
@@ -32,9 +56,9 @@ class Shard:
 class SplitInfo:
     rows: int
     positives: int
-    weight: float  # of all rows together
-    block_rows: int  # in each Parquet row group but a shard's last
-    shards: list[Shard]
+    weight: float  # summed over the rows
+    block_rows: int  # in each Parquet row group except a file's last
+    shards: list[ShardFile]
 
 
 @dataclass
@@ -43,29 +67,27 @@ class FieldInfo:
     table_rows: int  # 0 if the field has no ids
     cardinality: int | None  # distinct training values, if the field has a vocabulary
     values_per_row: float
-    missing_rate: dict[str, float]  # of rows, by split
-    unknown_rate: dict[str, float]  # of values, by split
-    fitted: Json | None  # what it learned from the training rows, such as a scaler and edges
-    # If it has pretrained vectors: `seen` and `unseen`, the ids with one that training has and has
-    # not, and `share`, of the training rows' values that have one.
-    pretrained: Json | None = None
-    free_rows: int = 0  # of its table, which no value has since theirs were evicted
-    longest_idle: int = 0  # the most days that a value of its vocabulary has gone unseen
+    missing_rate: dict[str, float]  # the share of rows, by split
+    unknown_rate: dict[str, float]  # the share of values, by split
+    fitted: Json | None  # whatever the feature's kind fits, such as a scaler and bucket edges
+    pretrained: PretrainedInfo | None = None
+    free_rows: int = 0  # table rows whose values were evicted, and that are not yet reused
+    longest_idle: int = 0  # the most days that any value in the vocabulary has gone unseen
     has_gain: bool = False  # see `Field` in model/fields.py
 
 
 @dataclass(frozen=True)
 class Ageing:
-    """What a vocabulary forgets as it grows from its parent's. By default, nothing."""
+    """How counts decay and values are evicted when a vocabulary is grown from its parent's."""
 
-    days: int = 0  # of new data
+    days: int = 0  # of new data since the parent
     half_life_days: int | None = None
     evict_days: int | None = None
 
 
 @dataclass
 class TaskInfo:
-    """Of the training rows in which the task's condition happened, or of all if it has none."""
+    """Statistics of a task's label over the training rows that meet the task's condition."""
 
     labelled_share: float
     mean: float
@@ -74,33 +96,33 @@ class TaskInfo:
 
 @dataclass
 class LookupInfo:
-    """What the joins and the aggregates gave the rows."""
+    """What the joins and the aggregates added to the rows."""
 
-    joined: dict[str, list[str]] = field(default_factory=dict)  # by join: the columns in use
+    joined: dict[str, list[str]] = field(default_factory=dict)  # the columns in use, by join
     match_rates: dict[str, float] = field(default_factory=dict)  # by join
-    priors: dict[str, float] = field(default_factory=dict)  # by `rate`, from the training rows
+    priors: dict[str, float] = field(default_factory=dict)  # by aggregate of kind `rate`
 
 
 @dataclass
 class StoredDataset:
-    url: str = field(compare=False)  # where it was read from; paths are relative to this
-    fingerprint: str  # of the settings, the input files and the encoding's version
+    url: str = field(compare=False)  # where it was read from; the paths below are relative to this
+    fingerprint: str  # covers the settings, the input files and the encoding's version
     encoding_version: int
-    settings: Json
+    settings: DatasetSettings
     sources: dict[str, list[str] | None]  # `data.train`, `valid` and `test`, and each join's URL
-    rows: dict[str, int]  # read = written + rejected + sampled_out; and those before `data.sql`
+    rows: dict[str, int]  # read = written + rejected + sampled_out, and the count before `data.sql`
     splits: dict[str, SplitInfo]
     fields: dict[str, FieldInfo]
     vocabulary: list[str]  # files, in the order of their keys
     vectors: dict[str, list[str]]  # files of initial embeddings, by table
-    rejects: str
+    rejects: str  # the folder of rejected rows
     cuts: dict[str, list[float]]  # for a split by time: when valid and test start, by set of files
-    settled: dict[str, Json]  # by feature: the options that its config left to the data
+    settled: dict[str, Tree]  # by feature: the options that were inferred from the data
     lookups: LookupInfo = field(default_factory=LookupInfo)
     task_infos: dict[str, TaskInfo] = field(default_factory=dict)
-    parent: str | None = None  # the fingerprint of the dataset whose ids it keeps
-    days: int = 0  # of data that retraining has added to its first parent's
-    # By table: a file of the rows, below the parent's count, that kept no value of the parent's.
+    parent: str | None = None  # the fingerprint of the dataset whose ids this one keeps
+    days: int = 0  # of data that retraining has added since the first ancestor
+    # By table: a file that lists the parent's rows that no longer hold the parent's value.
     freed: dict[str, str] = field(default_factory=dict)
 
     @classmethod
@@ -109,33 +131,30 @@ class StoredDataset:
         if content is None:
             return None
         for name, split in content["splits"].items():
-            shards = [Shard(**shard) for shard in split["shards"]]
+            shards = [ShardFile(**shard) for shard in split["shards"]]
             content["splits"][name] = SplitInfo(**{**split, "shards": shards})
-        content["fields"] = {name: FieldInfo(**info) for name, info in content["fields"].items()}
-        content["lookups"] = LookupInfo(**content["lookups"])
-        content["task_infos"] = read_task_infos(content)
-        return cls(storage.absolute(url), **content)
+        return cls(storage.absolute(url), **content | read_shared_infos(content))
 
     def publish(self) -> None:
-        """Switches the folder over to this build, and then removes every other."""
+        """Points the manifest at this build, and then removes every other build."""
         content = dataclasses.asdict(self)
         del content["url"]
         FORMAT.write(self.url, content)
         self.remove_other_builds()
 
     def other_builds(self) -> list[str]:
-        """A folder with a manifest of its own is one of a sweep's datasets."""
-        names = (name for name in storage.names(self.url) if re.fullmatch(layouts.BUILD_NAME, name))
+        """Returns the other builds' URLs. A folder with its own manifest is a sweep's dataset."""
+        names = (name for name in storage.names(self.url) if re.fullmatch(owned.BUILD_NAME, name))
         urls = (self.url_of(name) for name in names if name != self.fingerprint)
         return [url for url in urls if not storage.exists(storage.join(url, MANIFEST))]
 
     def remove_other_builds(self) -> None:
         for url in self.other_builds():
-            ownership.remove(url, layouts.BUILD)
+            ownership.remove(url, owned.BUILD)
 
     def remove_shards(self) -> None:
-        """What is left is enough to grow the vocabularies from."""
-        ownership.remove(self.build_url, layouts.SHARDS)
+        """Removes the rows, but keeps what a later dataset needs to grow the vocabularies."""
+        ownership.remove(self.build_url, owned.SHARDS)
 
     def url_of(self, path: str) -> str:
         return storage.join(self.url, path)
@@ -146,29 +165,40 @@ class StoredDataset:
 
     @functools.cached_property
     def data(self) -> Data:
-        """The `data` section that it was built with, without the input files."""
+        """The `data` section that the dataset was built with, without the input files."""
         return stored_data(self.settings["data"])
 
     @functools.cached_property
     def features(self) -> dict[str, Feature]:
-        features = complete(self.settings)["features"]
+        """The features that the dataset was built with, including their inferred options."""
+        features = complete(dict(self.settings))["features"]
         configured = {name: Feature(**features[name]) for name in self.settings["feature_order"]}
-        return settled_features(configured, self.settled)
+        return with_inferred_options(configured, self.settled)
 
     @functools.cached_property
     def tasks(self) -> dict[str, Task]:
-        """Without their weights, which do not change a dataset."""
-        tasks = complete(self.settings).get("tasks", {})
+        """The tasks, without their loss weights, which do not affect a dataset."""
+        tasks = complete(dict(self.settings)).get("tasks", {})
         return {name: Task(**tasks[name]) for name in self.settings.get("task_order", [])}
 
 
-def read_task_infos(manifest: Json) -> dict[str, TaskInfo]:
-    return {name: TaskInfo(**info) for name, info in manifest["task_infos"].items()}
+def read_shared_infos(manifest: Json) -> Json:
+    """Returns, as records, the entries that the manifests of datasets and bundles both have."""
+    return {
+        "fields": {name: FieldInfo(**info) for name, info in manifest["fields"].items()},
+        "lookups": LookupInfo(**manifest["lookups"]),
+        "task_infos": {name: TaskInfo(**info) for name, info in manifest["task_infos"].items()},
+    }
 
 
-def settled_features(
-    features: Mapping[str, Feature], settled: Mapping[str, Mapping[str, Any]]
+def with_inferred_options(
+    features: Mapping[str, Feature], options: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, Feature]:
     return {
-        name: dataclasses.replace(each, **settled.get(name, {})) for name, each in features.items()
+        name: dataclasses.replace(feature, **options.get(name, {}))
+        for name, feature in features.items()
     }
+
+
+Shard = ShardFile  # TRANSITIONAL
+settled_features = with_inferred_options  # TRANSITIONAL

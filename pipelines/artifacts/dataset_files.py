@@ -1,16 +1,18 @@
-"""The files in a dataset's build folder: the writer of each kind, and then its reader.
+"""Writes and reads the files that preprocessing makes: a dataset's build, and staged rows.
 
-A writer takes the build's URL, and returns the file's path as the manifest lists it.
+A writer takes the build folder's URL, and returns the file's path as the manifest lists it.
 """
 
 import contextlib
+import dataclasses
 import errno
 import itertools
 import json
 import posixpath
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -18,13 +20,16 @@ import pyarrow.parquet as pq
 
 from xdeepfm.configs.secrets import redact
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import migrations
-from xdeepfm.pipelines.artifacts.dataset import Shard, StoredDataset
+from xdeepfm.pipelines.artifacts import owned
+from xdeepfm.pipelines.artifacts.dataset import ShardFile, StoredDataset
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in, listed_part
-from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
-from xdeepfm.pipelines.storage import DamagedError, Json
+from xdeepfm.pipelines.artifacts.manifests import ManifestFormat, upgrade_vocabulary
+from xdeepfm.pipelines.storage import DamagedError, File, Json, ownership, stores
 
 TREES_FORMAT = ManifestFormat("forest", 1)
+STAGED_FORMAT = ManifestFormat("staged", 1)
+ROW_HASH = "xdeepfm_row_hash"  # the name of a column of staged rows
+_THREADS = 16  # an object store needs one request for each file
 MOVED_GROUPS = pa.schema({"group": pa.uint64(), "split": pa.int8()})
 REBUILD = (
     "Delete that file, and run the `preprocess` stage again, which then builds the dataset anew."
@@ -38,7 +43,16 @@ class Reject(NamedTuple):
     row: str
 
 
-def _listed(build: str, path: str) -> str:
+class StoredReject(TypedDict):
+    """A `Reject` as one line of a JSON Lines file."""
+
+    file: str
+    line: int | None
+    reason: str
+    row: str
+
+
+def _manifest_path(build: str, path: str) -> str:
     return f"{posixpath.basename(build)}/{path}"
 
 
@@ -46,15 +60,15 @@ def _listed(build: str, path: str) -> str:
 def open_parquet(
     url: str, remedy: str = REBUILD, pre_buffer: bool = True
 ) -> Iterator[pq.ParquetFile]:
-    """Opens a Parquet file that the product wrote. Its pages are verified as they are read.
+    """Opens a Parquet file that xdeepfm wrote. Its pages are verified as they are read.
 
-    `pre_buffer` keeps all that has been read in memory, so it is not for a file that is streamed.
+    `pre_buffer` keeps everything that has been read in memory, so turn it off to stream a file.
     """
     try:
         with storage.open_ranges(url) as file:
             yield pq.ParquetFile(file, pre_buffer=pre_buffer, page_checksum_verification=True)
     except (OSError, pa.ArrowInvalid) as error:
-        # Arrow's own OSError, for a page that it cannot decode, has no number.
+        # Arrow raises an OSError with no errno for a page that it cannot decode.
         if getattr(error, "errno", None) not in (None, errno.ENOENT):
             raise
         raise _damaged(url, error, remedy) from None
@@ -65,18 +79,18 @@ def _damaged(url: str, error: Exception, remedy: str) -> DamagedError:
 
 
 def require_whole(dataset: StoredDataset, paths: Iterable[str], remedy: str = REBUILD) -> None:
-    """Raises DamagedError if one of these files is gone or cut short. It reads only their ends."""
+    """Raises DamagedError if any of these files is missing or truncated. Only footers are read."""
 
     def check(path: str) -> None:
         with open_parquet(dataset.url_of(path), remedy):
             pass
 
-    with ThreadPoolExecutor(16) as pool:
+    with ThreadPoolExecutor(_THREADS) as pool:
         list(pool.map(check, paths))
 
 
 def damaged_file(dataset: StoredDataset) -> str | None:
-    """Says which of a dataset's files is gone or cut short, if any is."""
+    """Returns a message that names a missing or truncated file of the dataset, if there is one."""
     paths = [shard.path for split in dataset.splits.values() for shard in split.shards]
     paths += [*dataset.vocabulary, *dataset.freed.values()]
     try:
@@ -92,10 +106,13 @@ def damaged_file(dataset: StoredDataset) -> str | None:
     return None
 
 
+# Shards of encoded rows
+
+
 def write_shard(
     build: str, split: str, number: int, schema: pa.Schema, blocks: Iterable[pa.Table]
-) -> Shard:
-    """Ids are coded by dictionary and no column allows nulls, since those are quicker to read."""
+) -> ShardFile:
+    """Writes each block as a row group. Dictionary-coded ids and non-null columns read faster."""
     path, rows = f"{split}/part-{number:05}.parquet", 0
     schema = pa.schema(map(_without_nulls, schema))
     with (
@@ -105,9 +122,9 @@ def write_shard(
             schema,
             compression="lz4",
             use_dictionary=[
-                f"{field.name}.list.element" if pa.types.is_list(field.type) else field.name
-                for field in schema
-                if field.name.startswith("ids:")
+                f"{column.name}.list.element" if pa.types.is_list(column.type) else column.name
+                for column in schema
+                if column.name.startswith("ids:")
             ],
             write_statistics=False,
             write_page_checksum=True,
@@ -116,19 +133,19 @@ def write_shard(
         for block in blocks:
             writer.write_table(block.cast(schema))
             rows += len(block)
-    return Shard(_listed(build, path), rows)
+    return ShardFile(_manifest_path(build, path), rows)
 
 
-def _without_nulls(field: pa.Field) -> pa.Field:
-    if pa.types.is_list(field.type):
-        field = field.with_type(pa.list_(field.type.value_field.with_nullable(False)))
-    return field.with_nullable(False)
+def _without_nulls(column: pa.Field) -> pa.Field:
+    if pa.types.is_list(column.type):
+        column = column.with_type(pa.list_(column.type.value_field.with_nullable(False)))
+    return column.with_nullable(False)
 
 
 class ShardReader:
-    """Reads a shard a block at a time, and verifies each block's checksums."""
+    """Reads a shard one row group at a time, and verifies the checksums of its pages."""
 
-    def __init__(self, dataset_url: str, shard: Shard, unread: Collection[str] = ()) -> None:
+    def __init__(self, dataset_url: str, shard: ShardFile, unread: Collection[str] = ()) -> None:
         self.url, self.rows = storage.join(dataset_url, shard.path), shard.rows
         self._unread = unread
         self._file: pq.ParquetFile | None = None
@@ -156,17 +173,20 @@ class ShardReader:
         return self._file
 
 
-def write_vocabulary(build: str, number: int, values: pa.Table) -> str:
-    """`values` has table, key, value, count, id and idle, in the order of the keys.
+# Vocabularies, moved groups and pretrained vectors
 
-    A value that is left out has a null id.
+
+def write_vocabulary(build: str, number: int, values: pa.Table) -> str:
+    """Writes the columns table, key, value, count, id and idle, which are sorted by key.
+
+    A value that was left out of the vocabulary has a null id.
     """
     path = f"vocabulary/part-{number:05}.parquet"
     with storage.create(storage.join(build, path)) as file:
         pq.write_table(
             values, file, use_dictionary=["table", "count", "idle"], write_page_checksum=True
         )
-    return _listed(build, path)
+    return _manifest_path(build, path)
 
 
 def read_vocabulary(url: str, columns: list[str] | None = None) -> pa.Table:
@@ -177,15 +197,15 @@ def read_vocabulary(url: str, columns: list[str] | None = None) -> pa.Table:
 def vocabulary_batches(url: str) -> Iterator[pa.RecordBatch]:
     with open_parquet(url, pre_buffer=False) as file:
         for batch in file.iter_batches(use_threads=False):
-            yield migrations.upgrade_vocabulary(batch)
+            yield upgrade_vocabulary(batch)
 
 
 def write_freed(build: str, table_number: int, ids: np.ndarray) -> str:
-    """`ids` are in order."""
+    """Writes the sorted ids of the table rows that eviction has freed."""
     path = f"free/part-{table_number:05}.parquet"
     with storage.create(storage.join(build, path)) as file:
         pq.write_table(pa.table({"id": pa.array(ids, pa.int32())}), file, use_dictionary=False)
-    return _listed(build, path)
+    return _manifest_path(build, path)
 
 
 def read_freed(url: str) -> np.ndarray:
@@ -206,7 +226,7 @@ def read_moved_groups(dataset: StoredDataset, set_name: str) -> pa.Table:
 
 
 def vocabulary_parts(dataset: StoredDataset, columns: list[str]) -> Iterator[pa.Table]:
-    """All values, in the order of their keys."""
+    """Yields each vocabulary file as a table, in the order of the keys."""
     return (read_vocabulary(dataset.url_of(path), columns) for path in dataset.vocabulary)
 
 
@@ -221,11 +241,11 @@ def write_vectors(
     ):
         for batch in vectors:
             writer.write_batch(batch.select(schema.names).cast(schema))
-    return _listed(build, path)
+    return _manifest_path(build, path)
 
 
 def read_vectors(dataset: StoredDataset, table: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Ids (n,) and their initial embeddings (n, D), in blocks."""
+    """Yields blocks of ids (n,) and their initial embeddings (n, D)."""
     for path in dataset.vectors.get(table, []):
         with open_parquet(dataset.url_of(path), pre_buffer=False) as file:
             for rows in file.iter_batches():
@@ -233,8 +253,11 @@ def read_vectors(dataset: StoredDataset, table: str) -> Iterator[tuple[np.ndarra
                 yield rows["id"].to_numpy(), vectors
 
 
+# Rejected rows
+
+
 def rejects_path(build: str) -> str:
-    return _listed(build, "rejects")
+    return _manifest_path(build, "rejects")
 
 
 def rejects_url(folder: str) -> str:
@@ -249,28 +272,31 @@ def write_rejects(folder: str, partition: int, part: int, rejects: Iterable[Reje
     )
 
 
-def copy_rejects(staged_folder: str, set_number: int, build: str) -> None:
-    """Those of the files that a query read, which outlive the staged rows."""
-    source = rejects_url(staged_folder)
+def copy_rejects(staged: str, set_number: int, build: str) -> None:
+    """Copies the rejects of a query's input into the build, which outlives the staged rows."""
+    source = rejects_url(staged)
 
     def copy(name: str) -> None:
-        with storage.create(
-            storage.join(rejects_url(build), f"source-{set_number}-{name}")
-        ) as file:
-            file.write(storage.read_bytes(storage.join(source, name)))
+        target = storage.join(rejects_url(build), f"source-{set_number}-{name}")
+        storage.copy(storage.join(source, name), target)
 
-    with ThreadPoolExecutor(16) as pool:
+    with ThreadPoolExecutor(_THREADS) as pool:
         list(pool.map(copy, (name for name in storage.names(source) if name.endswith(".jsonl"))))
 
 
-def read_rejects(dataset: StoredDataset, count: int) -> list[Json]:
-    """The first ones."""
+def read_rejects(dataset: StoredDataset, count: int) -> list[StoredReject]:
+    """Returns the first `count` rejected rows."""
     folder = dataset.url_of(dataset.rejects)
-    found: list[Json] = []
+    found: list[StoredReject] = []
     for name in [name for name in storage.names(folder) if name.endswith(".jsonl")][:count]:
         with storage.open_file(storage.join(folder, name)) as file:
             found += map(json.loads, itertools.islice(file, count - len(found)))
-    return [entry | {"file": redact(entry["file"])} for entry in found]  # format 1 did not redact
+    for entry in found:
+        entry["file"] = redact(entry["file"])  # format version 1 stored URLs with their secrets
+    return found
+
+
+# The build time and the boosted trees
 
 
 def write_seconds(build: str, seconds: float) -> None:
@@ -281,13 +307,82 @@ def read_seconds(dataset: StoredDataset) -> dict[str, float]:
     return storage.read_json(storage.join(dataset.build_url, "seconds.json"))
 
 
-def _trees_url(dataset: StoredDataset, settings: Json) -> str:
+def _trees_url(dataset: StoredDataset, settings: Mapping[str, object]) -> str:
     return storage.join(dataset.build_url, f"trees-{storage.fingerprint(settings)}")
 
 
-def write_trees(dataset: StoredDataset, settings: Json, description: Json) -> None:
+def write_trees(
+    dataset: StoredDataset, settings: Mapping[str, object], description: Mapping[str, object]
+) -> None:
     TREES_FORMAT.write(_trees_url(dataset, settings), description)
 
 
-def read_trees(dataset: StoredDataset, settings: Json) -> Json | None:
+def read_trees(dataset: StoredDataset, settings: Mapping[str, object]) -> Json | None:
     return TREES_FORMAT.read(_trees_url(dataset, settings))
+
+
+# Staged rows
+
+
+@dataclass
+class StagedRows:
+    """The rows of a table, a DataFrame or a query, written once as Parquet.
+
+    Later passes read them like any other files. They can always be staged again from their source.
+    """
+
+    source: str  # the source's name, for messages
+    stamp: str  # covers that name and the content of the rows, but not their order
+    rows: int
+    size: int  # an estimate in bytes, which also depends only on the content
+    columns: list[str]  # the columns that were staged
+    before_sql: int | None = None  # with `data.sql`: how many rows the query was given
+    rejected_before_sql: int = 0  # and how many more could not be read
+    file_sizes: dict[str, int] = field(default_factory=dict)  # by file name
+    all_columns: list[str] = field(default_factory=list)  # every column of the source
+
+    @classmethod
+    def read(cls, folder: str) -> "StagedRows | None":
+        """Returns None if any file is missing or truncated, so that the rows are staged again."""
+        content = STAGED_FORMAT.read(folder)
+        if content is None:
+            return None
+        entries = storage.entries(*stores.locate(folder), folder)
+        sizes = {name: details["size"] for name, details in entries}
+        rows = cls(**content)
+        return rows if rows.file_sizes.items() <= sizes.items() else None
+
+    def publish(self, folder: str) -> None:
+        STAGED_FORMAT.write(folder, dataclasses.asdict(self))
+
+    def files(self, folder: str) -> list[File]:
+        sizes = sorted(self.file_sizes.items())
+        return [File(storage.join(folder, name), size, self.stamp) for name, size in sizes]
+
+
+def staged_folder(parent: str, name: str) -> str:
+    """`parent` is the folder of a dataset or a registry, and `name` is a split or a date."""
+    return storage.absolute(storage.join(parent, owned.STAGED_NAME, name))
+
+
+def write_staged_part(
+    folder: str, number: int, batches: Iterator[pa.RecordBatch]
+) -> tuple[str, int]:
+    """Writes one Parquet file, and returns its name and size."""
+    name, first = f"part-{number:05}.parquet", next(batches)
+    with storage.create(storage.join(folder, name)) as file:
+        with pq.ParquetWriter(file, first.schema, compression="lz4") as writer:
+            for batch in itertools.chain([first], batches):
+                writer.write_batch(batch)
+        return name, file.tell()
+
+
+def remove_staged(folder: str) -> None:
+    ownership.remove(folder, owned.STAGED_ROWS)
+
+
+def remove_all_staged(parent: str, but: Iterable[str] = ()) -> None:
+    """Removes the staged rows of every split or date, except those named in `but`."""
+    kept = set(but)
+    folder = storage.join(parent, owned.STAGED_NAME)
+    ownership.remove(folder, owned.STAGED_SETS, lambda path: path.split("/")[0] in kept)

@@ -1,7 +1,8 @@
-"""Named tensors in `torch.distributed.checkpoint`'s files, placed by row and column, not by rank.
+"""Saves and loads named tensors with `torch.distributed.checkpoint`.
 
-So a checkpoint loads on any number of ranks under any plan, into larger tables, or piece by
-piece into one process. Tensors move in blocks, so saving and loading need little memory.
+Tensors are addressed by row and column, not by rank. A checkpoint therefore loads on any number of
+ranks under any sharding plan, into larger tables, or piece by piece into one process. Tensors move
+in blocks, so saving and loading need little memory.
 """
 
 import contextlib
@@ -24,42 +25,42 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.storage import disks, stores
+from xdeepfm.pipelines.storage import stores
 
 BLOCK_VALUES = 2**22
-# Python 3.13 alone has the second, and a checkpoint must open under any Python.
-_PATHS = {("pathlib", "PosixPath"), ("pathlib._local", "PosixPath")}
-_OTHER_RECORDS = {
+# Only Python 3.13 has `pathlib._local`, but a checkpoint must open under any version.
+_PATH_CLASSES = {("pathlib", "PosixPath"), ("pathlib._local", "PosixPath")}
+_OTHER_ALLOWED_GLOBALS = {
     ("torch", "Size"),
     ("torch.serialization", "_get_layout"),
     ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
 }
-# They are about its own defaults. A save runs in a thread, where `catch_warnings` is not safe.
+# torch warns about its own defaults. Saves run in a thread, where `catch_warnings` is not safe.
 warnings.filterwarnings("ignore", module=r"torch\.distributed\.checkpoint")
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 warnings.filterwarnings("ignore", "Detected an existing checkpoint")
 
 
 @dataclass
-class Part:
-    """A rank's part of a tensor."""
+class TensorPart:
+    """The slice of a tensor that one rank holds."""
 
     tensor: Tensor
     offsets: tuple[int, ...]
-    size: tuple[int, ...]  # of the whole
-    copy: bool = False  # another rank saves the same values
+    size: tuple[int, ...]  # the shape of the whole tensor
+    copy: bool = False  # true for a replica, which another rank saves
 
     @classmethod
-    def whole(cls, tensor: Tensor, copy: bool = False) -> "Part":
+    def whole(cls, tensor: Tensor, copy: bool = False) -> "TensorPart":
         return cls(tensor, (0,) * tensor.dim(), tuple(tensor.shape), copy)
 
-    def blocks(self) -> Iterator["Part"]:
+    def blocks(self) -> Iterator["TensorPart"]:
         if self.tensor.numel() <= BLOCK_VALUES:
             yield self
             return
         rows = max(1, BLOCK_VALUES // math.prod(self.tensor.shape[1:]))
         for start in range(0, len(self.tensor), rows):
-            yield Part(
+            yield TensorPart(
                 self.tensor[start : start + rows],
                 (self.offsets[0] + start, *self.offsets[1:]),
                 self.size,
@@ -70,22 +71,22 @@ class Part:
         return metadata.ChunkStorageMetadata(torch.Size(self.offsets), self.tensor.shape)
 
 
-Parts = Sequence[tuple[str, Part]]
+TensorParts = Sequence[tuple[str, TensorPart]]
 
 
-def saved_bytes(parts: Parts) -> int:
+def saved_bytes(parts: TensorParts) -> int:
     return sum(part.tensor.nbytes for _, part in parts if not part.copy)
 
 
-def snapshot(parts: Parts) -> Parts:
-    """What this rank saves, copied to host memory, so that training may go on and change it."""
+def snapshot(parts: TensorParts) -> TensorParts:
+    """Copies the parts that this rank saves to host memory, so that training can continue."""
     copies = []
     for name, part in parts:
         for block in () if part.copy else part.blocks():
             values = block.tensor
             held = torch.empty(values.shape, dtype=values.dtype, pin_memory=values.is_cuda)
             copies.append(
-                (name, Part(held.copy_(values, non_blocking=True), block.offsets, block.size))
+                (name, TensorPart(held.copy_(values, non_blocking=True), block.offsets, block.size))
             )
     if any(part.tensor.is_cuda for _, part in parts):
         torch.cuda.synchronize()
@@ -93,7 +94,7 @@ def snapshot(parts: Parts) -> Parts:
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: TensorParts) -> None:
         super().__init__(flatten_state_dict=False)
         blocks = ((name, block) for name, part in parts if not part.copy for block in part.blocks())
         self.blocks = {(name, block.offsets): block for name, block in blocks}
@@ -123,9 +124,9 @@ class _SavePlanner(dcp.DefaultSavePlanner):
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: TensorParts) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self.parts: dict[str, list[Part]] = {}
+        self.parts: dict[str, list[TensorPart]] = {}
         for name, part in parts:
             self.parts.setdefault(name, []).append(part)
 
@@ -142,18 +143,18 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
 
 
 class _Unpickler(pickle.Unpickler):
-    """The index of a checkpoint is a pickle. This builds its plain records and nothing else."""
+    """Unpickles a checkpoint's index, and refuses any class but torch's metadata records."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) in _PATHS:
+        if (module, name) in _PATH_CLASSES:
             return PosixPath
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         is_record = module == metadata.__name__ and (
             getattr(vars(metadata).get(name), "__module__", None) == module
         )
-        if is_dtype or is_record or (module, name) in _OTHER_RECORDS:
+        if is_dtype or is_record or (module, name) in _OTHER_ALLOWED_GLOBALS:
             return super().find_class(module, name)
-        raise UserError(f"A checkpoint's index names {module}.{name}, which has no place in it.")
+        raise UserError(f"A checkpoint's index names {module}.{name}, which is not allowed there.")
 
 
 class TensorReader(FsspecReader):
@@ -181,42 +182,46 @@ class TensorReader(FsspecReader):
     def rows(self, name: str) -> int:
         return self.shape(name)[0]
 
-    def load(self, parts: Parts) -> None:
-        """Fills the parts. Rows beyond the stored ones are left as they are."""
-        with stores.accessing(self.url), _own_errors():
+    def load(self, parts: TensorParts) -> None:
+        """Fills the parts in place. Rows beyond the stored ones are left unchanged."""
+        with stores.accessing(self.url), _unwrapping_rank_errors():
             dcp.load({}, storage_reader=self, planner=_LoadPlanner(parts), no_dist=True)
 
     def exported(self, name: str) -> str:
-        """The name under which a tensor's exported values are stored."""
+        """Returns the name of a parameter's averaged weights if it has any, else of its weights."""
         return f"{name}/average" if f"{name}/average" in self else f"{name}/weight"
 
 
 class _Writer(dcp.FileSystemWriter):
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
-        """torch hides a disk's error under its own, and sends only the outer one between ranks."""
+        """Unwraps a disk error, since torch wraps it and sends only the wrapper between ranks."""
         try:
             return super().write_data(plan, planner)
         except RuntimeError as error:
-            raise disks.disk_error(error) or error from None
+            raise storage.disk_error(error) or error from None
 
 
-def write_tensors(folder: str, parts: Parts, group: Any) -> None:
-    """Each rank writes its files to a local folder, and rank 0 adds the index."""
+def write_tensors(folder: str, parts: TensorParts, group: Any) -> None:
+    """Writes this rank's files to a local folder. Rank 0 also writes the index."""
     writer = _Writer(folder, sync_files=False, per_thread_copy_ahead=0)
-    with _own_errors():
+    with _unwrapping_rank_errors():
         dcp.save({}, storage_writer=writer, planner=_SavePlanner(parts), process_group=group)
 
 
 def files_of_rank(folder: str, rank: int) -> list[str]:
-    """Those that `write_tensors` made on this rank."""
+    """Returns the names of the files that `write_tensors` wrote on this rank."""
     names = [name for name in os.listdir(folder) if name.startswith(f"__{rank}_")]
     return [*names, ".metadata"] if rank == 0 else names
 
 
 @contextlib.contextmanager
-def _own_errors() -> Iterator[None]:
-    """Raises a rank's own error in place of the library's summary, which is no `Exception`."""
+def _unwrapping_rank_errors() -> Iterator[None]:
+    """Raises a rank's original error in place of torch's summary, which is not an `Exception`."""
     try:
         yield
     except dcp.CheckpointException as failure:
         raise next(iter(failure.failures.values()))[0] from None
+
+
+Part = TensorPart  # TRANSITIONAL
+Parts = TensorParts  # TRANSITIONAL

@@ -1,8 +1,8 @@
-"""Verifies the files that scoring reads by their checksums, and memory-maps them.
+"""Verifies the checksums of the files that scoring reads, and memory-maps those files.
 
-What is mapped is a copy with no name in the temporary folder. Were the file itself mapped, `cp`
-over it would change a running model's weights, or end its process with SIGBUS. The kernel frees a
-copy when its last process ends, and processes on one machine share the copy of a large file.
+What is mapped is an unnamed copy in the temporary folder. If the file itself were mapped, a `cp`
+over it would change a running model's weights, or kill the process with SIGBUS. Processes on one
+machine share the copy of a large file, and the kernel frees a copy when its last process ends.
 """
 
 import contextlib
@@ -21,19 +21,17 @@ import numpy as np
 import pyarrow as pa
 
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.readers.files import File, revisions
-from xdeepfm.pipelines.storage import DamagedError
-from xdeepfm.pipelines.storage.disks import naming_full_disks
+from xdeepfm.pipelines.storage import DamagedError, naming_full_disks
 
 log = logging.getLogger(__name__)
-BLOCK_BYTES = 2**26  # each has a CRC-32 of its own, so that threads can share a file's work
+BLOCK_BYTES = 2**26  # each block has its own CRC-32, so that threads can share the work
 READ_BYTES = 2**20  # stays in the processor's cache between the read, the CRC and the write
-SHARED_BYTES = 2**26  # the smallest copy that processes share, which costs each a file descriptor
+SHARED_BYTES = 2**26  # smaller copies are not shared, since sharing costs a descriptor
 THREADS = 8
 
 
 def block_checksums(url: str, size: int, copy: IO[bytes] | None = None) -> list[int]:
-    """Returns the CRC-32 of each block of a file, and writes the blocks to any `copy`."""
+    """Returns the CRC-32 of each block of a file, and writes the blocks to `copy` if given."""
 
     def checksum(start: int) -> int:
         total = 0
@@ -58,12 +56,12 @@ def written_checksums(file: IO[bytes]) -> list[int]:
 
 @dataclass(frozen=True)
 class ListedFile:
-    """A file as its manifest describes it."""
+    """A file with the size and checksums that its manifest lists."""
 
     url: str
     size: int
-    checksums: list[int] | None  # None if it was written before there were any
-    remedy: str  # what to do if it is damaged
+    checksums: list[int] | None  # None for a format version that had no checksums
+    remedy: str  # tells the user what to do if the file is damaged
 
     def damaged(self, cause: str) -> DamagedError:
         return DamagedError(f"{self.url} is damaged or gone: {cause}. {self.remedy}")
@@ -74,7 +72,7 @@ class ListedFile:
                 self._compare(block_checksums(self.url, self.size))
 
     def mapped(self, in_place: bool = False) -> np.ndarray:
-        """Returns the verified bytes, read-only. A short task may map a local file `in_place`."""
+        """Returns the verified bytes, read-only. A short task may skip the copy with `in_place`."""
         path = storage.local_path(self.url)
         if path is None:
             with self._reading(), naming_full_disks(f"a copy of {self.url}"):
@@ -103,13 +101,13 @@ class ListedFile:
         try:
             yield
         except FileNotFoundError:
-            if storage.exists(self.url):  # it is the temporary folder that is missing
+            if storage.exists(self.url):  # so what is missing is the temporary folder
                 raise
             raise self.damaged("there is no such file") from None
 
     def _compare(self, found: list[int]) -> None:
         if self.checksums not in (None, found):
-            raise self.damaged("its checksum is not the one that it was written with")
+            raise self.damaged("its checksum differs from the one in the manifest")
 
     def _mapped_copy(self) -> np.ndarray:
         if self.size < SHARED_BYTES:
@@ -135,8 +133,8 @@ class ListedFile:
 
     @contextlib.contextmanager
     def _holders(self) -> Iterator[IO[str]]:
-        """Locks the list of processes that have held a copy of the file as it is now."""
-        revision = revisions([File(storage.absolute(self.url), self.size, "")])
+        """Opens and locks the list of processes that have held a copy of the file's revision."""
+        revision = {storage.absolute(self.url): storage.revision(self.url)}
         name = f"xdeepfm-copy-{storage.fingerprint([os.getuid(), revision, self.checksums])}"
         flags = os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
         with open(os.open(os.path.join(tempfile.gettempdir(), name), flags, 0o600), "r+") as file:
@@ -145,7 +143,7 @@ class ListedFile:
 
 
 def _open_held_copy(holders: IO[str]) -> IO[bytes] | None:
-    """Opens the copy through a process that still has it open, if there is one."""
+    """Opens the copy through /proc, if a listed process still has it open."""
     for line in holders.readlines():
         path, _, identity = line.strip().partition(" ")
         with contextlib.suppress(OSError):
@@ -158,7 +156,7 @@ def _open_held_copy(holders: IO[str]) -> IO[bytes] | None:
 
 
 def _identity(copy: IO[bytes]) -> str:
-    """Tells a copy from a later file that has the same descriptor and inode."""
+    """Returns text that distinguishes a copy from a later file with its descriptor and inode."""
     status = os.fstat(copy.fileno())
     return f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_ctime_ns}"
 
@@ -168,6 +166,6 @@ def _path_of(copy: IO[bytes], process: int | str = "self") -> str:
 
 
 def _map(path: str) -> np.ndarray:
-    """Unlike Python's mapping, Arrow's holds no descriptor, and lookups have many files."""
+    """Maps a file with Arrow, which unlike `mmap` holds no descriptor. Lookups have many files."""
     with pa.memory_map(path) as file:
         return np.frombuffer(memoryview(file.read_buffer()).toreadonly(), np.uint8)

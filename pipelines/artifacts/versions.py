@@ -1,19 +1,26 @@
-"""Retraining's folder: its versions, the record of each day, and which version is current."""
+"""The registry, which is retraining's folder: its versions, its days and the current version."""
 
 import contextlib
 import dataclasses
 import datetime
 import logging
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import layouts, migrations
+from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, CheckpointSet
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
+from xdeepfm.pipelines.artifacts.dataset_files import open_parquet
 from xdeepfm.pipelines.artifacts.manifests import ManifestFormat, read_record
+from xdeepfm.pipelines.artifacts.results import DayHealth, GateMetrics, Verdict
 from xdeepfm.pipelines.storage import DamagedError, Json, ownership
 from xdeepfm.pipelines.storage.lock import Lock
 
@@ -23,28 +30,38 @@ DAY_FORMAT = ManifestFormat("day", 2)
 POINTER_FORMAT = ManifestFormat("pointer", 1)
 LAST_RUN_FORMAT = ManifestFormat("last-run", 1)
 PROMOTED, REFUSED, ROLLED_BACK = "promoted", "refused", "rolled_back"
-SWITCH_SECONDS = 600  # that a job waits for another to change the current version
+SWITCH_SECONDS = 600  # how long a job waits for another to finish changing the current version
+SKETCH_SIZE = 8192
+_SKETCH_SCHEMA = pa.schema({"column": pa.string(), "hash": pa.uint64(), "count": pa.int64()})
 
 
 @dataclass
 class Plan:
-    """What one attempt at a date trains on, and from where it starts."""
+    """What one attempt at a date trains on, and which version it starts from."""
 
-    name: str  # of its folder, and of the version that it may become
+    name: str  # of the candidate's folder, and of the version that the candidate may become
     date: str
-    parent: str | None  # the version that it is judged against, and starts from if it is warm
+    parent: str | None  # the version to judge the candidate against, and to start from if `warm`
     warm: bool
-    cold_date: str  # of the last cold start
-    days: dict[str, str]  # the part of each that is trained on: "all", "body" or "held"
-    stamps: dict[str, str]  # of each day's files
-    counted: dict[str, list[str]]  # parts of days that the vocabularies held before this run
-    replaces: str | None = None  # the current version, if that is of the same date
-    refitted: list[str] = dataclasses.field(default_factory=list)  # columns in a new unit
-    epochs: int | None = None  # in place of `train.epochs`
+    cold_date: str  # the date of the latest cold start
+    days: dict[str, str]  # by date: which part of the day is trained on, "all", "body" or "held"
+    stamps: dict[str, str]  # by date: the fingerprint of the day's files
+    counted: dict[str, list[str]]  # by date: the parts that the vocabularies have already counted
+    replaces: str | None = None  # the current version, if it has the same date
+    refitted: list[str] = field(default_factory=list)  # columns whose unit has changed
+    epochs: int | None = None  # overrides `train.epochs`
+
+    @classmethod
+    def from_stored(cls, content: Json) -> "Plan":
+        return cls(**content)
+
+    def to_stored(self) -> Json:
+        """Returns the plan as manifests store it. A version's name is a hash of these keys."""
+        return dataclasses.asdict(self)
 
     @property
     def new_days(self) -> int:
-        """How many of its days no earlier version has trained on."""
+        """The number of days that no earlier version has trained on."""
         return sum(date not in self.counted for date in self.days)
 
     @property
@@ -55,41 +72,53 @@ class Plan:
 
 @dataclass
 class Day:
+    """The record of one date: how its data checked out, and what became of its candidate."""
+
     date: str
-    stamp: str
-    health: Json  # what the checks measured: see docs/formats.md
-    faults: list[str]  # why its data is refused
+    stamp: str  # of the day's files, or of its staged rows
+    health: DayHealth
+    faults: list[str]  # why the day's data is refused
     plan: Plan | None = None
     outcome: str | None = None  # PROMOTED, REFUSED or ROLLED_BACK, once the gate has decided
-    reasons: list[str] = dataclasses.field(default_factory=list)
-    gate: Json | None = None  # the main figures of the gate's verdict
-    source: str | None = None  # the stamp of the raw files, from which `stamp` was made
+    reasons: list[str] = field(default_factory=list)  # for that outcome
+    gate: GateMetrics | None = None
+    source: str | None = None  # the fingerprint of the raw files that the day's rows came from
     is_new_normal: bool = False  # later days are compared with this one, and not with earlier ones
 
 
 @dataclass
-class LastRun:
+class LastRetraining:
+    """How the latest `xdeepfm retrain` ended."""
+
     date: str
     outcome: str  # PROMOTED, REFUSED, "late" or "failed"
     message: str
-    finished: str
+    finished: str  # a timestamp
 
 
 @dataclass
 class Version:
     plan: Plan
-    step: int  # of its checkpoint
-    rows_seen: int  # by it and by those that it was warm-started from
-    gate: Json
-    created: str
+    step: int  # of the version's checkpoint
+    rows_seen: int  # including by the versions that this one was warm-started from
+    gate: Verdict
+    created: str  # a timestamp
+
+
+@dataclass
+class Pointer:
+    """Names the current version."""
+
+    version: str
+    rolled_back: str | None = None  # a timestamp, if a rollback chose that version
 
 
 @dataclass
 class Parent:
-    """What a warm start takes from a version."""
+    """What a warm start takes from an earlier model."""
 
     checkpoint: Checkpoint
-    rows: int  # that it has been trained on
+    rows: int  # how many the earlier model has been trained on
     dataset: StoredDataset
 
 
@@ -98,7 +127,10 @@ def timestamp() -> str:
 
 
 class Registry:
-    """Changes need the lock. A candidate is a version's folder that has no manifest yet."""
+    """Reads and writes a retraining folder. Hold `lock()` to change it.
+
+    A *candidate* is a folder under `versions/` that has no manifest yet.
+    """
 
     def __init__(self, output: str) -> None:
         self.output = output
@@ -108,8 +140,11 @@ class Registry:
 
     @contextlib.contextmanager
     def switching(self) -> Iterator[Lock]:
-        """For changing the current version, and removing others. It is held only for moments, and
-        a rollback needs no other lock, so that one can happen during a run."""
+        """Takes the lock for changing the current version or for removing versions.
+
+        This lock is held only briefly. A rollback needs no other, so it can happen during
+        retraining.
+        """
         with contextlib.closing(Lock(self.output, "current")) as lock:
             lock.acquire_within(SWITCH_SECONDS)
             yield lock
@@ -118,14 +153,16 @@ class Registry:
         return storage.join(self.output, "versions", name)
 
     def names(self) -> list[str]:
-        """Of the versions and the candidates, oldest first."""
+        """Returns the names of the versions and the candidates, oldest first."""
         names = storage.names(storage.join(self.output, "versions"))
-        return [name for name in names if re.fullmatch(layouts.VERSION_NAME, name)]
+        return [name for name in names if re.fullmatch(owned.VERSION_NAME, name)]
 
     def version(self, name: str) -> Version | None:
         remedy = f"Choose another version with {self._rollback_command()}, and delete that file."
         content = VERSION_FORMAT.read(self.folder(name), remedy)
-        return Version(**{**content, "plan": Plan(**content["plan"])}) if content else None
+        if not content:
+            return None
+        return Version(**{**content, "plan": Plan.from_stored(content["plan"])})
 
     def existing_version(self, name: str) -> Version:
         version = self.version(name)
@@ -136,7 +173,7 @@ class Registry:
         return version
 
     def versions(self) -> dict[str, Version]:
-        """Returns them oldest first. A damaged one does not keep the others from being used."""
+        """Returns the versions by name, oldest first. A damaged one is skipped with a warning."""
         found: list[Version] = []
         for name in self.names():
             try:
@@ -147,19 +184,20 @@ class Registry:
         return {version.plan.name: version for version in in_order}
 
     def write_version(self, version: Version) -> None:
-        VERSION_FORMAT.write(self.folder(version.plan.name), dataclasses.asdict(version))
+        content = dataclasses.asdict(version) | {"plan": version.plan.to_stored()}
+        VERSION_FORMAT.write(self.folder(version.plan.name), content)
 
     def remove(self, name: str) -> None:
         folder = self.folder(name)
-        is_ours = layouts.RUN.is_ours(folder) or layouts.DATASET.is_ours(self.dataset_url(name))
+        is_ours = owned.RUN.is_ours(folder) or owned.DATASET.is_ours(self.dataset_url(name))
         # A removal that was killed may have left only empty folders, with no marker.
-        ownership.remove(folder, layouts.VERSION, keep=lambda path: not is_ours)
+        ownership.remove(folder, owned.VERSION, keep=lambda path: not is_ours)
         storage.remove_empty_folder(folder)
 
     def checkpoint(self, version: Version) -> Checkpoint:
         folder = self.folder(version.plan.name)
-        for series in CheckpointSet.all_in(folder):
-            if checkpoint := Checkpoint.read(series.url(version.step)):
+        for checkpoint_set in CheckpointSet.all_in(folder):
+            if checkpoint := Checkpoint.read(checkpoint_set.url(version.step)):
                 return checkpoint
         raise DamagedError(
             f"The checkpoint of {folder} is damaged or gone. Roll back, or add --rebuild."
@@ -177,39 +215,40 @@ class Registry:
     def dataset_url(self, name: str) -> str:
         return storage.join(self.folder(name), "dataset")
 
-    def verdict(self, name: str) -> Json | None:
+    def verdict(self, name: str) -> Verdict | None:
         url = storage.join(self.folder(name), "gate.json")
         return read_record(url, self.candidate_remedy(name)) if storage.exists(url) else None
 
     def candidate_remedy(self, name: str) -> str:
         return f"Delete the folder {self.folder(name)}, and run the date again."
 
-    def write_verdict(self, name: str, verdict: Json) -> None:
+    def write_verdict(self, name: str, verdict: Verdict) -> None:
         storage.write_json(storage.join(self.folder(name), "gate.json"), verdict)
 
     def current_name(self) -> str | None:
-        content = self._pointer()
-        return content["version"] if content else None
+        pointer = self._pointer()
+        return pointer.version if pointer else None
 
     def current(self) -> Version | None:
         name = self.current_name()
         return self.existing_version(name) if name else None
 
     def rolled_back_at(self) -> str | None:
-        """If it was a rollback that chose the current version."""
-        content = self._pointer()
-        return migrations.upgrade_pointer(content)["rolled_back"] if content else None
+        """Returns the time of the rollback that chose the current version, if one did."""
+        pointer = self._pointer()
+        return pointer.rolled_back if pointer else None
 
     def make_current(self, name: str, is_rollback: bool = False) -> None:
-        content = {"version": name, "rolled_back": timestamp() if is_rollback else None}
-        POINTER_FORMAT.write(storage.join(self.output, "current"), content)
+        pointer = Pointer(name, timestamp() if is_rollback else None)
+        POINTER_FORMAT.write(storage.join(self.output, "current"), dataclasses.asdict(pointer))
 
-    def _pointer(self) -> Json | None:
+    def _pointer(self) -> Pointer | None:
         remedy = (
             f"Name the version to serve with {self._rollback_command()}. `xdeepfm versions` lists "
             "them."
         )
-        return POINTER_FORMAT.read(storage.join(self.output, "current"), remedy)
+        content = POINTER_FORMAT.read(storage.join(self.output, "current"), remedy)
+        return Pointer(content["version"], content.get("rolled_back")) if content else None
 
     def _rollback_command(self) -> str:
         return f"`xdeepfm rollback {self.output} --to NAME`"
@@ -218,28 +257,100 @@ class Registry:
         return storage.join(self.output, "days", date)
 
     def dates(self) -> list[str]:
-        """That have a folder, oldest first."""
+        """Returns the dates that have a folder, oldest first."""
         names = storage.names(storage.join(self.output, "days"))
-        return [name for name in names if re.fullmatch(layouts.DATE, name)]
+        return [name for name in names if re.fullmatch(owned.DATE, name)]
 
     def day(self, date: str) -> Day | None:
         content = DAY_FORMAT.read(self.day_folder(date))
         if content is None:
             return None
-        plan = Plan(**content["plan"]) if content["plan"] else None
+        plan = Plan.from_stored(content["plan"]) if content["plan"] else None
         return Day(**{**content, "plan": plan})
 
     def days_before(self, date: str, count: int) -> list[Day]:
-        """Newest first."""
+        """Returns the records of up to `count` days before a date, newest first."""
         earlier = [other for other in reversed(self.dates()) if other < date][:count]
         return [day for other in earlier if (day := self.day(other))]
 
     def write_day(self, day: Day) -> None:
-        DAY_FORMAT.write(self.day_folder(day.date), dataclasses.asdict(day))
+        content = dataclasses.asdict(day) | {"plan": day.plan.to_stored() if day.plan else None}
+        DAY_FORMAT.write(self.day_folder(day.date), content)
 
-    def last_run(self) -> LastRun | None:
+    def last_run(self) -> LastRetraining | None:
         content = LAST_RUN_FORMAT.read(storage.join(self.output, "last_run"))
-        return LastRun(**content) if content else None
+        return LastRetraining(**content) if content else None
 
-    def write_last_run(self, run: LastRun) -> None:
+    def write_last_run(self, run: LastRetraining) -> None:
         LAST_RUN_FORMAT.write(storage.join(self.output, "last_run"), dataclasses.asdict(run))
+
+
+# The values of each column on one day, which later days are compared with
+
+
+@dataclass
+class ValueSketch:
+    """A bottom-k sketch: the counts of the values that have the `SKETCH_SIZE` smallest hashes.
+
+    Two days' sketches therefore cover the same values. The values themselves are not stored.
+    """
+
+    hashes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))  # sorted, distinct
+    counts: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+
+    def __len__(self) -> int:
+        return len(self.hashes)
+
+    @property
+    def limit(self) -> np.uint64:
+        """The hash up to which the sketch has every value of its day."""
+        return self.hashes[-1] if len(self) == SKETCH_SIZE else np.uint64(np.iinfo(np.uint64).max)
+
+    def add(self, hashes: np.ndarray, counts: np.ndarray) -> None:
+        kept = (hashes <= self.limit) & (counts > 0)
+        distinct, places = np.unique(np.append(self.hashes, hashes[kept]), return_inverse=True)
+        totals = np.bincount(places, np.append(self.counts, counts[kept]), len(distinct))
+        self.hashes, self.counts = distinct[:SKETCH_SIZE], totals[:SKETCH_SIZE].astype(np.int64)
+
+    def share_in(self, other: "ValueSketch") -> float:
+        """Returns the share of this sketch's cells whose value also occurs in the other."""
+        own, _ = self._common_shares(other)
+        return float(own.sum())
+
+    def overlap(self, other: "ValueSketch") -> float:
+        """Returns 1 minus the total variation distance between the two distributions of values."""
+        return float(np.minimum(*self._common_shares(other)).sum())
+
+    def _common_shares(self, other: "ValueSketch") -> tuple[np.ndarray, np.ndarray]:
+        _, here, there = np.intersect1d(self.hashes, other.hashes, True, return_indices=True)
+        limit = min(self.limit, other.limit)
+        return self.counts[here] / self._cells(limit), other.counts[there] / other._cells(limit)
+
+    def _cells(self, limit: np.uint64) -> int:
+        return max(1, int(self.counts[self.hashes <= limit].sum()))
+
+
+def write_sketches(day_folder: str, sketches: Mapping[str, ValueSketch]) -> None:
+    parts = [
+        pa.record_batch([pa.repeat(name, len(each)), each.hashes, each.counts], _SKETCH_SCHEMA)
+        for name, each in sketches.items()
+    ]
+    with storage.create(storage.join(day_folder, "samples.parquet")) as file:
+        pq.write_table(pa.Table.from_batches(parts, _SKETCH_SCHEMA), file, write_page_checksum=True)
+
+
+def read_sketches(day_folder: str) -> dict[str, ValueSketch]:
+    """Returns a day's sketches by column. Only recent days keep any."""
+    url = storage.join(day_folder, "samples.parquet")
+    if not storage.exists(url):
+        return {}
+    with open_parquet(url, "Delete it, and run the date again without that day's values.") as file:
+        table = file.read()
+    sketches = {}
+    for name in table["column"].unique().to_pylist():
+        rows = table.filter(pc.equal(table["column"], name))
+        sketches[name] = ValueSketch(rows["hash"].to_numpy(), rows["count"].to_numpy())
+    return sketches
+
+
+LastRun = LastRetraining  # TRANSITIONAL

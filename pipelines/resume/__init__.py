@@ -1,1 +1,1 @@
-"""Which stored dataset and checkpoints a config stands for, and why others do not match it."""
+"""Matches a config to the dataset and checkpoints that earlier jobs stored, so work can resume."""

@@ -1,84 +1,161 @@
-"""Matches a config to the checkpoints in its output folder."""
+"""Finds the checkpoints that belong to a config, and explains why any others do not match it."""
 
 import dataclasses
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from xdeepfm.configs.errors import UserError
-from xdeepfm.configs.schema import Config
+from xdeepfm.configs.schema import OPERATIONAL_TRAIN_KEYS, Config, Data
 from xdeepfm.configs.stored import complete, differences, with_stored_values
+from xdeepfm.configs.syntax import Tree
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.bundle import Bundle
-from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, CheckpointSet
-from xdeepfm.pipelines.artifacts.dataset import StoredDataset
+from xdeepfm.pipelines.artifacts.checkpoint import (
+    Checkpoint,
+    CheckpointSet,
+    ModelSettings,
+    RunSettings,
+)
+from xdeepfm.pipelines.artifacts.dataset import DatasetSettings, StoredDataset
+from xdeepfm.pipelines.artifacts.results import RunMetrics
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.artifacts.versions import Registry
-from xdeepfm.pipelines.config import check_config
-from xdeepfm.pipelines.resume import datasets
+from xdeepfm.pipelines.resume.datasets import (
+    REASONS_SHOWN,
+    UNSTORED_DATA_KEYS,
+    dataset_settings,
+    with_stored_split,
+    without_keys,
+)
 from xdeepfm.pipelines.resume.schedule import Schedule, validation_score
-from xdeepfm.pipelines.resume.splits import with_stored_split
-from xdeepfm.pipelines.storage import Json
 
 log = logging.getLogger(__name__)
-# These keys of `train` may change between one attempt and the next.
-OPERATIONAL = {
-    "nproc",
-    "device",
-    "epochs",
-    "sharding",
-    "table_sharding",
-    "checkpoint",
-    "timeout",
-    "host_cache",
-    "fused_cin",
-    "cuda_graphs",
-    "profile_steps",
-}
-FindDamage = Callable[[Checkpoint], list[str]]
+FindDamage = Callable[[Checkpoint], list[str]]  # returns the names of the damaged files
 
 
-def model_settings(config: Config) -> Json:
-    """With the dataset, everything that decides the weights at a given step."""
-    training = {k: v for k, v in dataclasses.asdict(config.train).items() if k not in OPERATIONAL}
-    settings = {"seed": config.seed, "model": dataclasses.asdict(config.model), "train": training}
+def model_settings(config: Config) -> ModelSettings:
+    settings: ModelSettings = {
+        "seed": config.seed,
+        "model": dataclasses.asdict(config.model),
+        "train": without_keys(dataclasses.asdict(config.train), *OPERATIONAL_TRAIN_KEYS),
+    }
     if config.tasks:
         settings["task_weights"] = {name: task.weight for name, task in config.tasks.items()}
     return settings
 
 
-def run_settings(config: Config, dataset: StoredDataset) -> Json:
-    settings = model_settings(config)
-    return {"dataset": dataset.fingerprint, **settings}
+@dataclass(frozen=True)
+class ConfiguredRun:
+    """The training run that a config describes, to be matched with what its output folder holds."""
+
+    output: str
+    overwrite: bool
+    settings: RunSettings
+    schedule: Schedule
+
+    @classmethod
+    def of(cls, config: Config, dataset: StoredDataset) -> "ConfiguredRun":
+        settings: RunSettings = {"dataset": dataset.fingerprint, **model_settings(config)}
+        schedule = Schedule(config.train, dataset.splits["train"].rows)
+        return cls(config.output, config.overwrite, settings, schedule)
+
+    def checkpoints_to_train(self) -> CheckpointSet:
+        """Returns the set to continue, or an empty set beside any that this run will replace."""
+        if checkpoint_set := self._matching_set():
+            return checkpoint_set
+        if Registry(self.output).current_name():
+            raise UserError(
+                f"{self.output} holds the versions of `xdeepfm retrain`, which would hide this "
+                "run's model. Choose another output."
+            )
+        if not self.overwrite:
+            self._refuse_other_runs()
+        return next_checkpoint_set(self.output)
+
+    def trained_checkpoints(self) -> CheckpointSet:
+        """Returns the set to evaluate or export, and raises UserError if there is none."""
+        checkpoint_set = self._matching_set()
+        if checkpoint_set is None:
+            self._refuse_other_runs()
+            raise _no_validated_checkpoint(self.output)
+        return checkpoint_set
+
+    def final_checkpoint(self) -> Checkpoint | None:
+        """Returns the last checkpoint if training has finished, and None otherwise."""
+        checkpoint_set = self._matching_set()
+        if checkpoint_set is None:
+            return None
+        last = checkpoint_set.checkpoints()[0]
+        return last if self.schedule.is_finished(last.progress) else None
+
+    def finished_metrics(self) -> RunMetrics | None:
+        """Returns the metrics if both training and evaluation have finished, and None otherwise."""
+        last = self.final_checkpoint()
+        if last is None:
+            return None
+        folder = RunFolder(self.output)
+        metrics, training = folder.read_metrics(last.run), folder.read_training(last.run)
+        # A run that was given more epochs still has the results from when it first finished.
+        is_up_to_date = training is not None and training["history"] == last.progress.history
+        return metrics if is_up_to_date else None
+
+    def conflicts(self, checkpoint: Checkpoint) -> list[str]:
+        """Returns the reasons why this run cannot continue from a checkpoint."""
+        if reasons := differences(_stored_run_settings(checkpoint), dict(self.settings)):
+            return reasons
+        if checkpoint.step > self.schedule.last_step:
+            epochs = checkpoint.step / self.schedule.steps_per_epoch
+            limit = self.schedule.train.epochs
+            return [f"it has trained for {epochs:.3g} epochs, and train.epochs is {limit}"]
+        return []
+
+    def _matching_set(self) -> CheckpointSet | None:
+        for checkpoint_set, checkpoint in _newest_checkpoints(self.output).items():
+            if not self.conflicts(checkpoint):
+                return checkpoint_set
+        return None
+
+    def _refuse_other_runs(self) -> None:
+        reasons = []
+        if others := list(_newest_checkpoints(self.output).values()):
+            reasons = self.conflicts(others[-1])
+        elif bundle := Bundle.read(RunFolder(self.output).model_url):
+            is_same_run = bundle.source["run"] == storage.fingerprint(self.settings)
+            reasons = [] if is_same_run else ["its model was trained with other settings"]
+        if reasons:
+            shown = "; ".join(reasons[:REASONS_SHOWN])
+            raise UserError(
+                f"The run at {self.output} does not match the config: {shown}. "
+                "Choose another output, or train again with overwrite=true."
+            )
 
 
-def resumed_config(config: Config) -> Config:
-    """The config, with its run's stored value for each key that the user left unset.
+def resumed_config(config: Config, check: Callable[[Config], None] = lambda _: None) -> Config:
+    """Returns the config with the stored run's value for each key that the user left unset.
 
-    So a run outlives a change of defaults. With `overwrite`, the config means what it says today.
+    This lets a run continue after a release has changed a default. With `overwrite`, the current
+    defaults apply. `check` validates the result if any stored value was taken.
     """
     dataset = None if config.overwrite else StoredDataset.read(config.dataset_url)
     if dataset is None:
         return config
     config = with_stored_split(config, dataset.data, f"The dataset at {config.dataset_url}")
-    dataset_values = complete({k: dataset.settings[k] for k in ("data", "features", "dataset")})
-    for key in datasets.NOT_STORED:
-        del dataset_values["data"][key]
-    del dataset_values["dataset"]["url"]
-    split = dataclasses.asdict(config.data.effective_split)  # whose nulls stand for values
-    stored_split = dataset_values["data"]["split"]
-    dataset_values["data"]["split"] = {k: v for k, v in stored_split.items() if v != split[k]}
+    dataset_values = _stored_dataset_values(dataset.settings, config.data)
 
-    choices = []
+    # The folder may hold several runs. Take the matching one that needs the fewest stored values.
+    matches = []
     for checkpoint in reversed(_newest_checkpoints(config.output).values()):
-        values = {key: _stored_settings(checkpoint)[key] for key in ("seed", "model", "train")}
-        resumed, kept = with_stored_values(config, values | dataset_values)
-        settings = datasets.dataset_settings(resumed)
-        if settings == dataset.settings and not _conflicts(checkpoint, resumed, dataset):
-            choices.append((resumed, kept))
-    resumed, kept = min(choices, key=lambda choice: len(choice[1]), default=(config, []))
+        stored = _stored_run_settings(checkpoint)
+        run_values = {key: stored[key] for key in ("seed", "model", "train")}
+        resumed, kept = with_stored_values(config, run_values | dataset_values)
+        is_same_dataset = dataset_settings(resumed) == dataset.settings
+        if is_same_dataset and not ConfiguredRun.of(resumed, dataset).conflicts(checkpoint):
+            matches.append((resumed, kept))
+    resumed, kept = min(matches, key=lambda match: len(match[1]), default=(config, []))
     if not kept:
         return config
-    check_config(resumed)
+    check(resumed)
     log.warning(
         "The run at %s keeps its own %s, which the config leaves unset. With overwrite=true it is "
         "trained again with the defaults.",
@@ -93,55 +170,19 @@ def is_trained_on(output: str, dataset: StoredDataset) -> bool:
     return any(checkpoint.settings["dataset"] == dataset.fingerprint for checkpoint in newest)
 
 
-def matching_checkpoints(config: Config, dataset: StoredDataset) -> CheckpointSet | None:
-    """The checkpoints that this config made, or can continue from."""
-    for series, checkpoint in _newest_checkpoints(config.output).items():
-        if not _conflicts(checkpoint, config, dataset):
-            return series
-    return None
-
-
-def checkpoints_to_train(config: Config, dataset: StoredDataset) -> CheckpointSet:
-    """The checkpoints to continue, or a place for new ones, beside any that they will replace."""
-    if series := matching_checkpoints(config, dataset):
-        return series
-    if Registry(config.output).current_name():
-        raise UserError(
-            f"{config.output} holds the versions of `xdeepfm retrain`, which would hide this run's "
-            "model. Choose another output."
-        )
-    if not config.overwrite:
-        _refuse_other_runs(config, dataset)
-    return next_checkpoint_set(config.output)
-
-
 def next_checkpoint_set(output: str) -> CheckpointSet:
+    """Returns a set that holds no checkpoint yet."""
     newest = CheckpointSet.all_in(output)[0]
     return CheckpointSet(output, newest.generation + 1) if newest.checkpoints() else newest
-
-
-def trained_checkpoints(config: Config, dataset: StoredDataset) -> CheckpointSet:
-    """The checkpoints to evaluate or export."""
-    series = matching_checkpoints(config, dataset)
-    if series is None:
-        _refuse_other_runs(config, dataset)
-        raise _not_validated(config.output)
-    return series
-
-
-def require_best(
-    output: str, checkpoints: list[Checkpoint], monitor: str, find_damage: FindDamage
-) -> Checkpoint:
-    best = find_best(checkpoints, monitor, find_damage)
-    if best is None:
-        raise _not_validated(output)
-    return best
 
 
 def find_best(
     checkpoints: list[Checkpoint], monitor: str, find_damage: FindDamage
 ) -> Checkpoint | None:
-    """Of a series, newest first: its best, or else the whole one with the best validation score."""
+    """Returns the best of a run's checkpoints, which are given newest first.
+
+    If the best one is damaged or gone, it returns the intact one with the best validation score.
+    """
     if not checkpoints:
         return None
     progress = checkpoints[0].progress
@@ -160,68 +201,68 @@ def find_best(
     return None
 
 
-def last_of_finished(config: Config, dataset: StoredDataset) -> Checkpoint | None:
-    """The run's last checkpoint, if its training is done."""
-    series = matching_checkpoints(config, dataset)
-    if series is None:
-        return None
-    last = series.checkpoints()[0]
-    schedule = Schedule(config.train, dataset.splits["train"].rows)
-    return last if schedule.is_finished(last.progress) else None
-
-
-def finished_metrics(config: Config, dataset: StoredDataset) -> Json | None:
-    """The run's metrics, if its training and its evaluation are both done."""
-    last = last_of_finished(config, dataset)
-    if last is None:
-        return None
-    folder = RunFolder(config.output)
-    metrics, training = folder.read_metrics(last.run), folder.read_training(last.run)
-    # A run that was given more epochs still has the files of its first ending.
-    ended_here = training is not None and training["history"] == last.progress.history
-    return metrics if ended_here else None
+def require_best(
+    output: str, checkpoints: list[Checkpoint], monitor: str, find_damage: FindDamage
+) -> Checkpoint:
+    best = find_best(checkpoints, monitor, find_damage)
+    if best is None:
+        raise _no_validated_checkpoint(output)
+    return best
 
 
 def _newest_checkpoints(output: str) -> dict[CheckpointSet, Checkpoint]:
-    """Of each series that has any, newest series first."""
-    found = {series: series.checkpoints() for series in CheckpointSet.all_in(output)}
-    return {series: checkpoints[0] for series, checkpoints in found.items() if checkpoints}
+    """Returns the newest checkpoint of each set that has any, with the newest set first."""
+    found = {each: each.checkpoints() for each in CheckpointSet.all_in(output)}
+    return {each: checkpoints[0] for each, checkpoints in found.items() if checkpoints}
 
 
-def _stored_settings(checkpoint: Checkpoint) -> Json:
-    settings = complete(checkpoint.settings)
-    settings["train"] = {k: v for k, v in settings["train"].items() if k not in OPERATIONAL}
+def _stored_run_settings(checkpoint: Checkpoint) -> Tree:
+    """Returns a checkpoint's settings, with the keys that were added since it was written."""
+    settings = complete(dict(checkpoint.settings))
+    settings["train"] = without_keys(settings["train"], *OPERATIONAL_TRAIN_KEYS)
     return settings
 
 
-def _conflicts(checkpoint: Checkpoint, config: Config, dataset: StoredDataset) -> list[str]:
-    """Why this config cannot continue from the checkpoint."""
-    if reasons := differences(_stored_settings(checkpoint), run_settings(config, dataset)):
-        return reasons
-    schedule = Schedule(config.train, dataset.splits["train"].rows)
-    if checkpoint.step > schedule.last_step:
-        epochs = checkpoint.step / schedule.steps_per_epoch
-        return [
-            f"it has trained for {epochs:.3g} epochs, and train.epochs is {config.train.epochs}"
-        ]
-    return []
+def _stored_dataset_values(settings: DatasetSettings, data: Data) -> Tree:
+    """Returns a dataset's settings as config sections, for a resumed config to take values from."""
+    values = complete(dict(settings))
+    # A null in `data.split` stands for an effective value, so it must stay null where that agrees.
+    effective = dataclasses.asdict(data.effective_split)
+    split = {
+        key: value for key, value in values["data"]["split"].items() if value != effective[key]
+    }
+    return {
+        "data": without_keys(values["data"], *UNSTORED_DATA_KEYS) | {"split": split},
+        "features": values["features"],
+        "dataset": without_keys(values["dataset"], "url"),
+    }
 
 
-def _refuse_other_runs(config: Config, dataset: StoredDataset) -> None:
-    reasons = []
-    if others := list(_newest_checkpoints(config.output).values()):
-        reasons = _conflicts(others[-1], config, dataset)
-    elif bundle := Bundle.read(RunFolder(config.output).model_url):
-        is_same_run = bundle.source["run"] == storage.fingerprint(run_settings(config, dataset))
-        reasons = [] if is_same_run else ["its model was trained with other settings"]
-    if reasons:
-        raise UserError(
-            f"The run at {config.output} does not match the config: {'; '.join(reasons[:4])}. "
-            "Choose another output, or train again with overwrite=true."
-        )
-
-
-def _not_validated(output: str) -> UserError:
+def _no_validated_checkpoint(output: str) -> UserError:
     return UserError(
-        f"There is no validated checkpoint in {output} that is whole. Run `xdeepfm train` first."
+        f"There is no validated checkpoint in {output} that is intact. Run `xdeepfm train` first."
     )
+
+
+# TRANSITIONAL FROM HERE
+OPERATIONAL = OPERATIONAL_TRAIN_KEYS
+
+
+def run_settings(config: Config, dataset: StoredDataset) -> RunSettings:
+    return ConfiguredRun.of(config, dataset).settings
+
+
+def checkpoints_to_train(config: Config, dataset: StoredDataset) -> CheckpointSet:
+    return ConfiguredRun.of(config, dataset).checkpoints_to_train()
+
+
+def trained_checkpoints(config: Config, dataset: StoredDataset) -> CheckpointSet:
+    return ConfiguredRun.of(config, dataset).trained_checkpoints()
+
+
+def last_of_finished(config: Config, dataset: StoredDataset) -> Checkpoint | None:
+    return ConfiguredRun.of(config, dataset).final_checkpoint()
+
+
+def finished_metrics(config: Config, dataset: StoredDataset) -> RunMetrics | None:
+    return ConfiguredRun.of(config, dataset).finished_metrics()

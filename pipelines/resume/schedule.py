@@ -1,17 +1,18 @@
-"""When training validates, cuts its learning rates and stops."""
+"""Decides when training validates, saves, lowers its learning rates and stops."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, cast
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import RANKING_METRICS, Train
-from xdeepfm.pipelines.artifacts.checkpoint import Progress
-from xdeepfm.pipelines.storage import Json
+from xdeepfm.pipelines.artifacts.checkpoint import Progress, Validation
 
 
 @dataclass(frozen=True)
 class Schedule:
     train: Train
-    rows: int  # in an epoch
+    rows: int  # training rows in one epoch
 
     @property
     def steps_per_epoch(self) -> int:
@@ -22,7 +23,7 @@ class Schedule:
         return self.train.epochs * self.steps_per_epoch
 
     def rows_between(self, first: int, last: int) -> int:
-        """Trained on after one step and up to another. An epoch's last batch may be short."""
+        """Returns the number of rows in the steps after `first`, up to and including `last`."""
         return self._rows_until(last) - self._rows_until(first)
 
     def _rows_until(self, step: int) -> int:
@@ -30,7 +31,7 @@ class Schedule:
         return epochs * self.rows + steps * self.train.batch_size
 
     def steps_to_validation(self, step: int) -> int:
-        """How many more are taken after this one, before the next validation."""
+        """Returns how many steps follow this one until the next validation."""
         intervals = self.steps_per_epoch, self.train.eval_steps or self.steps_per_epoch
         return min(interval - step % interval for interval in intervals)
 
@@ -41,14 +42,14 @@ class Schedule:
         every = self.train.checkpoint.steps
         return self.validates_at(step) or (every is not None and step % every == 0)
 
-    def record_validation(self, progress: Progress, metrics: Json) -> None:
-        """Notes a new best, or else counts a miss and perhaps cuts the learning rates."""
-        entry = {
+    def record_validation(self, progress: Progress, metrics: Mapping[str, Any]) -> None:
+        """Records a new best score, or counts a miss and lowers the learning rates on a plateau."""
+        rows = self.rows_between(progress.validated_step, progress.step)
+        entry: Validation = {
             "step": progress.step,
             "epoch": progress.step / self.steps_per_epoch,
             "rate": progress.rate,
-            "train_logloss": progress.loss
-            / self.rows_between(progress.validated_step, progress.step),
+            "train_logloss": progress.loss / rows,
             "valid_auc": metrics["auc"],
             "valid_logloss": metrics["logloss"],
         }
@@ -58,7 +59,7 @@ class Schedule:
                     f"train.monitor={monitor}, but no group of the validation rows has the labels "
                     "to give one. Check data.group, or follow another metric."
                 )
-            entry[f"valid_{monitor}"] = metrics[monitor]
+            entry[f"valid_{monitor}"] = metrics[monitor]  # type: ignore[literal-required]
         progress.history.append(entry)
         progress.validated_step, progress.loss = progress.step, 0.0
         score = validation_score(entry, self.train.monitor)
@@ -73,8 +74,7 @@ class Schedule:
         return progress.step >= self.last_step or progress.misses >= self.train.patience
 
 
-def validation_score(entry: Json, monitor: str) -> float:
-    """Higher is better. With one class there is no AUC, and logloss decides."""
-    if monitor != "logloss" and entry[f"valid_{monitor}"] is not None:
-        return entry[f"valid_{monitor}"]
-    return -entry["valid_logloss"]
+def validation_score(entry: Validation, monitor: str) -> float:
+    """Returns a score for which higher is better. Logloss stands in for an undefined AUC."""
+    score = cast(Mapping[str, float | None], entry)[f"valid_{monitor}"]
+    return -entry["valid_logloss"] if monitor == "logloss" or score is None else score

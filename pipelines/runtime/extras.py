@@ -1,4 +1,4 @@
-"""Says what to install where a part of the stack is missing, or is the wrong build."""
+"""Tells the user what to install when a package or driver is missing, or is the wrong build."""
 
 import contextlib
 import importlib
@@ -11,8 +11,8 @@ from importlib import metadata
 from xdeepfm.configs.errors import JobError
 
 log = logging.getLogger(__name__)
-FBGEMM_GENERATIONS = (8, 9, 10)  # of NVIDIA's compute capability
-LEAST_DRIVER = 580  # for CUDA 13, which torch's wheel brings
+FBGEMM_GENERATIONS = (8, 9, 10)  # the major compute capabilities that its wheel supports
+LEAST_DRIVER = 580  # the oldest NVIDIA driver for CUDA 13, which torch's wheel bundles
 _EXTRAS = {"pyspark": "spark", "deltalake": "delta", "torch": "score, cpu or cuda"}
 _EXTRAS |= dict.fromkeys(["pandas", "distutils"], "spark or cluster")
 _EXTRAS |= dict.fromkeys(["onnx", "onnxruntime", "onnxscript"], "onnx")
@@ -33,7 +33,7 @@ def naming_missing_extras() -> Iterator[None]:
 
 
 def require(extra: str, purpose: str, modules: Iterable[str]) -> None:
-    """Names all that is missing, for a library whose own check would name one module or exit."""
+    """Raises one error for all missing modules. A library's own check may name one, or exit."""
     missing = []
     for module in modules:
         try:
@@ -48,7 +48,7 @@ def require(extra: str, purpose: str, modules: Iterable[str]) -> None:
 
 
 def _fbgemm_builds() -> dict[str, str]:
-    """Each one's version."""
+    """Returns the version of each installed FBGEMM distribution, by name."""
     return {
         str(found.metadata["Name"]).replace("_", "-"): found.version
         for name in ("fbgemm-gpu", "fbgemm-gpu-cpu")
@@ -57,7 +57,7 @@ def _fbgemm_builds() -> dict[str, str]:
 
 
 def driver_fault() -> str | None:
-    """Says why torch finds no GPU, on a machine that has NVIDIA's driver. Elsewhere it is None."""
+    """Explains why torch finds no GPU. Returns None if the machine has no NVIDIA driver."""
     query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
     try:
         done = subprocess.run(query, capture_output=True, text=True, timeout=60, check=False)
@@ -82,7 +82,7 @@ def driver_fault() -> str | None:
 
 
 def check_fbgemm(has_gpu: bool, wanted_device: str = "auto") -> None:
-    """The wrong build fails with pages about missing CUDA libraries or operators."""
+    """Refuses the wrong FBGEMM build, which would fail with pages about missing CUDA libraries."""
     builds, uses_gpu = _fbgemm_builds(), has_gpu and wanted_device != "cpu"
     is_for_cpus = "fbgemm-gpu" not in builds or builds["fbgemm-gpu"].endswith("+cpu")
     lacks_gpu = not (is_for_cpus or has_gpu or wanted_device == "cpu")
@@ -100,7 +100,7 @@ def check_fbgemm(has_gpu: bool, wanted_device: str = "auto") -> None:
 
 
 def check_gpu(name: str, capability: tuple[int, int]) -> None:
-    """Only a warning, since FBGEMM may have been built from its source."""
+    """Warns of a GPU that FBGEMM's wheel lacks kernels for. A build from source may have them."""
     if capability[0] not in FBGEMM_GENERATIONS:
         log.warning(
             f"The {name} is sm_{capability[0]}{capability[1]}, and FBGEMM's wheel has kernels for "

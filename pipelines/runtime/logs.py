@@ -1,4 +1,4 @@
-"""Where the package's messages go, and files for what other programs print."""
+"""Sends xdeepfm's messages to the console, and opens log files for other programs' output."""
 
 import contextlib
 import logging
@@ -10,13 +10,12 @@ from typing import IO, TextIO
 
 from xdeepfm.configs.secrets import redact
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.storage import disks
 
 WARNING = "Warning: "
 
 
 class ConsoleHandler(logging.Handler):
-    """Progress to stdout, and warnings to stderr or to another stream."""
+    """Prints progress to stdout, and warnings to stderr or another stream, without secrets."""
 
     def __init__(self, warnings: TextIO | None = None) -> None:
         super().__init__()
@@ -37,9 +36,9 @@ def log_warnings(warnings: Iterable[str]) -> None:
 
 @contextlib.contextmanager
 def progress_shown() -> Iterator[None]:
-    """Prints the package's messages, unless the program has set up logging for them."""
+    """Prints xdeepfm's messages within the block, unless the program has configured logging."""
     logger = logging.getLogger("xdeepfm")
-    # A handler alone proves nothing: importing FBGEMM gives the root logger one.
+    # A handler alone does not show that logging was set up: importing FBGEMM adds one to the root.
     if logger.hasHandlers() and (logger.level or logger.isEnabledFor(logging.INFO)):
         yield
         return
@@ -57,11 +56,11 @@ def progress_shown() -> Iterator[None]:
 
 @contextlib.contextmanager
 def log_file(url: str) -> Iterator[IO[bytes]]:
-    """A local file to append to. A store cannot append, so it gets the file at the end."""
+    """Yields a local file to append to. For a remote URL, the file is uploaded at the end."""
     path = storage.local_path(url)
     with contextlib.ExitStack() as stack:
         if path is None:
-            with disks.naming_full_disks(f"a draft of {url}"):
+            with storage.naming_full_disks(f"a draft of {url}"):
                 path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "log")
             stack.callback(upload, path, url)
         with storage.writing(url):
@@ -71,7 +70,7 @@ def log_file(url: str) -> Iterator[IO[bytes]]:
 
 
 def upload(path: str, url: str) -> bool:
-    """Returns whether it worked. An error would hide the message that the store is away."""
+    """Uploads a log, and returns whether that worked. Raising would hide the job's own error."""
     with contextlib.suppress(Exception):
         storage.publish(path, url)
         return True

@@ -1,4 +1,4 @@
-"""The memory that this process may use, which in a container is less than the machine's."""
+"""Measures the memory available to this process, which a container's cgroup may limit."""
 
 import contextlib
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 CGROUPS, PROCESS_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# For versions 2 and 1: the file with the limit, and the counts that cannot be reclaimed.
+# For cgroup v2 and v1: the file with the limit, and the counters of unreclaimable memory.
 _CGROUP_FILES = {
     "": ("memory.max", "anon|shmem"),
     "memory": ("memory.limit_in_bytes", "total_rss|total_shmem"),
@@ -23,9 +23,9 @@ def free_host_bytes() -> int:
 
 
 def oom_kills() -> int:
-    """Counts the processes of this one's cgroup that the kernel has killed for lack of memory."""
+    """Returns how many processes in this cgroup the kernel has killed for lack of memory."""
     for controllers, folder in _cgroups():
-        with contextlib.suppress(OSError, IndexError):  # it is not visible, or has no such count
+        with contextlib.suppress(OSError, IndexError):  # the cgroup is hidden or lacks the counter
             events = (folder / _CGROUP_EVENTS[controllers]).read_text()
             return int(re.findall(r"(?m)^oom_kill (\d+)", events)[0])
     return 0
@@ -36,16 +36,16 @@ def _meminfo(key: str) -> int:
 
 
 def _cgroup_limits() -> Iterator[tuple[int, int]]:
-    """Of this process's groups and those above them: the limit, and what cannot be reclaimed."""
+    """Yields the limit and the unreclaimable bytes of this process's cgroup and its ancestors."""
     for controllers, folder in _cgroups():
         limit_file, held = _CGROUP_FILES[controllers]
-        with contextlib.suppress(OSError, ValueError):  # it is not visible, or has no limit
+        with contextlib.suppress(OSError, ValueError):  # the cgroup is hidden or has no limit
             used = re.findall(rf"(?m)^(?:{held}) (\d+)", (folder / "memory.stat").read_text())
             yield int((folder / limit_file).read_text()), sum(map(int, used))
 
 
 def _cgroups() -> Iterator[tuple[str, Path]]:
-    """Yields the controllers and the folder of this process's memory group, and of those above."""
+    """Yields the controllers and the folder of this process's memory cgroup and its ancestors."""
     for line in PROCESS_CGROUPS.read_text().splitlines() if PROCESS_CGROUPS.exists() else []:
         _, controllers, path = line.split(":", 2)
         if controllers in _CGROUP_FILES:

@@ -1,4 +1,4 @@
-"""Files at any fsspec URL. A file appears whole or not at all."""
+"""Reads and writes files at any fsspec URL. A written file appears whole or not at all."""
 
 import contextlib
 import datetime
@@ -13,6 +13,7 @@ import tempfile
 import uuid
 import zlib
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import IO, Any
 
 import fsspec
@@ -21,18 +22,36 @@ import pyarrow.parquet as pq
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.spec import AbstractBufferedFile
 
-from xdeepfm.configs.errors import UserError
-from xdeepfm.pipelines.storage import disks
+from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.pipelines.storage.stores import accessing, locate, may_share_a_store, store_name
 
 Json = dict[str, Any]
-Details = dict[str, Any]  # of a file or folder, as fsspec gives them
+Details = dict[str, Any]  # fsspec's `info` for a file or folder
 MANIFEST = "manifest.json"
 GZIP_START = b"\x1f\x8b"
+_DISK_REMEDIES = {
+    errno.ENOSPC: "Free some space on that disk",
+    errno.EDQUOT: "Free some space or raise your quota",
+    errno.EFBIG: "Raise the limit on a file's size (ulimit -f)",
+    errno.EROFS: "Mount that disk for writing",
+}
+# `tempfile` raises this when it can write to none of the usual folders.
+_NO_TEMPORARY_FOLDER = "No usable temporary directory"
 
 
 class DamagedError(UserError):
-    """A stored file is not what was written."""
+    """A stored file differs from what was written."""
+
+
+@dataclass(frozen=True)
+class File:
+    url: str
+    size: int
+    fingerprint: str  # changes when the content does
+
+    @property  # TRANSITIONAL
+    def stamp(self) -> str:  # TRANSITIONAL
+        return self.fingerprint  # TRANSITIONAL
 
 
 def configure(options: Mapping[str, Any]) -> None:
@@ -45,22 +64,29 @@ def configure(options: Mapping[str, Any]) -> None:
         fsspec.config.conf.setdefault(protocol, {}).update(values)
 
 
+# URLs and listings
+
+
 def join(url: str, *parts: str) -> str:
     return "/".join([url.rstrip("/"), *parts])
 
 
 def local_path(url: str) -> str | None:
+    """Returns the absolute path if the URL is on a local disk, and None otherwise."""
     filesystem, path = locate(url)
     return path if isinstance(filesystem, LocalFileSystem) else None
 
 
 def absolute(url: str) -> str:
-    """The same place, named so that another process can find it."""
+    """Returns a URL that names the same place from any working directory."""
     return local_path(url) or url
 
 
 def details(url: str) -> Details | None:
-    """None if nothing is there. fsspec's own `exists` and `isfile` take any failure for a no."""
+    """Returns fsspec's `info`, or None if nothing is there.
+
+    Use this in place of fsspec's `exists` and `isfile`, which return false on any failure.
+    """
     filesystem, path = locate(url)
     try:
         with accessing(url):
@@ -77,104 +103,97 @@ def is_file(url: str) -> bool:
     return (details(url) or {}).get("type") == "file"
 
 
+def size(url: str) -> int:
+    filesystem, path = locate(url)
+    with accessing(url):
+        return filesystem.size(path)
+
+
+def modified(url: str) -> datetime.datetime:
+    filesystem, path = locate(url)
+    with accessing(url):
+        return filesystem.modified(path)
+
+
 def entries(
     filesystem: fsspec.AbstractFileSystem, path: str, url: str
 ) -> list[tuple[str, Details]]:
-    """What a located folder holds, by name; nothing if there is no such folder."""
+    """Returns the name and details of each entry in a folder. A missing folder has no entries."""
     try:
         with accessing(url):
             listed = filesystem.ls(path, detail=True)
     except (FileNotFoundError, NotADirectoryError):
         return []
     paths = ((entry["name"].rstrip("/"), entry) for entry in listed)
-    # A file lists itself, and so does a folder for which an object store keeps a marker.
+    # A file lists itself, and so does a folder for which an object store keeps a placeholder.
     return [(name.rsplit("/", 1)[-1], entry) for name, entry in paths if name != path.rstrip("/")]
 
 
 def names(url: str) -> list[str]:
-    """What a folder holds; nothing if there is no such folder."""
+    """Returns the sorted names in a folder. A missing folder has none."""
     return sorted({name for name, _ in entries(*locate(url), url)})
 
 
-def remove_file(url: str) -> None:
-    """See ownership.py for folders."""
-    filesystem, path = locate(url)
-    with accessing(url), contextlib.suppress(FileNotFoundError):
-        filesystem.rm_file(path)
+# Fingerprints
 
 
-def remove_empty_folder(url: str) -> None:
-    """Leaves a folder that holds anything. Most object stores have no folders to remove."""
-    filesystem, path = locate(url)
-    with accessing(url), contextlib.suppress(OSError):
-        if isinstance(filesystem, LocalFileSystem):
-            os.rmdir(path)
-        elif hasattr(filesystem, "remove_empty_folder"):
-            filesystem.remove_empty_folder(path)
+def fingerprint(content: Any) -> str:
+    """Returns a 64-bit hash of JSON content, in hex. The names and the order of keys count."""
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
 
 
-def move(source: str, target: str) -> None:
-    """Moves a file. An object store copies it, and between stores it passes through here."""
-    (filesystem, path), (its_filesystem, its_path) = locate(source), locate(target)
-    if path == its_path and may_share_a_store(source, target):
-        return
-    if filesystem is its_filesystem:
-        with accessing(source):
-            filesystem.mv(path, its_path)
-        return
-    with open_file(source) as original, create(target) as copy:
-        shutil.copyfileobj(original, copy)
-    remove_file(source)
+def file_fingerprint(found: Details) -> str:
+    """Returns the ETag on S3 and Azure, the generation on GCS, and elsewhere the modification time.
+
+    Datasets store these values, so their spelling must not change.
+    """
+    azure_tag = str(found.get("etag") or "").strip('"')  # only some responses quote it
+    tag = found.get("ETag") or found.get("generation") or azure_tag
+    return str(tag or found.get("mtime") or "")
 
 
-def is_gzip_encoded(url: str) -> bool:
-    """Whether GCS keeps an object compressed under its plain name, as after `gsutil cp -Z`."""
-    return store_name(url) == "gcs" and _is_gzip_encoded(details(url) or {})
+def revision(url: str) -> tuple[object, ...] | None:
+    """Returns a stricter fingerprint that is valid only on this machine, or None for no file.
+
+    `cp -p` keeps a local file's size and modification time, but not its inode's change time.
+    """
+    if path := local_path(url):
+        try:
+            status = os.stat(path)
+        except FileNotFoundError:
+            return None
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    found = details(url)
+    return (found["size"], file_fingerprint(found)) if found else None
 
 
-def _is_gzip_encoded(found: Details) -> bool:
-    return bool(found.get("contentEncoding") == "gzip")
+def checksum(url: str) -> int | None:
+    """Returns a file's CRC-32, or None if the file is missing."""
+    if not exists(url):
+        return None
+    total = 0
+    with open_file(url) as file:
+        while block := file.read(2**24):
+            total = zlib.crc32(block, total)
+    return total
 
 
-def _open_remote(url: str) -> Any:
-    """A file that makes one request for each read, unless it can only be fetched whole."""
-    filesystem, path = locate(url)
-    with accessing(url):
-        file = filesystem.open(path, "rb", cache_type="none")
-    if store_name(url) == "gcs" and _is_gzip_encoded(file.details):
-        file.close()
-        return _download_encoded(url)
-    if isinstance(file, AbstractBufferedFile):
-        # Readers would take a later OSError, as from expired credentials, for a damaged file.
-        file.cache.fetcher = accessing(url)(file.cache.fetcher)
-    return file
-
-
-def _download_encoded(url: str) -> Any:
-    """Opens a local copy, whose space is freed when it is closed."""
-    from xdeepfm.pipelines.storage.gcs import download_as_stored
-
-    with disks.naming_full_disks(f"a copy of {url}"), tempfile.TemporaryDirectory() as folder:
-        copy = os.path.join(folder, "object")
-        with accessing(url):
-            download_as_stored(*locate(url), copy)
-        with open(copy, "rb") as file:
-            is_compressed = file.read(2) == GZIP_START  # a proxy may have decompressed it
-        return gzip.open(copy) if is_compressed else open(copy, "rb")
+# Reading
 
 
 def open_file(url: str) -> IO[bytes]:
+    """Opens a file for sequential reading."""
     path = local_path(url)
     return open(path, "rb") if path else io.BufferedReader(_open_remote(url), 2**22)
 
 
 def open_ranges(url: str) -> IO[bytes]:
-    """A file for Arrow to read scattered ranges of, with no reading ahead."""
+    """Opens a file with no read-ahead, for Arrow to read scattered byte ranges."""
     path = local_path(url)
     file = pa.OSFile(path) if path else _open_remote(url)
     if not isinstance(file, gzip.GzipFile):
         return file
-    with file, disks.naming_full_disks(f"a copy of {url}"):  # gzip starts again at each seek back
+    with file, naming_full_disks(f"a copy of {url}"):  # gzip restarts at every backward seek
         plain = tempfile.TemporaryFile()  # noqa: SIM115
         try:
             shutil.copyfileobj(file, plain)
@@ -190,56 +209,66 @@ def read_bytes(url: str) -> bytes:
         return filesystem.cat_file(path)
 
 
+def read_json(url: str) -> Any:
+    try:
+        return json.loads(read_bytes(url))
+    except ValueError as error:
+        raise DamagedError(f"{url} is damaged: {error}") from None
+
+
 def read_parquet(url: str, columns: list[str] | None = None) -> pa.Table:
     with open_ranges(url) as file:
         return pq.ParquetFile(file, pre_buffer=True).read(columns)
 
 
-def size(url: str) -> int:
+def is_gzip_encoded(url: str) -> bool:
+    """Returns whether GCS stores an object compressed under its plain name (`gsutil cp -Z`)."""
+    return store_name(url) == "gcs" and (details(url) or {}).get("contentEncoding") == "gzip"
+
+
+def _open_remote(url: str) -> Any:
+    """Opens a file that makes one request for each read, or downloads it if it has no ranges."""
     filesystem, path = locate(url)
     with accessing(url):
-        return filesystem.size(path)
+        file = filesystem.open(path, "rb", cache_type="none")
+    if store_name(url) == "gcs" and file.details.get("contentEncoding") == "gzip":
+        from xdeepfm.pipelines.storage import gcs
+
+        file.close()
+        return gcs.open_gzip_encoded(url)
+    if isinstance(file, AbstractBufferedFile):
+        # Readers would mistake a later OSError, as from expired credentials, for a damaged file.
+        file.cache.fetcher = accessing(url)(file.cache.fetcher)
+    return file
 
 
-def modified(url: str) -> datetime.datetime:
-    filesystem, path = locate(url)
-    with accessing(url):
-        return filesystem.modified(path)
-
-
-def checksum(url: str) -> int | None:
-    """A file's CRC-32, or None if it is gone."""
-    if not exists(url):
-        return None
-    total = 0
-    with open_file(url) as file:
-        while block := file.read(2**24):
-            total = zlib.crc32(block, total)
-    return total
+# Writing and removing
 
 
 @contextlib.contextmanager
-def writing(url: str) -> Iterator[None]:
-    """Names the place in an error from a local disk."""
-    try:
-        yield
-    except (PermissionError, NotADirectoryError, FileExistsError, IsADirectoryError) as error:
-        raise UserError(f"Cannot write {url}: {error.strerror or error}.") from None
-    except (OSError, RuntimeError) as error:
-        if cause := disks.disk_error(error):
-            raise disks.cannot_write(url, cause) from None
-        raise
+def create(url: str) -> Iterator[IO[bytes]]:
+    """Yields a file that appears at the URL only if the block ends without an error.
 
-
-@contextlib.contextmanager
-def drafting(url: str) -> Iterator[None]:
-    """As `writing`, for a file that waits in the temporary folder if it is bound for a store."""
-    with writing(url) if local_path(url) else disks.naming_full_disks(f"a draft of {url}"):
-        yield
+    The content first goes to a draft on a local disk, so that a failed upload can be repeated.
+    """
+    path = local_path(url)
+    with drafting(url):
+        folder = os.path.dirname(path) if path else tempfile.gettempdir()
+        draft = os.path.join(folder, f".xdeepfm-{uuid.uuid4().hex}")
+        try:
+            os.makedirs(folder, exist_ok=True)
+            raw = _Draft(draft, "w")
+            raw.url = url
+            with io.BufferedWriter(raw) as file, naming_full_disks():
+                yield file
+            publish(draft, url)
+        finally:
+            if os.path.exists(draft):
+                os.remove(draft)
 
 
 class _Draft(io.FileIO):
-    """Explains its own failed writes. One in the code that fills it may be of another disk."""
+    """Explains its own failed writes, since other errors in the block may concern another disk."""
 
     url: str
 
@@ -251,30 +280,8 @@ class _Draft(io.FileIO):
                 raise
 
 
-@contextlib.contextmanager
-def create(url: str) -> Iterator[IO[bytes]]:
-    """A file that takes its name only if the block ends without an error.
-
-    It is drafted on a local disk, so that a failed upload can be repeated.
-    """
-    path = local_path(url)
-    with drafting(url):
-        folder = os.path.dirname(path) if path else tempfile.gettempdir()
-        draft = os.path.join(folder, f".xdeepfm-{uuid.uuid4().hex}")
-        try:
-            os.makedirs(folder, exist_ok=True)
-            raw = _Draft(draft, "w")
-            raw.url = url
-            with io.BufferedWriter(raw) as file, disks.naming_full_disks():
-                yield file
-            publish(draft, url)
-        finally:
-            if os.path.exists(draft):
-                os.remove(draft)
-
-
 def publish(draft: str, url: str) -> None:
-    """Makes a local file durable under a name. A local name must be on the same disk."""
+    """Uploads a local file to a remote URL, or syncs and renames it to a path on the same disk."""
     filesystem, path = locate(url)
     if not isinstance(filesystem, LocalFileSystem):
         with accessing(url):
@@ -283,11 +290,6 @@ def publish(draft: str, url: str) -> None:
     with open(draft, "rb") as file:
         os.fsync(file.fileno())
     os.replace(draft, path)
-
-
-def upload(path: str, url: str) -> None:
-    with open(path, "rb") as source, create(url) as file:
-        shutil.copyfileobj(source, file)
 
 
 def create_new(url: str, content: bytes) -> None:
@@ -299,7 +301,7 @@ def create_new(url: str, content: bytes) -> None:
             with contextlib.suppress(FileExistsError), open(path, "xb", buffering=0) as file:
                 try:
                     file.write(content)
-                except OSError:  # the next job would wait for an empty lock to lapse
+                except OSError:  # the next job would have to wait for an empty lock to expire
                     os.remove(path)
                     raise
             return
@@ -317,16 +319,110 @@ def write_text(url: str, text: str) -> None:
         file.write(text.encode())
 
 
-def write_json(url: str, content: Json) -> None:
-    write_text(url, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+def write_json(url: str, content: Mapping[str, object]) -> None:
+    write_text(url, json.dumps(dict(content), indent=2, ensure_ascii=False, allow_nan=False) + "\n")
 
 
-def read_json(url: str) -> Json:
+def upload(path: str, url: str) -> None:
+    with open(path, "rb") as source, create(url) as file:
+        shutil.copyfileobj(source, file)
+
+
+def copy(source: str, target: str) -> None:
+    """Copies a file through this process, so the two URLs may be on different stores."""
+    with open_file(source) as original, create(target) as file:
+        shutil.copyfileobj(original, file)
+
+
+def move(source: str, target: str) -> None:
+    (filesystem, path), (target_filesystem, target_path) = locate(source), locate(target)
+    if path == target_path and may_share_a_store(source, target):
+        return
+    if filesystem is target_filesystem:
+        with accessing(source):
+            filesystem.mv(path, target_path)
+        return
+    copy(source, target)
+    remove_file(source)
+
+
+def remove_file(url: str) -> None:
+    """Removes a file if it exists. `ownership.remove` removes the files in a folder."""
+    filesystem, path = locate(url)
+    with accessing(url), contextlib.suppress(FileNotFoundError):
+        filesystem.rm_file(path)
+
+
+def remove_empty_folder(url: str) -> None:
+    """Removes a folder only if it is empty. Most object stores have no folders to remove."""
+    filesystem, path = locate(url)
+    with accessing(url), contextlib.suppress(OSError):
+        if isinstance(filesystem, LocalFileSystem):
+            os.rmdir(path)
+        elif hasattr(filesystem, "remove_empty_folder"):
+            filesystem.remove_empty_folder(path)
+
+
+# Messages for a local disk that is full or read-only
+
+
+@contextlib.contextmanager
+def writing(url: str) -> Iterator[None]:
+    """Turns a local disk's error into a message that names the URL and a remedy."""
     try:
-        return json.loads(read_bytes(url))
-    except ValueError as error:
-        raise DamagedError(f"{url} is damaged: {error}") from None
+        yield
+    except (PermissionError, NotADirectoryError, FileExistsError, IsADirectoryError) as error:
+        raise UserError(f"Cannot write {url}: {error.strerror or error}.") from None
+    except (OSError, RuntimeError) as error:
+        if cause := disk_error(error):
+            raise cannot_write(url, cause) from None
+        raise
 
 
-def fingerprint(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
+@contextlib.contextmanager
+def drafting(url: str) -> Iterator[None]:
+    """Works like `writing`, but blames the temporary folder if the URL is remote."""
+    with writing(url) if local_path(url) else naming_full_disks(f"a draft of {url}"):
+        yield
+
+
+@contextlib.contextmanager
+def naming_full_disks(purpose: str = "a file") -> Iterator[None]:
+    """Turns a failed write in the temporary folder into a message that suggests TMPDIR."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, FileNotFoundError) and _NO_TEMPORARY_FOLDER in str(error):
+            raise JobError(
+                f"{error.strerror}. Free some space in one of them, or set TMPDIR to a folder on "
+                "another disk, and run the same command again."
+            ) from None
+        if (cause := disk_error(error)) is None:
+            raise
+        folder = tempfile.gettempdir()
+        if cause.filename and not str(cause.filename).startswith(folder + os.sep):
+            raise cannot_write(str(cause.filename), cause) from None
+        place = str(cause.filename or f"{purpose} in the temporary folder {folder}")
+        raise cannot_write(place, cause, "set TMPDIR to a folder on another disk") from None
+
+
+def disk_error(error: BaseException) -> OSError | None:
+    """Returns the underlying disk error, which torch wraps in another and the JVM sends as text."""
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, UserError):
+        if isinstance(cause, OSError) and cause.errno in _DISK_REMEDIES:
+            return cause
+        cause = cause.__cause__ or cause.__context__
+    if isinstance(error, UserError):
+        return None
+    numbers = (number for number in _DISK_REMEDIES if os.strerror(number) in str(error))
+    return next((OSError(number, os.strerror(number)) for number in numbers), None)
+
+
+def cannot_write(place: str, error: OSError, alternative: str = "") -> JobError:
+    assert error.errno is not None
+    remedy = _DISK_REMEDIES[error.errno] + (f", or {alternative}" if alternative else "")
+    return JobError(
+        f"Cannot write {place}: {os.strerror(error.errno)}. {remedy}, and run the same command "
+        "again."
+    )

@@ -1,4 +1,4 @@
-"""adlfs, held to the account that a URL names. Importing this needs the azure extra.
+"""adlfs, restricted to the account that a URL names. Importing this needs the azure extra.
 
 An upload appears whole, and `mode="create"` sends `If-None-Match: *`.
 """
@@ -22,7 +22,7 @@ def is_denied(error: Exception) -> bool:
     return isinstance(error, exceptions.ClientAuthenticationError) or _status(error) in (401, 403)
 
 
-def is_unreachable(error: Exception) -> bool:
+def is_transient(error: Exception) -> bool:
     return isinstance(error, _NETWORK_ERRORS) or _status(error) in (408, 429, 500, 502, 503, 504)
 
 
@@ -40,7 +40,7 @@ class FileSystem(adlfs.AzureBlobFileSystem):  # type: ignore[misc]
 
     @staticmethod
     def _get_kwargs_from_urls(urlpath: str) -> dict[str, Any]:
-        """adlfs finds the account only under core.windows.net, and not in Azure's other clouds."""
+        """Also finds the account in Azure's other clouds. adlfs knows only core.windows.net."""
         options = adlfs.AzureBlobFileSystem._get_kwargs_from_urls(urlpath)
         _, at, host = urlsplit(urlpath).netloc.partition("@")
         if at and "account_name" not in options:
@@ -49,7 +49,7 @@ class FileSystem(adlfs.AzureBlobFileSystem):  # type: ignore[misc]
         return options
 
     def put_file(self, lpath: str, rpath: str, **options: Any) -> None:
-        """A large file goes up in blocks, which Azure drops if a task's twin commits its own."""
+        """Uploads again if a speculative task's commit made Azure drop this upload's blocks."""
         for attempts_left in reversed(range(_UPLOAD_ATTEMPTS)):
             try:
                 return super().put_file(lpath, rpath, **options)
@@ -58,13 +58,13 @@ class FileSystem(adlfs.AzureBlobFileSystem):  # type: ignore[misc]
                     raise
 
     def mv(self, path1: str, path2: str, **_: Any) -> None:
-        """adlfs only starts a copy, and deletes its source without waiting for the end."""
+        """Moves through a local copy, since adlfs deletes the source before its own copy ends."""
         with tempfile.NamedTemporaryFile() as copy:
             self.get_file(path1, copy.name)
             self.put_file(copy.name, path2)
         self.rm_file(path1)
 
     def remove_empty_folder(self, path: str) -> None:
-        """An account with a hierarchical namespace has real folders."""
+        """Removes a real folder, which only an account with a hierarchical namespace has."""
         if not self.ls(path):
             self.rm_file(path)

@@ -1,8 +1,11 @@
-"""What gcsfs's errors mean, and how to fetch an encoded object. This needs the gcs extra.
+"""Classifies gcsfs's errors, and reads gzip-encoded objects. Importing this needs the gcs extra.
 
-gcsfs is used as it is: an upload appears whole, and `mode="create"` sends `ifGenerationMatch=0`.
+gcsfs needs no subclass: an upload appears whole, and `mode="create"` sends `ifGenerationMatch=0`.
 """
 
+import gzip
+import os
+import tempfile
 from typing import Any
 
 import aiohttp
@@ -11,19 +14,10 @@ import requests
 from gcsfs.retry import HttpError  # type: ignore[import-untyped]
 from google.auth import exceptions as auth
 
+from xdeepfm.pipelines.storage import GZIP_START, naming_full_disks, stores
+
 FileSystem = gcsfs.GCSFileSystem
 _NETWORK_ERRORS = (aiohttp.ClientError, requests.ConnectionError, auth.TransportError)
-
-
-def download_as_stored(filesystem: Any, path: str, target: str) -> None:
-    """Fetches an object with `Content-Encoding: gzip` whole, and leaves it compressed.
-
-    No range of its content can be asked for. aiohttp would decompress it, and miss a cut-off end.
-    """
-    options = filesystem.storage_options
-    session = {**(options.get("session_kwargs") or {}), "auto_decompress": False}
-    client = FileSystem(**{**options, "session_kwargs": session})
-    client.get_file(path, target, headers={"Accept-Encoding": "gzip"})
 
 
 def is_denied(error: Exception) -> bool:
@@ -34,7 +28,26 @@ def is_denied(error: Exception) -> bool:
     return isinstance(error, OSError) and str(error).startswith("Forbidden")  # gcsfs's 403
 
 
-def is_unreachable(error: Exception) -> bool:
+def is_transient(error: Exception) -> bool:
     if isinstance(error, HttpError):
         return error.code in (408, 429, 500, 502, 503, 504)
     return isinstance(error, _NETWORK_ERRORS)
+
+
+def open_gzip_encoded(url: str) -> Any:
+    """Downloads an object with `Content-Encoding: gzip`, and opens its decompressed content.
+
+    GCS serves no byte ranges of such an object. The local copy is freed when it is closed.
+    """
+    filesystem, path = stores.locate(url)
+    options = filesystem.storage_options
+    # aiohttp would decompress the download itself, and would not notice a truncated end.
+    session = {**(options.get("session_kwargs") or {}), "auto_decompress": False}
+    with naming_full_disks(f"a copy of {url}"), tempfile.TemporaryDirectory() as folder:
+        copy = os.path.join(folder, "object")
+        with stores.accessing(url):
+            client = FileSystem(**{**options, "session_kwargs": session})
+            client.get_file(path, copy, headers={"Accept-Encoding": "gzip"})
+        with open(copy, "rb") as file:
+            is_compressed = file.read(2) == GZIP_START  # a proxy may have decompressed it
+        return gzip.open(copy) if is_compressed else open(copy, "rb")

@@ -1,10 +1,9 @@
 """HDFS through pyarrow, with files that appear whole and never go missing while replaced.
 
-HDFS shows a file from its first byte, so each is written under another name and then renamed.
-A rename never replaces a file. Where the target exists, pyarrow's `move` deletes it and renames
-again, and in between there is no file. So a whole draft is first *staged* under a name that says
-what it is to become. While the target is missing, even because its writer was killed, readers
-take the staged file for it.
+HDFS shows a file from its first byte, so each file is written under another name and then renamed.
+An HDFS rename never replaces a file: pyarrow's `move` deletes the target and renames again, and in
+between there is no file. So a complete draft is first *staged* under a name that includes its
+target's. While the target is missing, even if the writer was killed, readers use the staged file.
 """
 
 import contextlib
@@ -23,15 +22,15 @@ from fsspec.spec import AbstractBufferedFile
 T = TypeVar("T")
 Details = dict[str, Any]
 _STAGED = re.compile(r"\.xdeepfm-[0-9a-f]{32}-(.+)")
-_ATTEMPTS = 20  # each that fails has met another writer's step
-_JAVA_EXCEPTION = 255  # libhdfs's errno for those that have no other, as a refused connection
+_ATTEMPTS = 20  # an attempt fails only if it races with another writer
+_JAVA_EXCEPTION = 255  # libhdfs's errno for other Java exceptions, such as a refused connection
 
 
 def is_denied(error: Exception) -> bool:
     return False  # libhdfs gives EACCES, which is a PermissionError
 
 
-def is_unreachable(error: Exception) -> bool:
+def is_transient(error: Exception) -> bool:
     if not isinstance(error, OSError):
         return False
     return error.errno == _JAVA_EXCEPTION or "HDFS connection failed" in str(error)
@@ -40,7 +39,7 @@ def is_unreachable(error: Exception) -> bool:
 class FileSystem(HadoopFileSystem):  # type: ignore[misc]
     @classmethod
     def _strip_protocol(cls, path: str) -> str:
-        """fsspec's own would cut a glob at its `?`."""
+        """Keeps a glob's `?`, at which fsspec's own method would cut the path."""
         return re.sub(r"^hdfs://[^/]*|\?replication=\d+$", "", path).rstrip("/") or "/"
 
     def ls(self, path: str, detail: bool = False, **_: Any) -> list[Any]:
@@ -61,7 +60,7 @@ class FileSystem(HadoopFileSystem):  # type: ignore[misc]
         self, path: str, start: int | None = None, end: int | None = None, **_: Any
     ) -> bytes:
         def read(stored: str) -> bytes:
-            # Not by its size, which pyarrow looks up by name, and so may be a newer file's.
+            # pyarrow looks the size up by name, so it may be a newer file's. Read to the end.
             with self.fs.open_input_stream(stored, compression=None) as stream:
                 return b"".join(iter(lambda: stream.read(2**20), b""))
 
@@ -112,26 +111,26 @@ class FileSystem(HadoopFileSystem):  # type: ignore[misc]
                 self.fs.delete_file(draft)
             raise
 
-    def _install(self, whole: str, path: str) -> None:
+    def _install(self, source: str, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             if super().info(path)["type"] == "directory":  # a rename would go into it
                 raise IsADirectoryError(errno.EISDIR, "Is a directory", path)
         staged = f"{_draft_beside(path)}-{posixpath.basename(path)}"
         try:
-            self.fs.move(whole, staged)
+            self.fs.move(source, staged)
         except OSError:
-            self._stat(whole)
+            self._stat(source)
             raise
         for _ in range(_ATTEMPTS - 1):
             try:
                 return self.fs.move(staged, path)
             except OSError as error:
-                if error.errno != errno.EIO:  # as when a task's twin gets in between the steps
+                if error.errno != errno.EIO:  # EIO means that a speculative task got in between
                     raise
         self.fs.move(staged, path)
 
     def _create(self, content: bytes, path: str) -> None:
-        """A rename into a *folder* fails if the name is taken there, and pyarrow lets it fail."""
+        """Creates a file by a rename into its *folder*, which fails if the name is taken."""
         if self.exists(path):
             raise FileExistsError(path)
         (folder, name), drafts = posixpath.split(path), _draft_beside(path)
@@ -145,10 +144,10 @@ class FileSystem(HadoopFileSystem):  # type: ignore[misc]
         finally:
             with contextlib.suppress(OSError):
                 self.fs.delete_dir(drafts)
-        # The name may have been free only because its file was being replaced: give it back.
+        # If the name was free only because its file was being replaced, restore that file.
         for entry in super().ls(folder, detail=True):
             if _target_of(entry["name"]) == path:
-                with contextlib.suppress(FileNotFoundError):  # its writer has done so
+                with contextlib.suppress(FileNotFoundError):  # its writer has just finished
                     self.pipe_file(path, self.cat_file(entry["name"]))
                 raise FileExistsError(path)
 
@@ -165,7 +164,7 @@ class FileSystem(HadoopFileSystem):  # type: ignore[misc]
             return super().info(path)
 
     def _visible(self, folder: str) -> dict[str, Details]:
-        """A folder's entries by path, with the newest staged file in place of a missing one."""
+        """Returns a folder's entries by path. The newest staged file replaces a missing target."""
         from pyarrow.fs import FileSelector
 
         listed = map(self._make_entry, self.fs.get_file_info(FileSelector(folder)))
@@ -177,7 +176,7 @@ class FileSystem(HadoopFileSystem):  # type: ignore[misc]
         return found
 
     def _at_stored_path(self, path: str, action: Callable[[str], T]) -> T:
-        """Acts on a file, or on the staged one that stands in for it. One listing shows both."""
+        """Calls `action` with the file's path, or with its staged file's if the file is missing."""
         stored = path
         for _ in range(_ATTEMPTS):
             with contextlib.suppress(FileNotFoundError):
@@ -186,11 +185,11 @@ class FileSystem(HadoopFileSystem):  # type: ignore[misc]
                 stored = self._visible(posixpath.dirname(path))[path]["name"]
             except (KeyError, FileNotFoundError, PermissionError):
                 raise FileNotFoundError(errno.ENOENT, "No such file", path) from None
-        raise OSError(errno.EBUSY, "It is being replaced without a pause", path)
+        raise OSError(errno.EBUSY, "The file is being replaced continuously", path)
 
 
 class _Reader(AbstractBufferedFile):  # type: ignore[misc]
-    """Reads by ranges, as the other stores' files do, so that its errors are explained alike."""
+    """Reads byte ranges as the other stores' files do, so that errors get the same messages."""
 
     def __init__(self, filesystem: FileSystem, path: str, cache_type: str) -> None:
         self._file = filesystem.fs.open_input_file(path)
@@ -210,7 +209,7 @@ def _draft_beside(path: str) -> str:
 
 
 def _target_of(path: str) -> str | None:
-    """What a staged file is to become; None for any other."""
+    """Returns the path that a staged file will be renamed to, or None for any other file."""
     folder, name = posixpath.split(path)
     match = _STAGED.fullmatch(name)
     return posixpath.join(folder, match[1]) if match else None

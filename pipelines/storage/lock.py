@@ -1,9 +1,9 @@
-"""Leases on a folder, for file systems and object stores alike.
+"""Locks on a folder, built from leases so that they work on disks and object stores alike.
 
-A lease is a file in `.lock/` that its holder rewrites as a heartbeat. Another job watches it for a
-change, so no two clocks are compared. To hold a folder alone, a job creates the next numbered
-file, which only one job can do. A holder that finds a higher number has lost the folder, and
-writes nothing more. Readers have a file each, and keep out only the job that would rebuild.
+A lease is a file in `.lock/` that its holder rewrites as a heartbeat. Another job watches the file
+for a change, so no two clocks are compared. To lock a folder, a job creates the next numbered
+lease, which only one job can do. A holder that finds a higher number has lost the lock, and writes
+nothing more. Each reader has a lease of its own, which blocks only a job that would rebuild.
 """
 
 import contextlib
@@ -15,24 +15,34 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from concurrent.futures import Future
+from typing import TypedDict
 
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.storage import Json
-from xdeepfm.pipelines.storage.threads import in_background
 
 log = logging.getLogger(__name__)
 BEAT_SECONDS = 2.0
-_unrecorded_releases: set[str] = set()  # this process's tokens, where the disk was full or away
+# The tokens of leases that this process released while the disk was full or the store unreachable.
+_unrecorded_releases: set[str] = set()
+
+
+class _LeaseRecord(TypedDict, total=False):
+    """The content of a lease's file."""
+
+    host: str
+    pid: int
+    machine: str
+    token: str  # unique to one lease
+    beat: int  # counts the heartbeats
+    released: bool
 
 
 class HeldError(JobError):
-    """Another job has the lock."""
+    """Another job holds the lock."""
 
 
 class Lock:
-    """Holds a folder against other jobs that take a lock of the same name."""
+    """An exclusive lock on a folder. Locks with different names do not block each other."""
 
     def __init__(self, folder: str, name: str = "train") -> None:
         self.folder = folder
@@ -55,11 +65,11 @@ class Lock:
                 for name in storage.names(self._url):
                     if name.isdigit() and int(name) < newest:
                         storage.remove_file(storage.join(self._url, name))
-                lease.start_heartbeat()  # last, since after an error nothing would stop it
+                lease.start_heartbeat()  # last, since nothing would stop it after an error
                 self._lease = lease
 
     def acquire_within(self, seconds: float) -> None:
-        """Waits for its turn."""
+        """Waits up to `seconds` for another holder to release the lock."""
         deadline = time.monotonic() + seconds
         while self._lease is None:
             try:
@@ -73,9 +83,9 @@ class Lock:
         self._refuse_if_held(self._newest())
 
     def check(self) -> None:
-        """Raises if this job held the folder, and no longer does."""
+        """Raises JobError if this job has lost the lock to another."""
         if self._lease and self._file(self._newest()) != self._lease.url:
-            raise JobError(f"Another job has taken over {self.folder}, since this one fell silent.")
+            raise JobError(f"Lost the lock on {self.folder}: this job's heartbeat expired.")
 
     def close(self) -> None:
         if self._lease:
@@ -96,12 +106,13 @@ class Lock:
         return max((int(name) for name in storage.names(self._url) if name.isdigit()), default=0)
 
 
-# Each side shows itself before it looks for the other, so they cannot both go ahead.
+# Builders and readers each write their own lease before they look for the other's, so that they
+# cannot both go ahead.
 
 
 @contextlib.contextmanager
 def building(folder: str) -> Iterator[Lock]:
-    """Keeps out readers and other builders."""
+    """Locks a folder against readers and other builders."""
     with Lock(folder, "build") as lock:
         readers = storage.join(folder, ".lock", "read")
         leases = [storage.join(readers, name) for name in storage.names(readers) if name.isalnum()]
@@ -116,7 +127,7 @@ def building(folder: str) -> Iterator[Lock]:
 
 @contextlib.contextmanager
 def reading(folder: str) -> Iterator[None]:
-    """Keeps out builders. Any number of jobs may read at once."""
+    """Locks a folder against builders. Any number of jobs may read at once."""
     lease = _Lease(storage.join(folder, ".lock", "read", uuid.uuid4().hex))
     with contextlib.ExitStack() as held:
         try:
@@ -134,8 +145,8 @@ class _Lease:
     def __init__(self, url: str) -> None:
         self.url = url
         self._released = threading.Event()
-        self._heartbeat: Future[None] | None = None
-        self._owner = {
+        self._heartbeat: threading.Thread | None = None
+        self._owner: _LeaseRecord = {
             "host": socket.gethostname(),
             "pid": os.getpid(),
             "machine": _machine(),
@@ -143,21 +154,22 @@ class _Lease:
         }
 
     def create(self) -> bool:
-        """False if another job made the file first."""
+        """Returns false if another job created the file first."""
         storage.create_new(self.url, json.dumps(self._owner).encode())
         return (_read(self.url) or {}).get("token") == self._owner["token"]
 
     def start_heartbeat(self) -> None:
-        self._heartbeat = in_background(self._beat)
+        self._heartbeat = threading.Thread(target=self._beat, daemon=True)
+        self._heartbeat.start()
 
     def release(self) -> None:
         self._released.set()
         if self._heartbeat:
-            self._heartbeat.result()
+            self._heartbeat.join()
 
     def remove(self) -> None:
         self.release()
-        with contextlib.suppress(UserError, OSError):  # it says "released", or soon lapses
+        with contextlib.suppress(UserError, OSError):  # it is marked released, or soon expires
             storage.remove_file(self.url)
 
     def _beat(self) -> None:
@@ -169,38 +181,42 @@ class _Lease:
                 storage.write_text(
                     self.url, json.dumps({**self._owner, "beat": beat, "released": released})
                 )
-            except Exception as error:  # the work itself reports a store that stays away
+            except Exception as error:  # the job's own writes report a lasting outage
                 log.debug("A heartbeat failed: %s", error)
                 if released:
-                    _unrecorded_releases.add(str(self._owner["token"]))
+                    _unrecorded_releases.add(self._owner["token"])
 
 
 def _live_holder(folder: str, leases: list[str]) -> str | None:
-    """Watches leases until one beats, or until each has been released or has lapsed."""
-    lapse = float(os.environ.get("XDEEPFM_LEASE_SECONDS", "60"))
+    """Watches leases, and describes the first holder that sends a heartbeat.
+
+    Returns None once every lease has been released or has expired.
+    """
+    lease_seconds = float(os.environ.get("XDEEPFM_LEASE_SECONDS", "60"))
     watched = {url: lease for url in leases if (lease := _read(url)) is not None}
-    watched = {url: lease for url, lease in watched.items() if not _is_over(lease)}
-    start, told = time.monotonic(), False
-    while watched and time.monotonic() < start + lapse:
-        if not told and time.monotonic() > start + 2 * BEAT_SECONDS:
+    watched = {url: lease for url, lease in watched.items() if not _has_ended(lease)}
+    start, has_logged = time.monotonic(), False
+    while watched and time.monotonic() < start + lease_seconds:
+        if not has_logged and time.monotonic() > start + 2 * BEAT_SECONDS:
             log.info(
-                "The last job in %s has fallen silent. Its lock lapses in %.0f seconds.",
+                "The job that holds the lock on %s sends no heartbeat. The lock expires in %.0f "
+                "seconds.",
                 folder,
-                lapse - 2 * BEAT_SECONDS,
+                lease_seconds - 2 * BEAT_SECONDS,
             )
-            told = True
+            has_logged = True
         time.sleep(BEAT_SECONDS / 8)
         for url, first in list(watched.items()):
             lease = _read(url)
-            if lease is None or _is_over(lease):
+            if lease is None or _has_ended(lease):
                 del watched[url]
             elif lease and lease != first:
                 return f"process {lease['pid']} on {lease['host']}"
     return None
 
 
-def _read(url: str) -> Json | None:
-    """None if it is gone, and empty if it is still being written or was never finished."""
+def _read(url: str) -> _LeaseRecord | None:
+    """Returns None if the lease is gone, and an empty record if its file is incomplete."""
     try:
         return json.loads(storage.read_bytes(url))
     except FileNotFoundError:
@@ -209,13 +225,13 @@ def _read(url: str) -> Json | None:
         return {}
 
 
-def _is_over(lease: Json) -> bool:
+def _has_ended(lease: _LeaseRecord) -> bool:
     died_here = lease.get("machine") == _machine() and not is_running(lease["pid"])
     return bool(lease.get("released")) or died_here or lease.get("token") in _unrecorded_releases
 
 
 def _machine() -> str:
-    """Process ids mean the same only within one boot and one namespace."""
+    """Identifies this boot and PID namespace, outside which a process id means nothing."""
     with open("/proc/sys/kernel/random/boot_id") as boot:
         return f"{boot.read().strip()} {os.readlink('/proc/self/ns/pid')}"
 

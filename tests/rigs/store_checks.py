@@ -46,17 +46,17 @@ def files(url, tmp_path):
     storage.move(f"{url}/f/draft", f"{url}/f/table")
     assert storage.read_parquet(f"{url}/f/table") == table
     assert storage.names(f"{url}/f") == ["table"] and storage.names(f"{url}/f/table") == []
-    ownership.remove(f"{url}/f", ownership.Layout({"table": "PAR1"}))
+    ownership.remove(f"{url}/f", ownership.OwnedPaths("table", signature="PAR1"))
     storage.remove_file(f"{url}/f/table")
     assert not storage.exists(f"{url}/f")
 
 
 def checkpoint(url, tmp_path):
     saved, loaded, local = torch.arange(1000.0), torch.zeros(1000), tmp_path / "checkpoint"
-    tensors.write_tensors(str(local), [("table", tensors.Part.whole(saved))], None)
+    tensors.write_tensors(str(local), [("table", tensors.TensorPart.whole(saved))], None)
     for file in local.iterdir():
         storage.upload(str(file), f"{url}/{file.name}")
-    tensors.TensorReader(url).load([("table", tensors.Part.whole(loaded))])
+    tensors.TensorReader(url).load([("table", tensors.TensorPart.whole(loaded))])
     assert torch.equal(loaded, saved)
 
 

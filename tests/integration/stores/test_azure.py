@@ -69,11 +69,11 @@ def test_a_delta_table_is_reached_by_the_storage_options(root, has_key, options,
 
 
 def test_a_stamp_changes_with_the_content():
-    stamps = set()
+    fingerprints = set()
     for text in ("one", "two"):
         storage.write_text(f"{ROOT}/stamped", text)
-        stamps.add(list_files([f"{ROOT}/stamped"], "k")[0].stamp)
-    assert len(stamps) == 2
+        fingerprints.add(list_files([f"{ROOT}/stamped"], "k")[0].fingerprint)
+    assert len(fingerprints) == 2
 
 
 def test_an_upload_in_blocks_outlasts_its_twin(port, monkeypatch):

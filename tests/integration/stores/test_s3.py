@@ -178,12 +178,12 @@ def test_an_outage_in_mid_read_is_ridden_out(how, in_parts, relay, tmp_path, cap
 
 def test_an_outage_while_a_checkpoint_loads_is_ridden_out(relay, tmp_path, caplog):
     saved, loaded = torch.arange(2.0**20), torch.zeros(2**20)
-    tensors.write_tensors(str(tmp_path), [("table", tensors.Part.whole(saved))], None)
+    tensors.write_tensors(str(tmp_path), [("table", tensors.TensorPart.whole(saved))], None)
     for file in tmp_path.iterdir():
         storage.upload(str(file), f"s3://bucket/checkpoint/{file.name}")
     reader = tensors.TensorReader("s3://bucket/checkpoint")
     relay.fail("hang up", 3, after_bytes=1_000_000)
-    reader.load([("table", tensors.Part.whole(loaded))])
+    reader.load([("table", tensors.TensorPart.whole(loaded))])
     assert torch.equal(loaded, saved) and "will keep trying" in caplog.text
 
 

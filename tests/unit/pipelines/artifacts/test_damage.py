@@ -11,10 +11,17 @@ from support import config_of, contents, write_csv
 
 import xdeepfm
 from xdeepfm import Scorer, UserError, load_config
-from xdeepfm.pipelines.artifacts import arrays, trial_rows, verified
-from xdeepfm.pipelines.artifacts.bundle import NETWORK, TABLES, VOCABULARY, find_bundle
+from xdeepfm.pipelines.artifacts import verified
+from xdeepfm.pipelines.artifacts.bundle import (
+    NETWORK,
+    TABLES,
+    VOCABULARY,
+    BlockedArray,
+    find_bundle,
+)
 from xdeepfm.pipelines.artifacts.dataset_files import ShardReader
-from xdeepfm.pipelines.artifacts.samples import ValueSample, read_samples, write_samples
+from xdeepfm.pipelines.artifacts.run import read_trial_rows
+from xdeepfm.pipelines.artifacts.versions import ValueSketch, read_sketches, write_sketches
 from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.scoring.server.current import CurrentModel
 from xdeepfm.pipelines.training import export
@@ -111,10 +118,10 @@ def test_a_file_is_mapped_in_place_if_there_is_no_room(listed, tmp_path, monkeyp
 
 def test_an_export_that_cannot_score_leaves_the_model(clicks, trained_copy, monkeypatch):
     def of(array):
-        return arrays.BlockedArray(array.dtype, array.shape, [np.full_like(array, np.nan)])
+        return BlockedArray(array.dtype, array.shape, [np.full_like(array, np.nan)])
 
     before = contents(trained_copy / "model")
-    monkeypatch.setattr(arrays.BlockedArray, "of", of)
+    monkeypatch.setattr(BlockedArray, "of", of)
     with pytest.raises(UserError, match="scores that are not numbers") as raised:
         xdeepfm.export(load_config(clicks.config, [f"output={trained_copy}"]))
     assert raised.value.status == 2 and contents(trained_copy / "model") == before
@@ -124,7 +131,7 @@ def test_trial_rows_are_real_have_only_the_models_columns_and_are_not_passed_on(
     clicks, trained, rows, tmp_path
 ):
     bundle = find_bundle(str(trained))
-    sample = trial_rows.read(str(trained), bundle.source["dataset"])
+    sample = read_trial_rows(str(trained), bundle.source["dataset"])
     assert sample.schema.names == sorted(Scorer(trained).columns) and 500 < len(sample) <= 1000
     pairs = set(zip(sample["user"].to_pylist(), sample["time"].to_pylist(), strict=True))
     assert len(pairs & {(row["user"], row["time"]) for row in rows}) > 100
@@ -148,8 +155,10 @@ def test_a_dataset_with_a_truncated_or_deleted_shard_is_built_again(tmp_path):
 
 
 def test_a_days_truncated_samples_are_named(tmp_path):
-    write_samples(str(tmp_path), {"item": ValueSample(np.arange(9, dtype=np.uint64), np.arange(9))})
+    write_sketches(
+        str(tmp_path), {"item": ValueSketch(np.arange(9, dtype=np.uint64), np.arange(9))}
+    )
     path = tmp_path / "samples.parquet"
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(UserError, match=f"{path} is damaged.*Delete it"):
-        read_samples(str(tmp_path))
+        read_sketches(str(tmp_path))

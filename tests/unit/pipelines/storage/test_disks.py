@@ -15,7 +15,7 @@ from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.jobs.console import exit_status
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.engine import session
-from xdeepfm.pipelines.storage import disks, lock
+from xdeepfm.pipelines.storage import lock
 
 
 def fill_in_python():
@@ -76,7 +76,7 @@ def test_a_lock_that_was_released_on_a_full_disk_is_free(tmp_path, monkeypatch):
     "error", [OSError(errno.EIO, "I/O error"), UserError("'No space left on device' is no number")]
 )
 def test_other_errors_pass(error):
-    with pytest.raises(type(error)) as raised, disks.naming_full_disks():
+    with pytest.raises(type(error)) as raised, storage.naming_full_disks():
         raise error
     assert raised.value is error
 

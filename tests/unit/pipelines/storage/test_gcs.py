@@ -46,7 +46,7 @@ def test_a_new_file_is_written_only_if_there_is_none(server):
     assert "ifGenerationMatch=0" in path
 
 
-def test_the_stamp_is_the_generation(server):
+def test_the_fingerprint_is_the_generation(server):
     (server.folder / "file").write_text("abc")
     assert list_files([URL], "k") == [File(URL, 3, "7")]
 

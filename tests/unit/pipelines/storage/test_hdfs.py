@@ -46,7 +46,7 @@ def test_name_nodes_are_told_apart(tmp_path):
     (file,) = list_files([URL], "k")
     assert contains(URL, file) and contains("hdfs:///ads", file) and not contains(other, file)
     os.utime(tmp_path / "nn2-8020/ads/file", (0, 0))
-    assert list_files([URL], "k")[0].stamp != file.stamp
+    assert list_files([URL], "k")[0].fingerprint != file.fingerprint
     storage.move(FILE, f"{other}/file")
     assert storage.read_bytes(f"{other}/file") == b"rows" and not storage.exists(FILE)
 
