@@ -1,4 +1,4 @@
-"""Lists every command that writes, as steps of the fault drill. Each starts where the last ended."""
+"""Defines the fault drill's steps: each command that writes, run where the last one ended."""
 
 import dataclasses
 import hashlib

@@ -40,7 +40,7 @@ UNCHECKED = [
 
 @contextlib.contextmanager
 def in_one_process(spark: Spark | None = None) -> Iterator[tuple[Path, Ranks]]:
-    """Yields a temporary folder and the ranks, with Spark running and this process as the one rank."""
+    """Yields a temporary folder and the ranks. Spark is running, and this is the only rank."""
     place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
     os.environ.update(place, MASTER_ADDR="127.0.0.1", MASTER_PORT="0", GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)

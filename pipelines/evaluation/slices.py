@@ -135,5 +135,6 @@ class NewIdMetrics:
         }
 
 
-Slices, NewIds = SliceMetrics, NewIdMetrics  # RENAMED
+Slices = SliceMetrics  # RENAMED
+NewIds = NewIdMetrics  # RENAMED
 MOST_VALUES, OTHERS, LAST_NAMES = MAX_VALUES, OTHER_VALUES, SPECIAL_SLICE_NAMES  # RENAMED

@@ -28,8 +28,8 @@ from xdeepfm.pipelines.retraining import status, versions
 from xdeepfm.pipelines.retraining.attempt import HELD_OUT, Attempt, require_same_current
 from xdeepfm.pipelines.retraining.measurement import compare_on_day
 from xdeepfm.pipelines.scoring import preflight
+from xdeepfm.pipelines.scoring.compare import CommonTasks
 from xdeepfm.pipelines.scoring.predictor import Predictor
-from xdeepfm.pipelines.scoring.together import CommonTasks
 from xdeepfm.pipelines.storage.lock import Lock
 from xdeepfm.pipelines.tracking.tracker import send_export
 from xdeepfm.pipelines.training.export import export
@@ -208,7 +208,9 @@ def _promote(attempt: Attempt, verdict: Verdict, lock: Lock) -> None:
     registry, name = attempt.registry, attempt.plan.name
     # The verdict may be from an earlier run, and was reached with the draft lookups.
     faults = preflight.model_faults(find_bundle(registry.folder(name)), [attempt.config.model.name])
-    preflight.admit(faults, f"The promotion of {name}", registry.candidate_remedy(name), False)
+    preflight.refuse_faults(
+        faults, f"The promotion of {name}", registry.candidate_remedy(name), False
+    )
 
     step, rows_seen = verdict.pop("step"), verdict.pop("rows_seen")
     if registry.version(name) is None:

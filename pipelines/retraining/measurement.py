@@ -24,7 +24,7 @@ from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.labels import check_binary
 from xdeepfm.pipelines.lookups.plan import LookupPlan
 from xdeepfm.pipelines.readers.records import Records
-from xdeepfm.pipelines.scoring.together import CommonTasks, main_logits, score_together
+from xdeepfm.pipelines.scoring.compare import CommonTasks, main_logits, score_together
 from xdeepfm.pipelines.sources.added import AddedColumns
 from xdeepfm.pipelines.sources.raw_rows import REJECTED, TEST, FileSet, LabelledRows, RawRows
 
@@ -113,7 +113,7 @@ def _joined_features(model: "Predictor") -> dict[str, str]:
 def _joined_views(model: "Predictor", rows: LabelledRows, data: Data) -> ColumnViews:
     if not (names := list(_joined_features(model))):
         return {}
-    data = model.own_settings(data)
+    data = model.with_model_settings(data)
     # A copy, so that a problem with a joined cell does not reject the row in the profile.
     records = Records(dict(rows.records.columns), rows.records.lines, 0)
     parsed = model.encoder.parse(model.with_lookups(records, data, names), data, names)
@@ -216,7 +216,10 @@ def _open_rows(
 ) -> RawRows:
     """Returns a reader that keeps every negative row, and the columns that the models need."""
     data = dataclasses.replace(data, keep_negatives=1.0)
-    columns = {*extra_columns, *(column for model in models for column in model.wanted.required)}
+    columns = {
+        *extra_columns,
+        *(column for model in models for column in model.inputs.columns.required),
+    }
     raw = RawRows(data, encoder, [files], columns)
     # Joined columns are left missing here, so that each model looks them up for itself.
     entries = [lookups.entries[join.fingerprint] for join in LookupPlan(data, {}).joins if lookups]

@@ -271,12 +271,12 @@ class _DayChecker:
         A day that was refused is also checked again when its own date is run.
         """
         data, date = self.config.data, files.name
-        known = self.registry.day(date)
-        if known and known.stamp == files.stamp() and not (is_own_date and known.faults):
+        old_day = self.registry.day(date)
+        if old_day and old_day.stamp == files.stamp() and not (is_own_date and old_day.faults):
             if is_own_date:  # a query may give the same rows from other files
-                known.source = days.source_fingerprint(data, date)
-            return known
-        if known and known.plan and known.stamp != files.stamp() and data.aggregates:
+                old_day.source = days.source_fingerprint(data, date)
+            return old_day
+        if old_day and old_day.plan and old_day.stamp != files.stamp() and data.aggregates:
             log.warning(
                 "The aggregates are out of date: the rows for %s have changed since they were "
                 "counted. Run `xdeepfm refresh --rebuild` to count the log as it is now.",
@@ -285,9 +285,9 @@ class _DayChecker:
         lookups = self.draft.stored if self.draft else None
         day = measurement.check_day(self.config, files, self.registry, self.parent, lookups)
         day.source = days.source_fingerprint(data, date)
-        if known:
-            day.plan, day.outcome, day.reasons = known.plan, known.outcome, known.reasons
-            day.gate, day.is_new_normal = known.gate, known.is_new_normal
+        if old_day:
+            day.plan, day.outcome, day.reasons = old_day.plan, old_day.outcome, old_day.reasons
+            day.gate, day.is_new_normal = old_day.gate, old_day.is_new_normal
         self.registry.write_day(day)
         return day
 
@@ -334,4 +334,4 @@ def _plan_name(plan: Plan, config: Config) -> str:
         config.retrain.evict_days,
         config.retrain.warm_gain,
     ]
-    return f"{plan.date}-{storage.fingerprint([dataclasses.asdict(plan), settings])[:6]}"
+    return f"{plan.date}-{storage.fingerprint([plan.to_stored(), settings])[:6]}"

@@ -68,7 +68,9 @@ def _check_before_serving(
         raise type(error)(f"{name} cannot score, so the current version stays. {error}") from None
     if bundle.lookups.joined:
         faults += preflight.dropped_columns(bundle, StoredLookups.read(folder_in(registry.output)))
-    preflight.admit(faults, f"The rollback to {name}", "To serve it anyway, add --force.", force)
+    preflight.refuse_faults(
+        faults, f"The rollback to {name}", "To serve it anyway, add --force.", force
+    )
 
 
 def _finish_interrupted_promotion(registry: Registry) -> None:

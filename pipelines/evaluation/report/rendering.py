@@ -19,8 +19,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from xdeepfm.configs.schema import RANKING_METRICS
-from xdeepfm.pipelines.artifacts.results import GateMetrics
-from xdeepfm.pipelines.storage import Json
+from xdeepfm.pipelines.artifacts.results import GateMetrics, Metrics
+from xdeepfm.pipelines.artifacts.run import TrainingRecord
 
 BLUE, ORANGE, GREY, RED = "#2b6cb0", "#d9730d", "#8a94a0", "#b3261e"
 
@@ -74,8 +74,8 @@ def _new_axes(title: str, x_label: str) -> Axes:
     return axes
 
 
-def learning_curves(training: Json, best_epoch: float) -> list[Chart]:
-    """Draws the loss and the monitored metric from the content of training.json."""
+def learning_curves(training: TrainingRecord, best_epoch: float) -> list[Chart]:
+    """Draws the logloss and the monitored metric against the epoch."""
     history, (steps, losses, rows) = training["history"], np.array(training["curve"]).T
     epochs = [entry["epoch"] for entry in history]
     monitored = next((key for key in RANKING_METRICS if f"valid_{key}" in history[-1]), "auc")
@@ -84,7 +84,7 @@ def learning_curves(training: Json, best_epoch: float) -> list[Chart]:
     training_epochs = steps / training["steps_per_epoch"]
     loss.plot(training_epochs, losses / rows, color=GREY, lw=1, label="training")
     for axes, key in ((loss, "valid_logloss"), (score, f"valid_{monitored}")):
-        values = np.array([entry[key] for entry in history], float)
+        values = np.array([entry.get(key) for entry in history], float)
         axes.plot(epochs, values, "o-", color=BLUE, ms=4, label="validation")
         axes.axvline(best_epoch, color=ORANGE, ls="--", lw=1, label="kept")
     loss.legend(frameon=False, fontsize=9)
@@ -101,7 +101,7 @@ def calibration_chart(curve: Sequence[Sequence[float]]) -> Chart:
 
 def versions_chart(gates: Sequence[GateMetrics]) -> Chart:
     axes = _new_axes("AUC at each version's gate", "version, oldest first")
-    lines = [
+    lines: list[tuple[str, str, Sequence[Metrics | None]]] = [
         ("its parent", GREY, [gate["current"] for gate in gates]),
         ("the version", BLUE, [gate["candidate"] for gate in gates]),
     ]
