@@ -1,6 +1,7 @@
 """`xdeepfm serve`, as a process on loopback."""
 
 import json
+import re
 import signal
 import socket
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from support import ROOT, read_csv, wait_until
 from xdeepfm import Scorer
 from xdeepfm.jobs import cli
 from xdeepfm.pipelines.artifacts.versions import Registry
+from xdeepfm.pipelines.scoring.server.endpoints import MAX_ROWS
 from xdeepfm.pipelines.training.export import export
 
 TOKEN, CONTEXT = "a-token-for-the-tests", ["user", "history", "time"]
@@ -87,6 +89,7 @@ def test_it_answers_as_the_scorer_does_and_as_it_says(client, trained, rows, ran
         check(request, operation["requestBody"])
         check(answer, operation["responses"]["200"])
     assert described["components"]["schemas"]["Row"]["required"] == scorer.columns
+    assert re.findall(r'"maxItems": (\d+)', json.dumps(described)) == 2 * [str(MAX_ROWS)]
     with pytest.raises(jsonschema.ValidationError):
         check(
             {"rows": [rows[0] | {"price": [1]}]},
