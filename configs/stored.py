@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ def compact(section: Any, name: str) -> Tree:
     return tree
 
 
-def complete(stored: Tree) -> Tree:
+def complete(stored: Mapping[str, Any]) -> Tree:
     """Returns the stored sections, with their stored defaults for the keys that they lack."""
     defaults = stored_defaults()
     whole = dict(stored)
@@ -56,15 +57,15 @@ def complete(stored: Tree) -> Tree:
     return whole
 
 
-def stored_data(stored: Tree) -> Data:
+def stored_data(stored: Mapping[str, Any]) -> Data:
     return build_section(Data, complete({"data": stored})["data"], "data")
 
 
-def stored_config(stored: Tree) -> Config:
+def stored_config(stored: Mapping[str, Any]) -> Config:
     return build_section(Config, merged(dataclasses.asdict(Config()), complete(stored)))
 
 
-def differences(stored: Tree, wanted: Tree) -> list[str]:
+def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
     """Returns a phrase for each dotted key on which two trees of settings disagree."""
     old, new = dict(leaves(stored)), dict(leaves(wanted))
     return [
@@ -74,7 +75,7 @@ def differences(stored: Tree, wanted: Tree) -> list[str]:
     ]
 
 
-def with_stored_values(config: Config, stored: Tree) -> tuple[Config, list[str]]:
+def with_stored_values(config: Config, stored: Mapping[str, Any]) -> tuple[Config, list[str]]:
     """Returns a copy of the config in which each key that the user left unset has its stored value.
 
     The second result lists the keys that this changed, as `key=value`.

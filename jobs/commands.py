@@ -27,7 +27,7 @@ from xdeepfm.pipelines.runtime.logs import log_warnings
 
 if TYPE_CHECKING:
     from xdeepfm.pipelines.artifacts.results import RegistryStatus
-    from xdeepfm.pipelines.scoring.query_input import Input
+    from xdeepfm.pipelines.scoring.query_input import InputSchema
 
 log = logging.getLogger(__name__)
 DAYS_SHOWN = 14  # `versions` mentions the refused and rolled-back days among this many
@@ -121,19 +121,19 @@ def embeddings(arguments: Namespace) -> None:
 
 def predict(arguments: Namespace) -> None:
     from xdeepfm.pipelines.artifacts.bundle import find_bundle
-    from xdeepfm.pipelines.scoring import files
+    from xdeepfm.pipelines.scoring import files, inputs
 
-    format = _format_option(arguments) or files.input_format(arguments.output, arguments.input)
+    format = _format_option(arguments) or inputs.input_format(arguments.output, arguments.input)
     bundle, query = find_bundle(arguments.output), None
     options = arguments.input, arguments.result, arguments.max_rejected, format, arguments.allow
     with contextlib.ExitStack() as stack:
         if needs_spark := arguments.spark or format == CATALOG_FORMAT:
             stack.enter_context(temporary_log("predict"))
-        if query_input := _query_input(arguments, format, [bundle.settings()], stack):
-            from xdeepfm.pipelines.scoring.query_input import QueryOptions, for_predict
+        if schema := _input_schema(arguments, format, [bundle.settings()], stack):
+            from xdeepfm.pipelines.scoring.query_input import QueryOptions, query_for_predict
 
             query_options = QueryOptions.parse(arguments.sql, arguments.date)
-            query = for_predict(bundle, query_input, query_options)
+            query = query_for_predict(bundle, schema, query_options)
         if not (needs_spark or query):
             files.predict(bundle.url, *options)
             return
@@ -141,12 +141,12 @@ def predict(arguments: Namespace) -> None:
             stack.enter_context(temporary_log("predict"))
         from xdeepfm.pipelines.scoring import spark
 
-        (spark.predict if arguments.spark else spark.predict_here)(bundle.url, *options, query)
+        (spark.predict if arguments.spark else spark.predict_on_driver)(bundle.url, *options, query)
 
 
 def compare(arguments: Namespace) -> None:
     from xdeepfm.pipelines.evaluation.report.comparison import as_text
-    from xdeepfm.pipelines.scoring import files
+    from xdeepfm.pipelines.scoring import inputs
     from xdeepfm.pipelines.scoring.compare import compare as compare_models
     from xdeepfm.pipelines.scoring.compare import open_models
 
@@ -156,7 +156,7 @@ def compare(arguments: Namespace) -> None:
     require(arguments.top_k > 0, "--top-k must be at least 1.")
     models = open_models(arguments.outputs, arguments.versions, arguments.allow)
     baseline = models[0][1]
-    format = format or files.input_format(baseline.bundle.url, source)
+    format = format or inputs.input_format(baseline.bundle.url, source)
     slices = arguments.slices
     if slices is not None:
         slices = [name for word in slices for name in word.split(",") if name]
@@ -166,23 +166,23 @@ def compare(arguments: Namespace) -> None:
         if in_catalog := format == CATALOG_FORMAT:
             stack.enter_context(temporary_log("compare"))
         query, configs = None, [model.config for _, model in models]
-        if query_input := _query_input(arguments, format, configs, stack):
-            from xdeepfm.pipelines.scoring.query_input import QueryOptions, for_compare
+        if schema := _input_schema(arguments, format, configs, stack):
+            from xdeepfm.pipelines.scoring.query_input import QueryOptions, query_for_compare
 
             bundles = [(name, model.bundle) for name, model in models]
             extra_columns = [*(slices or []), *filter(None, [arguments.group])]
             query_options = QueryOptions.parse(arguments.sql, arguments.date)
-            query = for_compare(bundles, query_input, query_options, extra_columns)
+            query = query_for_compare(bundles, schema, query_options, extra_columns)
         if query or in_catalog:
             if not in_catalog:
                 stack.enter_context(temporary_log("compare"))
-            from xdeepfm.pipelines.scoring.spark import SparkRuns
+            from xdeepfm.pipelines.scoring.spark import SparkInputReader
 
-            reader = SparkRuns(source, baseline.config, query, arguments.max_rejected)
+            reader = SparkInputReader(source, baseline.config, query, arguments.max_rejected)
             result = compare_models(models, reader, *options)
             result["rejected"] += reader.rejected
         else:
-            read_files = functools.partial(files.file_runs, source, format)
+            read_files = functools.partial(inputs.read_input, source, format)
             result = compare_models(models, read_files, *options)
     print(as_text(result), flush=True)
     if arguments.json:
@@ -205,12 +205,12 @@ def _check_comparison_file(url: str) -> None:
     )
 
 
-def _query_input(
+def _input_schema(
     arguments: Namespace,
     format: str | None,
     configs: Sequence[Config],
     stack: contextlib.ExitStack,
-) -> "Input | None":
+) -> "InputSchema | None":
     """Describes the input for the models' `data.sql`, or returns None if no query may run."""
     queries = [config.data.sql for config in configs if config.data.sql]
     require(not arguments.sql or bool(queries), "--sql: the model has no data.sql.")
@@ -219,18 +219,17 @@ def _query_input(
     if not queries or arguments.sql is False:
         return None
     if format == CATALOG_FORMAT:
-        from xdeepfm.pipelines.scoring.spark import catalog_input
+        from xdeepfm.pipelines.scoring.spark import catalog_schema
 
-        return stack.enter_context(catalog_input(arguments.input))
-    from xdeepfm.pipelines.scoring.query_input import of_files
+        return stack.enter_context(catalog_schema(arguments.input))
+    from xdeepfm.pipelines.scoring.query_input import schema_of_files
 
-    return of_files(arguments.input, format, configs)
+    return schema_of_files(arguments.input, format, configs)
 
 
 def serve(arguments: Namespace) -> None:
-    from xdeepfm.pipelines.scoring.server import server
-    from xdeepfm.pipelines.scoring.server.app import Limits
-    from xdeepfm.pipelines.scoring.server.current import CurrentModel
+    from xdeepfm.pipelines.scoring.server import app
+    from xdeepfm.pipelines.scoring.server.reloading import CurrentModel
 
     require(0 <= arguments.port < 2**16, f"--port cannot be {arguments.port}.")
     for name in ("threads", "max_requests", "max_body", "poll"):
@@ -241,15 +240,15 @@ def serve(arguments: Namespace) -> None:
 
     current = CurrentModel(arguments.output, arguments.allow)
     if arguments.wait:
-        current.look()
+        current.try_reload()
     else:
         current.load()
     is_local = storage.local_path(arguments.output)
-    with server.listen(arguments.host, arguments.port) as listener:
-        server.serve(
+    with app.listen(arguments.host, arguments.port) as listener:
+        app.serve(
             current,
             listener,
-            Limits(round(arguments.max_body * 1e6), arguments.max_requests),
+            app.Limits(round(arguments.max_body * 1e6), arguments.max_requests),
             token and token.strip(),
             arguments.threads or min(MAX_DEFAULT_THREADS, len(os.sched_getaffinity(0))),
             arguments.poll or (LOCAL_POLL_SECONDS if is_local else REMOTE_POLL_SECONDS),

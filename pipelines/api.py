@@ -9,18 +9,18 @@ import functools
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypedDict, cast
+from typing import TYPE_CHECKING
 
 from xdeepfm.configs.durations import SECOND
 from xdeepfm.configs.errors import UserError, nearest
 from xdeepfm.configs.loader import ConfigSource
 from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines.artifacts import layouts
-from xdeepfm.pipelines.artifacts.bundle import Bundle
+from xdeepfm.pipelines.artifacts.bundle import Bundle, Rounding
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
-from xdeepfm.pipelines.artifacts.results import Metrics, RunMetrics, Verdict
+from xdeepfm.pipelines.artifacts.results import RunMetrics, Verdict
 from xdeepfm.pipelines.artifacts.versions import PROMOTED, Registry
-from xdeepfm.pipelines.config import config_to_run
+from xdeepfm.pipelines.config import check_config, config_to_run
 from xdeepfm.pipelines.features.times import parse_time
 from xdeepfm.pipelines.preprocess import demo_log
 from xdeepfm.pipelines.resume import runs
@@ -59,21 +59,11 @@ class TrainResult:
     metrics: RunMetrics  # as in metrics.json
 
 
-class RoundingCost(TypedDict):
-    """What storing the tables in a smaller type than float32 costs, on a sample of rows."""
-
-    tables: str  # the smaller type
-    rows: int
-    float32: Metrics
-    stored: Metrics
-    largest_change: float  # in any row's probability
-
-
 @dataclass(frozen=True)
 class ExportResult:
     model: str
     report: str | None  # None until training has finished
-    rounding: RoundingCost | None = None  # None if the tables are stored as float32
+    rounding: Rounding | None = None  # None if the tables are stored as float32
 
 
 @dataclass(frozen=True)
@@ -159,7 +149,7 @@ def export(config: Config | ConfigSource, *, force: bool = False) -> ExportResul
         else:
             log.info("There is no report until `xdeepfm train` has finished.")
         send_export(config, config.output, {})
-    return ExportResult(model, report, cast(RoundingCost | None, predictor.bundle.rounding))
+    return ExportResult(model, report, predictor.bundle.rounding)
 
 
 def _check_export(
@@ -169,7 +159,7 @@ def _check_export(
     if lookups:
         faults += preflight.export_faults(bundle, *lookups, config.retrain.checks)
     override = "If the change is meant, run `xdeepfm export CONFIG --force`."
-    preflight.admit(faults, "The export", override, force)
+    preflight.refuse_faults(faults, "The export", override, force)
 
 
 def run(config: Config | ConfigSource, *, spark: "SparkSession | None" = None) -> RunResult:
@@ -286,7 +276,7 @@ def _user_messages() -> Iterator[None]:
 def _stage(source: Config | ConfigSource) -> Iterator[Config]:
     """Yields the checked config, with a resumed run's stored values for the unset keys."""
     with _user_messages():
-        yield runs.resumed_config(config_to_run(source))
+        yield runs.resumed_config(config_to_run(source), check_config)
 
 
 def _session_of(frame: "DataFrame", given: "SparkSession | None") -> "SparkSession":

@@ -13,7 +13,7 @@ import posixpath
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import yaml
 
@@ -29,7 +29,7 @@ from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.results import RunMetrics
 from xdeepfm.pipelines.artifacts.run import RunFolder
-from xdeepfm.pipelines.config import load_config
+from xdeepfm.pipelines.config import check_config, load_config
 from xdeepfm.pipelines.engine.new_session import JobNeeds
 from xdeepfm.pipelines.engine.session import spark_on_demand
 from xdeepfm.pipelines.experiments import plots, table
@@ -111,7 +111,11 @@ class SavedRun:
         dataset = StoredDataset.read(self.saved["dataset"]["url"])
         if dataset is None or not runs.is_trained_on(self.folder, dataset):
             return None
-        return cast(RunMetrics | None, RunFolder(self.folder).read_metrics())
+        return RunFolder(self.folder).read_metrics()
+
+    def parameter_count(self) -> int | None:
+        training = RunFolder(self.folder).read_training()
+        return training.get("parameters") if training else None
 
 
 def plan_trials(source: str, overrides: Sequence[str]) -> tuple[Config, list[Trial]]:
@@ -142,7 +146,7 @@ def run_trials(base: Config, trials: list[Trial], export: Callable[[Config], obj
     with Lock(base.output, "sweep"):
         earlier = _saved_runs(base.output)
         for trial in trials:
-            trial.config = runs.resumed_config(_with_existing_folder(trial, earlier))
+            trial.config = runs.resumed_config(_with_existing_folder(trial, earlier), check_config)
         if base.data.generate:
             demo_log.write_log(base.output, base.data.generate)
         _preprocess(base, [trial.config for trial in trials])
@@ -152,7 +156,8 @@ def run_trials(base: Config, trials: list[Trial], export: Callable[[Config], obj
             point = " ".join(f"{key}={value}" for key, value in trial.point.items())
             log.info("Run %d of %d: %s", number, len(trials), point)
             try:
-                if not runs.finished_metrics(trial.config, datasets.open_dataset(trial.config)):
+                dataset = datasets.open_dataset(trial.config)
+                if not runs.ConfiguredRun.of(trial.config, dataset).finished_metrics():
                     launch(RankTask("train", trial.config))
             except JobError as error:
                 log.warning("That run failed: %s", error)
@@ -213,7 +218,7 @@ def _write_results(base: Config, trials: list[Trial], failed: list[str]) -> str 
             {key: run.value_text(key) for key in keys},
             metrics,
             f"runs/{posixpath.basename(run.folder)}",
-            (RunFolder(run.folder).read_training() or {}).get("parameters"),
+            run.parameter_count(),
         )
         for run, metrics in finished
     ]

@@ -16,10 +16,11 @@ from xdeepfm.configs.secrets import redact
 from xdeepfm.configs.syntax import leaves
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.bundle import Bundle
+from xdeepfm.pipelines.artifacts.checkpoint import Validation
 from xdeepfm.pipelines.artifacts.results import RunMetrics, metrics_by_split
 from xdeepfm.pipelines.tracking import pyfunc
 
-Figures = Mapping[str, float | None]  # numbers by name
+Figures = Mapping[str, object]  # Values that are not numbers are not sent.
 MAX_NAME_LENGTH, MAX_VALUE_LENGTH = 250, 500  # Every MLflow store accepts these lengths.
 KEY_TAG = "xdeepfm.key"  # identifies the training, so that a resumed one finds its run
 # These tags record what the run already has.
@@ -41,12 +42,12 @@ class MlflowRun:
         self.id, self._tags = stored.info.run_id, dict(stored.data.tags)
         self._send_config(stored.data.params)
 
-    def send_curves(self, curve: list[list[float]], history: Sequence[Figures]) -> None:
+    def send_curves(self, curve: list[list[float]], history: Sequence[Validation]) -> None:
         """Sends the new points of `Progress.curve` and `Progress.history`."""
         losses: list[tuple[int, Figures]] = [
             (int(step), {"train/logloss": loss / rows}) for step, loss, rows in curve
         ]
-        validations = [(int(entry["step"] or 0), _validation_figures(entry)) for entry in history]
+        validations = [(entry["step"], _validation_figures(entry)) for entry in history]
         for tag, points in ((LOSS_STEP_TAG, losses), (VALID_STEP_TAG, validations)):
             new = [
                 (step, figures) for step, figures in points if step > int(self._tags.get(tag, 0))
@@ -116,7 +117,7 @@ class MlflowRun:
         self._client.log_batch(self.id, metrics)
 
 
-def _validation_figures(entry: Figures) -> Figures:
+def _validation_figures(entry: Validation) -> Figures:
     """Returns a validation's figures, except the training loss, which has a finer curve."""
     return {
         name.replace("valid_", "valid/"): value

@@ -6,19 +6,19 @@ import importlib.util
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, cast
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from xdeepfm.configs.errors import JobError
 from xdeepfm.configs.schema import Config
 from xdeepfm.configs.secrets import redact
 from xdeepfm.pipelines.artifacts.bundle import Bundle
-from xdeepfm.pipelines.artifacts.checkpoint import Progress
+from xdeepfm.pipelines.artifacts.checkpoint import Progress, Validation
 from xdeepfm.pipelines.artifacts.results import RunMetrics
 from xdeepfm.pipelines.artifacts.run import RunFolder
 
 if TYPE_CHECKING:
-    from xdeepfm.pipelines.tracking.mlflow_run import Figures, MlflowRun
+    from xdeepfm.pipelines.tracking.mlflow_run import MlflowRun
 
 log = logging.getLogger(__name__)
 SEND_SECONDS = 10
@@ -62,7 +62,7 @@ class Tracker:
 
     def __init__(self, config: Config, run: str) -> None:
         self._connection = _Connection(config, run)
-        self._curves: tuple[list[list[float]], Sequence[Figures]] = [], []
+        self._curves: tuple[list[list[float]], list[Validation]] = [], []
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._keep_sending, daemon=True)
         self.metrics: RunMetrics | None = None  # The caller sets this when training has finished.
@@ -109,7 +109,7 @@ def send_export(config: Config, lookups_in: str | None, tags: Mapping[str, objec
         training, metrics = folder.read_training(run), folder.read_metrics(run)
         if training and metrics:
             mlflow_run.send_curves(training["curve"], training["history"])
-            mlflow_run.send_results(cast(RunMetrics, metrics))
+            mlflow_run.send_results(metrics)
             mlflow_run.set_status("FINISHED")
         mlflow_run.tag({"export.tables": config.export.tables, **tags})
 
