@@ -150,7 +150,7 @@ def _concat(batches: list[RowBatch]) -> RowBatch:
     for part in parts:
         problems.update({start + at: reason for at, reason in part.problems.items()})
         start += len(part)
-    chunks = [chunk for part in parts if part.text is not None for chunk in part.text.chunks]
+    texts = [part.text for part in parts if part.text is not None]
     records = Records(
         {
             name: pa.concat_arrays([part.columns[name] for part in parts])
@@ -159,7 +159,7 @@ def _concat(batches: list[RowBatch]) -> RowBatch:
         np.concatenate([part.lines for part in parts]),
         sum(part.line_count for part in parts),
         problems,
-        pa.chunked_array(chunks) if chunks else None,
+        pa.concat_arrays(texts) if texts else None,
     )
     hashes = np.concatenate([batch.hashes for batch in batches])
     return RowBatch(records, hashes, np.concatenate([batch.urls for batch in batches]))
