@@ -149,9 +149,10 @@ def find_bundle(url: str) -> Bundle:
     for place in (RunFolder(url).model_url, url):
         if bundle := Bundle.read(place):
             return bundle
-    raise UserError(
-        f"There is no finished model in {url}. `xdeepfm run` and `xdeepfm export` write one."
-    )
+    remedy = "`xdeepfm run` and `xdeepfm export` write one."
+    if storage.exists(config_url := RunFolder(url).config_url):
+        remedy = f"Run `xdeepfm export {config_url}` to write one."
+    raise UserError(f"There is no finished model in {url}. {remedy}")
 
 
 def registry_of(url: str) -> str | None:

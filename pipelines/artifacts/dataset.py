@@ -40,8 +40,7 @@ class PretrainedInfo(TypedDict):
 
     seen: int  # ids that have a vector and occur in the training rows
     unseen: int  # ids that have a vector and do not occur there
-    count: int  # values in the training rows that have a vector
-    share: float  # the same, as a share of all the values in those rows
+    share: float  # the share of the training rows' values that have a vector
 
 
 @dataclass
@@ -171,14 +170,14 @@ class StoredDataset:
     @functools.cached_property
     def features(self) -> dict[str, Feature]:
         """The features that the dataset was built with, including their inferred options."""
-        features = complete(dict(self.settings))["features"]
+        features = complete(self.settings)["features"]
         configured = {name: Feature(**features[name]) for name in self.settings["feature_order"]}
         return with_inferred_options(configured, self.settled)
 
     @functools.cached_property
     def tasks(self) -> dict[str, Task]:
         """The tasks, without their loss weights, which do not affect a dataset."""
-        tasks = complete(dict(self.settings)).get("tasks", {})
+        tasks = complete(self.settings).get("tasks", {})
         return {name: Task(**tasks[name]) for name in self.settings.get("task_order", [])}
 
 

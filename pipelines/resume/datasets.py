@@ -70,7 +70,7 @@ def open_dataset(config: Config) -> StoredDataset:
         raise UserError(
             f"There is no finished dataset at {config.dataset_url}. Run `xdeepfm preprocess` first."
         )
-    reasons = differences(dict(dataset.settings), dict(dataset_settings(config)))
+    reasons = differences(dataset.settings, dataset_settings(config))
     if not config.data.generate:
         reasons += _source_differences(dataset, config.data)
     if reasons:

@@ -102,7 +102,7 @@ class ConfiguredRun:
 
     def conflicts(self, checkpoint: Checkpoint) -> list[str]:
         """Returns the reasons why this run cannot continue from a checkpoint."""
-        if reasons := differences(_stored_run_settings(checkpoint), dict(self.settings)):
+        if reasons := differences(_stored_run_settings(checkpoint), self.settings):
             return reasons
         if checkpoint.step > self.schedule.last_step:
             epochs = checkpoint.step / self.schedule.steps_per_epoch
@@ -218,14 +218,14 @@ def _newest_checkpoints(output: str) -> dict[CheckpointSet, Checkpoint]:
 
 def _stored_run_settings(checkpoint: Checkpoint) -> Tree:
     """Returns a checkpoint's settings, with the keys that were added since it was written."""
-    settings = complete(dict(checkpoint.settings))
+    settings = complete(checkpoint.settings)
     settings["train"] = without_keys(settings["train"], *OPERATIONAL_TRAIN_KEYS)
     return settings
 
 
 def _stored_dataset_values(settings: DatasetSettings, data: Data) -> Tree:
     """Returns a dataset's settings as config sections, for a resumed config to take values from."""
-    values = complete(dict(settings))
+    values = complete(settings)
     # A null in `data.split` stands for an effective value, so it must stay null where that agrees.
     effective = dataclasses.asdict(data.effective_split)
     split = {

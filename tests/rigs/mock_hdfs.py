@@ -34,7 +34,7 @@ class Client:
 
     @contextlib.contextmanager
     def _request(self, name, path):
-        """The name node does one at a time."""
+        """Serialises requests, as a name node does."""
         self.cluster.before(name, path)
         if self.cluster.errno:
             raise OSError(self.cluster.errno, f"HDFS {name} failed")

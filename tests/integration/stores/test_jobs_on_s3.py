@@ -91,7 +91,8 @@ def test_lookups_on_s3_are_refreshed_and_served(tmp_path):
     shop.write_files(tmp_path)
     two_days = ["data.test=null", "data.split.test=0", "train.nproc=1"]
     config = tmp_path / "shop.yaml"
-    config.write_text(dump_config(shop.config(tmp_path, "s3://bucket/run", *two_days)))
+    words = [*two_days, "spark.master=local[2]"]  # so that Spark's executors reach the store too
+    config.write_text(dump_config(shop.config(tmp_path, "s3://bucket/run", *words)))
     with s3_server(tmp_path, address):
         command("xdeepfm", "run", config, env=env, cwd=tmp_path)
         command("xdeepfm", "refresh", config, f"data.train={day}", "data.backfill=2d", env=env)

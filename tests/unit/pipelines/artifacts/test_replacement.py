@@ -18,8 +18,8 @@ from xdeepfm.pipelines.artifacts import bundle, dataset_files
 from xdeepfm.pipelines.artifacts.checkpoint import CheckpointSet
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.tensors import TensorReader
-from xdeepfm.pipelines.preprocess import summary
 from xdeepfm.pipelines.preprocess.build import preprocess
+from xdeepfm.pipelines.preprocess.counting import SummaryTree
 from xdeepfm.pipelines.resume.datasets import locked_dataset
 from xdeepfm.pipelines.scoring import predictor
 from xdeepfm.pipelines.storage import lock, ownership
@@ -226,7 +226,7 @@ def test_a_build_keeps_out_readers_and_builders(tmp_path):
 
 
 def test_an_input_replaced_between_the_passes_is_noticed(tmp_path, monkeypatch):
-    config, total = small_log(tmp_path), summary.total
+    config, total = small_log(tmp_path), SummaryTree.total
     old = preprocess(config)
     status = os.stat(config.data.train[0])
 
@@ -236,7 +236,7 @@ def test_an_input_replaced_between_the_passes_is_noticed(tmp_path, monkeypatch):
         os.utime(config.data.train[0], ns=(status.st_atime_ns, status.st_mtime_ns))
         return found
 
-    monkeypatch.setattr(summary, "total", replacing)
+    monkeypatch.setattr(SummaryTree, "total", replacing)
     config.overwrite, config.dataset.min_count = True, 3
     with pytest.raises(UserError, match=r"log\.csv.*changed"):
         preprocess(config)

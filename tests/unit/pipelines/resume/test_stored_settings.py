@@ -9,6 +9,7 @@ from xdeepfm.configs.models import MODELS, ModelSpec
 from xdeepfm.pipelines.artifacts.checkpoint import CheckpointSet
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.features import encoder
+from xdeepfm.pipelines.preprocess import job
 from xdeepfm.pipelines.scoring.predictor import Predictor
 from xdeepfm.pipelines.training import stages
 
@@ -69,7 +70,8 @@ def test_a_dataset_of_another_encoding_is_out_of_date(
     train_here(begun.output, place, "train.epochs=1")
     assert StoredDataset.read(begun.dataset_url).encoding_version == today
 
-    monkeypatch.setattr(encoder, "ENCODING_VERSION", today + 1)
+    for module in (encoder, job):
+        monkeypatch.setattr(module, "ENCODING_VERSION", today + 1)
     for config in (fresh, begun):
         caplog.clear()
         xdeepfm.preprocess(config)

@@ -1,4 +1,4 @@
-"""What is said where the CUDA build finds no GPU."""
+"""The messages for a CUDA build that finds no GPU."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""What a full disk is reported as. tests/integration/test_faults.py fills a real one."""
+"""The messages for a full disk. tests/integration/test_faults.py fills a real one."""
 
 import errno
 import os
