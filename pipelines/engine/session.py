@@ -454,8 +454,3 @@ def _naming_full_scratch() -> Iterator[None]:
         place = "Spark's scratch files, which are in /tmp unless spark.local.dir or TMPDIR is set"
         alternative = "point both of those at a larger one"
         raise disks.cannot_write(place, cause, alternative) from error
-
-
-# LEGACY: goes when the last caller has switched.
-started = _new_session
-from xdeepfm.pipelines.engine.spark import BATCH_ROWS_OPTION as BATCH_ROWS, JOIN_OPTIONS as SQL  # noqa # fmt: skip # isort: skip

@@ -271,7 +271,3 @@ def sql_options(
             else:
                 stack.callback(spark.conf.set, key, previous)
         yield
-
-
-# LEGACY: goes when the last caller has switched.
-from xdeepfm.pipelines.engine.legacy import Engine as Engine, cached as cached, in_sql as in_sql, padded as padded, one_row as one_row, grouped as grouped, not_shared as not_shared  # noqa # fmt: skip # isort: skip

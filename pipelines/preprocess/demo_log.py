@@ -7,8 +7,8 @@ import pyarrow.csv
 
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import layouts
+from xdeepfm.pipelines.artifacts.results import Metrics
 from xdeepfm.pipelines.evaluation.metrics import Scores
-from xdeepfm.pipelines.storage import Json
 
 SIZES = {
     "user": 2000,
@@ -76,7 +76,7 @@ def split_log(rows: int, split: str) -> pa.Table:
     return click_log(round(rows * SHARES[split]), part=list(SHARES).index(split))
 
 
-def best_possible(rows: int) -> Json:
+def best_possible(rows: int) -> Metrics:
     """Returns the metrics of the true probabilities, on a generated log's test rows."""
     table, scores = split_log(rows, "test"), Scores()
     truth = table["true_probability"].to_numpy()

@@ -20,12 +20,13 @@ from xdeepfm.pipelines.engine.choice import GetSpark, spark_engine
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.lookups import side_tables
 from xdeepfm.pipelines.lookups.plan import LookupPlan, role_columns
-from xdeepfm.pipelines.readers.files import File, list_files
+from xdeepfm.pipelines.readers.files import list_files
 from xdeepfm.pipelines.readers.records import ColumnRequest, find_columns
 from xdeepfm.pipelines.resume import datasets
 from xdeepfm.pipelines.resume.warm_start import named_start
 from xdeepfm.pipelines.sources.raw_rows import FileSet, is_staged, needed_columns
 from xdeepfm.pipelines.sources.typed_files import column_hints
+from xdeepfm.pipelines.storage import File
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame

@@ -92,7 +92,7 @@ def write_dataset(
     fields = {}
     for name, kind in encoder.kinds.items():
         fields[name] = info = _field_info(name, kind, by_split, fitted.get(name), ids.stored)
-        info.pretrained = dict(coverage[name]) if name in coverage else None
+        info.pretrained = coverage.get(name)
         info.has_gain = parent is not None and _needs_gain(name, encoder, parent)
     return StoredDataset(
         url=folder,

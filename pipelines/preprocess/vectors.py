@@ -4,7 +4,6 @@ import logging
 import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +12,7 @@ import pyarrow.compute as pc
 from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines import readers, storage
 from xdeepfm.pipelines.artifacts import dataset_files
+from xdeepfm.pipelines.artifacts.dataset import PretrainedInfo
 from xdeepfm.pipelines.engine import blobs
 from xdeepfm.pipelines.engine.base import Batches, Engine, Frame, Outputs, Result, grouped
 from xdeepfm.pipelines.features import hashing, spellings
@@ -21,8 +21,8 @@ from xdeepfm.pipelines.features.cells import as_strings, is_list
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.preprocess import shards, vocabulary
 from xdeepfm.pipelines.readers import lines, parquet
-from xdeepfm.pipelines.readers.files import File
 from xdeepfm.pipelines.readers.records import FileSplit
+from xdeepfm.pipelines.storage import File
 
 log = logging.getLogger(__name__)
 IDS_PER_FILE = 500_000
@@ -32,14 +32,6 @@ _GIVEN = pa.schema({"key": pa.int64(), "vector": pa.list_(pa.float32())})
 _KNOWN = pa.schema({"key": pa.int64(), "id": pa.int32(), "count": pa.int64()})
 _KNOWN_ROW_BYTES = 20
 _MATCHED = pa.schema({"id": pa.int32(), "count": pa.int64(), "vector": pa.list_(pa.float32())})
-
-
-class Coverage(TypedDict):
-    """How much of a table has pretrained vectors. It is stored as `FieldInfo.pretrained`."""
-
-    seen: int  # ids with a vector that training rows have
-    unseen: int  # other ids with a vector
-    share: float  # of the training rows' values
 
 
 @dataclass
@@ -124,7 +116,7 @@ def add_to_dataset(
     files: list[File],
     stored: vocabulary.StoredVocabulary,
     build: str,
-) -> tuple[list[str], Coverage]:
+) -> tuple[list[str], PretrainedInfo]:
     """Writes the vectors of the table's ids. Returns the files' paths, and what they cover."""
     urls = [storage.join(posixpath.dirname(build), path) for path in stored.files]
     exact, size = encoder.kinds[table].is_exact(table), stored.sizes[table]
@@ -146,7 +138,8 @@ def add_to_dataset(
         f"vector, which covers {share:.1%} of its training values. {unseen:,} more ids, "
         "which training does not have, keep theirs.",
     )
-    return sorted(file.path for file in written), Coverage(seen=seen, unseen=unseen, share=share)
+    coverage = PretrainedInfo(seen=seen, unseen=unseen, share=share)
+    return sorted(file.path for file in written), coverage
 
 
 def _known(vocabulary_url: str, table: str) -> Batches:

@@ -1,6 +1,7 @@
 """A small dataset is built without Spark, and is the one that Spark builds."""
 
 import contextlib
+import hashlib
 import shutil
 
 import pytest
@@ -25,6 +26,17 @@ def lasting_files(folder):
     """Returns the files that do not depend on when or how fast the job ran."""
     files = contents(folder).items()
     return {path: data for path, data in files if ".lock" not in path and "seconds" not in path}
+
+
+def with_parts_named_by_content(files):
+    """A part of the lookups gets a random name, which its manifest lists."""
+    for path in [path for path in files if "lookups/parts/" in path]:
+        folder, name = path.split("parts/")
+        digest = hashlib.sha256(files[path]).hexdigest()
+        files[f"{folder}parts/{digest}"] = files.pop(path)
+        manifest = f"{folder}manifest.json"
+        files[manifest] = files[manifest].replace(name.encode(), digest.encode())
+    return files
 
 
 def built(clicks, folder, get_spark, *words, **options):
@@ -76,7 +88,7 @@ def test_joins_and_aggregates_are_sparks_byte_for_byte(spark, tmp_path, monkeypa
     config, found = shop.config(tmp_path, tmp_path / "run"), []
     for get_spark in (lambda: spark, SparkOnDemand(no_spark, False)):
         build.preprocess(config, get_spark)
-        found.append(lasting_files(config.dataset_url))
+        found.append(with_parts_named_by_content(lasting_files(config.dataset_url)))
         shutil.rmtree(tmp_path / "run")
     assert found[0] == found[1]
     assert sum("lookups/parts/" in path for path in found[0]) > len(shop.AGGREGATES) + 2

@@ -69,7 +69,7 @@ def test_a_group_goes_by_the_time_of_its_last_row(seed, tmp_path, monkeypatch):
     monkeypatch.setattr(
         partitions, "PARTITION_BYTES", 1
     )  # so that a group's rows meet in a shuffle
-    monkeypatch.setattr(splitting, "_SPANS_HELD", 10 if seed else 2**20)
+    monkeypatch.setattr(splitting, "_BUFFERED_EXTENTS", 10 if seed else 2**20)
     rows = sessions(seed)
     config = config_for(tmp_path, rows, group="session", time="at")
     splits = split_rows(config, rows)
