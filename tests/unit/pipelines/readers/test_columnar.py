@@ -269,7 +269,7 @@ def test_a_delta_url_selects_partitions_by_value(tmp_path):
         assert raised.type is kind
 
 
-def test_deletion_vectors_apply_across_splits_and_change_the_stamp(tmp_path, monkeypatch):
+def test_deletion_vectors_apply_across_splits_and_change_the_fingerprint(tmp_path, monkeypatch):
     monkeypatch.setattr(lines, "FILE_SPLIT_BYTES", 8000)
     root = tmp_path / "my table"
     root.mkdir()
@@ -277,7 +277,7 @@ def test_deletion_vectors_apply_across_splits_and_change_the_stamp(tmp_path, mon
     pq.write_table(pa.table({"id": range(5000)}), part, row_group_size=700)
     added = addition(part, "a%20%2520b.parquet")
     commit(root, 0, *creation([column("id", "long")], ["deletionVectors"]), added)
-    stamps = {readers.list_files([str(root)], "", "delta")[0].stamp for _ in range(2)}
+    fingerprints = {readers.list_files([str(root)], "", "delta")[0].fingerprint for _ in range(2)}
     for version, deleted in enumerate([[0, 699, 700, 2222], [1, 699, 700, 2222], [7, 4999]], 1):
         removed = {"remove": {**added["add"], "deletionTimestamp": 1}}
         vector = deletion_vector(tmp_path / f"{version}.bin", deleted)
@@ -286,8 +286,8 @@ def test_deletion_vectors_apply_across_splits_and_change_the_stamp(tmp_path, mon
         live = [(n,) for n in range(5000) if n not in deleted]
         assert rows_of(root, "delta", ["id"], size=1000) == live
         assert counted(root, "delta") == len(live)
-        stamps.add(readers.list_files([str(root)], "", "delta")[0].stamp)
-    assert len(splits_of(root, "delta")) > 3 and len(stamps) == 4
+        fingerprints.add(readers.list_files([str(root)], "", "delta")[0].fingerprint)
+    assert len(splits_of(root, "delta")) > 3 and len(fingerprints) == 4
     with pytest.raises(TypeError, match="part of a table"):
         next(
             readers.read(splits_of(root, "delta")[0], Data(format="parquet"), ColumnRequest({}, ""))
@@ -319,7 +319,10 @@ def test_column_mapping_at_any_depth(tmp_path, mode):
         (1, None, [{"title": "x", "item": 7}, None], 31),
         (2, None, None, 31),
     ]
-    assert len({readers.list_files([str(tmp_path)], "", "delta")[0].stamp for _ in range(5)}) == 1
+    assert (
+        len({readers.list_files([str(tmp_path)], "", "delta")[0].fingerprint for _ in range(5)})
+        == 1
+    )
 
 
 @pytest.mark.parametrize(("feature", "kind"), [("timeMachine", "long"), ("variantType", "variant")])
