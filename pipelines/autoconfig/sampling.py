@@ -20,10 +20,11 @@ from xdeepfm.pipelines.features.cells import single, to_text
 from xdeepfm.pipelines.features.classes import ClassCounts
 from xdeepfm.pipelines.features.labels import canonical, check_binary, to_labels
 from xdeepfm.pipelines.readers.arrow_types import SPARK_VECTOR, flattened, is_spark_vector
-from xdeepfm.pipelines.readers.files import File, list_files
+from xdeepfm.pipelines.readers.files import list_files
 from xdeepfm.pipelines.readers.records import ColumnRequest, Records, find_column
 from xdeepfm.pipelines.readers.text_types import NOT_AVAILABLE
 from xdeepfm.pipelines.sources.raw_rows import is_table
+from xdeepfm.pipelines.storage import File
 
 SAMPLE_BYTES = 2**24
 MAX_SAMPLED_FILES = 8

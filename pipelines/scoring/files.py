@@ -9,12 +9,12 @@ import pyarrow as pa
 from xdeepfm.configs.schema import Data
 from xdeepfm.configs.secrets import redact
 from xdeepfm.pipelines.features.cells import ColumnContext, as_strings, single
-from xdeepfm.pipelines.readers.files import File
 from xdeepfm.pipelines.readers.records import FileSplit, Records
 from xdeepfm.pipelines.scoring import inputs, results
 from xdeepfm.pipelines.scoring.inputs import InputBatch
 from xdeepfm.pipelines.scoring.predictor import AllowedClasses, Predictor
 from xdeepfm.pipelines.scoring.results import ScoringSummary, WriteTable
+from xdeepfm.pipelines.storage import File
 
 log = logging.getLogger(__name__)
 

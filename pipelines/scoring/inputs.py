@@ -18,11 +18,12 @@ from xdeepfm.pipelines.artifacts.bundle import Bundle, find_bundle
 from xdeepfm.pipelines.features.cells import text_and_lists, to_mask, to_text
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.lookups.plan import LookupPlan
-from xdeepfm.pipelines.readers.files import File, list_files
+from xdeepfm.pipelines.readers.files import list_files
 from xdeepfm.pipelines.readers.layout import find_layout
 from xdeepfm.pipelines.readers.records import ColumnRequest, FileSplit, Records
 from xdeepfm.pipelines.readers.text_types import NOT_AVAILABLE
 from xdeepfm.pipelines.sources.raw_rows import is_table
+from xdeepfm.pipelines.storage import File
 
 log = logging.getLogger(__name__)
 BATCH_BYTES = 2**23

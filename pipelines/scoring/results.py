@@ -24,9 +24,9 @@ from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.dataset import FieldInfo
 from xdeepfm.pipelines.evaluation.quality.coverage import describe_gaps, gaps_at_scoring
 from xdeepfm.pipelines.features.kinds.base import Counts
-from xdeepfm.pipelines.readers.files import File, contains
+from xdeepfm.pipelines.readers.files import contains
 from xdeepfm.pipelines.readers.records import Records
-from xdeepfm.pipelines.storage import ownership
+from xdeepfm.pipelines.storage import File, ownership
 
 log = logging.getLogger(__name__)
 MAX_EXAMPLES = 3
