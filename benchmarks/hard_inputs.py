@@ -1,4 +1,4 @@
-"""Inputs within the limits that are hard on a Spark worker's memory, each with its config."""
+"""Writes inputs that stay within the limits but strain a Spark worker's memory, with configs."""
 
 from pathlib import Path
 
@@ -23,6 +23,7 @@ def _as_text(bags: pa.Array) -> pa.Array:
 
 
 def write_all(folder: Path) -> dict[str, tuple[Path, dict]]:
+    """Returns each input's path and config, by the name of the case."""
     draw, cases = np.random.default_rng(0), {}
 
     def add(name: str, format: str, table: pa.Table, features: dict, **data: object) -> None:

@@ -1,4 +1,4 @@
-"""Our text readers' time over that of pyarrow's own, for the same columns, on one thread."""
+"""Times the text readers against pyarrow's own, for the same columns, on one thread."""
 
 import statistics
 import sys
@@ -18,8 +18,10 @@ from xdeepfm.pipelines import readers
 from xdeepfm.pipelines.readers.files import list_files
 from xdeepfm.pipelines.readers.records import ColumnRequest
 
-WIDE_ROWS, NARROW_ROWS, JSON_ROWS = 280_000, 3_300_000, 30_000  # the CSV files are two pieces each
+WIDE_ROWS, NARROW_ROWS, JSON_ROWS = 280_000, 3_300_000, 30_000  # each CSV file has two splits
 BAD_ROWS, REPEATS = 20, 9
+# The most that a ratio may be. pyarrow does less with JSON: it does not keep a number's digits.
+CSV_TARGET, JSON_TARGET = 1.2, 1.31
 
 
 def narrow(rows: int) -> pa.Table:
@@ -42,7 +44,7 @@ def as_csv(table: pa.Table, quoting: str) -> bytes:
 
 
 def with_bad_rows(content: bytes) -> bytes:
-    """Rows that were cut short, which pyarrow can be told to skip."""
+    """Cuts some rows short, which pyarrow can be told to skip."""
     lines = content.split(b"\n")
     for at in np.linspace(100, len(lines) - 100, BAD_ROWS, dtype=int):
         lines[at] = lines[at][:30]
@@ -65,7 +67,7 @@ def read_ours(path: Path, names: list[str]) -> int:
 
 
 def read_arrow(path: Path, names: list[str]) -> int:
-    if path.suffix == ".jsonl":  # it refuses to read a JSON number as text
+    if path.suffix == ".jsonl":  # pyarrow refuses to read a JSON number as text
         return len(pyarrow.json.read_json(path, pyarrow.json.ReadOptions(use_threads=False)))
     table = pyarrow.csv.read_csv(
         path,
@@ -77,7 +79,7 @@ def read_arrow(path: Path, names: list[str]) -> int:
 
 
 def time_ratio(path: Path, names: list[str]) -> float:
-    """The median ratio of CPU times. The readers take turns, so a busy spell slows both."""
+    """Returns the median ratio of CPU times. The readers take turns, so load slows both."""
     ratios = []
     for _ in range(REPEATS):
         start = time.process_time()
@@ -97,12 +99,12 @@ def main() -> None:
     wide, thin = criteo_shaped(0, WIDE_ROWS), narrow(NARROW_ROWS)
     plain = as_csv(wide, "none")
     cases = [  # each with its target, if it has one
-        ("Plain CSV, 40 columns", "csv", wide, plain, 1.5),
-        ("Plain CSV, 4 columns", "csv", thin, as_csv(thin, "none"), 1.5),
+        ("Plain CSV, 40 columns", "csv", wide, plain, CSV_TARGET),
+        ("Plain CSV, 4 columns", "csv", thin, as_csv(thin, "none"), CSV_TARGET),
         ("CSV with CRLF line ends", "csv", wide, plain.replace(b"\n", b"\r\n"), None),
         ("Quoted CSV", "csv", wide, as_csv(wide, "needed"), None),
         (f"CSV with {BAD_ROWS} bad rows", "csv", wide, with_bad_rows(plain), None),
-        ("JSON Lines", "jsonl", wide, as_json(wide[:JSON_ROWS]), None),
+        ("JSON Lines", "jsonl", wide, as_json(wide[:JSON_ROWS]), JSON_TARGET),
     ]
     verdicts = []
     with tempfile.TemporaryDirectory() as folder:

@@ -47,7 +47,7 @@ BATCH_CHARACTERS = 8 * 2**20
 MAX_DEPTH = 16  # of objects and arrays, with the row itself. Arrow and Parquet have limits too
 NOT_AN_OBJECT = "not a JSON object"
 
-_STEP_LINES = 256  # decoded at a time: few enough that their Python objects stay in the cache
+_STEP_LINES = 128  # decoded at a time: few enough that their Python objects stay in the cache
 _MAX_STRUCT_KEYS = 2000
 _ABSENT = msgspec.Raw(b"")
 _DECODE_ERRORS = (msgspec.DecodeError, RecursionError)
@@ -130,14 +130,10 @@ def _is_weighted_bag(value: dict[str, Any]) -> bool:
     return all(re.fullmatch(r"[-+.\deE]+", str(weight)) for weight in value.values())
 
 
-# Strings are matched first, so that nothing within them is taken for a value.
-_NONSTANDARD_VALUE = re.compile(
-    rb'(?P<string>"(?:[^"\\]|\\.)*+"?)|(?P<not_a_number>NaN|-?Infinity)'
-    rb"|(?<![^\s:,\[])(?:-0|-?[1-9]\d{99,}+)(?=\s*(?:[,\]}]|$))"
-)
 _ESCAPE = re.compile(
     rb"\\u(?i:d[89ab]..)\\u(?i:d[c-f]..)|(?P<half>\\u(?i:d[89a-f][0-9a-f]{2}))|\\."
 )
+_INEXACT_INTEGER = re.compile(rb"(?<![^\s:,\[])(-0|-?[1-9]\d{99,}+)(?=\s*[,\]}\n])")
 _NEGATIVE_ZERO = re.compile(rb"-0(?![.\d])")
 
 
@@ -148,12 +144,18 @@ def _repair(text: bytes) -> bytes:
     long for Python become strings.
     """
 
-    def rewrite(value: re.Match[bytes]) -> bytes:
-        if value["string"]:
-            return _ESCAPE.sub(lambda escape: b"?" if escape["half"] else escape[0], value[0])
-        return b"null" if value["not_a_number"] else b'"%b"' % value[0]
+    def rewrite(escape: re.Match[bytes]) -> bytes:
+        return b"?" if escape["half"] else escape[0].replace(b'"', b"u0022")
 
-    return _NONSTANDARD_VALUE.sub(rewrite, text)
+    # With no escaped quote left, every other part lies outside the strings.
+    parts = (_ESCAPE.sub(rewrite, text) if b"\\" in text else text).split(b'"')
+    outside = b'"'.join(parts[::2])
+    for constant in (b"NaN", b"-Infinity", b"Infinity"):
+        outside = outside.replace(constant, b"null")
+    parts[::2] = outside.split(b'"')
+    if _INEXACT_INTEGER.search(outside):
+        parts[::2] = [_INEXACT_INTEGER.sub(rb'"\1"', part) for part in parts[::2]]
+    return b'"'.join(parts)
 
 
 def _decode_or_none(decode: Callable[[bytes], Any], text: bytes) -> Any:
@@ -285,16 +287,21 @@ def _first_bytes(cells: pa.Array) -> np.ndarray:
     return codes.take(offsets[:-1])
 
 
+def _are_scalars(cells: pa.Array) -> bool:
+    first = _first_bytes(cells).tobytes()
+    return b"[" not in first and b"{" not in first
+
+
 def _convert_cells(name: str, cells: pa.Array, problems: Problems) -> pa.Array:
     """Returns the column that `to_column` makes of the cells' values."""
-    kinds = set(_first_bytes(cells).tobytes())
-    if kinds.isdisjoint(b"[{"):
+    if _are_scalars(cells):
         return _scalars_as_text(cells)
-    if kinds.issubset(b"[n\n"):  # lists, null and absent
-        lists = pc.if_else(_first_bytes(cells) == ord("["), cells, "[]\n")
+    first = _first_bytes(cells)
+    if np.isin(first, list(b"[n\n")).all():  # lists, null and absent
+        lists = pc.if_else(first == ord("["), cells, "[]\n")
         lengths, content = _list_items(_as_bytes(lists))
         items = split_lines(content)
-        if set(_first_bytes(items).tobytes()).isdisjoint(b"[{"):
+        if _are_scalars(items):
             offsets = pa.array(np.cumsum([0, *lengths]), pa.int32())
             return pa.ListArray.from_arrays(offsets, _scalars_as_text(items))
     return to_column(name, [_parse_value(cell) for cell in _as_bytes(cells)], problems)

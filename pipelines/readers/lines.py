@@ -32,6 +32,7 @@ MAX_QUOTED_LINES = 1000  # in one CSV row
 BOM = "\ufeff"
 UNDECODABLE = "\uffff"  # replaces invalid bytes. It is a non-character, so no real text holds it
 
+_SCAN_BYTES = 2**18  # searched for line ends at a time: few enough to stay in the cache
 # fsspec has these codecs only with packages that an executor may lack.
 _ARROW_CODECS = {".zst": "zstd", ".lz4": "lz4"}
 _DAMAGED_FILE_ERRORS = (
@@ -79,9 +80,10 @@ class Lines:
 
     def may_start_with(self, characters: str) -> np.ndarray:
         """Returns a mask of the lines whose first byte occurs in one of the characters."""
-        allowed = bytes(byte in characters.encode() for byte in range(256))
+        allowed = np.zeros(256, bool)
+        allowed[list(characters.encode())] = True
         codes, offsets = bytes_and_offsets(self.raw)
-        return np.frombuffer(bytearray(codes.take(offsets[:-1])).translate(allowed), bool)
+        return np.frombuffer(bytearray(codes.take(offsets[:-1])).translate(allowed.data), bool)
 
     def records(self, encoding: str) -> Records:
         """Returns one row for each line, with no columns yet. Undecodable lines are rejected."""
@@ -120,10 +122,12 @@ def strings_between(
 
 def split_lines(content: bytes) -> pa.Array:
     """Returns the lines with their line ends. The last line must have one too."""
-    is_start = np.empty(len(content) + 1, bool)
-    is_start[0] = True
-    np.equal(np.frombuffer(content, np.uint8), ord("\n"), out=is_start[1:])
-    return strings_between(content, np.flatnonzero(is_start))
+    codes = np.frombuffer(content, np.uint8)
+    offsets = [
+        np.flatnonzero(codes[start : start + _SCAN_BYTES] == ord("\n")) + (start + 1)
+        for start in range(0, len(codes), _SCAN_BYTES)
+    ]
+    return strings_between(content, np.concatenate([[0], *offsets], dtype=np.int32))
 
 
 def joined(strings: pa.Array) -> pa.Buffer:
@@ -202,9 +206,8 @@ class _LineReader:
     def __init__(self, stream: IO[bytes], encoding: str, url: str) -> None:
         self._url = url
         buffered = io.BufferedReader(cast(io.RawIOBase, stream), 2**16)
-        start = buffered.peek().removesuffix(b"\r").replace(b"\r\n", b"\n")
-        # Decoding costs a tenth of a CSV file's time, so UTF-8 is read as bytes, unless its lines
-        # end in a bare carriage return, at which a binary `readline` does not stop.
+        start = buffered.peek()
+        # Decoding costs a tenth of a CSV file's time, so UTF-8 with Unix line ends stays bytes.
         self._stream: IO[bytes] | IO[str] = buffered
         if codecs.lookup(encoding).name != "utf-8" or b"\r" in start or b"\n" not in start:
             self._stream = io.TextIOWrapper(buffered, encoding, errors="xdeepfm")
@@ -251,7 +254,8 @@ class _LineReader:
                 block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
             if block.isascii():
                 return block, len(block)
-            block = block.decode(errors="xdeepfm")
+            text = block.decode(errors="xdeepfm")
+            return text.encode() if UNDECODABLE in text else block, len(text)
         return block.encode(), len(block)
 
     def _line_too_long(self) -> UserError:

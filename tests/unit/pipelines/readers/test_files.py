@@ -12,7 +12,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.readers.files import File, MissingError, list_files
+from xdeepfm.pipelines.readers.files import MissingError, list_files
+from xdeepfm.pipelines.storage import File
 
 UUID = "0b1c2d3e-0000-4000-8000-123456789abc"
 
@@ -51,7 +52,7 @@ def test_hidden_output_is_read_only_where_it_is_named(pattern, expected, tmp_pat
     assert listed(tmp_path, pattern) == expected.split()
 
 
-def test_a_local_stamp_is_the_time_of_modification(tmp_path):
+def test_a_local_fingerprint_is_the_time_of_modification(tmp_path):
     make(tmp_path, "real/a.csv")
     os.utime(tmp_path / "real/a.csv", (0, 1700000000.25))
     (tmp_path / "links").mkdir()
@@ -179,6 +180,19 @@ def test_folders_are_listed_at_once(patterns, tmp_path, monkeypatch):
 
     monkeypatch.setattr(LocalFileSystem, "ls", waiting)
     assert len(list_files([f"{tmp_path}/{pattern}" for pattern in patterns], "k")) == 8
+
+
+def test_only_folders_that_can_match_are_listed(tmp_path, monkeypatch):
+    make(tmp_path, "2025-12/x/a.csv", "2026-01/x/b.csv", "2026-01/y/c.csv")
+    seen, ls = [], LocalFileSystem.ls
+
+    def recording(self, path, **options):
+        seen.append(os.path.relpath(path, tmp_path))
+        return ls(self, path, **options)
+
+    monkeypatch.setattr(LocalFileSystem, "ls", recording)
+    assert listed(tmp_path, "2026-*/x") == ["2026-01/x/b.csv"]
+    assert seen == [".", "2026-01", "2026-01/x"]
 
 
 def test_many_files_are_listed_quickly(tmp_path):

@@ -19,7 +19,7 @@ ROWS = [("1", "007", "Oslo"), ("0", "8", "São Paulo")]
 
 
 def rows_of(path, content=None, names=("label", "user id", "city"), **options):
-    """Each row's cells, or the reason why it cannot be read."""
+    """Returns each row's cells, or the reason why it cannot be read."""
     if content is not None:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
     found = []
@@ -120,8 +120,9 @@ def test_what_a_csv_writer_writes_is_read_back(tmp_path_factory, rows, separator
 
 @pytest.mark.parametrize("size", [1, 7, 16, 17, 100])
 @pytest.mark.parametrize("quote", ["", '"\n'])
-def test_pieces_hold_each_row_once(tmp_path, monkeypatch, size, quote):
+def test_file_splits_hold_each_row_once(tmp_path, monkeypatch, size, quote):
     monkeypatch.setattr(lines, "FILE_SPLIT_BYTES", size + 30)
+    monkeypatch.setattr(lines, "BATCH_CHARACTERS", size + 30)
     rows = [("1", f"u{n}", "é" * (n % 9) + quote[1:]) for n in range(60)]
     content = "A title, and a long one too, that fills a piece\nlabel,user id,city\n"
     content += "".join(f"{a},{b},{quote[:1]}{c}{quote[:1]}\r\n" for a, b, c in rows)
