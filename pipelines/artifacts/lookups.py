@@ -27,9 +27,9 @@ from xdeepfm.pipelines.storage.lock import Lock
 
 FORMAT = ManifestFormat("lookups", 2)
 WAIT_SECONDS = 1800  # how long to wait for another job to release the lock
-_REBUILD = "`xdeepfm refresh CONFIG --rebuild` makes the lookups again."
-_PREPROCESS = "Delete it, and run `xdeepfm preprocess` again."
-_CHECK = "Run the date again from `--stage check`."
+_REBUILD_REMEDY = "`xdeepfm refresh CONFIG --rebuild` makes the lookups again."
+_DATASET_REMEDY = "Delete it, and run `xdeepfm preprocess` again."
+_DRAFT_REMEDY = "Run the date again from `--stage check`."
 
 
 class Part(NamedTuple):
@@ -113,8 +113,9 @@ class StoredLookups:
 
         The draft is retraining's manifest, which may include a day that has not been accepted yet.
         """
-        remedy = _CHECK if draft else _PREPROCESS if _is_in_dataset(url) else _REBUILD
-        content = FORMAT.read(_manifest_folder(url, draft), remedy)
+        content = FORMAT.read(
+            _manifest_folder(url, draft), _DRAFT_REMEDY if draft else _remedy(url)
+        )
         if content is None:
             return None
         for fingerprint, entry in content["entries"].items():
@@ -220,8 +221,7 @@ def write_part(url: str, rows: pa.RecordBatch) -> Part:
 
 
 def listed_part(url: str, part: Part) -> ListedFile:
-    remedy = _PREPROCESS if _is_in_dataset(url) else _REBUILD
-    return ListedFile(_parts_url(url, part.name), part.size, part.checksums, remedy)
+    return ListedFile(_parts_url(url, part.name), part.size, part.checksums, _remedy(url))
 
 
 def map_part(url: str, part: Part, in_place: bool = True) -> pa.RecordBatch:
@@ -242,8 +242,10 @@ def _remove_unlisted(url: str, keep: Iterable[str] = ()) -> None:
     ownership.remove(_parts_url(url), layouts.LOOKUP_PARTS, keep=in_use.__contains__)
 
 
-def _is_in_dataset(url: str) -> bool:
-    return bool(re.fullmatch(layouts.BUILD_NAME, posixpath.basename(posixpath.dirname(url))))
+def _remedy(url: str) -> str:
+    """Returns the advice for damaged lookups, which depends on whether they are a dataset's."""
+    is_in_dataset = re.fullmatch(layouts.BUILD_NAME, posixpath.basename(posixpath.dirname(url)))
+    return _DATASET_REMEDY if is_in_dataset else _REBUILD_REMEDY
 
 
 def _manifest_folder(url: str, draft: bool) -> str:

@@ -236,8 +236,8 @@ class ModelLookups:
                 return entry
             lacking = f"the column {columns[0]!r} of {lookup.setting}"
         raise UserError(
-            f"The lookups at {opened.stored.url} lack {lacking} as the model at "
-            f"{self._bundle.url} reads it. Run `xdeepfm refresh` with that model's config and "
+            f"The lookups at {opened.stored.url} lack {lacking}, which the model at "
+            f"{self._bundle.url} reads. Run `xdeepfm refresh` with that model's config and "
             "tables."
         )
 
