@@ -94,7 +94,7 @@ def test_many_partitions_spans_and_slices_give_the_same_dataset(spark, tmp_path,
 
         def run(batches):
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(raw_rows, "RUN_ROWS", 50)
+                patch.setattr(raw_rows, "MAX_BATCH_ROWS", 50)
                 patch.setattr(counting, "SPAN_BYTES", 3000)
                 patch.setattr(shards, "BUFFER_BYTES", 3000)
                 yield from task(batches)
@@ -105,7 +105,7 @@ def test_many_partitions_spans_and_slices_give_the_same_dataset(spark, tmp_path,
     monkeypatch.setattr(
         SparkEngine,
         "map",
-        lambda self, frame, task, schema: plain_map(self, frame, in_small_steps(task), schema),
+        lambda self, frame, task, *schema: plain_map(self, frame, in_small_steps(task), *schema),
     )
     monkeypatch.setattr(shards, "SLICE_VALUES", 1000)
     monkeypatch.setattr(partitions, "PARTITION_BYTES", 2 * partitions.OPEN_BYTES)
