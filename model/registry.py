@@ -3,8 +3,8 @@
 import importlib
 
 from xdeepfm.configs.models import is_own_model, model_spec
-from xdeepfm.configs.own_models import import_class
 from xdeepfm.model.network import Network
+from xdeepfm.model.own_models import import_class
 
 
 def network_class(name: str) -> type[Network]:

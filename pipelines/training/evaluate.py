@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -12,13 +12,13 @@ import pyarrow as pa
 from xdeepfm.configs.schema import Train
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
+from xdeepfm.pipelines.artifacts.results import Metrics, select_metrics
 from xdeepfm.pipelines.evaluation.diagnosis import Evidence, diagnose
-from xdeepfm.pipelines.evaluation.quality.label_signal import CodedColumn, label_signal
+from xdeepfm.pipelines.evaluation.quality.label_signal import CodedColumn, column_signal
 from xdeepfm.pipelines.evaluation.slices import NewIds, Slices
 from xdeepfm.pipelines.evaluation.tasks import TaskMetrics
 from xdeepfm.pipelines.features.bags import VALUE, WEIGHTS, bags_of, flat
 from xdeepfm.pipelines.resume.schedule import Schedule
-from xdeepfm.pipelines.storage import Json
 from xdeepfm.pipelines.training.data.batch import Batches
 from xdeepfm.pipelines.training.data.loader import Loader
 from xdeepfm.pipelines.training.distributed.metrics import SplitMetrics
@@ -34,7 +34,7 @@ def evaluate_split(
     split: str,
     top_k: int,
     sliced_by: Sequence[str] | None = None,
-) -> Json:
+) -> Metrics:
     """Measures the weights that would be exported, in float32. Every rank gets the result.
 
     With `sliced_by`, the result has those slices, and the metrics for new and for known ids.
@@ -55,7 +55,7 @@ def evaluate_split(
     return metrics.result()
 
 
-def evaluate_training_sample(model: ShardedModel, batches: Batches) -> Json:
+def evaluate_training_sample(model: ShardedModel, batches: Batches) -> Metrics:
     """Measures the first few training batches, a random sample since shards are shuffled."""
     rows, steps = batches.dataset.splits["train"].rows, batches.steps("train")
     steps = min(steps, math.ceil(TRAINING_SAMPLE_ROWS * steps / rows))
@@ -64,11 +64,12 @@ def evaluate_training_sample(model: ShardedModel, batches: Batches) -> Json:
         first = itertools.islice(stream, steps)  # the pipeline reads ahead
         for _ in range(steps):
             metrics.add(*model.score_step(first, shift=0))
-    found = metrics.result()
-    return {key: found[key] for key in ("auc", "logloss", "rows")}
+    return select_metrics(metrics.result(), "auc", "logloss", "rows")
 
 
-def find_warnings(dataset: StoredDataset, metrics: Json, train: Train, last: Progress) -> list[str]:
+def find_warnings(
+    dataset: StoredDataset, metrics: Mapping[str, Metrics], train: Train, last: Progress
+) -> list[str]:
     @functools.cache
     def sample(split: str) -> pa.RecordBatch:
         width = sum(
@@ -103,4 +104,4 @@ def _auc_alone(name: str, rows: pa.RecordBatch, held_out: np.ndarray) -> float:
         bags = bags_of(rows, [name])
         columns.append(CodedColumn.of_ids(bags.ids, bags.lengths[0], np.abs(bags.weights)))
     labels = rows["label"].to_numpy()
-    return max((label_signal(each, labels, held_out).auc for each in columns), default=0.5)
+    return column_signal(columns, labels, held_out).auc

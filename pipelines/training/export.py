@@ -12,12 +12,13 @@ import pyarrow.compute as pc
 import torch
 
 from xdeepfm.configs.schema import Config
+from xdeepfm.configs.syntax import Tree
 from xdeepfm.model.fields import TableGroup
 from xdeepfm.model.network import Network
 from xdeepfm.model.scoring import freeze
 from xdeepfm.pipelines.artifacts import layouts, trial_rows
 from xdeepfm.pipelines.artifacts.arrays import BlockedArray
-from xdeepfm.pipelines.artifacts.bundle import NETWORK, TABLES, VOCABULARY, Bundle
+from xdeepfm.pipelines.artifacts.bundle import NETWORK, TABLES, VOCABULARY, Bundle, BundleSource
 from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint
 from xdeepfm.pipelines.artifacts.dataset import SPLITS, StoredDataset
 from xdeepfm.pipelines.artifacts.dataset_files import vocabulary_parts
@@ -32,7 +33,6 @@ from xdeepfm.pipelines.networks.build import network_for, require_same_towers
 from xdeepfm.pipelines.resume import runs
 from xdeepfm.pipelines.resume.datasets import locked_dataset
 from xdeepfm.pipelines.sources.sql.options import overridden_options
-from xdeepfm.pipelines.storage import Json
 from xdeepfm.pipelines.storage.lock import Lock
 from xdeepfm.pipelines.training import rounding
 
@@ -75,9 +75,9 @@ def _write_bundle(
     check: Callable[[Bundle], None],
 ) -> None:
     data, model = config.data, config.model
-    source = {"dataset": dataset.fingerprint, "run": checkpoint.run, "step": checkpoint.step}
+    source = BundleSource(dataset=dataset.fingerprint, run=checkpoint.run, step=checkpoint.step)
     # A bundle may be passed on, so it names none of the input files.
-    settings: Json = {
+    settings: Tree = {
         "data": dataclasses.asdict(data) | dict.fromkeys(SPLITS),
         "features": {
             name: dataclasses.asdict(feature) | {"vectors": None}

@@ -16,9 +16,10 @@ from tqdm import tqdm
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
+from xdeepfm.pipelines.artifacts.results import Metrics, metric_value, select_metrics
 from xdeepfm.pipelines.evaluation.ranking import describe_ranking
 from xdeepfm.pipelines.resume.schedule import Schedule
-from xdeepfm.pipelines.storage import Json, ownership
+from xdeepfm.pipelines.storage import ownership
 from xdeepfm.pipelines.tracking.tracker import Tracker
 from xdeepfm.pipelines.training.distributed.sharded_model import ShardedModel
 
@@ -81,7 +82,7 @@ def profiled(output: str, steps: int | None, rank: int) -> Iterator[Callable[[],
         yield profiler.step
 
 
-def describe_metrics(metrics: Json) -> str:
+def describe_metrics(metrics: Metrics) -> str:
     auc = "no AUC (one class)" if metrics["auc"] is None else f"AUC {metrics['auc']:.4f}"
     return f"{auc}{describe_ranking(metrics)}, logloss {metrics['logloss']:.4f}"
 
@@ -148,18 +149,19 @@ class Monitor:
             self._tracker.follow(progress)
         self._show(f"loss {loss / rows:.4f}, {self._speed()}")
 
-    def log_validation(self, metrics: Json) -> None:
+    def log_validation(self, metrics: Metrics) -> None:
         progress, entry = self.progress, self.progress.history[-1]
         self.curves.add(progress.step, "valid", metrics)
         if self._tracker:
             self._tracker.follow(progress)
         self.close()
         shown = ("auc", "logloss", "top_k", self.schedule.train.monitor)
-        valid = describe_metrics({key: metrics.get(key) for key in shown})
+        valid = describe_metrics(select_metrics(metrics, *shown))
         for name, own in metrics.get("tasks", {}).items():
             key, title = ("rmse", "RMSE") if "rmse" in own else ("auc", "AUC")
             self.curves.add(progress.step, f"valid/{name}", own)
-            valid += "" if own[key] is None else f", {name} {title} {own[key]:.4g}"
+            if (value := metric_value(own, key)) is not None:
+                valid += f", {name} {title} {value:.4g}"
         mark = " *" if progress.best_step == progress.step else ""
         log.info(
             f"epoch {entry['epoch']:.3g}: loss {entry['train_logloss']:.4f}; valid {valid}; "

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from xdeepfm.model.network import Network
+from xdeepfm.pipelines.artifacts.bundle import Rounding
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.tables import StoredTable
 from xdeepfm.pipelines.evaluation.metrics import Scores, sigmoid
 from xdeepfm.pipelines.features.forest import Forest
 from xdeepfm.pipelines.networks.pooling import Pooling, Tables, table_places
-from xdeepfm.pipelines.storage import Json
 from xdeepfm.pipelines.training.data.loader import Loader
 
 MOST_ROWS = 100_000
@@ -27,7 +27,7 @@ def measure(
     dtype: str,
     dataset: StoredDataset,
     forest: Forest | None,
-) -> Json:
+) -> Rounding:
     """Scores a sample both ways.
 
     Only the table rows that the sample looks up are held in memory.
@@ -47,12 +47,13 @@ def measure(
         exact[name] = _among(places, StoredTable(values))
         rounded[name] = _among(places, StoredTable.of(values, dtype))
 
-    def score(tables: Tables) -> tuple[Json, np.ndarray]:
+    def score(tables: Tables) -> tuple[dict[str, float | None], np.ndarray]:
         with torch.inference_mode():
             logits = torch.cat(list(map(network, Pooling(network, tables).batches(rows)))).numpy()
         logits, scores = logits + math.log(dataset.data.keep_negatives), Scores()
         scores.add(logits, labels, weights)
-        return {key: scores.metrics()[key] for key in ("auc", "logloss")}, sigmoid(logits)
+        metrics = scores.metrics()
+        return {"auc": metrics["auc"], "logloss": metrics["logloss"]}, sigmoid(logits)
 
     (before, expected), (after, found) = score(exact), score(rounded)
     return {
@@ -64,7 +65,7 @@ def measure(
     }
 
 
-def describe(cost: Json, size: int, float32_size: int) -> str:
+def describe(cost: Rounding, size: int, float32_size: int) -> str:
     before, after = cost["float32"], cost["stored"]
     changes = [
         f"{title} {before[key]:.5f} to {after[key]:.5f}"
@@ -78,7 +79,7 @@ def describe(cost: Json, size: int, float32_size: int) -> str:
     )
 
 
-def is_notable(cost: Json) -> bool:
+def is_notable(cost: Rounding) -> bool:
     return (cost["float32"]["auc"] or 0) - (cost["stored"]["auc"] or 0) > NOTABLE_AUC
 
 

@@ -15,9 +15,8 @@ from typing import NamedTuple
 from xdeepfm.configs.schema import Checkpoints
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import tensors
-from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, CheckpointSet, Progress
+from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, CheckpointSet, Progress, RunSettings
 from xdeepfm.pipelines.runtime.memory import free_host_bytes
-from xdeepfm.pipelines.storage import Json
 from xdeepfm.pipelines.storage.lock import Lock
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
 
@@ -47,7 +46,8 @@ def _in_background(work: Callable[[], None]) -> Future[None]:
 
     def run() -> None:
         try:
-            future.set_result(work())
+            work()
+            future.set_result(None)
         except BaseException as error:
             future.set_exception(error)
 
@@ -59,7 +59,7 @@ class CheckpointSaver:
     def __init__(
         self,
         checkpoint_set: CheckpointSet,
-        settings: Json,
+        settings: RunSettings,
         options: Checkpoints,
         ranks: Ranks,
         lock: Lock,

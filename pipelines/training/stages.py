@@ -5,6 +5,7 @@ import dataclasses
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.models import model_spec
@@ -14,7 +15,8 @@ from xdeepfm.pipelines.artifacts import layouts
 from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, CheckpointSet, Progress
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
-from xdeepfm.pipelines.artifacts.run import RunFolder
+from xdeepfm.pipelines.artifacts.results import Metrics, RunMetrics
+from xdeepfm.pipelines.artifacts.run import RunFolder, TrainingRecord
 from xdeepfm.pipelines.artifacts.versions import Parent
 from xdeepfm.pipelines.evaluation.slices import default_slices
 from xdeepfm.pipelines.evaluation.tasks import describe_task
@@ -24,7 +26,6 @@ from xdeepfm.pipelines.networks.build import network_for
 from xdeepfm.pipelines.resume import runs, warm_start
 from xdeepfm.pipelines.resume.datasets import locked_dataset, mismatch
 from xdeepfm.pipelines.resume.schedule import Schedule
-from xdeepfm.pipelines.storage import Json
 from xdeepfm.pipelines.storage.lock import Lock
 from xdeepfm.pipelines.tracking.tracker import Tracker, require_client
 from xdeepfm.pipelines.training import memory, start, trainer
@@ -58,7 +59,7 @@ class Trained:
     checkpoint_set: CheckpointSet
     best: Checkpoint
     last: Progress
-    record: Json  # for training.json
+    record: TrainingRecord
 
 
 def never() -> bool:
@@ -70,7 +71,7 @@ def train(
     ranks: Ranks,
     stop_requested: Callable[[], bool] = never,
     parent: Parent | None = None,
-) -> Json:
+) -> RunMetrics:
     """Trains, or continues to, and evaluates the best checkpoint. A parent gives a warm start."""
     config = ranks.from_leader(lambda: runs.resumed_config(config))
     lock = Lock(config.output)
@@ -101,7 +102,7 @@ def train(
     return metrics
 
 
-def evaluate(config: Config, ranks: Ranks) -> Json:
+def evaluate(config: Config, ranks: Ranks) -> RunMetrics:
     config = ranks.from_leader(lambda: runs.resumed_config(config))
     with contextlib.ExitStack() as held:
         dataset = ranks.from_leader(lambda: held.enter_context(locked_dataset(config)))
@@ -256,14 +257,14 @@ def _pretrain(
 
 def _evaluate(
     model: ShardedModel, batches: Batches, best: Checkpoint, last: Progress, config: Config
-) -> Json:
+) -> RunMetrics:
     start.resume(model, best)
     model.ranks.wait_for_slowest()
     dataset, sliced_by = batches.dataset, config.report.slices
     if sliced_by is None:
         sliced_by = default_slices(Encoder(dataset.features), dataset.fields)
     epoch = best.step / batches.steps("train")
-    results: Json = {}
+    results: dict[str, Metrics] = {}
     for split in ("valid", "test"):
         if split in dataset.splits:
             results[split] = metrics = evaluate_split(
@@ -277,10 +278,11 @@ def _evaluate(
                 log.info(f"  {name}: {describe_task(own)} on {own['rows']:,} rows")
     results["train_sample"] = evaluate_training_sample(model, batches)
     warnings = model.ranks.from_leader(lambda: find_warnings(dataset, results, config.train, last))
-    return {**results, "best_step": best.step, "best_epoch": epoch, "warnings": warnings}
+    summary = {"best_step": best.step, "best_epoch": epoch, "warnings": warnings}
+    return cast(RunMetrics, results | summary)
 
 
-def _record(model: ShardedModel, schedule: Schedule, progress: Progress) -> Json:
+def _record(model: ShardedModel, schedule: Schedule, progress: Progress) -> TrainingRecord:
     return {
         "ranks": model.ranks.size,
         "device": model.ranks.device.type,

@@ -20,13 +20,13 @@ from xdeepfm.configs.own_models import import_root
 from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import layouts
+from xdeepfm.pipelines.artifacts.results import RunMetrics
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.artifacts.versions import Parent
 from xdeepfm.pipelines.features.forest import open_forest
 from xdeepfm.pipelines.resume import runs
 from xdeepfm.pipelines.resume.datasets import open_dataset
 from xdeepfm.pipelines.runtime import logs
-from xdeepfm.pipelines.storage import Json
 
 log = logging.getLogger(__name__)
 RANK_MODULE = "xdeepfm.jobs.rank"
@@ -51,7 +51,7 @@ class RankTask:
     store_file: str | None = None  # where the ranks meet, in place of torchrun's TCP store
 
 
-def launch(task: RankTask, needed_next: Sequence[str] = ()) -> Json:
+def launch(task: RankTask, needed_next: Sequence[str] = ()) -> RunMetrics:
     """Runs a stage and returns its metrics.
 
     The modules `needed_next` are imported while the ranks start.

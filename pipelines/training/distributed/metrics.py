@@ -7,12 +7,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from xdeepfm.pipelines.artifacts.results import Metrics
 from xdeepfm.pipelines.evaluation.groups import GroupSpill
 from xdeepfm.pipelines.evaluation.metrics import Scores
 from xdeepfm.pipelines.evaluation.ranking import RankingMeans, by_group
 from xdeepfm.pipelines.evaluation.slices import NewIds, Slices
 from xdeepfm.pipelines.evaluation.tasks import TaskMetrics
-from xdeepfm.pipelines.storage import Json
 from xdeepfm.pipelines.training.data.loader import RankRows
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
 
@@ -45,7 +45,7 @@ class GroupedMetrics:
         )
         self.spill.add(np.frombuffer(received.numpy().tobytes(), _GROUPED))
 
-    def metrics(self) -> Json:
+    def metrics(self) -> Metrics:
         found = RankingMeans()
         for rows in self.spill.parts():
             found.add(
@@ -96,7 +96,7 @@ class SplitMetrics:
         for field in self._fields:
             field.add(table, *columns)
 
-    def result(self) -> Json:
+    def result(self) -> Metrics:
         sliced = [scores for field in self._fields for scores in field.scores]
         by_task = self.tasks.scores.values() if self.tasks else []
         _merge_on_leader([self.scores, *sliced, *by_task], self.ranks)
@@ -105,8 +105,9 @@ class SplitMetrics:
             metrics["tasks"][name] |= groups.metrics()
         return metrics | self.groups.metrics() if self.groups else metrics
 
-    def _merged_metrics(self) -> Json:
-        metrics = {**self.scores.metrics(), "calibration_curve": self.scores.calibration_curve()}
+    def _merged_metrics(self) -> Metrics:
+        metrics = self.scores.metrics()
+        metrics["calibration_curve"] = self.scores.calibration_curve()
         if self.tasks:
             metrics["tasks"] = self.tasks.metrics()
         if self.slices:
