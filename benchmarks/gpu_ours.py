@@ -23,7 +23,7 @@ import xdeepfm
 from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
-from xdeepfm.pipelines.engine import local
+from xdeepfm.pipelines.engine import choice, local
 from xdeepfm.pipelines.resume.datasets import open_dataset
 from xdeepfm.pipelines.training import stages, start
 from xdeepfm.pipelines.training.distributed.ranks import Ranks, join_ranks
@@ -79,7 +79,7 @@ def build_dataset(
     splits = ["data.split.valid=0.02", "data.split.test=0"]
     config = xdeepfm.load_config(preset, [*paths, *tables, *splits, *overrides])
     distinct_ids = write_log(log, rows, cardinalities)
-    local.MOST_FILE_BYTES = local.MOST_FRAME_BYTES = 2**40  # Spark takes over above these limits
+    choice.MAX_LOCAL_INPUT_BYTES = local.MAX_FRAME_BYTES = 2**40  # so that Spark never starts
     xdeepfm.preprocess(config)
     log.unlink()
     report("dataset", rows=rows, distinct_ids=distinct_ids)

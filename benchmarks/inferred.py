@@ -16,7 +16,7 @@ import pandas as pd
 from harness import verdict
 
 import xdeepfm
-from xdeepfm.configs.loader import changed
+from xdeepfm.configs.loader import non_default_values
 from xdeepfm.configs.schema import Spark
 from xdeepfm.jobs import cli
 from xdeepfm.pipelines.engine.session import spark_session
@@ -65,7 +65,8 @@ def by_hand(name: str, columns: list[str]) -> dict:
     preset = xdeepfm.load_config(name)
     return {
         "features": {
-            key: changed(each) | {"column": None} for key, each in preset.features.items()
+            key: non_default_values(each) | {"column": None}
+            for key, each in preset.features.items()
         },
         "dataset": {"min_count": preset.dataset.min_count},
         "train": {"batch_size": preset.train.batch_size},

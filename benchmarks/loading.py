@@ -33,11 +33,11 @@ def write_shard(folder: Path) -> Path:
 def one(path: str, ranks: str) -> dict[str, float]:
     """Times the first of so many ranks, by the clock and by the CPU time of its threads."""
     from xdeepfm.model.fields import InputLayout
-    from xdeepfm.pipelines.artifacts.dataset import Shard, SplitInfo
+    from xdeepfm.pipelines.artifacts.dataset import ShardFile, SplitInfo
     from xdeepfm.pipelines.training.data.batch import Batch, prefetched, unread_columns
     from xdeepfm.pipelines.training.data.loader import Loader
 
-    shard = Shard(Path(path).name, BLOCK_ROWS * SHARD_BLOCKS)
+    shard = ShardFile(Path(path).name, BLOCK_ROWS * SHARD_BLOCKS)
     split = SplitInfo(SHARDS * shard.rows, 0, 0, BLOCK_ROWS, [shard] * SHARDS)
     layout = InputLayout([*COUNTS, *IDS], {}, {})
     loader = Loader(str(Path(path).parent), split, BATCH, 0, int(ranks))

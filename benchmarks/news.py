@@ -24,8 +24,8 @@ from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
 from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.retraining import cycle, days, health
-from xdeepfm.pipelines.retraining.scores import score_rows
+from xdeepfm.pipelines.retraining import cycle, days, measurement
+from xdeepfm.pipelines.retraining.measurement import compare_on_day
 from xdeepfm.pipelines.scoring.predictor import Predictor
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
 
@@ -41,7 +41,9 @@ def gauc(config: Config, date: str, model: str) -> float:
         days.fetched(config.output, config.data, date, None),
         [Predictor(model, None, draft)],
     )
-    scored = score_rows(config.data, Encoder(config.features), files, models, 10**9, False, draft)
+    scored = compare_on_day(
+        config.data, Encoder(config.features), files, models, 10**9, False, draft
+    )
     return scored.result()["metrics"][0]["gauc"]
 
 
@@ -111,7 +113,7 @@ def checks(source: Path, folder: Path) -> bool:
 
     def refusal(rows: pa.Table, date: str) -> str:
         pq.write_table(rows, folder / f"{date}.parquet")
-        day = health.examine(config, days.fetch(config, date, None), registry, None)
+        day = measurement.check_day(config, days.fetch(config, date, None), registry, None)
         registry.write_day(day)
         return "; ".join(day.faults)
 

@@ -13,8 +13,7 @@ import numpy as np
 from harness import hardware
 
 from xdeepfm import Scorer
-from xdeepfm.pipelines.artifacts.arrays import BlockedArray
-from xdeepfm.pipelines.artifacts.bundle import TABLES, Bundle, find_bundle
+from xdeepfm.pipelines.artifacts.bundle import TABLES, BlockedArray, Bundle, find_bundle
 from xdeepfm.pipelines.scoring.predictor import Predictor
 
 BLOCKS, REPEATS = 250, 3

@@ -31,7 +31,7 @@ def duration(text: str, key: str = "A duration") -> int:
     )
 
 
-def spelt(length: int) -> str:
+def format_duration(length: int) -> str:
     """Returns a duration in microseconds as rounded text for a message, such as `3 days`."""
     for name, unit in (("days", DAY), ("hours", 3600 * SECOND), ("minutes", 60 * SECOND)):
         if length >= 2 * unit:

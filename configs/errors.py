@@ -27,7 +27,7 @@ class RefusedError(UserError):
 ERRORS = {kind.__name__: kind for kind in (UserError, JobError, RefusedError)}
 
 
-def portable(error: UserError) -> UserError:
+def portable_error(error: UserError) -> UserError:
     """Returns the error as one of `ERRORS`, which another process can raise again by its name."""
     (kind,) = (kind for kind in ERRORS.values() if kind.status == error.status)
     return kind(redact(str(error)))

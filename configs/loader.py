@@ -18,9 +18,9 @@ from xdeepfm.configs.schema import Config, Model
 from xdeepfm.configs.secrets import redact, without_secrets
 from xdeepfm.configs.syntax import (
     Tree,
+    escape_references,
     key_paths,
     leaves,
-    literal,
     merged,
     parse_override,
     parse_yaml,
@@ -150,32 +150,32 @@ def dump_config(config: Config) -> str:
     """Returns the resolved config as YAML that can be loaded again, with secrets left out."""
     tree = _only_options_of(config.model.name, dataclasses.asdict(config))
     tree["features"] = {
-        name: {"kind": feature.kind, **changed(feature)}
+        name: {"kind": feature.kind, **non_default_values(feature)}
         for name, feature in config.features.items()
     }
-    tree["tasks"] = {name: changed(task) for name, task in config.tasks.items()}
+    tree["tasks"] = {name: non_default_values(task) for name, task in config.tasks.items()}
     for key in ("joins", "aggregates"):
         tree["data"][key] = {
-            name: changed(each) for name, each in getattr(config.data, key).items()
+            name: non_default_values(each) for name, each in getattr(config.data, key).items()
         }
     tree["storage"], left_out = without_secrets(config.storage, "storage")
     tree["spark"], more = without_secrets(tree["spark"], "spark")
     text = yaml.safe_dump(
-        literal(tree), sort_keys=False, allow_unicode=True, default_flow_style=None
+        escape_references(tree), sort_keys=False, allow_unicode=True, default_flow_style=None
     )
     for key in left_out + more:
         text += f"# Left out, since it may hold a secret: {json.dumps(key)}\n"
     return redact(text)
 
 
-def changed(section: Any) -> Tree:
+def non_default_values(section: Any) -> Tree:
     """Returns the section's keys whose values differ from their defaults, with those values."""
-    return off_defaults(dataclasses.asdict(section), dataclasses.asdict(type(section)()))
+    return without_defaults(dataclasses.asdict(section), dataclasses.asdict(type(section)()))
 
 
-def off_defaults(tree: Tree, defaults: Tree) -> Tree:
+def without_defaults(tree: Tree, defaults: Tree) -> Tree:
     return {
-        key: off_defaults(value, defaults[key])
+        key: without_defaults(value, defaults[key])
         if isinstance(value, dict) and defaults[key]
         else value
         for key, value in tree.items()

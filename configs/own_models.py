@@ -93,7 +93,3 @@ def _nested_defaults(declared: Any) -> Tree:
         elif dataclasses.is_dataclass(type(default)):
             defaults[field.name] = dataclasses.asdict(default)
     return defaults
-
-
-def import_class(name: str) -> Any:
-    return importlib.import_module("xdeepfm.model.own_models").import_class(name)

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from xdeepfm.configs.loader import off_defaults
+from xdeepfm.configs.loader import without_defaults
 from xdeepfm.configs.models import is_own_model
 from xdeepfm.configs.schema import Aggregate, Config, Data, Feature, Join, Task
 from xdeepfm.configs.syntax import KeyPath, Tree, key_paths, leaves, merged
@@ -29,19 +29,22 @@ def stored_defaults() -> Tree:
     return merged(today, yaml.safe_load(STORED_DEFAULTS.read_text()))
 
 
-def compact(section: Any, name: str) -> Tree:
+def without_stored_defaults(section: Any, name: str) -> Tree:
     """Returns only the keys that differ from their stored defaults.
 
     A key that a later release adds therefore changes no fingerprint.
     """
-    tree = off_defaults(dataclasses.asdict(section), stored_defaults()[name])
+    tree = without_defaults(dataclasses.asdict(section), stored_defaults()[name])
     for key in _ENTRIES.keys() & tree.keys():
         entries = getattr(section, key).items()
-        tree[key] = {entry_name: compact(entry, _ENTRIES[key]) for entry_name, entry in entries}
+        tree[key] = {
+            entry_name: without_stored_defaults(entry, _ENTRIES[key])
+            for entry_name, entry in entries
+        }
     return tree
 
 
-def complete(stored: Mapping[str, Any]) -> Tree:
+def with_stored_defaults(stored: Mapping[str, Any]) -> Tree:
     """Returns the stored sections, with their stored defaults for the keys that they lack."""
     defaults = stored_defaults()
     whole = dict(stored)
@@ -58,11 +61,11 @@ def complete(stored: Mapping[str, Any]) -> Tree:
 
 
 def stored_data(stored: Mapping[str, Any]) -> Data:
-    return build_section(Data, complete({"data": stored})["data"], "data")
+    return build_section(Data, with_stored_defaults({"data": stored})["data"], "data")
 
 
 def stored_config(stored: Mapping[str, Any]) -> Config:
-    return build_section(Config, merged(dataclasses.asdict(Config()), complete(stored)))
+    return build_section(Config, merged(dataclasses.asdict(Config()), with_stored_defaults(stored)))
 
 
 def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:

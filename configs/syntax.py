@@ -77,12 +77,12 @@ def parse_override(override: str) -> Tree:
     return tree
 
 
-def literal(value: Any) -> Any:
+def escape_references(value: Any) -> Any:
     """Escapes `${`, so that OmegaConf leaves the text in a tree as it is."""
     if isinstance(value, dict):
-        return {key: literal(item) for key, item in value.items()}
+        return {key: escape_references(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [literal(item) for item in value]
+        return [escape_references(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 

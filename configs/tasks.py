@@ -14,7 +14,7 @@ def label_columns(tasks: Mapping[str, Task]) -> dict[str, str]:
     return {task.label or name: f"tasks.{name}" for name, task in tasks.items()}
 
 
-def conditions(tasks: Mapping[str, Task], main_label: str) -> dict[str, int | None]:
+def task_conditions(tasks: Mapping[str, Task], main_label: str) -> dict[str, int | None]:
     """Maps each task to the index of the task in its `given`, or to None. The main task is 0."""
     by_label = {main_label: 0}
     by_name: dict[str, int] = {}
@@ -52,4 +52,4 @@ def check_tasks(tasks: Mapping[str, Task], data: Data) -> None:
             require_defaults(task, spellings, key, f"cannot be used with {key}.threshold")
         both = set(task.positive or []) & set(task.negative or [])
         require(not both, f"{key}.positive and {key}.negative both hold {sorted(both)}.")
-    conditions(tasks, data.label)
+    task_conditions(tasks, data.label)

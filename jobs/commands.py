@@ -20,7 +20,7 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import CATALOG_FORMAT, Config, Data
 from xdeepfm.jobs.console import log_to_output, redirect_logs, temporary_log
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import layouts
+from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.runtime.extras import check_fbgemm
 from xdeepfm.pipelines.runtime.logs import log_warnings
@@ -83,7 +83,7 @@ def stage(arguments: Namespace) -> None:
 
     config = _load_config(arguments)
     options = {"force": arguments.force} if "force" in arguments else {}
-    with log_to_output(config.output, layouts.RUN, arguments.command):
+    with log_to_output(config.output, owned.RUN, arguments.command):
         getattr(api, arguments.command)(config, **options)
 
 
@@ -109,7 +109,7 @@ def sweep(arguments: Namespace) -> None:
     from xdeepfm.pipelines.experiments.sweep import plan_trials, run_trials
 
     base, trials = plan_trials(arguments.config, arguments.overrides)
-    with log_to_output(base.output, layouts.SWEEP, "sweep"):
+    with log_to_output(base.output, owned.SWEEP, "sweep"):
         run_trials(base, trials, api.export)
 
 
@@ -145,7 +145,7 @@ def predict(arguments: Namespace) -> None:
 
 
 def compare(arguments: Namespace) -> None:
-    from xdeepfm.pipelines.evaluation.report.comparison import as_text
+    from xdeepfm.pipelines.evaluation.comparison import format_comparison
     from xdeepfm.pipelines.scoring import inputs
     from xdeepfm.pipelines.scoring.compare import compare as compare_models
     from xdeepfm.pipelines.scoring.compare import open_models
@@ -184,7 +184,7 @@ def compare(arguments: Namespace) -> None:
         else:
             read_files = functools.partial(inputs.read_input, source, format)
             result = compare_models(models, read_files, *options)
-    print(as_text(result), flush=True)
+    print(format_comparison(result), flush=True)
     if arguments.json:
         storage.write_json(arguments.json, result)
         log.info("Wrote %s", arguments.json)
@@ -269,17 +269,16 @@ def retrain(arguments: Namespace) -> None:
     from xdeepfm.pipelines.retraining import cycle
 
     config = _load_config(arguments)
-    cycle.refuse_unfit(config, str(arguments.date))
+    cycle.require_retrainable(config, str(arguments.date))
     if arguments.next:
         others = arguments.stage, arguments.catch_up, arguments.force, arguments.accept
         require(not any([*others, arguments.rebuild]), "--next runs nothing, so use it alone.")
         print(cycle.next_stage(config, str(arguments.date)))
         return
     log_name = f"{arguments.date}-{arguments.stage or 'retrain'}"
-    with log_to_output(config.output, layouts.REGISTRY, log_name), contextlib.ExitStack() as stack:
+    with log_to_output(config.output, owned.REGISTRY, log_name), contextlib.ExitStack() as stack:
         if cycle.needs_spark(config, [arguments.stage]):
-            from xdeepfm.pipelines.engine.new_session import JobNeeds
-            from xdeepfm.pipelines.engine.session import spark_on_demand
+            from xdeepfm.pipelines.engine.session import JobNeeds, spark_on_demand
 
             # Under spark-submit this starts Spark. YARN requires that even if the day is finished.
             stack.enter_context(spark_on_demand(config.spark, needs=JobNeeds.of(config)))
@@ -347,7 +346,7 @@ def _print_versions(summary: "RegistryStatus") -> None:
 
 def rollback(arguments: Namespace) -> None:
     from xdeepfm.pipelines.artifacts.versions import Registry
-    from xdeepfm.pipelines.retraining.rollback import rollback as roll_back
+    from xdeepfm.pipelines.retraining.versions import rollback as roll_back
 
     name = roll_back(Registry(arguments.output), arguments.to, arguments.allow, arguments.force)
     print(f"The current version is {name}.")

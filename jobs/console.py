@@ -23,8 +23,8 @@ from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.runtime.extras import naming_missing_extras
 from xdeepfm.pipelines.runtime.logs import ConsoleHandler, log_file
-from xdeepfm.pipelines.storage.disks import naming_full_disks
-from xdeepfm.pipelines.storage.ownership import Claim
+from xdeepfm.pipelines.storage import naming_full_disks
+from xdeepfm.pipelines.storage.ownership import MarkedFolder
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -117,9 +117,9 @@ def sigterm_as_interrupt() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def log_to_output(output: str, claim: Claim, name: str) -> Iterator[str]:
+def log_to_output(output: str, claim: MarkedFolder, name: str) -> Iterator[str]:
     """Redirects logs to a file in the output folder, unless the folder is someone else's."""
-    claim.refuse_others(output)
+    claim.refuse_foreign_files(output)
     with redirect_logs(RunFolder(output).log_url(name)) as path:
         yield path
 

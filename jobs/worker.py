@@ -11,15 +11,15 @@ import threading
 from collections.abc import Callable
 from typing import NoReturn, TextIO
 
-from xdeepfm.configs.errors import JobError, UserError, portable
+from xdeepfm.configs.errors import JobError, UserError, portable_error
 from xdeepfm.jobs.console import exit_status, log_to_output, show_error, show_progress
 from xdeepfm.jobs.supervisor import Supervisor
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import layouts
+from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.runtime import extras
 from xdeepfm.pipelines.runtime.logs import log_warnings
-from xdeepfm.pipelines.storage.disks import naming_full_disks
+from xdeepfm.pipelines.storage import naming_full_disks
 from xdeepfm.pipelines.training.distributed.launch import LOST_CONTACT, RankTask, report_failure
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -67,7 +67,7 @@ def _run_recording_errors(
                     _run_task(task, supervisor)
         except UserError as error:
             report_failure(error, failures)
-            raise portable(error) from None
+            raise portable_error(error) from None
 
     work()
 
@@ -84,7 +84,7 @@ def _run_task(task: RankTask, supervisor: Supervisor) -> None:
     output, name = task.config.output, f"{task.stage}-rank{os.environ.get('RANK', 0)}"
     url = RunFolder(output).log_url(name)
     with (
-        log_to_output(output, layouts.RUN, name) as path,
+        log_to_output(output, owned.RUN, name) as path,
         supervisor.watching(path, url, task.config.storage),
     ):
         extras.check_fbgemm(torch.cuda.is_available(), task.config.train.device)

@@ -15,7 +15,7 @@ from xdeepfm.configs.durations import SECOND
 from xdeepfm.configs.errors import UserError, nearest
 from xdeepfm.configs.loader import ConfigSource
 from xdeepfm.configs.schema import Config
-from xdeepfm.pipelines.artifacts import layouts
+from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.bundle import Bundle, Rounding
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
 from xdeepfm.pipelines.artifacts.results import RunMetrics, Verdict
@@ -30,7 +30,7 @@ from xdeepfm.pipelines.retraining.attempt import Attempt
 from xdeepfm.pipelines.runtime.extras import naming_missing_extras
 from xdeepfm.pipelines.runtime.logs import log_warnings, progress_shown
 from xdeepfm.pipelines.scoring import preflight
-from xdeepfm.pipelines.storage.disks import naming_full_disks
+from xdeepfm.pipelines.storage import naming_full_disks
 from xdeepfm.pipelines.tracking.tracker import require_client, send_export
 from xdeepfm.pipelines.training.distributed.launch import RankTask, launch
 
@@ -102,8 +102,7 @@ def preprocess(
     A `spark` session that is passed in is left running. `train` replaces `data.train`.
     """
     with _stage(config) as config:
-        from xdeepfm.pipelines.engine.new_session import JobNeeds
-        from xdeepfm.pipelines.engine.session import spark_on_demand
+        from xdeepfm.pipelines.engine.session import JobNeeds, spark_on_demand
         from xdeepfm.pipelines.preprocess import build
 
         if config.data.generate:
@@ -166,9 +165,9 @@ def run(config: Config | ConfigSource, *, spark: "SparkSession | None" = None) -
     """Preprocesses, trains, evaluates and exports. Finished stages are not run again."""
     with _stage(config) as config:
         require_client(config)
-        layouts.RUN.refuse_others(config.output)
+        owned.RUN.refuse_foreign_files(config.output)
         if config.data.has_lookups:
-            layouts.LOOKUPS.refuse_others(folder_in(config.output))
+            owned.LOOKUPS.refuse_foreign_files(folder_in(config.output))
         dataset = preprocess(config, spark=spark)
         metrics = launch(RankTask("train", config, logs_warnings=False), _EXPORT_MODULES)
         if config.data.generate:
@@ -243,8 +242,7 @@ def refresh(
     side table that looks broken raises a UserError whose `status` is 3, unless `force` is set.
     """
     with _user_messages():
-        from xdeepfm.pipelines.engine.new_session import JobNeeds
-        from xdeepfm.pipelines.engine.session import spark_on_demand
+        from xdeepfm.pipelines.engine.session import JobNeeds, spark_on_demand
         from xdeepfm.pipelines.retraining.refresh import refresh as bring_up_to_date
 
         config, end = config_to_run(config), None if until is None else _microseconds(str(until))

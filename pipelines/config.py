@@ -9,7 +9,7 @@ from xdeepfm.configs.tasks import check_tasks
 from xdeepfm.configs.validation import check_limits
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.lookups.checks import check_lookups, check_reading
+from xdeepfm.pipelines.lookups.plan import check_lookups, check_reading
 
 
 def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import layouts
+from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.storage import ownership
 
 PROBLEM = ""  # the name of the column that says why a row is rejected, or is null
@@ -33,7 +33,7 @@ def read(folder: str, pass_number: int, partition: int) -> Iterator[pa.RecordBat
 
 
 def remove(folder: str) -> None:
-    ownership.remove(storage.join(folder, "added"), layouts.ADDED_COLUMNS)
+    ownership.remove(storage.join(folder, "added"), owned.ADDED_COLUMNS)
 
 
 def _url(folder: str, pass_number: int, partition: int) -> str:

@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 from typing import Any, NotRequired, TypedDict
 
 from xdeepfm.configs.schema import Data, Feature, Task
-from xdeepfm.configs.stored import complete, stored_data
+from xdeepfm.configs.stored import stored_data, with_stored_defaults
 from xdeepfm.configs.syntax import Tree
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
 from xdeepfm.pipelines.storage import MANIFEST, Json, ownership
 
-FORMAT = ManifestFormat("dataset", 3)
+FORMAT = ManifestFormat("dataset", 3, stored_keys={"inferred_options": "settled"})
 SPLITS = ("train", "valid", "test")
 DATAFRAME = "the DataFrame"  # stands in `sources` for a DataFrame given in place of `data.train`
 
@@ -116,7 +116,7 @@ class StoredDataset:
     vectors: dict[str, list[str]]  # files of initial embeddings, by table
     rejects: str  # the folder of rejected rows
     cuts: dict[str, list[float]]  # for a split by time: when valid and test start, by set of files
-    settled: dict[str, Tree]  # by feature: the options that were inferred from the data
+    inferred_options: dict[str, Tree]  # by feature: the options that the config left to the data
     lookups: LookupInfo = field(default_factory=LookupInfo)
     task_infos: dict[str, TaskInfo] = field(default_factory=dict)
     parent: str | None = None  # the fingerprint of the dataset whose ids this one keeps
@@ -170,14 +170,14 @@ class StoredDataset:
     @functools.cached_property
     def features(self) -> dict[str, Feature]:
         """The features that the dataset was built with, including their inferred options."""
-        features = complete(self.settings)["features"]
+        features = with_stored_defaults(self.settings)["features"]
         configured = {name: Feature(**features[name]) for name in self.settings["feature_order"]}
-        return with_inferred_options(configured, self.settled)
+        return with_inferred_options(configured, self.inferred_options)
 
     @functools.cached_property
     def tasks(self) -> dict[str, Task]:
         """The tasks, without their loss weights, which do not affect a dataset."""
-        tasks = complete(self.settings).get("tasks", {})
+        tasks = with_stored_defaults(self.settings).get("tasks", {})
         return {name: Task(**tasks[name]) for name in self.settings.get("task_order", [])}
 
 
@@ -197,7 +197,3 @@ def with_inferred_options(
         name: dataclasses.replace(feature, **options.get(name, {}))
         for name, feature in features.items()
     }
-
-
-Shard = ShardFile  # TRANSITIONAL
-settled_features = with_inferred_options  # TRANSITIONAL

@@ -27,7 +27,7 @@ from xdeepfm.pipelines.artifacts.manifests import ManifestFormat, upgrade_vocabu
 from xdeepfm.pipelines.storage import DamagedError, File, Json, ownership, stores
 
 TREES_FORMAT = ManifestFormat("forest", 1)
-STAGED_FORMAT = ManifestFormat("staged", 1)
+STAGED_FORMAT = ManifestFormat("staged", 1, stored_keys={"fingerprint": "stamp"})
 ROW_HASH = "xdeepfm_row_hash"  # the name of a column of staged rows
 _THREADS = 16  # an object store needs one request for each file
 MOVED_GROUPS = pa.schema({"group": pa.uint64(), "split": pa.int8()})
@@ -332,7 +332,7 @@ class StagedRows:
     """
 
     source: str  # the source's name, for messages
-    stamp: str  # covers that name and the content of the rows, but not their order
+    fingerprint: str  # covers that name and the content of the rows, but not their order
     rows: int
     size: int  # an estimate in bytes, which also depends only on the content
     columns: list[str]  # the columns that were staged
@@ -357,7 +357,7 @@ class StagedRows:
 
     def files(self, folder: str) -> list[File]:
         sizes = sorted(self.file_sizes.items())
-        return [File(storage.join(folder, name), size, self.stamp) for name, size in sizes]
+        return [File(storage.join(folder, name), size, self.fingerprint) for name, size in sizes]
 
 
 def staged_folder(parent: str, name: str) -> str:

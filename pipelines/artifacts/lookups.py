@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import layouts
+from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
 from xdeepfm.pipelines.artifacts.verified import ListedFile, written_checksums
 from xdeepfm.pipelines.storage import DamagedError, ownership
@@ -186,7 +186,7 @@ class StoredLookups:
 
 def folder_in(output: str) -> str:
     """Returns the folder of lookups within a run, a registry or a dataset's build."""
-    return storage.absolute(storage.join(output, layouts.LOOKUPS_NAME))
+    return storage.absolute(storage.join(output, owned.LOOKUPS_NAME))
 
 
 @contextlib.contextmanager
@@ -196,7 +196,7 @@ def locked(url: str, rebuild: bool = False) -> Iterator[tuple[StoredLookups, Loc
     With `rebuild`, a damaged manifest counts as none. If the block raises a UserError, the files
     that it wrote are removed.
     """
-    layouts.LOOKUPS.take(url)
+    owned.LOOKUPS.take(url)
     with contextlib.closing(Lock(url, "lookups")) as lock:
         lock.acquire_within(WAIT_SECONDS)
         stored = None
@@ -239,12 +239,12 @@ def _remove_unlisted(url: str, keep: Iterable[str] = ()) -> None:
     with contextlib.suppress(DamagedError):  # the next check writes the draft again
         manifests.append(StoredLookups.read(url, draft=True))
     in_use = {*keep, *(part.name for each in manifests if each for part in each.parts())}
-    ownership.remove(_parts_url(url), layouts.LOOKUP_PARTS, keep=in_use.__contains__)
+    ownership.remove(_parts_url(url), owned.LOOKUP_PARTS, keep=in_use.__contains__)
 
 
 def _remedy(url: str) -> str:
     """Returns the advice for damaged lookups, which depends on whether they are a dataset's."""
-    is_in_dataset = re.fullmatch(layouts.BUILD_NAME, posixpath.basename(posixpath.dirname(url)))
+    is_in_dataset = re.fullmatch(owned.BUILD_NAME, posixpath.basename(posixpath.dirname(url)))
     return _DATASET_REMEDY if is_in_dataset else _REBUILD_REMEDY
 
 

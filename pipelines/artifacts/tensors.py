@@ -221,7 +221,3 @@ def _unwrapping_rank_errors() -> Iterator[None]:
         yield
     except dcp.CheckpointException as failure:
         raise next(iter(failure.failures.values()))[0] from None
-
-
-Part = TensorPart  # TRANSITIONAL
-Parts = TensorParts  # TRANSITIONAL

@@ -19,14 +19,14 @@ from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, CheckpointSet
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.dataset_files import open_parquet
-from xdeepfm.pipelines.artifacts.manifests import ManifestFormat, read_record
+from xdeepfm.pipelines.artifacts.manifests import ManifestFormat, read_record, rename_keys
 from xdeepfm.pipelines.artifacts.results import DayHealth, GateMetrics, Verdict
 from xdeepfm.pipelines.storage import DamagedError, Json, ownership
 from xdeepfm.pipelines.storage.lock import Lock
 
 log = logging.getLogger(__name__)
 VERSION_FORMAT = ManifestFormat("version", 2)
-DAY_FORMAT = ManifestFormat("day", 2)
+DAY_FORMAT = ManifestFormat("day", 2, stored_keys={"fingerprint": "stamp"})
 POINTER_FORMAT = ManifestFormat("pointer", 1)
 LAST_RUN_FORMAT = ManifestFormat("last-run", 1)
 PROMOTED, REFUSED, ROLLED_BACK = "promoted", "refused", "rolled_back"
@@ -45,7 +45,7 @@ class Plan:
     warm: bool
     cold_date: str  # the date of the latest cold start
     days: dict[str, str]  # by date: which part of the day is trained on, "all", "body" or "held"
-    stamps: dict[str, str]  # by date: the fingerprint of the day's files
+    fingerprints: dict[str, str]  # by date: `Day.fingerprint`
     counted: dict[str, list[str]]  # by date: the parts that the vocabularies have already counted
     replaces: str | None = None  # the current version, if it has the same date
     refitted: list[str] = field(default_factory=list)  # columns whose unit has changed
@@ -53,11 +53,11 @@ class Plan:
 
     @classmethod
     def from_stored(cls, content: Json) -> "Plan":
-        return cls(**content)
+        return cls(**rename_keys(content, {"stamps": "fingerprints"}))
 
     def to_stored(self) -> Json:
         """Returns the plan as manifests store it. A version's name is a hash of these keys."""
-        return dataclasses.asdict(self)
+        return rename_keys(dataclasses.asdict(self), {"fingerprints": "stamps"})
 
     @property
     def new_days(self) -> int:
@@ -75,7 +75,7 @@ class Day:
     """The record of one date: how its data checked out, and what became of its candidate."""
 
     date: str
-    stamp: str  # of the day's files, or of its staged rows
+    fingerprint: str  # of the day's files, or of its staged rows
     health: DayHealth
     faults: list[str]  # why the day's data is refused
     plan: Plan | None = None
@@ -351,6 +351,3 @@ def read_sketches(day_folder: str) -> dict[str, ValueSketch]:
         rows = table.filter(pc.equal(table["column"], name))
         sketches[name] = ValueSketch(rows["hash"].to_numpy(), rows["count"].to_numpy())
     return sketches
-
-
-LastRun = LastRetraining  # TRANSITIONAL

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from xdeepfm.configs.errors import UserError
-from xdeepfm.configs.loader import changed
+from xdeepfm.configs.loader import non_default_values
 from xdeepfm.configs.schema import MAX_FIELDS, Data
-from xdeepfm.configs.syntax import literal
+from xdeepfm.configs.syntax import escape_references
 from xdeepfm.pipelines import readers
 from xdeepfm.pipelines.autoconfig.column_types import detect_decimal_mark, profile_column
 from xdeepfm.pipelines.autoconfig.leaks import leave_out_leaks
@@ -184,7 +184,7 @@ def _config_text(
     """Writes the YAML by hand, since PyYAML cannot write comments."""
     (pattern,) = data.train or []
     settings = {"format": data.format, "train": pattern, "label": data.label}
-    for key, value in changed(data).items():
+    for key, value in non_default_values(data).items():
         if key != "aggregates":
             settings.setdefault(key, value)
     lines = [f"output: runs/{_run_name(pattern, data.in_catalog)}", "data:"]
@@ -192,7 +192,7 @@ def _config_text(
     if data.aggregates:
         lines.append(f"  aggregates:  # {data_comments['aggregates']}")
         for name, aggregate in data.aggregates.items():
-            options = {"kind": aggregate.kind, **changed(aggregate)}
+            options = {"kind": aggregate.kind, **non_default_values(aggregate)}
             lines.append(f"  {_line(name, options, '')}")
     lines += _features_section(profiles)
     if left_out:
@@ -228,7 +228,7 @@ def _on_one_line(comment: str) -> str:
 
 
 def _line(key: str, value: object, comment: str) -> str:
-    line = f"  {_flow_yaml(key)}: {_flow_yaml(literal(value))}"
+    line = f"  {_flow_yaml(key)}: {_flow_yaml(escape_references(value))}"
     return f"{line}  # {_on_one_line(comment)}" if comment else line
 
 

@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 import pyarrow as pa
 
-from xdeepfm.configs.errors import UserError, portable
+from xdeepfm.configs.errors import UserError, portable_error
 from xdeepfm.pipelines.engine.base import (
     NO_COLUMNS,
     Batches,
@@ -108,5 +108,5 @@ def _run(tasks: Iterable[Outputs], schema: pa.Schema) -> LocalFrame:
                 if size > MAX_FRAME_BYTES:
                     raise TooLargeError
     except UserError as error:
-        raise portable(error) from None  # the driver gets the same error from Spark
+        raise portable_error(error) from None  # the driver gets the same error from Spark
     return LocalFrame(pa.Table.from_batches(batches, schema), results)

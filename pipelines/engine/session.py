@@ -26,11 +26,11 @@ from pyspark.sql import SparkSession
 
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.configs.schema import CATALOG_FORMAT, Config, Spark
+from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.engine.base import read_batch_bytes
 from xdeepfm.pipelines.engine.choice import SparkOnDemand
 from xdeepfm.pipelines.engine.spark import sql_options, task_errors
 from xdeepfm.pipelines.runtime import extras
-from xdeepfm.pipelines.storage import disks
 
 log = logging.getLogger(__name__)
 _DEFAULTS = {
@@ -449,8 +449,8 @@ def _naming_full_scratch() -> Iterator[None]:
         yield
     except Exception as error:
         is_from_spark = type(error).__module__.startswith(("py4j", "pyspark"))
-        if not (is_from_spark and (cause := disks.disk_error(error))):
+        if not (is_from_spark and (cause := storage.disk_error(error))):
             raise
         place = "Spark's scratch files, which are in /tmp unless spark.local.dir or TMPDIR is set"
         alternative = "point both of those at a larger one"
-        raise disks.cannot_write(place, cause, alternative) from error
+        raise storage.cannot_write(place, cause, alternative) from error

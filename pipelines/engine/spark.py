@@ -21,7 +21,7 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema
 
-from xdeepfm.configs.errors import ERRORS, JobError, UserError, portable
+from xdeepfm.configs.errors import ERRORS, JobError, UserError, portable_error
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.engine import base
 from xdeepfm.pipelines.engine.base import NO_COLUMNS, Batches, Frame, Outputs, Result
@@ -100,7 +100,7 @@ class _Step(SparkFrame):
                 except JobError:
                     raise
                 except UserError as error:
-                    report = portable(error)
+                    report = portable_error(error)
             number = cast(TaskContext, TaskContext.get()).partitionId()
             row = base.one_row(xdeepfm_task=number, xdeepfm_report=pickle.dumps(report))
             yield base.conformed(row, schema)
@@ -227,7 +227,7 @@ def _encoding_errors() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        sent = portable(error)
+        sent = portable_error(error)
         raise RuntimeError(_ERROR_TAG + json.dumps([type(sent).__name__, str(sent)])) from None
 
 

@@ -193,6 +193,3 @@ class RegressionErrors:
         if mean:
             result["calibration"] = 1 + bias / mean
         return result
-
-
-Scores = ScoreHistogram  # RENAMED

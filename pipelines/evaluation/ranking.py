@@ -230,6 +230,3 @@ def describe_ranking(metrics: Metrics) -> str:
         for key, title in ranking_titles(metrics).items()
         if (value := metric_value(metrics, key)) is not None
     )
-
-
-by_group = metrics_by_group  # RENAMED

@@ -118,8 +118,6 @@ class NewIdMetrics:
         ranked = sorted(rates, key=lambda name: -rates[name])[:MAX_NEW_ID_FEATURES]
         return [cls(name) for name in ranked if rates[name] > 0]
 
-    worth_showing = for_split  # RENAMED
-
     def add(
         self, table: pa.RecordBatch, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray
     ) -> None:
@@ -133,8 +131,3 @@ class NewIdMetrics:
             for name, scores in zip(("new", "known"), self.scores, strict=True)
             if scores.rows
         }
-
-
-Slices = SliceMetrics  # RENAMED
-NewIds = NewIdMetrics  # RENAMED
-MOST_VALUES, OTHERS, LAST_NAMES = MAX_VALUES, OTHER_VALUES, SPECIAL_SLICE_NAMES  # RENAMED

@@ -14,7 +14,7 @@ from xdeepfm.pipelines.artifacts.results import Metrics, PairedMetrics
 from xdeepfm.pipelines.evaluation.comparison import Comparison
 from xdeepfm.pipelines.evaluation.metrics import RegressionErrors, ScoreHistogram
 from xdeepfm.pipelines.evaluation.ranking import describe_ranking
-from xdeepfm.pipelines.features.tasks import TaskLabels
+from xdeepfm.pipelines.features.labels import TaskLabels
 
 TaskKey = tuple[str, bool]  # a task, and whether it is measured only where its condition happened
 

@@ -21,22 +21,21 @@ from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.configs.loader import dump_config
 from xdeepfm.configs.models import model_spec
 from xdeepfm.configs.schema import OPERATIONAL_TRAIN_KEYS, Config, Data
-from xdeepfm.configs.stored import complete, stored_data
+from xdeepfm.configs.stored import stored_data, with_stored_defaults
 from xdeepfm.configs.syntax import Tree, leaves
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import layouts
+from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.results import RunMetrics
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.config import check_config, load_config
-from xdeepfm.pipelines.engine.new_session import JobNeeds
-from xdeepfm.pipelines.engine.session import spark_on_demand
+from xdeepfm.pipelines.engine.session import JobNeeds, spark_on_demand
 from xdeepfm.pipelines.experiments import plots, table
 from xdeepfm.pipelines.preprocess import demo_log
 from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.resume import datasets, runs
-from xdeepfm.pipelines.resume.splits import with_stored_split
+from xdeepfm.pipelines.resume.datasets import with_stored_split
 from xdeepfm.pipelines.storage.lock import Lock
 from xdeepfm.pipelines.training.distributed.launch import RankTask, launch
 
@@ -69,7 +68,7 @@ class SavedRun:
 
     @classmethod
     def of(cls, config: Config, point: Point) -> "SavedRun":
-        return cls(config.output, complete(yaml.safe_load(dump_config(config))), point)
+        return cls(config.output, with_stored_defaults(yaml.safe_load(dump_config(config))), point)
 
     def data(self) -> Data:
         """Returns the run's `data` section, with the split that was in effect."""
@@ -142,7 +141,7 @@ def plan_trials(source: str, overrides: Sequence[str]) -> tuple[Config, list[Tri
 
 def run_trials(base: Config, trials: list[Trial], export: Callable[[Config], object]) -> None:
     """Trains the unfinished trials, writes the results, and calls `export` for the best run."""
-    layouts.SWEEP.take(base.output)
+    owned.SWEEP.take(base.output)
     with Lock(base.output, "sweep"):
         earlier = _saved_runs(base.output)
         for trial in trials:
@@ -258,9 +257,9 @@ def _saved_runs(output: str) -> list[SavedRun]:
     saved_runs = []
     for name in storage.names(storage.join(output, "runs")):
         folder = storage.join(output, "runs", name)
-        is_ours = re.fullmatch(layouts.TRIAL_NAME, name) and layouts.RUN.is_ours(folder)
+        is_ours = re.fullmatch(owned.TRIAL_NAME, name) and owned.RUN.is_ours(folder)
         if is_ours and (saved := RunFolder(folder).read_config()):
-            saved_runs.append(SavedRun(folder, complete(saved), {}))
+            saved_runs.append(SavedRun(folder, with_stored_defaults(saved), {}))
     return saved_runs
 
 

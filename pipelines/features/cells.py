@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data
-from xdeepfm.pipelines.readers.conversion import bytes_as_text, without_extension
+from xdeepfm.pipelines.readers.arrow_types import bytes_as_text, without_extension
 from xdeepfm.pipelines.readers.records import Problems
 
 # A call to Arrow costs as much as Python's work on this many cells, and one that compiles a pattern
@@ -233,7 +233,7 @@ def to_lists(column: pa.Array) -> Lists:
     return Lists(items, lengths)
 
 
-def single(column: pa.Array, source: ColumnContext) -> tuple[pa.Array, pa.Array | None]:
+def single(column: pa.Array, context: ColumnContext) -> tuple[pa.Array, pa.Array | None]:
     """Returns one value a row and, if the column has weights, that of each value that has one."""
     if not is_list(column):
         return column, None
@@ -244,10 +244,10 @@ def single(column: pa.Array, source: ColumnContext) -> tuple[pa.Array, pa.Array 
         text, _ = text_and_lists(column)
         is_text = np.zeros(len(column), bool) if text is None else to_mask(text.is_valid())
         weights = lists.weights.take(pc.if_else(is_text, None, first))
-        if not (source.holds_entries or source.legacy):
+        if not (context.holds_entries or context.legacy):
             reason = (
-                f"an object where one value is expected. Its keys are read as {source.name}.KEY"
+                f"an object where one value is expected. Its keys are read as {context.name}.KEY"
             )
-            source.reject((lists.lengths > 0) & ~is_text, reason)
-    source.reject(lists.lengths > 1, "several values where one is expected. Use `kind: multi`")
+            context.reject((lists.lengths > 0) & ~is_text, reason)
+    context.reject(lists.lengths > 1, "several values where one is expected. Use `kind: multi`")
     return lists.items.take(first), weights

@@ -13,8 +13,7 @@ import numpy as np
 
 from xdeepfm.configs.schema import Data, Task
 from xdeepfm.pipelines.features.cells import ColumnContext
-from xdeepfm.pipelines.features.labels import to_optional_labels
-from xdeepfm.pipelines.features.tasks import reading_of
+from xdeepfm.pipelines.features.labels import reading_of, to_optional_labels
 from xdeepfm.pipelines.features.values import Values
 from xdeepfm.pipelines.readers.records import Problems, Records
 
@@ -100,13 +99,13 @@ def _classes(
     for label, (reading, is_binary) in readings.items():
         if reading.label not in records.columns:
             continue
-        cells, source = records.columns[reading.label], ColumnContext(label, reading, Problems())
+        cells, context = records.columns[reading.label], ColumnContext(label, reading, Problems())
         if is_binary:
-            values, _ = to_optional_labels(cells, source, "data")
+            values, _ = to_optional_labels(cells, context, "data")
         else:
-            values = Values(cells, source).numbers()
+            values = Values(cells, context).numbers()
         unreadable = np.zeros(len(records), bool)
-        unreadable[list(source.problems)] = True
+        unreadable[list(context.problems)] = True
         zero, other = (values == 0) & ~unreadable, (np.abs(values) > 0) & ~unreadable
         if is_binary:
             classes = {POSITIVE: other, NEGATIVE: zero, UNREADABLE: unreadable}

@@ -11,13 +11,13 @@ import pyarrow as pa
 from xdeepfm.configs.checks import require, require_choice, require_defaults
 from xdeepfm.configs.schema import Data, Feature, Task
 from xdeepfm.configs.tasks import label_columns
-from xdeepfm.pipelines.artifacts.dataset import settled_features
+from xdeepfm.pipelines.artifacts.dataset import with_inferred_options
 from xdeepfm.pipelines.features import hashing, spellings
 from xdeepfm.pipelines.features.bags import MISSING, UNKNOWN, Column
 from xdeepfm.pipelines.features.cells import ColumnContext, Text
 from xdeepfm.pipelines.features.kinds import KINDS
 from xdeepfm.pipelines.features.kinds.base import MAX_VALUES, Ids, Kind, Learned, Parsed, hashed_ids
-from xdeepfm.pipelines.readers.objects import from_values
+from xdeepfm.pipelines.readers.in_memory import from_values
 from xdeepfm.pipelines.readers.records import Records
 
 # Raise this with any change to what raw files become: in a reader, a parser, a kind or the split.
@@ -115,7 +115,7 @@ class Encoder:
 
     def with_options(self, options: Mapping[str, Mapping[str, Any]]) -> "Encoder":
         """Returns an encoder with these values, by feature, for the options that were inferred."""
-        return Encoder(settled_features(self.features, options), self.tasks)
+        return Encoder(with_inferred_options(self.features, options), self.tasks)
 
     def check(self, label: str) -> None:
         keys = {field.name for field in dataclasses.fields(Feature)} - {"kind", "legacy"}
@@ -172,21 +172,21 @@ class Encoder:
         """
         parsed = {}
         for name, column in self._raw_columns(names).items():
-            source = ColumnContext(column, data, records.problems, None, name in self._legacy)
+            context = ColumnContext(column, data, records.problems, None, name in self._legacy)
             # A log's mark for a missing value, such as 0, is no such thing in a count of ours.
             usual = [] if column in data.aggregates else data.missing
             if (missing := [*usual, *self.features[name].missing]) != data.missing:
-                source = dataclasses.replace(
-                    source, data=dataclasses.replace(data, missing=missing)
+                context = dataclasses.replace(
+                    context, data=dataclasses.replace(data, missing=missing)
                 )
             kind = self.kinds[name]
             if objects and column in objects:
                 values = objects[column]
-                parsed[name] = kind.parse_plain(name, values, source) or kind.parse(
-                    name, from_values(column, values, records.problems), source
+                parsed[name] = kind.parse_plain(name, values, context) or kind.parse(
+                    name, from_values(column, values, records.problems), context
                 )
             else:
-                parsed[name] = kind.parse(name, records.columns[column], source)
+                parsed[name] = kind.parse(name, records.columns[column], context)
         for name in self._chosen(names):
             self.kinds[name].check_rows(name, parsed, records.problems)
         return parsed

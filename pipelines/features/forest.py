@@ -8,7 +8,7 @@ import pyarrow as pa
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.models import model_spec
 from xdeepfm.configs.schema import Model, Trees
-from xdeepfm.configs.stored import compact
+from xdeepfm.configs.stored import without_stored_defaults
 from xdeepfm.pipelines.artifacts.dataset import FieldInfo, StoredDataset
 from xdeepfm.pipelines.artifacts.dataset_files import read_trees
 from xdeepfm.pipelines.features.bags import FIRST_ID, IDS, MISSING, UNKNOWN, VALUE, bags_of
@@ -99,7 +99,7 @@ def tree_settings(trees: Trees) -> Json:
     A key that was added in a later release counts only where it is set.
     """
     first = {"fields": trees.fields, "count": trees.count, "depth": trees.depth, "lr": trees.lr}
-    later = compact(Model(trees=trees), "model").get("trees", {})
+    later = without_stored_defaults(Model(trees=trees), "model").get("trees", {})
     later.pop("keep_features", None)  # which is the LR's affair
     return first | later
 

@@ -88,53 +88,53 @@ def parse_number(text: str, decimal: str | None) -> float:
     return value / 100 if match["unit"] == "%" else value
 
 
-def to_numbers(column: pa.Array, source: ColumnContext) -> np.ndarray:
+def to_numbers(column: pa.Array, context: ColumnContext) -> np.ndarray:
     """Returns one float64 for each cell.
 
     An entry such as libsvm's `index:value` gives its value.
     """
-    cells, weights = single(column, source)
+    cells, weights = single(column, context)
     if weights is not None:
         text, _ = text_and_lists(column)
         cells = weights if text is None else pc.coalesce(weights, text)
     if pa.types.is_integer(cells.type):
-        return _unmarked(cells.to_numpy(zero_copy_only=False).astype(np.float64), source)
+        return _unmarked(cells.to_numpy(zero_copy_only=False).astype(np.float64), context)
     if pa.types.is_float64(cells.type):
         numbers = cells.to_numpy(zero_copy_only=False).astype(np.float64)
     else:  # a float32 goes through its shortest text, so that 0.1 is the same in any file
-        numbers = _from_text(cells, source)
-    numbers = _unmarked(numbers if source.legacy else narrowed(numbers), source)
+        numbers = _from_text(cells, context)
+    numbers = _unmarked(numbers if context.legacy else narrowed(numbers), context)
     if np.abs(numbers).max(initial=0) <= LARGEST:
         return numbers
     return np.where(np.isfinite(numbers), numbers.clip(-LARGEST, LARGEST), np.nan)
 
 
-def plain_numbers(cells: list[Any], source: ColumnContext) -> np.ndarray | None:
+def plain_numbers(cells: list[Any], context: ColumnContext) -> np.ndarray | None:
     """Does what `to_numbers` does for Python values, if each is None or an ordinary number."""
     numbers = []
     for cell in cells:
         if type(cell) is float and (abs(cell) <= LARGEST or math.isnan(cell)):
-            cell = cell if source.legacy else narrowed_number(cell)
+            cell = cell if context.legacy else narrowed_number(cell)
         elif not (cell is None or (type(cell) is int and abs(cell) < 2**63)):
             return None
         numbers.append(cell)
-    return _unmarked(np.array(numbers, np.float64), source)
+    return _unmarked(np.array(numbers, np.float64), context)
 
 
-def _unmarked(numbers: np.ndarray, source: ColumnContext) -> np.ndarray:
+def _unmarked(numbers: np.ndarray, context: ColumnContext) -> np.ndarray:
     """Returns the numbers with NaN for each that `data.missing` lists."""
-    for spelling in source.data.missing:
+    for spelling in context.data.missing:
         with contextlib.suppress(ValueError):
-            mark = float(spelling) if source.legacy else narrowed_number(float(spelling))
+            mark = float(spelling) if context.legacy else narrowed_number(float(spelling))
             numbers = np.where(numbers == mark, np.nan, numbers)
     return numbers
 
 
-def _from_text(column: pa.Array, source: ColumnContext) -> np.ndarray:
-    text = to_text(column, source.name, source.data.missing)
+def _from_text(column: pa.Array, context: ColumnContext) -> np.ndarray:
+    text = to_text(column, context.name, context.data.missing)
     stored = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
     is_typed = pa.types.is_floating(stored) or pa.types.is_decimal(stored)
-    decimal = "." if is_typed else source.data.decimal
+    decimal = "." if is_typed else context.data.decimal
     values = np.full(len(text.values), np.nan)
     places, others = np.arange(len(values)), text.values
     if len(values) > FEW:  # Arrow reads the plain ones faster
@@ -150,7 +150,7 @@ def _from_text(column: pa.Array, source: ColumnContext) -> np.ndarray:
         except ValueError as error:
             reasons[at] = f"{excerpt(spelling)!r} {error}"
     if reasons:
-        source.reject(np.isin(text.index, list(reasons)), lambda cell: reasons[text.index[cell]])
+        context.reject(np.isin(text.index, list(reasons)), lambda cell: reasons[text.index[cell]])
     return text.spread(values, np.nan)
 
 

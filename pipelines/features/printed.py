@@ -42,7 +42,7 @@ def may_be_printed(cell: str) -> bool:
 
 
 def printed_lists(
-    cells: pa.Array, source: ColumnContext, separator: str
+    cells: pa.Array, context: ColumnContext, separator: str
 ) -> tuple[Lists, np.ndarray] | None:
     """Returns the entries of the cells that are printed lists, and a mask of those cells.
 
@@ -69,7 +69,7 @@ def printed_lists(
         try:
             found = parse_printed(text.strip(), separator)
         except ValueError as error:
-            source.problems.add([row], f"column {source.name!r}: {excerpt(text)!r} {error}")
+            context.problems.add([row], f"column {context.name!r}: {excerpt(text)!r} {error}")
             found = []
         if found is not None:
             entries += found

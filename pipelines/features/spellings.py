@@ -58,10 +58,10 @@ def plain(values: pa.Array, legacy: bool = False) -> pa.Array:
     return values
 
 
-def missing_ids(source: ColumnContext, exact: bool) -> list[str]:
+def missing_ids(context: ColumnContext, exact: bool) -> list[str]:
     """Returns the marks for a missing value, each also in its plain spelling."""
-    marks = source.data.missing
-    return marks if exact or source.legacy or not marks else _with_plain_spellings(*marks)
+    marks = context.data.missing
+    return marks if exact or context.legacy or not marks else _with_plain_spellings(*marks)
 
 
 @functools.lru_cache(maxsize=4096)  # each request asks again

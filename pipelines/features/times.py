@@ -195,20 +195,20 @@ def _written_out(text: str) -> float:
 
 
 def to_times(
-    column: pa.Array, source: ColumnContext, layout: str | None, guess_unit: bool = False
+    column: pa.Array, context: ColumnContext, layout: str | None, guess_unit: bool = False
 ) -> np.ndarray:
     """Returns each cell's seconds since 1970, with NaN for a missing time.
 
     With `guess_unit`, a Unix time whose digits leave its unit open is taken for an early one, and
     not rejected. That suits a feature, whose unit `column_unit` then infers.
     """
-    column, _ = single(column, source)
-    marks = () if source.legacy else tuple(source.data.missing)
+    column, _ = single(column, context)
+    marks = () if context.legacy else tuple(context.data.missing)
     if _is_typed(column):
         seconds = _from_timestamps(column)
     else:
-        unclear = "future" if source.legacy else "early" if guess_unit else None
-        seconds = _from_text(column, source, layout, unclear)
+        unclear = "future" if context.legacy else "early" if guess_unit else None
+        seconds = _from_text(column, context, layout, unclear)
     if marks and (moments := _marked_times(marks, layout)):
         return np.where(np.isin(seconds, moments), np.nan, seconds)
     return seconds
@@ -219,10 +219,10 @@ def _is_typed(column: pa.Array) -> bool:
 
 
 def _from_text(
-    column: pa.Array, source: ColumnContext, layout: str | None, unclear: str | None
+    column: pa.Array, context: ColumnContext, layout: str | None, unclear: str | None
 ) -> np.ndarray:
-    data = source.data
-    text = to_text(column, source.name, data.missing)
+    data = context.data
+    text = to_text(column, context.name, data.missing)
     values = np.full(len(text.values), np.nan)
     if layout in _UNIX_LAYOUTS:  # the common spellings, without Python
         values = _common_unix(text.values, layout)
@@ -235,14 +235,14 @@ def _from_text(
         np.flatnonzero(rest), text.values.filter(rest).to_pylist(), strict=True
     ):
         try:
-            digits = spelling if source.legacy else _in_digits(spelling, layout, data.decimal)
+            digits = spelling if context.legacy else _in_digits(spelling, layout, data.decimal)
             values[at] = parse_time(digits, layout, unclear)
         except ValueError as error:
             number = _as_number(spelling, data.decimal)
             if number is None or all(_as_number(each, ".") != number for each in data.missing):
                 reasons[at] = f"{excerpt(spelling)!r} {error}"
     if reasons:
-        source.reject(np.isin(text.index, list(reasons)), lambda cell: reasons[text.index[cell]])
+        context.reject(np.isin(text.index, list(reasons)), lambda cell: reasons[text.index[cell]])
     return text.spread(values, np.nan)
 
 
@@ -269,18 +269,18 @@ def _marked_times(marks: tuple[str, ...], layout: str | None) -> list[float]:
 
 
 def count_units(
-    column: pa.Array, source: ColumnContext, layout: str | None
+    column: pa.Array, context: ColumnContext, layout: str | None
 ) -> Counter[tuple[int, int]]:
     """Counts Unix times by the unit that each one's own size suggests, and by its era then."""
-    source = replace(source, problems=Problems())
-    column, _ = single(column, source)
+    context = replace(context, problems=Problems())
+    column, _ = single(column, context)
     if _is_typed(column):
         return Counter()
     if not pa.types.is_integer(column.type):
-        text = to_text(column, source.name)
+        text = to_text(column, context.name)
         is_number = text.spread(to_mask(pc.match_substring_regex(text.values, _NUMBER)), False)
         column = column.filter(is_number)
-    numbers = to_numbers(column, source)
+    numbers = to_numbers(column, context)
     numbers = numbers[np.abs(numbers) >= 1e5]  # 0 or -1 is no sign of a unit
     if layout is None:  # nor is YYYYMMDDHHMM, with or without its seconds
         numbers = numbers[~np.isin(numbers // 1e10, (19, 20)) & ~np.isin(numbers // 1e12, (19, 20))]

@@ -23,8 +23,8 @@ _LOST_DIGITS = (
 class Values:
     """Reads a column that has one value a row. A cell that cannot be read rejects its row."""
 
-    def __init__(self, cells: pa.Array, source: ColumnContext) -> None:
-        self.cells, self.source = cells, source
+    def __init__(self, cells: pa.Array, context: ColumnContext) -> None:
+        self.cells, self.context = cells, context
 
     @classmethod
     def of(cls, records: Records, name: str, data: Data) -> "Values":
@@ -36,36 +36,38 @@ class Values:
 
     def written_and_ids(self, exact: bool = False) -> tuple[Text, Text]:
         """Returns the cells as they are written, and `ids`. They are one object if they agree."""
-        source, cells = self.source, self._one_id_each()
-        missing = spellings.missing_ids(source, exact)
-        written = ids = to_text(cells, source.name, missing)
+        context, cells = self.context, self._one_id_each()
+        missing = spellings.missing_ids(context, exact)
+        written = ids = to_text(cells, context.name, missing)
         if not exact:
-            ids = spellings.in_plain_spelling(written, missing, source.data.decimal, source.legacy)
+            ids = spellings.in_plain_spelling(
+                written, missing, context.data.decimal, context.legacy
+            )
         self._reject_rounded(cells, written, ids, has_odd_spellings=exact or ids is not written)
         return written, ids
 
     def numbers(self) -> np.ndarray:
         """Returns float64 values, with NaN for a missing one."""
-        return to_numbers(self.cells, self.source)
+        return to_numbers(self.cells, self.context)
 
     def times(self, layout: str | None, guess_unit: bool = False) -> np.ndarray:
         """Returns seconds since 1970, with NaN for a missing time. See `to_times`."""
-        return to_times(self.cells, self.source, layout, guess_unit)
+        return to_times(self.cells, self.context, layout, guess_unit)
 
     def _one_id_each(self) -> pa.Array:
         cells = self.cells
-        if self.source.rows is None:  # or else they are the entries of lists already
-            cells, weights = single(cells, self.source)
+        if self.context.rows is None:  # or else they are the entries of lists already
+            cells, weights = single(cells, self.context)
             if weights is not None:
-                weighted = np.nan_to_num(to_numbers(weights, self.source), nan=1) != 1
+                weighted = np.nan_to_num(to_numbers(weights, self.context), nan=1) != 1
                 reason = "a value with a weight. Use `kind: multi`, or `kind: numeric`"
-                self.source.reject(weighted, reason)
+                self.context.reject(weighted, reason)
         return cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
 
     def _reject_rounded(
         self, cells: pa.Array, written: Text, ids: Text, has_odd_spellings: bool
     ) -> None:
-        if self.source.legacy:
+        if self.context.legacy:
             return
         if pa.types.is_floating(cells.type):
             rounded = rounded_floats(cells)
@@ -73,6 +75,6 @@ class Values:
             rounded = rounded_text(written)
         else:
             return
-        self.source.reject(
+        self.context.reject(
             rounded & (ids.index >= 0), lambda cell: f"{written.at(cell)!r} {_LOST_DIGITS}"
         )

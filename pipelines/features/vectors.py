@@ -17,7 +17,7 @@ from xdeepfm.pipelines.features.cells import (
 )
 from xdeepfm.pipelines.features.numbers import to_numbers
 from xdeepfm.pipelines.features.printed import printed_lists
-from xdeepfm.pipelines.readers.structs import is_spark_vector
+from xdeepfm.pipelines.readers.arrow_types import is_spark_vector
 
 _SPARK_SPARSE = (
     r"^\s*\((?P<size>\d{1,9}),\s*\[(?P<places>[\d,\s]*)\],\s*(?P<values>\[[^\]]*\])\)\s*$"
@@ -42,7 +42,7 @@ class Vectors:
         return Vectors(lengths, self.rows[entries], self.places[entries], self.values[entries])
 
 
-def to_vectors(cells: pa.Array, source: ColumnContext, separator: str) -> Vectors:
+def to_vectors(cells: pa.Array, context: ColumnContext, separator: str) -> Vectors:
     """Reads the vectors.
 
     One with no number in it is missing, and one that lacks some is rejected.
@@ -55,17 +55,19 @@ def to_vectors(cells: pa.Array, source: ColumnContext, separator: str) -> Vector
         text, given = text_and_lists(cells)
         lists = to_lists(given) if given is not None else Lists.none(len(cells))
         if text is not None:
-            text, sizes, places = _without_sparse_form(as_strings(text, source.name))
-            lists = merge_lists(lists, _split(text, source, separator))
+            text, sizes, places = _without_sparse_form(as_strings(text, context.name))
+            lists = merge_lists(lists, _split(text, context, separator))
     if lists.weights is not None:
-        source.reject(lists.lengths > 0, "values with weights, where a list of numbers is expected")
+        context.reject(
+            lists.lengths > 0, "values with weights, where a list of numbers is expected"
+        )
 
     rows = lists.rows()
     vectors = Vectors(
         lengths=np.where(sizes > 0, sizes, lists.lengths),
         rows=rows,
         places=np.arange(len(rows)) - (np.cumsum(lists.lengths) - lists.lengths)[rows],
-        values=_numbers(lists.items, replace(source, rows=rows)),
+        values=_numbers(lists.items, replace(context, rows=rows)),
     )
     unfit = np.zeros(len(cells), bool)
     if places is not None:
@@ -74,10 +76,10 @@ def to_vectors(cells: pa.Array, source: ColumnContext, separator: str) -> Vector
         indices = np.nan_to_num(indices[~unfit[places.rows()]], nan=-1).clip(-1, 2**31)
         vectors.places[(sizes > 0)[rows] & ~unfit[rows]] = indices
         unfit[rows[(vectors.places < 0) | (vectors.places >= vectors.lengths[rows])]] = True
-        source.reject(unfit, "a sparse vector whose indices do not fit its values or its size")
+        context.reject(unfit, "a sparse vector whose indices do not fit its values or its size")
     lacking = np.bincount(rows[~np.isfinite(vectors.values)], minlength=len(cells))
     partly = (lacking > 0) & (lacking < vectors.lengths)
-    source.reject(partly, "a vector in which some numbers are missing or infinite")
+    context.reject(partly, "a vector in which some numbers are missing or infinite")
     return vectors.of_rows((lacking == 0) & ~unfit)
 
 
@@ -91,10 +93,10 @@ def _without_sparse_form(text: pa.Array) -> tuple[pa.Array, np.ndarray, Lists | 
     return pc.coalesce(values, text), size.cast(pa.int64()).fill_null(0).to_numpy(), indices
 
 
-def _split(text: pa.Array, source: ColumnContext, separator: str) -> Lists:
+def _split(text: pa.Array, context: ColumnContext, separator: str) -> Lists:
     text = pc.utf8_trim_whitespace(text)
-    absent = to_mask(pc.is_in(text, pa.array(["", *source.data.missing], pa.string())))
-    found = printed_lists(pc.if_else(absent, None, text), source, separator)
+    absent = to_mask(pc.is_in(text, pa.array(["", *context.data.missing], pa.string())))
+    found = printed_lists(pc.if_else(absent, None, text), context, separator)
     printed, is_printed = found or (Lists.none(len(text)), absent)
     text = pc.if_else(absent | is_printed, None, text)
     for mark in {separator, "|", ";"} - {","}:
@@ -106,14 +108,14 @@ def _split(text: pa.Array, source: ColumnContext, separator: str) -> Lists:
     return merge_lists(printed, to_lists(words))
 
 
-def _numbers(items: pa.Array, source: ColumnContext) -> np.ndarray:
+def _numbers(items: pa.Array, context: ColumnContext) -> np.ndarray:
     """Reads float32 values, so that a number is the same as a float, a double or text."""
     if pa.types.is_nested(items.type):
-        source.reject(np.ones(len(items), bool), "a vector that is nested too deeply")
+        context.reject(np.ones(len(items), bool), "a vector that is nested too deeply")
         return np.full(len(items), np.nan, np.float32)
     try:
         numbers = items.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     except pa.ArrowException:
-        numbers = to_numbers(items, replace(source, data=replace(source.data, missing=[])))
+        numbers = to_numbers(items, replace(context, data=replace(context.data, missing=[])))
     with np.errstate(over="ignore"):
         return numbers.astype(np.float32)

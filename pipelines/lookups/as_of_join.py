@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from xdeepfm.pipelines.artifacts import added, layouts
+from xdeepfm.pipelines.artifacts import added, owned
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, map_part
 from xdeepfm.pipelines.engine import blobs
 from xdeepfm.pipelines.engine.base import Batches, Engine, Outputs, Result
@@ -97,7 +97,7 @@ class AsOfJoin:
         is_timed = any(lookup.depends_on_time(entry) for lookup, entry in pairs)
         time_columns = [data.time] if is_timed and data.time else []
         # If the log has no time, a retraining day gets the snapshot that it was checked with.
-        day = start_of(files.name) if re.fullmatch(layouts.DATE, files.name) else NO_TIME
+        day = start_of(files.name) if re.fullmatch(owned.DATE, files.name) else NO_TIME
 
         sums = np.zeros((len(self.rates), 2))
         for batch_number, batch in enumerate(raw.batches(partition, required, time_columns)):

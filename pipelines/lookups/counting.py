@@ -20,7 +20,7 @@ from xdeepfm.pipelines.lookups.columns import LATEST, NO_TIME, ParsedColumns
 from xdeepfm.pipelines.lookups.plan import UpdateOptions
 from xdeepfm.pipelines.lookups.timelines import is_first
 from xdeepfm.pipelines.sources.raw_rows import RawRows
-from xdeepfm.pipelines.sources.rejects import EXAMPLES
+from xdeepfm.pipelines.sources.rejects import MAX_EXAMPLES
 
 log = logging.getLogger(__name__)
 # A few rows with a wrong clock would move the watermark past all the real rows that are to come,
@@ -50,7 +50,7 @@ class LogStats:
         self.new += other.new
         self.unreadable += other.unreadable
         self.future += other.future
-        self.examples = [*self.examples, *other.examples][:EXAMPLES]
+        self.examples = [*self.examples, *other.examples][:MAX_EXAMPLES]
         self.earliest = min(self.earliest, other.earliest)
         for url, time in other.newest_by_file.items():
             self.newest_by_file[url] = max(time, self.newest_by_file.get(url, time))
@@ -182,7 +182,7 @@ class _EventScan:
             expired=Counter({set_name: int((times < self.since).sum())}),
             unreadable=len(problems),
             future=int((times >= self.future).sum()),
-            examples=[f"{urls[row]}: {problems[row]}" for row in sorted(problems)[:EXAMPLES]],
+            examples=[f"{urls[row]}: {problems[row]}" for row in sorted(problems)[:MAX_EXAMPLES]],
             earliest=int(times[times >= self.since].min(initial=LATEST)),
             newest_by_file=dict(zip(urls[file_starts], newest, strict=True)),
             times={set_name: Sketch.of(sample, len(sample))},

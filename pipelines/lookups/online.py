@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from xdeepfm.configs.durations import duration, spelt
+from xdeepfm.configs.durations import duration, format_duration
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines import storage
@@ -37,7 +37,7 @@ from xdeepfm.pipelines.lookups.columns import (
 )
 from xdeepfm.pipelines.lookups.plan import LookupPlan
 from xdeepfm.pipelines.lookups.timelines import Lookup
-from xdeepfm.pipelines.readers.objects import from_values
+from xdeepfm.pipelines.readers.in_memory import from_values
 from xdeepfm.pipelines.readers.records import Records
 from xdeepfm.pipelines.storage import DamagedError
 
@@ -83,21 +83,6 @@ class ModelLookups:
         """Opens the lookups now, rather than when a row first needs them."""
         if self.plan.lookups and self._opened is None:
             self._open()
-
-    # TEMPORARY
-    def added(self, *arguments: object) -> Records:
-        return self.enrich(*arguments)  # type: ignore[arg-type]
-
-    def follow(self) -> None:
-        self.reload_if_changed()
-
-    @property
-    def problem(self) -> str | None:
-        return self.reload_error
-
-    @property
-    def failures(self) -> int:
-        return self.reload_failures
 
     def take_warnings(self) -> dict[str, str]:
         """Returns the warnings since the last call, by kind."""
@@ -253,8 +238,8 @@ class ModelLookups:
             opened.has_warned = True
             self._warnings[STALE] = (
                 f"The lookups are stale: {lookup.setting} has what was known at "
-                f"{format_time(entry.until)}, which is {spelt(lag)} before these rows. Run "
-                f"`xdeepfm refresh` every {self.data.refresh or 'hour'}."
+                f"{format_time(entry.until)}, which is {format_duration(lag)} before these rows. "
+                f"Run `xdeepfm refresh` every {self.data.refresh or 'hour'}."
             )
 
 

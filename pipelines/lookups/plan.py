@@ -85,8 +85,6 @@ class LookupPlan:
             if each.reads_label or labels & set(each.input_columns())
         ]
 
-    of_labels = label_aggregates  # TEMPORARY
-
     def passes(self, lookups: Iterable[Lookup]) -> list[list[Lookup]]:
         """Groups lookups into passes over the log, each of which needs only the earlier ones.
 

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data
-from xdeepfm.pipelines.artifacts import dataset_files, layouts
+from xdeepfm.pipelines.artifacts import dataset_files, owned
 from xdeepfm.pipelines.artifacts.dataset_files import Reject
 from xdeepfm.pipelines.engine.base import NO_COLUMNS, Engine, Frame, Outputs, Result
 from xdeepfm.pipelines.features.cells import ColumnContext, is_list
@@ -23,7 +23,7 @@ from xdeepfm.pipelines.lookups.joins import KEY_TEXT, SideTable, stored_name
 from xdeepfm.pipelines.readers.files import RejectedRowsError
 from xdeepfm.pipelines.readers.records import ColumnRequest, Problems, Records, find_columns
 from xdeepfm.pipelines.readers.schemas import ColumnHints
-from xdeepfm.pipelines.sources.rejects import EXAMPLES, FILE_REJECTS
+from xdeepfm.pipelines.sources.rejects import MAX_EXAMPLES, REJECTS_PER_FILE
 from xdeepfm.pipelines.sources.side_tables import SideSource, open_table
 from xdeepfm.pipelines.sources.sql.syntax import identifiers
 from xdeepfm.pipelines.sources.typed_files import column_hints
@@ -91,7 +91,7 @@ class TableStats:
         self.kept += other.kept
         self.without_key += other.without_key
         self.unreadable += other.unreadable
-        self.rejects += other.rejects[: FILE_REJECTS - len(self.rejects)]
+        self.rejects += other.rejects[: REJECTS_PER_FILE - len(self.rejects)]
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ class TableReader:
             unreadable = stats.unreadable + self.rows.rejected
             total = stats.kept + stats.without_key + unreadable
             summary = f"{setting}: {unreadable:,} of the table's {total:,} rows cannot be read"
-            examples = "".join(f"\n  {reject.reason}" for reject in stats.rejects[:EXAMPLES])
+            examples = "".join(f"\n  {reject.reason}" for reject in stats.rejects[:MAX_EXAMPLES])
             examples += f"\nThey are in {dataset_files.rejects_url(self.rejects_folder)}"
             if unreadable > allowed * total or not stats.kept:
                 raise RejectedRowsError(
@@ -179,7 +179,7 @@ def open_reader(
     hints = ColumnHints(
         frozenset(mentioned), frozenset({*table.table_key, *unprefixed(in_use.ids)})
     )
-    ownership.remove(rejects_folder, layouts.SIDE_REJECTS)
+    ownership.remove(rejects_folder, owned.SIDE_REJECTS)
     given, sql_key = f"joins.{table.name}.url", f"{table.setting}.sql"
     with open_table(engine, source, hints, given, sql_key, rejects_folder) as rows:
         yield TableReader(engine, table, source, in_use, rows, rejects_folder)

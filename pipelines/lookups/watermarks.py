@@ -125,4 +125,4 @@ def _counted_files(store: StoredLookups, aggregates: Collection[str]) -> set[str
 
 
 def _file_fingerprint(file: File) -> str:
-    return storage.fingerprint([redact(file.url), file.size, file.stamp])
+    return storage.fingerprint([redact(file.url), file.size, file.fingerprint])

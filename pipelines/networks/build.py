@@ -10,8 +10,8 @@ import torch
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Config, Feature, Model
 from xdeepfm.configs.schema.model import FIELD_LISTS
-from xdeepfm.configs.stored import complete
-from xdeepfm.configs.tasks import conditions
+from xdeepfm.configs.stored import with_stored_defaults
+from xdeepfm.configs.tasks import task_conditions
 from xdeepfm.model.fields import Field, InputLayout, TableGroup, place_names
 from xdeepfm.model.network import Network
 from xdeepfm.model.registry import network_class
@@ -32,7 +32,10 @@ def network_for(config: Config, dataset: StoredDataset) -> Network:
 
 def earlier_network(config: Config, parent: Parent) -> Network:
     """Builds the network of a warm start's parent: today's settings, with the parent's fields."""
-    model, stored = copy.deepcopy(config.model), complete(parent.checkpoint.settings)["model"]
+    model, stored = (
+        copy.deepcopy(config.model),
+        with_stored_defaults(parent.checkpoint.settings)["model"],
+    )
     for name, section in vars(model).items():
         for key in FIELD_LISTS:
             if hasattr(section, key):
@@ -42,7 +45,7 @@ def earlier_network(config: Config, parent: Parent) -> Network:
 
 
 def task_specs(config: Config, infos: Mapping[str, TaskInfo]) -> list[TaskSpec]:
-    given = conditions(config.tasks, config.data.label)
+    given = task_conditions(config.tasks, config.data.label)
     return [
         TaskSpec(name, task.is_binary, task.weight, given[name], info.mean, info.deviation)
         for name, task in config.tasks.items()

@@ -12,9 +12,11 @@ from xdeepfm.configs.models import model_spec
 from xdeepfm.configs.schema import Config
 from xdeepfm.configs.stored import differences
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import dataset_files, layouts, migrations, staged, trial_rows
+from xdeepfm.pipelines.artifacts import dataset_files, owned
 from xdeepfm.pipelines.artifacts.dataset import DATAFRAME, Ageing, StoredDataset
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
+from xdeepfm.pipelines.artifacts.manifests import dataset_fingerprint_parts
+from xdeepfm.pipelines.artifacts.run import write_trial_rows
 from xdeepfm.pipelines.engine.base import Engine
 from xdeepfm.pipelines.engine.choice import GetSpark, run_job, spark_engine
 from xdeepfm.pipelines.engine.local import LocalEngine
@@ -58,7 +60,7 @@ def preprocess(
 
             on_demand = spark_on_demand(config.spark, needs=JobNeeds.of(config))
             get_spark = stack.enter_context(on_demand)
-        layouts.DATASET.refuse_others(config.dataset_url)
+        owned.DATASET.refuse_foreign_files(config.dataset_url)
         if sets:
             inputs = inputs_from_sets(config, sets, parent, lookups)
             inputs.ageing = ageing or Ageing()
@@ -99,14 +101,16 @@ def _reuse_or_build(config: Config, inputs: Inputs, get_spark: GetSpark) -> Stor
 
 def _remove_leftovers(dataset: StoredDataset) -> None:
     """Removes the files that a failed or killed build left, unless the dataset is in use."""
-    if dataset.other_builds() or storage.names(dataset.url_of(layouts.STAGED_NAME)):
+    if dataset.other_builds() or storage.names(dataset.url_of(owned.STAGED_NAME)):
         with contextlib.suppress(UserError), lock.building(dataset.url):
             (StoredDataset.read(dataset.url) or dataset).remove_other_builds()
-            staged.remove_all(dataset.url)
+            dataset_files.remove_all_staged(dataset.url)
 
 
 def _fingerprint(config: Config, inputs: Inputs, encoding_version: int) -> str:
-    sets = [(each.name, each.destinations, each.counted, each.stamp()) for each in inputs.sets]
+    sets = [
+        (each.name, each.destinations, each.counted, each.fingerprint()) for each in inputs.sets
+    ]
     files = [file for each in inputs.sets for file in each.files]
     if config.data.generate and files and all("/generated/" in file.url for file in files):
         sets = []  # a generated log is rewritten by each run, with the same rows
@@ -120,7 +124,7 @@ def _fingerprint(config: Config, inputs: Inputs, encoding_version: int) -> str:
         ],
         inputs.parent.fingerprint if inputs.parent else None,
     ]
-    return storage.fingerprint(migrations.dataset_fingerprint_parts(content, encoding_version))
+    return storage.fingerprint(dataset_fingerprint_parts(content, encoding_version))
 
 
 def _reusable(config: Config, inputs: Inputs) -> StoredDataset | None:
@@ -160,7 +164,7 @@ def _build(config: Config, inputs: Inputs, get_spark: GetSpark) -> StoredDataset
     for vector_files in inputs.vector_files.values():
         next(vectors.read_vectors(vector_files[0].url), None)
 
-    layouts.DATASET.take(url)
+    owned.DATASET.take(url)
     with lock.building(url) as held:
         if dataset := _reusable(config, inputs):  # another job has just built it
             return dataset
@@ -179,10 +183,10 @@ def _build(config: Config, inputs: Inputs, get_spark: GetSpark) -> StoredDataset
 
         data_checks.check_unchanged(revisions_before, revisions(files))
         if rows := rows_for_trial(config.data, inputs.sets, dataset):
-            trial_rows.write(build, fingerprint, rows)
+            write_trial_rows(build, fingerprint, rows)
         held.check()
         dataset.publish()
-        staged.remove_all(url)
+        dataset_files.remove_all_staged(url)
     _report(dataset, url)
     return dataset
 
@@ -191,10 +195,10 @@ def _run_on_engine(
     config: Config, inputs: Inputs, raw: RawRows, get_spark: GetSpark, build: str
 ) -> StoredDataset:
     url = config.dataset_url
-    marker = storage.absolute(storage.join(url, layouts.DATASET.marker))
+    marker = storage.absolute(storage.join(url, owned.DATASET.marker))
 
     def job(engine: Engine) -> StoredDataset:
-        ownership.remove(build, layouts.BUILD)  # what an earlier attempt left
+        ownership.remove(build, owned.BUILD)  # what an earlier attempt left
         where = "" if isinstance(engine, LocalEngine) else " with Spark"
         log.info(f"Reading {inputs.describe()}{where}.")
         if inputs.unstaged:

@@ -16,12 +16,12 @@ from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.classes import ClassCounts
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.kinds.base import Observations
+from xdeepfm.pipelines.features.labels import TaskLabels
 from xdeepfm.pipelines.features.sketch import POINTS, Sketch
-from xdeepfm.pipelines.features.tasks import TaskLabels
 from xdeepfm.pipelines.preprocess import vocabulary
 from xdeepfm.pipelines.sources import rejects
 from xdeepfm.pipelines.sources.raw_rows import TRAIN, UNUSED, FileSet, LabelledRows, RawRows
-from xdeepfm.pipelines.sources.rejects import Rejects
+from xdeepfm.pipelines.sources.rejects import RejectCounts
 
 # A summary crosses a shuffle in parts: one for each sketch, and one for everything else.
 SUMMARY_SCHEMA = pa.schema(
@@ -67,7 +67,7 @@ class Summary:
     label_sums: dict[str, LabelSums] = field(default_factory=dict)  # by task
     values: int = 0  # how many numbers the rows will hold once they are encoded
     entry_bytes: int = 0  # the size of the vocabulary entries that the pass has put out
-    rejects: Rejects = field(default_factory=Rejects)
+    rejects: RejectCounts = field(default_factory=RejectCounts)
 
     def add(self, other: "Summary") -> None:
         self.rows += other.rows
@@ -156,13 +156,13 @@ def _count_partition(raw: RawRows, partition: int, summary: Summary) -> Batches:
 
     for number, rows in enumerate(raw.read(partition)):
         rejected = _rejected_rows(rows, files)
-        for part in rejects.to_rows(partition, rejected, reject_parts):
+        for part in rejects.to_batches(partition, rejected, reject_parts):
             reject_parts += 1
             yield part
         summary.add(_summarise(rows, raw))
         classes = ClassCounts.of(rows.records, raw.data, raw.encoder.tasks)
         read, lines = len(rows.split), rows.records.line_count
-        summary.rejects.add(Rejects.of(files.given, partition, read, lines, rejected, classes))
+        summary.rejects.add(RejectCounts.of(files.given, partition, read, lines, rejected, classes))
         span += _entries(raw.encoder, rows, partition, first_batch)
         if sum(batch.get_total_buffer_size() for batch in span) > SPAN_BYTES:
             yield end_span()

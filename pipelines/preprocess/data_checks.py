@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines.artifacts.dataset import SPLITS, TaskInfo
-from xdeepfm.pipelines.features.labels import check_binary
-from xdeepfm.pipelines.features.tasks import TaskLabels
+from xdeepfm.pipelines.features.labels import TaskLabels, check_binary
 from xdeepfm.pipelines.preprocess.counting import LabelSums, Summary
 from xdeepfm.pipelines.sources.raw_rows import REJECTED, TEST, TRAIN, VALID, RawRows
 

@@ -6,9 +6,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import layouts
+from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.results import Metrics
-from xdeepfm.pipelines.evaluation.metrics import Scores
+from xdeepfm.pipelines.evaluation.metrics import ScoreHistogram
 
 SIZES = {
     "user": 2000,
@@ -78,14 +78,14 @@ def split_log(rows: int, split: str) -> pa.Table:
 
 def best_possible(rows: int) -> Metrics:
     """Returns the metrics of the true probabilities, on a generated log's test rows."""
-    table, scores = split_log(rows, "test"), Scores()
+    table, scores = split_log(rows, "test"), ScoreHistogram()
     truth = table["true_probability"].to_numpy()
     scores.add(np.log(truth / (1 - truth)), table["clicked"].to_numpy(), np.ones(len(table)))
     return scores.metrics()
 
 
 def write_log(output: str, rows: int) -> None:
-    layouts.GENERATED.take(output)
+    owned.GENERATED.take(output)
     for split in SHARES:
         with storage.create(storage.join(output, "generated", f"{split}.csv")) as file:
             pyarrow.csv.write_csv(

@@ -13,7 +13,7 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Config, Data, Feature
 from xdeepfm.configs.tasks import label_columns
 from xdeepfm.pipelines import readers
-from xdeepfm.pipelines.artifacts import staged
+from xdeepfm.pipelines.artifacts import dataset_files
 from xdeepfm.pipelines.artifacts.dataset import DATAFRAME, SPLITS, Ageing, StoredDataset
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
 from xdeepfm.pipelines.engine.choice import GetSpark, spark_engine
@@ -23,7 +23,7 @@ from xdeepfm.pipelines.lookups.plan import LookupPlan, role_columns
 from xdeepfm.pipelines.readers.files import list_files
 from xdeepfm.pipelines.readers.records import ColumnRequest, find_columns
 from xdeepfm.pipelines.resume import datasets
-from xdeepfm.pipelines.resume.warm_start import named_start
+from xdeepfm.pipelines.resume.warm_start import open_start_model
 from xdeepfm.pipelines.sources.raw_rows import FileSet, is_staged, needed_columns
 from xdeepfm.pipelines.sources.typed_files import column_hints
 from xdeepfm.pipelines.storage import File
@@ -72,7 +72,7 @@ class Inputs:
         """Writes the unstaged rows to files, and lists those files in their sets."""
         for number, files in enumerate(self.sets):
             if rows := self.unstaged.pop(files.name, None):
-                folder = staged.folder_for(dataset_url, files.name)
+                folder = dataset_files.staged_folder(dataset_url, files.name)
                 written = rows.stage(engine, folder)
                 self.sets[number] = replace(files, files=written.files(folder), staged=written)
 
@@ -82,7 +82,7 @@ def inputs_from_sets(
 ) -> Inputs:
     """Returns the inputs for files that the caller has found, as retraining does for its days."""
     if parent is None and config.train.start_from:
-        parent = named_start(config).dataset
+        parent = open_start_model(config).dataset
     vector_files = _vector_files(config.features)
     return Inputs(sets, datasets.sources(config.data), vector_files, parent, lookups=lookups)
 

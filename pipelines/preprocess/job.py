@@ -63,7 +63,9 @@ def write_dataset(
         counted = stack.enter_context(_first_pass(engine, raw, parent))
         summary, encoder = counted.summary, raw.encoder
         rejects.write(engine, counted.output, summary.rejects, raw.partitions, build)
-        rejects.judge(summary.rejects, raw.partitions, raw.data.max_rejected, raw.unit(), build)
+        rejects.check_limit(
+            summary.rejects, raw.partitions, raw.data.max_rejected, raw.unit(), build
+        )
         data_checks.check_summary(raw, summary)
         earlier_tasks = parent.task_infos if parent else {}
         task_infos = data_checks.describe_tasks(raw.tasks, summary.label_sums, earlier_tasks)
@@ -113,7 +115,7 @@ def write_dataset(
         vectors=vector_paths,
         rejects=dataset_files.rejects_path(build),
         cuts={files.name: files.cuts for files in raw.sets if files.cuts},
-        settled=counted.inferred_options,
+        inferred_options=counted.inferred_options,
         lookups=lookup_info,
         task_infos=task_infos,
         parent=parent.fingerprint if parent else None,
@@ -130,7 +132,7 @@ def _first_pass(engine: Engine, raw: RawRows, parent: StoredDataset | None) -> I
     that the parent has keeps the parent's options.
     """
     inherited = parent.fields if parent else {}
-    options = parent.settled if parent else {}
+    options = parent.inferred_options if parent else {}
     options = {name: own for name, own in options.items() if name in raw.encoder.features}
     raw.encoder = raw.encoder.with_options(options)
     tree = counting.SummaryTree(len(raw.partitions))

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from xdeepfm.pipelines.artifacts import dataset_files
-from xdeepfm.pipelines.artifacts.dataset import SPLITS, Shard
+from xdeepfm.pipelines.artifacts.dataset import SPLITS, ShardFile
 from xdeepfm.pipelines.engine import blobs
 from xdeepfm.pipelines.engine.base import Batches, Engine, Frame, Outputs, Result, grouped
 from xdeepfm.pipelines.features.bags import take_rows
@@ -56,7 +56,7 @@ class ShardSizes:
 @dataclass
 class WrittenShard:
     split: str
-    shard: Shard
+    shard: ShardFile
     weight: float  # the sum over its rows
     counts: dict[str, Counts]  # by feature
 
@@ -91,7 +91,7 @@ def encode(
 def encoded_schema(raw: RawRows, fitted: dict[str, Fitted]) -> pa.Schema:
     """Returns the schema of the rows in the blobs that `encode` makes."""
     learned = Learned(fitted, _key_search(KEY_TO_ID.empty_table()))
-    return _encoded(raw.encoder, raw.no_rows(), learned).schema
+    return _encoded(raw.encoder, raw.empty_batch(), learned).schema
 
 
 def write(

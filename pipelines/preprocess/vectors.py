@@ -20,7 +20,7 @@ from xdeepfm.pipelines.features.bags import FIRST_ID
 from xdeepfm.pipelines.features.cells import as_strings, is_list
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.preprocess import shards, vocabulary
-from xdeepfm.pipelines.readers import lines, parquet
+from xdeepfm.pipelines.readers import columnar, lines
 from xdeepfm.pipelines.readers.records import FileSplit
 from xdeepfm.pipelines.storage import File
 
@@ -65,7 +65,7 @@ def read_vectors(url: str) -> Iterator[tuple[pa.Array, pa.Array]]:
 
 
 def _from_parquet(url: str) -> Iterator[tuple[pa.Array, pa.Array]]:
-    with parquet.open_parquet(url) as file:
+    with columnar.open_parquet(url) as file:
         for batch in file.iter_batches(BATCH_ROWS):
             columns = sorted(batch.columns, key=is_list)
             if [is_list(column) for column in columns] != [False, True]:

@@ -33,7 +33,7 @@ from xdeepfm.pipelines.readers.columnar import (
 )
 from xdeepfm.pipelines.readers.files import MissingError
 from xdeepfm.pipelines.readers.records import FileSplit, find_column, split_folder
-from xdeepfm.pipelines.storage import File, stores, urls
+from xdeepfm.pipelines.storage import File, stores
 
 PartitionFilter = list[tuple[str, str | None]]  # partition columns, each with the value to keep
 
@@ -287,7 +287,7 @@ def _file_url(root: str, path: str) -> str:
 
 def _normalized(uri: str) -> str:
     """Gives a local path one spelling. A store's URL is in deltalake's form, and is left alone."""
-    return storage.absolute(uri) if urls.protocol(uri) in (None, "file") else uri
+    return storage.absolute(uri) if stores.protocol(uri) in (None, "file") else uri
 
 
 def _deletion_vectors(table: Any, paths: list[str], root: str) -> dict[str, bytes]:

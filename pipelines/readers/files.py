@@ -14,7 +14,7 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.secrets import redact
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.readers import commits
-from xdeepfm.pipelines.storage import Details, File, stores, urls
+from xdeepfm.pipelines.storage import Details, File, stores
 
 _THREADS = 32  # an object store takes one request for each folder
 
@@ -140,7 +140,7 @@ class _FileSearch:
         self.matched_a_folder = False
 
     def url(self, path: str) -> str:
-        return path if self._is_local else urls.beside(self._pattern, self._filesystem, path)
+        return path if self._is_local else stores.url_of_path(self._pattern, self._filesystem, path)
 
     def find(self, root: str, parts: list[str]) -> dict[str, Details]:
         """Returns the details, by path, of the files that match or lie in a folder that does."""

@@ -258,6 +258,3 @@ def _final_type(arrow_type: pa.DataType) -> pa.DataType:
     if is_list(arrow_type):
         return pa.list_(_final_type(arrow_type.value_type))
     return pa.string() if pa.types.is_null(arrow_type) else arrow_type
-
-
-Needs = ColumnHints  # OLD NAME

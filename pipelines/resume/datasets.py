@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import CATALOG_FORMAT, Config, Data
 from xdeepfm.configs.secrets import redact
-from xdeepfm.configs.stored import compact, differences
+from xdeepfm.configs.stored import differences, without_stored_defaults
 from xdeepfm.configs.syntax import Tree
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.dataset import DATAFRAME, SPLITS, DatasetSettings, StoredDataset
@@ -27,23 +27,25 @@ REASONS_SHOWN = 4  # the most differences that an error message lists
 def dataset_settings(config: Config) -> DatasetSettings:
     """Returns everything in a config that determines a dataset, except the input files."""
     data = dataclasses.replace(config.data, split=config.data.effective_split)
-    data_settings = without_keys(compact(data, "data"), *UNSTORED_DATA_KEYS)
+    data_settings = without_keys(without_stored_defaults(data, "data"), *UNSTORED_DATA_KEYS)
     for join in data_settings.get("joins", {}).values():
         join.pop("url", None)
     always_stored = {key: getattr(config.dataset, key) for key in _ALWAYS_STORED_KEYS}
     settings: DatasetSettings = {
         "data": data_settings,
         "features": {
-            name: {"kind": feature.kind, **compact(feature, "feature")}
+            name: {"kind": feature.kind, **without_stored_defaults(feature, "feature")}
             for name, feature in config.features.items()
         },
         "feature_order": list(config.features),
-        "dataset": without_keys(always_stored | compact(config.dataset, "dataset"), "url"),
+        "dataset": without_keys(
+            always_stored | without_stored_defaults(config.dataset, "dataset"), "url"
+        ),
     }
     if config.tasks:
         settings["task_order"] = list(config.tasks)
         settings["tasks"] = {
-            name: without_keys(compact(task, "task"), "weight")
+            name: without_keys(without_stored_defaults(task, "task"), "weight")
             for name, task in config.tasks.items()
         }
     return settings

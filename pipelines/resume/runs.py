@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import OPERATIONAL_TRAIN_KEYS, Config, Data
-from xdeepfm.configs.stored import complete, differences, with_stored_values
+from xdeepfm.configs.stored import differences, with_stored_defaults, with_stored_values
 from xdeepfm.configs.syntax import Tree
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.bundle import Bundle
@@ -131,7 +131,7 @@ class ConfiguredRun:
             )
 
 
-def resumed_config(config: Config, check: Callable[[Config], None] = lambda _: None) -> Config:
+def resumed_config(config: Config, check: Callable[[Config], None]) -> Config:
     """Returns the config with the stored run's value for each key that the user left unset.
 
     This lets a run continue after a release has changed a default. With `overwrite`, the current
@@ -218,14 +218,14 @@ def _newest_checkpoints(output: str) -> dict[CheckpointSet, Checkpoint]:
 
 def _stored_run_settings(checkpoint: Checkpoint) -> Tree:
     """Returns a checkpoint's settings, with the keys that were added since it was written."""
-    settings = complete(checkpoint.settings)
+    settings = with_stored_defaults(checkpoint.settings)
     settings["train"] = without_keys(settings["train"], *OPERATIONAL_TRAIN_KEYS)
     return settings
 
 
 def _stored_dataset_values(settings: DatasetSettings, data: Data) -> Tree:
     """Returns a dataset's settings as config sections, for a resumed config to take values from."""
-    values = complete(settings)
+    values = with_stored_defaults(settings)
     # A null in `data.split` stands for an effective value, so it must stay null where that agrees.
     effective = dataclasses.asdict(data.effective_split)
     split = {
@@ -242,27 +242,3 @@ def _no_validated_checkpoint(output: str) -> UserError:
     return UserError(
         f"There is no validated checkpoint in {output} that is intact. Run `xdeepfm train` first."
     )
-
-
-# TRANSITIONAL FROM HERE
-OPERATIONAL = OPERATIONAL_TRAIN_KEYS
-
-
-def run_settings(config: Config, dataset: StoredDataset) -> RunSettings:
-    return ConfiguredRun.of(config, dataset).settings
-
-
-def checkpoints_to_train(config: Config, dataset: StoredDataset) -> CheckpointSet:
-    return ConfiguredRun.of(config, dataset).checkpoints_to_train()
-
-
-def trained_checkpoints(config: Config, dataset: StoredDataset) -> CheckpointSet:
-    return ConfiguredRun.of(config, dataset).trained_checkpoints()
-
-
-def last_of_finished(config: Config, dataset: StoredDataset) -> Checkpoint | None:
-    return ConfiguredRun.of(config, dataset).final_checkpoint()
-
-
-def finished_metrics(config: Config, dataset: StoredDataset) -> RunMetrics | None:
-    return ConfiguredRun.of(config, dataset).finished_metrics()

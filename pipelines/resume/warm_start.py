@@ -6,7 +6,7 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.models import model_spec
 from xdeepfm.configs.schema import Config
 from xdeepfm.configs.schema.model import FIELD_LISTS
-from xdeepfm.configs.stored import complete, differences, with_stored_values
+from xdeepfm.configs.stored import differences, with_stored_defaults, with_stored_values
 from xdeepfm.configs.syntax import Tree
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.bundle import Bundle
@@ -102,8 +102,8 @@ def _fixed_settings(earlier: TrainedModel, config: Config) -> tuple[Tree, Tree]:
     Features and aggregates may be added or removed. One that stays must keep its definition, since
     the weights and the frozen scalers were fitted to it.
     """
-    old = complete({**earlier.dataset.settings, **earlier.checkpoint.settings})
-    new = complete({**dataset_settings(config), **model_settings(config)})
+    old = with_stored_defaults({**earlier.dataset.settings, **earlier.checkpoint.settings})
+    new = with_stored_defaults({**dataset_settings(config), **model_settings(config)})
     features = [name for name in old["features"] if name in new["features"]]
     aggregates = [name for name in old["data"]["aggregates"] if name in new["data"]["aggregates"]]
 
@@ -157,7 +157,3 @@ def _exported_or_best_checkpoint(output: str) -> Checkpoint:
         f"{output} holds no trained model's checkpoint. Name the `output` of a run or of "
         "retraining; a bundle alone is not enough."
     )
-
-
-named_start = open_start_model  # TRANSITIONAL
-inherited = with_inherited_values  # TRANSITIONAL

@@ -10,8 +10,8 @@ from xdeepfm.pipelines.artifacts.dataset_files import require_whole
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
 from xdeepfm.pipelines.artifacts.versions import REFUSED, Day, Parent, Plan, Registry, Version
 from xdeepfm.pipelines.resume import warm_start
-from xdeepfm.pipelines.resume.splits import with_stored_split
-from xdeepfm.pipelines.resume.trained import TrainedModel
+from xdeepfm.pipelines.resume.datasets import with_stored_split
+from xdeepfm.pipelines.resume.warm_start import TrainedModel
 from xdeepfm.pipelines.retraining import days
 from xdeepfm.pipelines.sources.raw_rows import TEST, TRAIN, UNUSED, VALID, FileSet
 
@@ -64,7 +64,9 @@ class Attempt:
         run, warm_from = copy.deepcopy(with_registry_split(config, date)), None
         if plan.warm and plan.parent and not registry.verdict(plan.name):
             warm_from = registry.existing_version(plan.parent)
-            run, _ = warm_start.inherited(run, TrainedModel.of_version(registry, plan.parent))
+            run, _ = warm_start.with_inherited_values(
+                run, TrainedModel.of_version(registry, plan.parent)
+            )
         if plan.epochs:
             _limit_epochs(run.train, plan.epochs, config.retrain.warm_gain)
         run.output = registry.folder(plan.name)
@@ -110,7 +112,7 @@ class Attempt:
         """Returns the files of one of the plan's days, with the splits that its rows go to."""
         marker = self.config.retrain.checks.marker
         files = days.already_fetched(self.registry.output, self.data_template, date, marker)
-        if files.stamp() != self.plan.stamps[date]:
+        if files.fingerprint() != self.plan.fingerprints[date]:
             raise UserError(
                 f"The files for {date} have changed since they were checked. Run the date again "
                 "from the start."

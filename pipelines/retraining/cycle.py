@@ -13,7 +13,7 @@ from xdeepfm.configs.errors import JobError, RefusedError, UserError
 from xdeepfm.configs.schema import Config, Retrain
 from xdeepfm.configs.secrets import redact
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import layouts
+from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.checkpoint import CheckpointSet
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.dataset_files import damaged_file
@@ -22,7 +22,7 @@ from xdeepfm.pipelines.artifacts.versions import (
     PROMOTED,
     REFUSED,
     ROLLED_BACK,
-    LastRun,
+    LastRetraining,
     Plan,
     Registry,
     timestamp,
@@ -54,15 +54,12 @@ def require_retrainable(config: Config, date: str) -> None:
             "Retraining splits each day itself and keeps a dataset with each version: leave "
             "data.valid, data.test and dataset.url null, and data.split.test above 0."
         )
-    layouts.REGISTRY.refuse_others(output)
+    owned.REGISTRY.refuse_foreign_files(output)
     if not (config.overwrite or Registry(output).current_name()) and _holds_a_run(output):
         raise UserError(
             f"{output} holds a run, whose model the first version would hide. Choose another "
             "output, or add overwrite=true."
         )
-
-
-refuse_unfit = require_retrainable  # RENAMED
 
 
 def needs_spark(config: Config, stages: Sequence[str]) -> bool:
@@ -84,7 +81,7 @@ def retrain(
 ) -> None:
     """Runs these stages for a date. Raises RefusedError if its data or its candidate is refused."""
     require_retrainable(config, date)
-    layouts.REGISTRY.take(config.output)
+    owned.REGISTRY.take(config.output)
     registry = Registry(config.output)
     with (
         registry.lock() as lock,
@@ -93,8 +90,7 @@ def retrain(
     ):
         get_spark = None
         if needs_spark(config, stages):
-            from xdeepfm.pipelines.engine.new_session import JobNeeds
-            from xdeepfm.pipelines.engine.session import spark_on_demand
+            from xdeepfm.pipelines.engine.session import JobNeeds, spark_on_demand
 
             on_demand = spark_on_demand(config.spark, spark, JobNeeds.of(config))
             get_spark = with_spark.enter_context(on_demand)
@@ -136,7 +132,7 @@ def next_stage(config: Config, date: str) -> str:
     dataset = StoredDataset.read(attempt.config.dataset_url)
     if dataset is None or damaged_file(dataset):
         return "preprocess"
-    return "gate" if runs.finished_metrics(attempt.config, dataset) else "train"
+    return "gate" if runs.ConfiguredRun.of(attempt.config, dataset).finished_metrics() else "train"
 
 
 def catch_up(
@@ -172,7 +168,7 @@ def _recording_outcome(
 
     def record(outcome: str, message: str) -> None:
         lock.check()
-        registry.write_last_run(LastRun(date, outcome, redact(message), timestamp()))
+        registry.write_last_run(LastRetraining(date, outcome, redact(message), timestamp()))
         if outcome != status.FAILED:
             versions.prune(registry, settings)
         status.publish(registry)
@@ -223,7 +219,7 @@ def _preprocess(config: Config, attempt: Attempt, get_spark: GetSpark | None) ->
 
 def _holds_a_run(output: str) -> bool:
     manifest = storage.join(RunFolder(output).model_url, storage.MANIFEST)
-    has_model = layouts.RUN.is_ours(output) and storage.exists(manifest)
+    has_model = owned.RUN.is_ours(output) and storage.exists(manifest)
     return has_model or any(checkpoints.steps() for checkpoints in CheckpointSet.all_in(output))
 
 

@@ -10,16 +10,17 @@ from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.configs.schema import Config, Data
 from xdeepfm.configs.secrets import redact
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import layouts, staged
+from xdeepfm.pipelines.artifacts import dataset_files, owned
 from xdeepfm.pipelines.artifacts.bundle import Bundle
+from xdeepfm.pipelines.artifacts.dataset_files import StagedRows
 from xdeepfm.pipelines.artifacts.run import RunFolder
-from xdeepfm.pipelines.artifacts.staged import StagedRows
 from xdeepfm.pipelines.artifacts.versions import Day, Registry
 from xdeepfm.pipelines.engine.choice import GetSpark, spark_engine
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.readers.arrival import why_unfinished
-from xdeepfm.pipelines.readers.files import File, MissingError, list_files, stamp
+from xdeepfm.pipelines.readers.files import MissingError, list_files, stamp
 from xdeepfm.pipelines.sources.raw_rows import FileSet, is_staged, is_table
+from xdeepfm.pipelines.storage import File
 
 log = logging.getLogger(__name__)
 _PLACEHOLDER = re.compile(r"\{date(?::([^}]*))?\}")
@@ -87,12 +88,12 @@ def fetch(config: Config, date: str, get_spark: GetSpark | None) -> FileSet:
     from xdeepfm.pipelines.preprocess.inputs import hashed_rows
 
     assert get_spark and data.train
-    registry, folder = Registry(config.output), staged.folder_for(config.output, date)
+    registry, folder = Registry(config.output), dataset_files.staged_folder(config.output, date)
     extra_columns = dict.fromkeys(filter(None, [data.time]), "data.time")
     if current := registry.current_name():  # it will be scored on these rows too
         dataset = registry.dataset(current)
         extra_columns |= Encoder(dataset.features).columns() | dataset.data.lookup_columns()
-    shared_file = storage.absolute(storage.join(config.output, layouts.REGISTRY.marker))
+    shared_file = storage.absolute(storage.join(config.output, owned.REGISTRY.marker))
     try:
         with hashed_rows(config, get_spark, data, data.train, "train", extra_columns) as rows:
             written = rows.stage(spark_engine(config, get_spark, shared_file), folder)
@@ -120,7 +121,7 @@ def already_fetched(output: str, data: Data, date: str, marker: str | None) -> F
     """Returns the rows of a day that the check stage has fetched. This needs no Spark."""
     if not is_staged(data):
         return FileSet(date, "train", _finished_files(data, date, marker))
-    folder = staged.folder_for(output, date)
+    folder = dataset_files.staged_folder(output, date)
     rows = StagedRows.read(folder)
     if rows is None:
         raise UserError(f"The rows for {date} are not in {folder}. Run `--stage check` again.")
@@ -160,7 +161,3 @@ def _finished_files(template: Data, date: str, marker: str | None) -> list[File]
     if reason := why_unfinished(files, day_paths or [], marker):
         raise MissingError(f"The data for {date} is unfinished: {reason}.")
     return files
-
-
-dated, shifted, blamed = with_date, add_days, day_named_in  # RENAMED
-fetch_earlier, leave_out = fetch_or_skip, warn_left_out  # RENAMED

@@ -69,7 +69,7 @@ def _evaluate_candidate(attempt: Attempt) -> Verdict:
     """Exports the candidate, judges it on the day's test rows, and writes its report."""
     config, plan, registry = attempt.config, attempt.plan, attempt.registry
     dataset = open_dataset(config)
-    last = runs.last_of_finished(config, dataset)
+    last = runs.ConfiguredRun.of(config, dataset).final_checkpoint()
     if last is None:
         raise UserError(f"Training for {plan.date} has not finished. Run `--stage train` first.")
     draft, allow = attempt.lookups(), [config.model.name, *config.retrain.allow]

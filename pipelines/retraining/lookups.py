@@ -16,7 +16,7 @@ from xdeepfm.configs.durations import DAY, duration
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Config, Data
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import layouts
+from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in, locked
 from xdeepfm.pipelines.artifacts.run import RunFolder
@@ -76,7 +76,7 @@ def checked_update(
 
     dated = options.dated or config.data
     size = store.size() + sum(files.size() for files in sets) + side_tables.input_bytes(dated)
-    marker = storage.join(store.url, layouts.LOOKUPS.marker)
+    marker = storage.join(store.url, owned.LOOKUPS.marker)
     new, stats = run_job(job, config, get_spark, size, side_tables.needs_spark(dated), marker)
 
     read_by_models = [_fingerprints(each.settings().data) for each in _bundles(config.output)]
@@ -118,7 +118,7 @@ def _count_others(
 def _refuse(faults: list[str], options: UpdateOptions) -> None:
     """Refuses an update that has any faults, unless it is forced."""
     subject = f"The update of the lookups{f' for {options.date}' if options.by_day else ''}"
-    preflight.admit(faults, subject, "If the change is meant, add --force.", options.force)
+    preflight.refuse_faults(faults, subject, "If the change is meant, add --force.", options.force)
 
 
 def _sample_keys(config: Config, day: FileSet, bundle: Bundle) -> pa.RecordBatch | None:
@@ -165,14 +165,14 @@ def drafted(
     with locked(folder_in(config.output)) as (served, lock):
         by_date = {files.name: files for files in sets}
         for other in _skipped_dates(config.data, served, date):
-            if other not in by_date and (files := days.fetch_earlier(config, other, get_spark)):
+            if other not in by_date and (files := days.fetch_or_skip(config, other, get_spark)):
                 by_date[other] = files
         options = UpdateOptions(
             now(),
             retention=max(duration(config.data.backfill), config.retrain.window * DAY),
             by_day=True,
             date=date,
-            dated=days.dated(config.data, date),
+            dated=days.with_date(config.data, date),
             marker=config.retrain.checks.marker,
             force=force,
         )
@@ -183,10 +183,10 @@ def drafted(
                 store, stats = checked_update(config, in_order, served, served, options, get_spark)
                 break
             except UserError as error:
-                culprit = days.blamed(error, in_order)
+                culprit = days.day_named_in(error, in_order)
                 if culprit is None or culprit.name == date:
                     raise
-                days.leave_out(culprit.name, error)
+                days.warn_left_out(culprit.name, error)
                 unreadable.add(culprit.name)
 
         expired = _expired_dates(stats, config.data.max_rejected) if stats else set()
@@ -220,4 +220,4 @@ def _skipped_dates(data: Data, store: StoredLookups, date: str) -> list[str]:
         return []
     gap = (datetime.date.fromisoformat(date) - datetime.date.fromisoformat(min(last_days))).days
     lookback = max(each.lookback() for each in aggregates) // DAY + 1
-    return [days.shifted(date, -back) for back in range(min(gap - 1, lookback), 0, -1)]
+    return [days.add_days(date, -back) for back in range(min(gap - 1, lookback), 0, -1)]

@@ -9,8 +9,7 @@ import numpy as np
 from xdeepfm.configs.schema import Config, Data, Train
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
 from xdeepfm.pipelines.artifacts.results import DayHealth, LabelSignals
-from xdeepfm.pipelines.artifacts.samples import ValueSample, write_samples
-from xdeepfm.pipelines.artifacts.versions import Day, Registry, Version
+from xdeepfm.pipelines.artifacts.versions import Day, Registry, ValueSketch, Version, write_sketches
 from xdeepfm.pipelines.evaluation.comparison import Comparison
 from xdeepfm.pipelines.evaluation.quality.baseline import Baseline, ReferenceDay
 from xdeepfm.pipelines.evaluation.quality.day_checks import LEAK, DayChecks, Fault
@@ -25,7 +24,7 @@ from xdeepfm.pipelines.features.labels import check_binary
 from xdeepfm.pipelines.lookups.plan import LookupPlan
 from xdeepfm.pipelines.readers.records import Records
 from xdeepfm.pipelines.scoring.compare import CommonTasks, main_logits, score_together
-from xdeepfm.pipelines.sources.added import AddedColumns
+from xdeepfm.pipelines.sources.partitions import AddedColumns
 from xdeepfm.pipelines.sources.raw_rows import REJECTED, TEST, FileSet, LabelledRows, RawRows
 
 if TYPE_CHECKING:  # a Spark machine imports this module, and may have no torch
@@ -84,8 +83,8 @@ def check_day(
     if not faults or any(fault.kind == LEAK for fault in faults):
         health["signals"] = signals
     health["faulty_columns"] = {name: fault.kind for fault in faults for name in fault.columns}
-    write_samples(registry.day_folder(files.name), samples)
-    return Day(files.name, files.stamp(), health, [fault.text for fault in faults])
+    write_sketches(registry.day_folder(files.name), samples)
+    return Day(files.name, files.fingerprint(), health, [fault.text for fault in faults])
 
 
 def _profile_and_score(
@@ -131,7 +130,7 @@ def _signals_at_usual_size(
 
 
 def _add_drift(
-    health: DayHealth, samples: Mapping[str, ValueSample], references: Mapping[str, ReferenceDay]
+    health: DayHealth, samples: Mapping[str, ValueSketch], references: Mapping[str, ReferenceDay]
 ) -> None:
     """Adds the measures that come from the value samples of the day and of its reference days."""
     if rows := samples.get(WHOLE_ROWS):

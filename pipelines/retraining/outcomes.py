@@ -37,7 +37,11 @@ def changed_by_rollbacks(registry: Registry) -> list[Day]:
 
 def stays_rolled_back(day: Day) -> bool:
     """Returns whether a day's version was rolled back, and its rows have not changed since."""
-    return bool(day.outcome == ROLLED_BACK and day.plan and day.plan.stamps[day.date] == day.stamp)
+    return bool(
+        day.outcome == ROLLED_BACK
+        and day.plan
+        and day.plan.fingerprints[day.date] == day.fingerprint
+    )
 
 
 def is_decided(
@@ -65,22 +69,22 @@ def is_decided(
     if day is None:
         return False
     if current and date == current.plan.date:
-        if _rows_differ(config, day, current.plan.stamps[date], get_spark):
+        if _rows_differ(config, day, current.plan.fingerprints[date], get_spark):
             log.info("The rows for %s have changed since it was promoted.", date)
             return False
         _restore_promoted_record(registry, day, current)
         return True
     if day.outcome == ROLLED_BACK and day.plan and not force:
-        return not _rows_differ(config, day, day.plan.stamps[date], get_spark)
+        return not _rows_differ(config, day, day.plan.fingerprints[date], get_spark)
     return False
 
 
 def _rows_differ(config: Config, day: Day, fingerprint: str, get_spark: GetSpark | None) -> bool:
     """Returns whether a day now has rows other than those with this fingerprint."""
     if day.source and not days.has_new_files(config.data, day):
-        return day.stamp != fingerprint
+        return day.fingerprint != fingerprint
     try:
-        return days.fetch(config, day.date, get_spark).stamp() != fingerprint
+        return days.fetch(config, day.date, get_spark).fingerprint() != fingerprint
     except MissingError:
         return False
     except RejectedRowsError:
@@ -89,8 +93,8 @@ def _rows_differ(config: Config, day: Day, fingerprint: str, get_spark: GetSpark
 
 def _restore_promoted_record(registry: Registry, day: Day, current: Version) -> None:
     """Corrects the record of a day whose rows were replaced, and have since been put back."""
-    trained_on = current.plan.stamps[day.date]
-    if day.stamp != trained_on or day.plan != current.plan:
-        day.stamp, day.plan, day.outcome = trained_on, current.plan, PROMOTED
+    trained_on = current.plan.fingerprints[day.date]
+    if day.fingerprint != trained_on or day.plan != current.plan:
+        day.fingerprint, day.plan, day.outcome = trained_on, current.plan, PROMOTED
         day.faults, day.reasons, day.source = [], [], None
         registry.write_day(day)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from xdeepfm.configs.errors import JobError, RefusedError, UserError
 from xdeepfm.configs.schema import Config, Retrain, Train
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import staged
+from xdeepfm.pipelines.artifacts import dataset_files
 from xdeepfm.pipelines.artifacts.versions import Day, Plan, Registry, Version
 from xdeepfm.pipelines.engine.choice import GetSpark
 from xdeepfm.pipelines.evaluation.quality import day_checks
@@ -18,7 +18,7 @@ from xdeepfm.pipelines.readers.files import RejectedRowsError
 from xdeepfm.pipelines.resume import warm_start
 from xdeepfm.pipelines.resume.datasets import dataset_settings
 from xdeepfm.pipelines.resume.runs import model_settings
-from xdeepfm.pipelines.resume.trained import TrainedModel
+from xdeepfm.pipelines.resume.warm_start import TrainedModel
 from xdeepfm.pipelines.retraining import days, measurement, outcomes
 from xdeepfm.pipelines.retraining.attempt import ALL, BODY, HELD_OUT, with_registry_split
 from xdeepfm.pipelines.scoring.preflight import FaultsError
@@ -60,7 +60,7 @@ def check(
         checker = _DayChecker(config, registry, parent, draft)
         fingerprints = checker.usable_days(earlier)
         parts = {other: wanted[other] for other in fingerprints}
-        staged.remove_all(config.output, but=[*parts, date])
+        dataset_files.remove_all_staged(config.output, but=[*parts, date])
         day = checker.checked(files, is_own_date=True)
         if day.faults and not force:
             raise RefusedError(
@@ -82,7 +82,7 @@ def check(
         warm=warm_from is not None,
         cold_date=warm_from.cold_date if warm_from else date,
         days={**parts, date: BODY},
-        stamps={**fingerprints, date: day.stamp},
+        fingerprints={**fingerprints, date: day.fingerprint},
         counted=counted,
         replaces=current.plan.name if current and current is not parent else None,
         refitted=_columns_to_refit(day, warm_from, registry) if warm_from else [],
@@ -145,7 +145,7 @@ def _warm_start_config(
     if interval and date >= days.add_days(parent.plan.cold_date, interval):
         return None
     trained = TrainedModel.of_version(registry, parent.plan.name)
-    config, inherited = warm_start.inherited(config, trained)
+    config, inherited = warm_start.with_inherited_values(config, trained)
     if obstacles := warm_start.obstacles(config, trained):
         if config.retrain.on_change == "refuse":
             raise UserError(
@@ -201,7 +201,7 @@ def _fetch_or_refuse(
         return days.fetch(config, date, get_spark)
     except RejectedRowsError as error:  # too many rows of the files that a query reads
         day = registry.day(date) or Day(date, "", {}, [])
-        day.stamp, day.source, day.health = "", days.source_fingerprint(config.data, date), {}
+        day.fingerprint, day.source, day.health = "", days.source_fingerprint(config.data, date), {}
         day.faults = [str(error)]
         registry.write_day(day)
         raise RefusedError(f"The data for {date} is refused: {error}") from None
@@ -225,7 +225,7 @@ def _draft_lookups(
         except FaultsError as error:
             # The day's own rows may be sound. Empty fingerprints make a later run check them.
             day = registry.day(date) or Day(date, "", {}, [])
-            day.stamp, day.source, day.faults = "", "", error.faults
+            day.fingerprint, day.source, day.faults = "", "", error.faults
             registry.write_day(day)
             raise
         yield draft
@@ -259,7 +259,7 @@ class _DayChecker:
                 days.warn_left_out(files.name, error)
                 continue
             if _can_train_on(day):
-                usable[day.date] = files.stamp()
+                usable[day.date] = files.fingerprint()
             else:
                 cause = "refused" if day.faults else "rolled back"
                 log.info("%s was %s, and is left out.", day.date, cause)
@@ -272,11 +272,20 @@ class _DayChecker:
         """
         data, date = self.config.data, files.name
         old_day = self.registry.day(date)
-        if old_day and old_day.stamp == files.stamp() and not (is_own_date and old_day.faults):
+        if (
+            old_day
+            and old_day.fingerprint == files.fingerprint()
+            and not (is_own_date and old_day.faults)
+        ):
             if is_own_date:  # a query may give the same rows from other files
                 old_day.source = days.source_fingerprint(data, date)
             return old_day
-        if old_day and old_day.plan and old_day.stamp != files.stamp() and data.aggregates:
+        if (
+            old_day
+            and old_day.plan
+            and old_day.fingerprint != files.fingerprint()
+            and data.aggregates
+        ):
             log.warning(
                 "The aggregates are out of date: the rows for %s have changed since they were "
                 "counted. Run `xdeepfm refresh --rebuild` to count the log as it is now.",

@@ -10,7 +10,7 @@ from xdeepfm.configs.durations import DAY, duration
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Config, Data
 from xdeepfm.pipelines import readers, storage
-from xdeepfm.pipelines.artifacts import layouts, staged
+from xdeepfm.pipelines.artifacts import dataset_files, owned
 from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.artifacts.dataset import SPLITS
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in, locked
@@ -77,7 +77,7 @@ def refresh(
         live_log = _LiveLog(config, list(model_data.lookup_columns()), get_spark)
         if days.has_date(data):
             date, sets = live_log.dates_from(_first_date(aggregates, store, options), options)
-            options = replace(options, date=date, dated=days.dated(data, date))
+            options = replace(options, date=date, dated=days.with_date(data, date))
         else:
             sets = live_log.splits() if aggregates else []
         uncounted = [
@@ -91,7 +91,7 @@ def refresh(
             store = watermarks.record_files(store, files, fingerprints, stats.newest_by_file)
         lock.check()
         store.publish()
-        staged.remove_all(url)
+        dataset_files.remove_all_staged(url)
 
     stats = stats or LogStats()
     entries = [entry for key, entry in store.entries.items() if key in fingerprints]
@@ -125,9 +125,11 @@ class _LiveLog:
         sets: list[FileSet] = []
         newest, empty_days = None, 0
         for offset in itertools.count():
-            date = days.shifted(first, offset)
+            date = days.add_days(first, offset)
             try:
-                sets.append(self._file_set(days.dated(self.config.data, date), "train", len(sets)))
+                sets.append(
+                    self._file_set(days.with_date(self.config.data, date), "train", len(sets))
+                )
                 newest, empty_days = date, 0
             except MissingError:
                 empty_days += 1
@@ -147,11 +149,11 @@ class _LiveLog:
         if not is_staged(data):
             return FileSet(name, split, [file for file in files if not is_draft(file)])
         url = folder_in(config.output)
-        folder = staged.folder_for(url, f"refresh-{number}")
+        folder = dataset_files.staged_folder(url, f"refresh-{number}")
         with hashed_rows(
             config, self.get_spark, data, patterns, split, self.model_columns, only_lookups=True
         ) as rows:
-            engine = spark_engine(config, self.get_spark, storage.join(url, layouts.LOOKUPS.marker))
+            engine = spark_engine(config, self.get_spark, storage.join(url, owned.LOOKUPS.marker))
             written = rows.stage(engine, folder)
         return FileSet(name, split, written.files(folder), staged=written)
 

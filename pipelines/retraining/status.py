@@ -13,7 +13,7 @@ import prometheus_client
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.secrets import redact
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import layouts
+from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.results import (
     DayStatus,
     GateMetrics,
@@ -27,7 +27,7 @@ from xdeepfm.pipelines.artifacts.versions import (
     REFUSED,
     ROLLED_BACK,
     Day,
-    LastRun,
+    LastRetraining,
     Registry,
     Version,
 )
@@ -81,7 +81,7 @@ def main_gate_metrics(verdict: GateMetrics) -> GateMetrics:
     }
 
 
-def _last_run_status(run: LastRun) -> LastRunStatus:
+def _last_run_status(run: LastRetraining) -> LastRunStatus:
     return LastRunStatus(
         date=run.date, outcome=run.outcome, message=run.message, finished=run.finished
     )
@@ -164,7 +164,7 @@ def publish(registry: Registry) -> None:
         from xdeepfm.pipelines.evaluation.report.status import status_page
 
         texts["status.html"] = status_page(status)
-    ours = set(ownership.our_files(registry.output, layouts.STATUS))
+    ours = set(ownership.our_files(registry.output, owned.STATUS))
     for name, text in texts.items():
         url = storage.join(registry.output, name)
         if name in ours or not storage.exists(url):

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from xdeepfm.configs.errors import UserError, nearest
 from xdeepfm.configs.schema import Retrain
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import layouts
+from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.bundle import find_bundle
 from xdeepfm.pipelines.artifacts.checkpoint import CheckpointSet
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
@@ -112,24 +112,24 @@ def _prune_versions(registry: Registry, keep: int) -> None:
 def _prune_days(registry: Registry, keep: int) -> None:
     dates = registry.dates()
     for date in dates[-keep : -(SAMPLED_DAYS + ROLLBACK_DAYS)]:
-        ownership.remove(registry.day_folder(date), layouts.DAY_SAMPLES)
+        ownership.remove(registry.day_folder(date), owned.DAY_SAMPLES)
     for date in dates[:-keep]:
-        ownership.remove(registry.day_folder(date), layouts.DAY)
+        ownership.remove(registry.day_folder(date), owned.DAY)
     logs = storage.join(registry.output, "logs")
     first_kept = dates[-keep] if len(dates) >= keep else ""
-    ownership.remove(logs, layouts.DAY_LOGS, keep=lambda name: name >= first_kept)
+    ownership.remove(logs, owned.DAY_LOGS, keep=lambda name: name >= first_kept)
 
 
 def trim_refused(registry: Registry, name: str) -> None:
     """Removes a refused candidate's training state. Its model, report and verdict stay."""
-    ownership.remove(registry.folder(name), layouts.TRAINING_STATE)
+    ownership.remove(registry.folder(name), owned.TRAINING_STATE)
 
 
 def trim_promoted(registry: Registry, name: str, step: int) -> None:
     """Removes all of a version that neither scoring nor the next warm start needs."""
     for checkpoints in CheckpointSet.all_in(registry.folder(name)):
         checkpoints.remove(lambda other: other != step)
-    ownership.remove(registry.folder(name), layouts.PRETRAINING)
+    ownership.remove(registry.folder(name), owned.PRETRAINING)
     registry.dataset(name).remove_shards()
 
 

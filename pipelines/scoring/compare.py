@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from xdeepfm.configs.errors import UserError, nearest
 from xdeepfm.configs.schema import Data, Task, Train
 from xdeepfm.configs.secrets import redact
-from xdeepfm.configs.tasks import conditions, label_columns
+from xdeepfm.configs.tasks import label_columns, task_conditions
 from xdeepfm.pipelines.artifacts.results import ComparisonReport, PairedMetrics
 from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.evaluation import slices
@@ -26,10 +26,9 @@ from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.bags import FIRST_ID, MISSING
 from xdeepfm.pipelines.features.cells import ColumnContext
 from xdeepfm.pipelines.features.classes import ClassCounts
-from xdeepfm.pipelines.features.labels import check_binary, to_labels, to_weights
-from xdeepfm.pipelines.features.tasks import TaskLabels
+from xdeepfm.pipelines.features.labels import TaskLabels, check_binary, to_labels, to_weights
 from xdeepfm.pipelines.features.values import Values
-from xdeepfm.pipelines.lookups.cells import Cells
+from xdeepfm.pipelines.lookups.columns import ParsedColumns
 from xdeepfm.pipelines.readers.records import ColumnRequest, Records
 from xdeepfm.pipelines.scoring.inputs import InputBatch
 from xdeepfm.pipelines.scoring.results import ScoringSummary, rejection_limit
@@ -139,7 +138,7 @@ def score_together(models: Sequence["Predictor"], records: Records, data: Data) 
     for model_scores, model in zip(scores, models, strict=True):
         lookups = model.lookups.plan.dependencies_of(model.inputs.columns.required)
         if any(lookup.needs_time for lookup in lookups):
-            Cells(records, model.with_model_settings(data)).require_times()
+            ParsedColumns(records, model.with_model_settings(data)).require_times()
         encoded = model.encode(records, data)
         model_scores[records.readable()] = model.scores(encoded)
     return scores
@@ -195,7 +194,7 @@ def _common_tasks(tasks_by_model: Sequence[Mapping[str, Task]], label: str) -> d
         others = [tasks.get(name) for tasks in tasks_by_model]
         if all(other and replace(other, weight=task.weight) == task for other in others):
             with contextlib.suppress(UserError):  # the task's condition is not a common task
-                conditions(common | {name: task}, label)
+                task_conditions(common | {name: task}, label)
                 common[name] = task
     return common
 
@@ -298,16 +297,18 @@ class _FeatureSlicer:
         parsed = encoder.parse(model.with_lookups(records, data, [name]), data, [name])
         if text := parsed[name].text:
             ids = learned.lookup(hashing.keys_in(encoder.kinds[name].table(name), text.values))
-            has_own_slice = (ids >= FIRST_ID) & (ids < slices.OTHERS)
+            has_own_slice = (ids >= FIRST_ID) & (ids < slices.OTHER_VALUES)
             values = text.values.filter(has_own_slice).to_pylist()
             self._text_by_id |= dict(zip(ids[has_own_slice].tolist(), values, strict=True))
         return self._slicer.members(pa.record_batch(encoder.encode(parsed, learned, [name])))
 
     def slice_names(self) -> dict[int, str]:
         if self._slicer.bounds is not None:
-            return self._slicer.range_names() | slices.LAST_NAMES
-        ids = range(FIRST_ID, slices.OTHERS)
-        return {id: self._text_by_id.get(id, f"(value {id})") for id in ids} | slices.LAST_NAMES
+            return self._slicer.range_names() | slices.SPECIAL_SLICE_NAMES
+        ids = range(FIRST_ID, slices.OTHER_VALUES)
+        return {
+            id: self._text_by_id.get(id, f"(value {id})") for id in ids
+        } | slices.SPECIAL_SLICE_NAMES
 
 
 class _ColumnSlicer:
@@ -319,16 +320,16 @@ class _ColumnSlicer:
 
     def masks(self, records: Records, data: Data) -> np.ndarray:
         """Returns which rows are in each slice, as (slices, rows)."""
-        text, limit = Values.of(records, self.name, data).ids(), slices.MOST_VALUES
+        text, limit = Values.of(records, self.name, data).ids(), slices.MAX_VALUES
         counts = np.bincount(text.index + 1, minlength=len(text.values) + 1)[1:]
         commonest = text.values.take(np.argsort(-counts, kind="stable")[:limit])
         self._values = list(dict.fromkeys(self._values + commonest.to_pylist()))[:limit]
         positions = pc.index_in(text.values, pa.array(self._values, pa.string()))
         ids = FIRST_ID + positions.fill_null(limit).to_numpy()
-        return np.arange(slices.OTHERS + 1)[:, None] == text.spread(ids, MISSING)
+        return np.arange(slices.OTHER_VALUES + 1)[:, None] == text.spread(ids, MISSING)
 
     def slice_names(self) -> dict[int, str]:
-        return dict(enumerate(self._values, FIRST_ID)) | slices.LAST_NAMES
+        return dict(enumerate(self._values, FIRST_ID)) | slices.SPECIAL_SLICE_NAMES
 
 
 _Slicer = _FeatureSlicer | _ColumnSlicer

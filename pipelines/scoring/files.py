@@ -27,7 +27,7 @@ def predict(
     format: str | None = None,
     allow: AllowedClasses = (),
 ) -> None:
-    """Scores the files as they are. jobs/predict.py decides whether `data.sql` must run first."""
+    """Scores the files as they are. The caller decides whether `data.sql` must run first."""
     results.result_format(result)
     files = inputs.list_input_files(source, format)
     model = open_model_for_result(model_url, result, files, format, allow)
@@ -93,7 +93,3 @@ def _result_table(model: Predictor, records: Records, data: Data, with_input_row
     values[:, readable] = list(predictions.values())
     columns += [pa.array(task_values, mask=~readable) for task_values in values]
     return pa.table(columns, results.result_schema(data.ids, model.tasks, with_input_row))
-
-
-# OLD NAMES, which go when their last importer has switched
-input_format, file_runs = inputs.input_format, inputs.read_input

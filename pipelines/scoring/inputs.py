@@ -95,7 +95,7 @@ class ModelInputs:
         in_use = self.plan.dependencies_of(self._feature_columns)
         return [
             name
-            for name in self.plan.of_labels(self.tasks)
+            for name in self.plan.label_aggregates(self.tasks)
             if any(name in lookup.outputs for lookup in in_use)
         ]
 

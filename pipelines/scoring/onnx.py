@@ -17,7 +17,7 @@ from xdeepfm.model.cin.kernels import TRACEABLE
 from xdeepfm.model.fields import DENSE, Field, InputLayout
 from xdeepfm.model.tasks import scores
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts.tables import StoredTable
+from xdeepfm.pipelines.artifacts.bundle import StoredTable
 from xdeepfm.pipelines.features.bags import IDS, WEIGHTS, Encoded, as_arrow, bags_of, dense_values
 from xdeepfm.pipelines.networks.pooling import BATCH_ROWS, first_rows
 from xdeepfm.pipelines.scoring.predictor import (

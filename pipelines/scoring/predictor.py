@@ -25,9 +25,15 @@ from xdeepfm.model.native import build
 from xdeepfm.model.network import Network
 from xdeepfm.model.scoring import freeze, in_context
 from xdeepfm.model.tasks import scores
-from xdeepfm.pipelines.artifacts.bundle import NETWORK, TABLES, VOCABULARY, Bundle, find_bundle
+from xdeepfm.pipelines.artifacts.bundle import (
+    NETWORK,
+    TABLES,
+    VOCABULARY,
+    Bundle,
+    StoredTable,
+    find_bundle,
+)
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
-from xdeepfm.pipelines.artifacts.tables import StoredTable
 from xdeepfm.pipelines.evaluation.metrics import sigmoid
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.bags import Column, Encoded, EncodedRows, as_arrow
@@ -120,7 +126,7 @@ class BasePredictor:
         def absent(name: str) -> UserError:
             return UserError(f"The rows have no column {name!r}, which the model's lookups need.")
 
-        return self.lookups.added(records, data, self.encoder.columns(features), absent)
+        return self.lookups.enrich(records, data, self.encoder.columns(features), absent)
 
     def take_counts(self) -> dict[str, Counts]:
         """Returns each feature's counts since the last call, and resets them."""
@@ -304,8 +310,3 @@ def _map_bundle(
             failed, bundle = bundle, url if isinstance(url, Bundle) else find_bundle(url)
             if bundle == failed:
                 raise
-
-
-# OLD NAMES, which go when their last importer has switched
-BasePredictor.wanted = property(lambda self: self.inputs.columns)  # type: ignore
-BasePredictor.own_settings = BasePredictor.with_model_settings  # type: ignore

@@ -20,14 +20,14 @@ from xdeepfm.configs.errors import RefusedError, UserError
 from xdeepfm.configs.models import is_own_model
 from xdeepfm.configs.schema import Data
 from xdeepfm.configs.schema.retrain import Checks
-from xdeepfm.pipelines.artifacts import trial_rows
 from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.artifacts.lookups import Entry, StoredLookups, map_part
+from xdeepfm.pipelines.artifacts.run import read_trial_rows
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.lookups.changes import Change, TableState
 from xdeepfm.pipelines.lookups.joins import SideTable
 from xdeepfm.pipelines.lookups.online import ModelLookups
 from xdeepfm.pipelines.lookups.plan import LookupPlan
+from xdeepfm.pipelines.lookups.table_checks import TableChange, TableState
 from xdeepfm.pipelines.readers.records import Records
 from xdeepfm.pipelines.storage import DamagedError
 
@@ -136,7 +136,7 @@ def table_faults(
     old, new = (_table_states(tables, lookups, rows, data) for lookups in (before, after))
     for table in filter(new.__contains__, changed):
         rate = bundle.lookups.match_rates[table.name]
-        change = Change(old.get(table), new[table], rate, new_rows is not None, limits)
+        change = TableChange(old.get(table), new[table], rate, new_rows is not None, limits)
         faults += change.key_faults()
         for name in table.outputs:
             if name in after.entries[table.fingerprint].columns:
@@ -157,7 +157,7 @@ def export_faults(
 
 
 def _trial_rows(bundle: Bundle) -> pa.RecordBatch | None:
-    return trial_rows.read(bundle.run_url, bundle.source["dataset"])
+    return read_trial_rows(bundle.run_url, bundle.source["dataset"])
 
 
 def _as_records(rows: pa.RecordBatch | None) -> Records:
@@ -179,7 +179,7 @@ def _trial_rows_with_lookups(bundle: Bundle, lookups: ModelLookups, encoder: Enc
     lookups.open()
     if data.time:
         records.columns[data.time] = empty
-    return lookups.added(records, data, encoder.columns(), UserError)
+    return lookups.enrich(records, data, encoder.columns(), UserError)
 
 
 def _unreadable_row_faults(records: Records, data: Data) -> list[str]:
@@ -210,7 +210,3 @@ def _table_states(
         states[table] = TableState(table, timelines)
         states[table].join(records, data, entry.ids)
     return states
-
-
-# OLD NAMES, which go when their last importer has switched
-admit = refuse_faults

@@ -19,10 +19,9 @@ from xdeepfm.pipelines import readers
 from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.features.cells import as_strings, is_list
 from xdeepfm.pipelines.readers.delimited import Csv
-from xdeepfm.pipelines.readers.folders import folder_columns
 from xdeepfm.pipelines.readers.jsonl import JsonLines
 from xdeepfm.pipelines.readers.layout import find_layout
-from xdeepfm.pipelines.readers.records import ColumnRequest, FileSplit, simplify
+from xdeepfm.pipelines.readers.records import ColumnRequest, FileSplit, folder_columns, simplify
 from xdeepfm.pipelines.scoring import inputs
 from xdeepfm.pipelines.scoring.inputs import ModelInputs
 from xdeepfm.pipelines.sources.sql.lineage import Lineage, Origin, with_outer_names
@@ -334,8 +333,3 @@ def _csv_columns(url: str, data: Data, possible_names: set[str]) -> list[str]:
             names = dict.fromkeys((name for name in data.columns if name != data.label), "data.sql")
             layout = find_layout(url, data, ColumnRequest(names, data.label))
     return [*layout.names, *folder_columns(url, layout.names)] if layout else []
-
-
-# OLD NAMES, which go when their last importer has switched
-Input, of_files = InputSchema, schema_of_files
-for_predict, for_compare = query_for_predict, query_for_compare

@@ -20,7 +20,7 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data
 from xdeepfm.configs.tasks import PROBABILITY
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import layouts
+from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.dataset import FieldInfo
 from xdeepfm.pipelines.evaluation.quality.coverage import describe_gaps, gaps_at_scoring
 from xdeepfm.pipelines.features.kinds.base import Counts
@@ -212,7 +212,7 @@ class ResultFolder:
 
     def refuse_other_files(self) -> None:
         """Raises UserError if the folder has files that its readers would mistake for scores."""
-        layout = layouts.SPARK_RESULT
+        layout = owned.SPARK_RESULT
         others = [
             name
             for name in storage.names(self.url)
@@ -232,11 +232,11 @@ class ResultFolder:
         self.write_url = self._staging if _is_complete(self.url) else self.url
         for leftovers in filter(None, [self._staging, self._swap_path()]):
             _remove_result(leftovers)
-        ownership.remove(self.write_url, layouts.SPARK_RESULT)
+        ownership.remove(self.write_url, owned.SPARK_RESULT)
         try:
             yield
         except UserError:
-            ownership.remove(self.write_url, layouts.SPARK_RESULT)
+            ownership.remove(self.write_url, owned.SPARK_RESULT)
             storage.remove_empty_folder(self._staging if existed else self.url)
             raise
 
@@ -286,7 +286,7 @@ class ResultFolder:
         kept = set(names)
         ownership.remove(
             self.url,
-            layouts.SPARK_RESULT,
+            owned.SPARK_RESULT,
             lambda path: path in kept or path.startswith(STAGING_FOLDER),
         )
         storage.write_text(storage.join(self.url, SUCCESS_MARKER), "")
@@ -314,7 +314,7 @@ def _remove_result(url: str) -> None:
     """Removes the marker first, so that a partly removed result never looks complete."""
     if _is_complete(url):
         storage.remove_file(storage.join(url, SUCCESS_MARKER))
-    ownership.remove(url, layouts.SPARK_RESULT)
+    ownership.remove(url, owned.SPARK_RESULT)
     storage.remove_empty_folder(url)
 
 

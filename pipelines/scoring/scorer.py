@@ -23,7 +23,7 @@ from xdeepfm.pipelines.features.cells import FEW
 from xdeepfm.pipelines.features.kinds.base import Counts, Kind
 from xdeepfm.pipelines.features.numbers import LARGEST
 from xdeepfm.pipelines.lookups.online import STALE, UNTIMED, OpenedLookups
-from xdeepfm.pipelines.readers.objects import Columns, columns_of
+from xdeepfm.pipelines.readers.in_memory import Columns, columns_of
 from xdeepfm.pipelines.readers.records import Records
 from xdeepfm.pipelines.runtime.extras import naming_missing_extras
 from xdeepfm.pipelines.scoring.inputs import settings_for_format
@@ -195,7 +195,7 @@ class Scorer:
         return columns_of(rows, argument, self._nested_columns, self._input_columns)
 
     def _refresh_lookups(self) -> None:
-        self._model.lookups.follow()
+        self._model.lookups.reload_if_changed()
 
     def _predict_in_context(self, candidates: Columns, context: Columns) -> Predictions:
         """Encodes the features that depend only on the context once, and the others per row."""
@@ -226,7 +226,7 @@ class Scorer:
         if self._plan.lookups:
             absent = functools.partial(self._absent_column_error, sources=sources)
             needed = self._encoder.columns(features)
-            records = self._model.lookups.added(records, self._data, needed, absent, lookups)
+            records = self._model.lookups.enrich(records, self._data, needed, absent, lookups)
             self._warn_of_lookups(sources)
         parsed = self._encoder.parse(records, self._data, features, python_values)
         if records.problems:

@@ -275,7 +275,3 @@ def _cached_predictor(url: str, fingerprint: str, allow: tuple[str, ...]) -> Pre
 
 def _fingerprint(bundle: Bundle) -> str:
     return storage.fingerprint(bundle.source)
-
-
-# OLD NAMES, which go when their last importer has switched
-predict_here, SparkRuns, catalog_input = predict_on_driver, SparkInputReader, catalog_schema

@@ -13,15 +13,13 @@ from xdeepfm.configs.schema import Data
 from xdeepfm.configs.tasks import label_columns
 from xdeepfm.pipelines import readers
 from xdeepfm.pipelines.artifacts.dataset import SPLITS
-from xdeepfm.pipelines.artifacts.dataset_files import MOVED_GROUPS
-from xdeepfm.pipelines.artifacts.staged import ROW_HASH, StagedRows
+from xdeepfm.pipelines.artifacts.dataset_files import MOVED_GROUPS, ROW_HASH, StagedRows
 from xdeepfm.pipelines.engine.base import read_batch_bytes
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.cells import ColumnContext
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.kinds.base import Parsed
-from xdeepfm.pipelines.features.labels import to_labels, to_weights
-from xdeepfm.pipelines.features.tasks import TaskLabels, TaskNotes
+from xdeepfm.pipelines.features.labels import TaskLabels, TaskNotes, to_labels, to_weights
 from xdeepfm.pipelines.features.values import Values
 from xdeepfm.pipelines.readers.files import stamp
 from xdeepfm.pipelines.readers.records import ColumnRequest, FileSplit, Records
@@ -40,7 +38,7 @@ _SPLIT, _SAMPLE, _SHUFFLE = range(3)  # independent uses of a row's hash
 PEEK_BYTES = 2**14
 # These limits, with `read_batch_bytes`, make a batch fit in a Spark worker's memory.
 MAX_BATCH_ROWS, MAX_BATCH_CELLS = 2**16, 4_000_000
-RUN_VALUES = 2**19  # values in list cells, not counting each cell's first
+MAX_BATCH_VALUES = 2**19  # values in list cells, not counting each cell's first
 MAX_ADDED_BYTES = 2**22  # the columns from joins and aggregates
 SAMPLE_ROWS, SAMPLE_BYTES, SAMPLE_PARTITIONS = 1000, 2**22, 8  # the limits of `sample_rows`
 
@@ -61,9 +59,9 @@ class FileSet:
     moved_groups: pa.Table = field(default_factory=MOVED_GROUPS.empty_table)
     staged: StagedRows | None = None  # if the files hold a table's or a query's rows
 
-    def stamp(self) -> str:
+    def fingerprint(self) -> str:
         """Returns a fingerprint that changes whenever the rows do."""
-        return self.staged.stamp if self.staged else stamp(self.files)
+        return self.staged.fingerprint if self.staged else stamp(self.files)
 
     def size(self) -> int:
         return self.staged.size if self.staged else sum(file.size for file in self.files)
@@ -141,7 +139,7 @@ class RawRows:
         for batch in self._resized_batches(partition, self._full_request(files)):
             rows = self._labelled(batch, files)
             in_bags = np.cumsum(rows.sizes - len(self.encoder.features))
-            starts = np.flatnonzero(np.diff(in_bags // RUN_VALUES, prepend=-1))
+            starts = np.flatnonzero(np.diff(in_bags // MAX_BATCH_VALUES, prepend=-1))
             if len(starts) <= 1:
                 yield rows
                 continue
@@ -165,13 +163,11 @@ class RawRows:
             partition, self._request(self.set_of(partition), columns, also)
         )
 
-    runs = batches  # OLD NAME
-
     def destinations(self, batch: RowBatch, files: FileSet) -> np.ndarray:
         """Returns each row's split before rejection and sampling. It needs the `split_columns`."""
         return np.array(files.destinations)[self._falls_in(batch, files)]
 
-    def no_rows(self) -> LabelledRows:
+    def empty_batch(self) -> LabelledRows:
         """Returns an empty batch, from which the columns' types can be read."""
         names = needed_columns(self.data, self.encoder, "train")
         records = Records(dict.fromkeys(names, pa.array([], pa.string())), np.zeros(0, int), 0)
@@ -363,6 +359,3 @@ def sample_rows(
 def _decoded(column: pa.Array) -> pa.Array:
     """Decodes a dictionary, which would otherwise keep the values of rows that were not drawn."""
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-
-
-run_bytes = read_batch_bytes  # OLD NAME

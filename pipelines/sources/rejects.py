@@ -16,13 +16,13 @@ from xdeepfm.pipelines.readers.files import RejectedRowsError
 from xdeepfm.pipelines.sources.partitions import InputPartitions
 
 log = logging.getLogger(__name__)
-EXAMPLES = 3
-FILE_REJECTS = 10_000
+MAX_EXAMPLES = 3
+REJECTS_PER_FILE = 10_000
 SCHEMA = pa.schema({"partition": pa.int32(), "part": pa.int32(), "rejects": pa.binary()})
 
 
 @dataclass
-class Rejects:
+class RejectCounts:
     """The counts of read and rejected rows, and a few examples with their partition numbers.
 
     A task numbers lines from the start of its file split. The line within the file is known only
@@ -44,9 +44,9 @@ class Rejects:
         lines: int,
         found: list[Reject],
         classes: ClassCounts | None = None,
-    ) -> "Rejects":
+    ) -> "RejectCounts":
         """Returns the counts for some rows of one partition, of which `found` were rejected."""
-        examples = [(partition, reject._replace(row="")) for reject in found[:EXAMPLES]]
+        examples = [(partition, reject._replace(row="")) for reject in found[:MAX_EXAMPLES]]
         counts = Counter({given: rows}), Counter({given: len(found)})
         return cls(
             *counts,
@@ -55,25 +55,27 @@ class Rejects:
             {given: classes} if classes else {},
         )
 
-    def add(self, later: "Rejects") -> None:
+    def add(self, later: "RejectCounts") -> None:
         self.read.update(later.read)
         self.rejected.update(later.rejected)
         self.line_counts.update(later.line_counts)
         for given, classes in later.classes.items():
             self.classes.setdefault(given, ClassCounts()).add(classes)
         for given, examples in later.examples.items():
-            self.examples[given] = [*self.examples.get(given, []), *examples][:EXAMPLES]
+            self.examples[given] = [*self.examples.get(given, []), *examples][:MAX_EXAMPLES]
 
 
-def to_rows(partition: int, found: list[Reject], first_part: int) -> Iterator[pa.RecordBatch]:
+def to_batches(partition: int, found: list[Reject], first_part: int) -> Iterator[pa.RecordBatch]:
     """Packs rejected rows into batches of `SCHEMA`, one row for each file that `write` makes."""
-    for start in range(0, len(found), FILE_REJECTS):
-        some = pickle.dumps(found[start : start + FILE_REJECTS])
-        yield one_row(partition=partition, part=first_part + start // FILE_REJECTS, rejects=some)
+    for start in range(0, len(found), REJECTS_PER_FILE):
+        some = pickle.dumps(found[start : start + REJECTS_PER_FILE])
+        yield one_row(
+            partition=partition, part=first_part + start // REJECTS_PER_FILE, rejects=some
+        )
 
 
 def write(
-    engine: Engine, frame: Frame, counts: Rejects, partitions: InputPartitions, folder: str
+    engine: Engine, frame: Frame, counts: RejectCounts, partitions: InputPartitions, folder: str
 ) -> None:
     """Writes the rejected rows that a frame holds in the columns of `SCHEMA`."""
     first_lines = partitions.first_lines(counts.line_counts)
@@ -91,8 +93,8 @@ def write(
         engine.collect(engine.map(frame.having("rejects", SCHEMA.names), task))
 
 
-def judge(
-    counts: Rejects, partitions: InputPartitions, allowed: float, unit: str, folder: str
+def check_limit(
+    counts: RejectCounts, partitions: InputPartitions, allowed: float, unit: str, folder: str
 ) -> None:
     """Raises if too many rows of a split or of a class were rejected, or else logs examples."""
     first_lines, shown = partitions.first_lines(counts.line_counts), []
@@ -115,7 +117,7 @@ def judge(
                 f"common that class is.\nAll of them are in {dataset_files.rejects_url(folder)}"
             )
         shown += examples
-    for example in shown[:EXAMPLES]:
+    for example in shown[:MAX_EXAMPLES]:
         log.warning("Rejected %s", example)
 
 

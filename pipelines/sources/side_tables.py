@@ -102,4 +102,4 @@ def catalog_fingerprint(engine: "SparkEngine", names: Sequence[str], key: str, g
 
     source = tables.open_catalog_tables(engine.spark, names, key)
     with staging.hash_rows(engine, source, Data(), ColumnRequest({}, ""), given, {}) as rows:
-        return rows.described.stamp
+        return rows.described.fingerprint

@@ -19,8 +19,8 @@ from pyspark.sql import types as T
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import staged
-from xdeepfm.pipelines.artifacts.staged import ROW_HASH, StagedRows
+from xdeepfm.pipelines.artifacts import dataset_files
+from xdeepfm.pipelines.artifacts.dataset_files import ROW_HASH, StagedRows
 from xdeepfm.pipelines.engine.base import Batches, Outputs, Result, check_visible
 from xdeepfm.pipelines.engine.spark import (
     BATCH_ROWS_OPTION,
@@ -66,9 +66,9 @@ class HashedRows:
     def stage(self, engine: SparkEngine, folder: str) -> StagedRows:
         """Writes the rows to the folder, unless it already holds the same rows."""
         old, new = StagedRows.read(folder), self.described
-        if old and (old.stamp, old.columns) == (new.stamp, new.columns):
+        if old and (old.fingerprint, old.columns) == (new.fingerprint, new.columns):
             return old
-        staged.remove(folder)
+        dataset_files.remove_staged(folder)
         if self.source.files:
             self.source.files.report_rejects(folder)
         self.check_rejects(folder)
@@ -180,7 +180,7 @@ def _write_part(folder: str, number: int, batches: Batches, names: list[str]) ->
             columns = map(in_utc, batch.drop_columns(["hash", "part"]).columns)
             yield pa.record_batch([*columns, hashing.combine(content, copies)], [*names, ROW_HASH])
 
-    name, size = staged.write_part(folder, number, renamed())
+    name, size = dataset_files.write_staged_part(folder, number, renamed())
     return _Part(name, size, rows, hash_sum)
 
 
@@ -198,6 +198,3 @@ def _with_copy_numbers(
         copies[hashes == last_hash] += last_copy + 1
         last_hash, last_copy = hashes[-1], copies[-1]
         yield batch, copies
-
-
-hashed, flat_names = hash_rows, tables.flat_names  # OLD NAME

@@ -337,9 +337,3 @@ def _cell_size(column: Column, kind: T.DataType) -> Column:
         members = (_cell_size(column.getField(member.name), member.dataType) for member in kind)
         return sum(members, F.lit(0))
     return F.lit(_VECTOR_BYTES if isinstance(kind, T.UserDefinedType) else _ITEM_BYTES)
-
-
-from xdeepfm.pipelines.sources.typed_files import to_records as to_records  # noqa # isort: skip # OLD NAME
-
-opened, queried, wanted_columns = open_rows, run_scoring_query, select_wanted  # OLD NAME
-Rows, PLACE = SparkRows, OUTPUT_ORDER  # OLD NAME

@@ -26,7 +26,7 @@ from xdeepfm.pipelines.readers.typed_rows import UNREADABLE, TypedReader
 from xdeepfm.pipelines.sources import rejects
 from xdeepfm.pipelines.sources.partitions import InputPartitions
 from xdeepfm.pipelines.sources.raw_rows import needed_columns
-from xdeepfm.pipelines.sources.rejects import Rejects
+from xdeepfm.pipelines.sources.rejects import RejectCounts
 from xdeepfm.pipelines.sources.sql.column_types import with_cleaners
 from xdeepfm.pipelines.sources.sql.rewriting import ROW
 from xdeepfm.pipelines.sources.sql.syntax import identifiers
@@ -65,7 +65,7 @@ class TypedFiles:
     name: str
     engine: Engine
     reader: PartitionReader
-    counts: Rejects
+    counts: RejectCounts
     partition_rows: list[int]  # including rejected rows
     inspected: Frame  # the first pass's output, which holds the rejected rows
 
@@ -104,7 +104,7 @@ class TypedFiles:
         partitions, data = self.reader.partitions, self.reader.data
         unit = readers.FORMATS[data.format].unit
         rejects.write(self.engine, self.inspected, self.counts, partitions, folder)
-        rejects.judge(self.counts, partitions, data.max_rejected, unit, folder)
+        rejects.check_limit(self.counts, partitions, data.max_rejected, unit, folder)
 
 
 @contextlib.contextmanager
@@ -120,7 +120,7 @@ def open_typed_files(
         len(partitions), lambda number: _inspect(partitions, number, data, hints, given), _INSPECTED
     )
     with engine.cached(first_pass) as inspected:
-        counts, partition_rows = Rejects(), []
+        counts, partition_rows = RejectCounts(), []
         for partition_counts in engine.collect(inspected):
             counts.add(partition_counts)
             partition_rows.append(partition_counts.read[given])
@@ -136,14 +136,14 @@ def open_typed_files(
 def _inspect(
     partitions: InputPartitions, number: int, data: Data, hints: ColumnHints, given: str
 ) -> Outputs:
-    counts, schemas, rejected = Rejects(), [], []
+    counts, schemas, rejected = RejectCounts(), [], []
     for file_split in partitions[number].file_splits:
         found = TypedReader(file_split, data, hints).inspect()
         own = [Reject(file_split.url, *reject) for reject in found.rejects]
-        counts.add(Rejects.of(given, number, found.rows + len(own), found.lines, own))
+        counts.add(RejectCounts.of(given, number, found.rows + len(own), found.lines, own))
         schemas.append(found.schema)
         rejected += own
-    yield from rejects.to_rows(number, rejected, 0)
+    yield from rejects.to_batches(number, rejected, 0)
     schema = merge_schemas(schemas, hints).serialize().to_pybytes()
     yield one_row(group=0, partition=number, schema=schema)
     yield Result(counts)

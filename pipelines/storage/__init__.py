@@ -49,10 +49,6 @@ class File:
     size: int
     fingerprint: str  # changes when the content does
 
-    @property  # TRANSITIONAL
-    def stamp(self) -> str:  # TRANSITIONAL
-        return self.fingerprint  # TRANSITIONAL
-
 
 def configure(options: Mapping[str, Any]) -> None:
     """Sets fsspec's options, by protocol, for this process."""

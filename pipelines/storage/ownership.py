@@ -107,11 +107,11 @@ class MarkedFolder:
 
     def take(self, url: str) -> None:
         """Marks the folder as ours, unless someone else's files are where ours would go."""
-        self.refuse_others(url)
+        self.refuse_foreign_files(url)
         if not storage.exists(storage.join(url, self.marker)):
             storage.write_text(storage.join(url, self.marker), f"An xdeepfm {self.name}.\n")
 
-    def refuse_others(self, url: str) -> None:
+    def refuse_foreign_files(self, url: str) -> None:
         """Raises UserError if an entry that we would own was made by someone else."""
         is_ours = self.is_ours(url)
         for name, is_folder in _entries(url).items():
@@ -221,6 +221,3 @@ def _is_foreign_folder(url: str, paths: OwnedPaths, parent_is_ours: bool) -> boo
 def _holds_a_file(url: str) -> bool:
     entries = _entries(url).items()
     return any(not is_folder or _holds_a_file(storage.join(url, n)) for n, is_folder in entries)
-
-
-Claim = MarkedFolder  # TRANSITIONAL

@@ -14,9 +14,9 @@ import torch
 from xdeepfm.configs.checks import require, require_features
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.dataset_files import vocabulary_batches
-from xdeepfm.pipelines.artifacts.tensors import Part, TensorReader
+from xdeepfm.pipelines.artifacts.tensors import TensorPart, TensorReader
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.resume.trained import TrainedModel
+from xdeepfm.pipelines.resume.warm_start import TrainedModel
 
 log = logging.getLogger(__name__)
 SCHEMA = pa.schema(
@@ -55,7 +55,7 @@ def write_embeddings(model_url: str, feature: str, url: str) -> None:
         # A mapped page that the disk has no room for would end the process with SIGBUS.
         os.posix_fallocate(spill.fileno(), 0, 4 * math.prod(shape))
         vectors = np.memmap(spill, np.float32, "r+", shape=shape)
-        reader.load([(stored, Part.whole(torch.from_numpy(vectors)))])
+        reader.load([(stored, TensorPart.whole(torch.from_numpy(vectors)))])
         with storage.create(url) as file, pq.ParquetWriter(file, SCHEMA) as writer:
             for path in dataset.vocabulary:
                 for batch in vocabulary_batches(dataset.url_of(path)):

@@ -15,7 +15,7 @@ from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.results import Metrics, select_metrics
 from xdeepfm.pipelines.evaluation.diagnosis import Evidence, diagnose
 from xdeepfm.pipelines.evaluation.quality.label_signal import CodedColumn, column_signal
-from xdeepfm.pipelines.evaluation.slices import NewIds, Slices
+from xdeepfm.pipelines.evaluation.slices import NewIdMetrics, SliceMetrics
 from xdeepfm.pipelines.evaluation.tasks import TaskMetrics
 from xdeepfm.pipelines.features.bags import VALUE, WEIGHTS, bags_of, flat
 from xdeepfm.pipelines.resume.schedule import Schedule
@@ -44,8 +44,8 @@ def evaluate_split(
         model.ranks,
         dataset.splits[split].rows,
         top_k if dataset.data.group else None,
-        [Slices(name, dataset) for name in sliced_by or ()],
-        [] if sliced_by is None else NewIds.worth_showing(dataset, split),
+        [SliceMetrics(name, dataset) for name in sliced_by or ()],
+        [] if sliced_by is None else NewIdMetrics.for_split(dataset, split),
         TaskMetrics(batches.tasks, dataset.task_infos),
     )
     shift = math.log(dataset.data.keep_negatives)  # undoes the down-sampling

@@ -16,23 +16,34 @@ from xdeepfm.configs.syntax import Tree
 from xdeepfm.model.fields import TableGroup
 from xdeepfm.model.network import Network
 from xdeepfm.model.scoring import freeze
-from xdeepfm.pipelines.artifacts import layouts, trial_rows
-from xdeepfm.pipelines.artifacts.arrays import BlockedArray
-from xdeepfm.pipelines.artifacts.bundle import NETWORK, TABLES, VOCABULARY, Bundle, BundleSource
+from xdeepfm.pipelines.artifacts import owned
+from xdeepfm.pipelines.artifacts.bundle import (
+    NETWORK,
+    TABLES,
+    VOCABULARY,
+    BlockedArray,
+    Bundle,
+    BundleSource,
+    table_arrays,
+)
 from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint
 from xdeepfm.pipelines.artifacts.dataset import SPLITS, StoredDataset
 from xdeepfm.pipelines.artifacts.dataset_files import vocabulary_parts
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
-from xdeepfm.pipelines.artifacts.run import RunFolder
-from xdeepfm.pipelines.artifacts.tables import table_arrays
-from xdeepfm.pipelines.artifacts.tensors import BLOCK_VALUES, Part, TensorReader
+from xdeepfm.pipelines.artifacts.run import (
+    RunFolder,
+    read_trial_rows,
+    remove_other_trial_rows,
+    write_trial_rows,
+)
+from xdeepfm.pipelines.artifacts.tensors import BLOCK_VALUES, TensorPart, TensorReader
 from xdeepfm.pipelines.features.bags import FIRST_ID
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.forest import open_forest
 from xdeepfm.pipelines.networks.build import network_for, require_same_towers
 from xdeepfm.pipelines.resume import runs
 from xdeepfm.pipelines.resume.datasets import locked_dataset
-from xdeepfm.pipelines.sources.sql.options import overridden_options
+from xdeepfm.pipelines.sources.sql.syntax import overridden_options
 from xdeepfm.pipelines.storage.lock import Lock
 from xdeepfm.pipelines.training import rounding
 
@@ -49,20 +60,22 @@ def export(config: Config, check: Check = lambda bundle, lookups: None) -> str:
     """
     url = RunFolder(config.output).model_url
     with locked_dataset(config) as dataset:
-        runs.trained_checkpoints(config, dataset)  # refuses before the folder is touched
-        layouts.RUN.take(config.output)
+        runs.ConfiguredRun.of(
+            config, dataset
+        ).trained_checkpoints()  # refuses before the folder is touched
+        owned.RUN.take(config.output)
         with Lock(config.output):
-            checkpoints = runs.trained_checkpoints(config, dataset).checkpoints()
+            checkpoints = runs.ConfiguredRun.of(config, dataset).trained_checkpoints().checkpoints()
             monitor = config.train.monitor
             best = runs.require_best(config.output, checkpoints, monitor, Checkpoint.damaged)
             # Retraining keeps its lookups itself, so a version's dataset has none.
             own = StoredLookups.read(folder_in(dataset.build_url))
-            if rows := trial_rows.read(dataset.build_url, dataset.fingerprint):
-                trial_rows.write(config.output, dataset.fingerprint, rows)
+            if rows := read_trial_rows(dataset.build_url, dataset.fingerprint):
+                write_trial_rows(config.output, dataset.fingerprint, rows)
             installed = own.installed(folder_in(config.output)) if own else contextlib.nullcontext()
             with installed as lookups:
                 _write_bundle(url, best, dataset, config, lambda bundle: check(bundle, lookups))
-            trial_rows.remove_others(config.output, dataset.fingerprint)
+            remove_other_trial_rows(config.output, dataset.fingerprint)
     log.info("The model is at %s", url)
     return url
 
@@ -117,7 +130,10 @@ def _towers(reader: TensorReader, network: Network) -> dict[str, BlockedArray]:
     require_same_towers(network, reader)
     values = network.state_dict()
     reader.load(
-        [(reader.exported(f"network/{name}"), Part.whole(value)) for name, value in values.items()]
+        [
+            (reader.exported(f"network/{name}"), TensorPart.whole(value))
+            for name, value in values.items()
+        ]
     )
     return {name: BlockedArray.of(value.numpy()) for name, value in values.items()}
 
@@ -129,7 +145,7 @@ def _table_blocks(reader: TensorReader, name: str, group: TableGroup) -> Iterato
         stored, rows = reader.exported(f"tables/{name}/{table}"), members[0].rows
         for start in range(0, rows, block_rows):
             block = torch.empty(min(block_rows, rows - start), group.width)
-            reader.load([(stored, Part(block, (start, 0), (rows, group.width)))])
+            reader.load([(stored, TensorPart(block, (start, 0), (rows, group.width)))])
             yield block.masked_fill_(block.abs() < TINY, 0).numpy()
 
 

@@ -14,7 +14,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
 
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import layouts
+from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
 from xdeepfm.pipelines.artifacts.results import Metrics, metric_value, select_metrics
 from xdeepfm.pipelines.evaluation.ranking import describe_ranking
@@ -42,7 +42,7 @@ class Curves:
 
     def forget_after(self, step: int) -> None:
         ownership.remove(
-            self.url, layouts.CURVE_FILES, keep=lambda name: name <= f"{_PREFIX}{step:012}"
+            self.url, owned.CURVE_FILES, keep=lambda name: name <= f"{_PREFIX}{step:012}"
         )
 
     def add(self, step: int, section: str, metrics: Mapping[str, object]) -> None:

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 
 from xdeepfm.model.network import Network
-from xdeepfm.pipelines.artifacts.bundle import Rounding
+from xdeepfm.pipelines.artifacts.bundle import Rounding, StoredTable
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
-from xdeepfm.pipelines.artifacts.tables import StoredTable
-from xdeepfm.pipelines.evaluation.metrics import Scores, sigmoid
+from xdeepfm.pipelines.evaluation.metrics import ScoreHistogram, sigmoid
 from xdeepfm.pipelines.features.forest import Forest
 from xdeepfm.pipelines.networks.pooling import Pooling, Tables, table_places
 from xdeepfm.pipelines.training.data.loader import Loader
@@ -50,7 +49,7 @@ def measure(
     def score(tables: Tables) -> tuple[dict[str, float | None], np.ndarray]:
         with torch.inference_mode():
             logits = torch.cat(list(map(network, Pooling(network, tables).batches(rows)))).numpy()
-        logits, scores = logits + math.log(dataset.data.keep_negatives), Scores()
+        logits, scores = logits + math.log(dataset.data.keep_negatives), ScoreHistogram()
         scores.add(logits, labels, weights)
         metrics = scores.metrics()
         return {"auc": metrics["auc"], "logloss": metrics["logloss"]}, sigmoid(logits)

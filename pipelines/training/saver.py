@@ -80,7 +80,9 @@ class CheckpointSaver:
             not is_busy and minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
         )
 
-    def save(self, parts: tensors.Parts, progress: Progress, also: Callable[[], None]) -> None:
+    def save(
+        self, parts: tensors.TensorParts, progress: Progress, also: Callable[[], None]
+    ) -> None:
         """Starts a save.
 
         Training waits only for a copy in host memory, or for a local disk if there is no room.
@@ -126,7 +128,7 @@ class CheckpointSaver:
         self._was_copied = copies_fit(self.ranks.gather(own, self.ranks.background))
         return self._was_copied
 
-    def _write(self, url: str, parts: tensors.Parts, drafts: contextlib.ExitStack) -> str:
+    def _write(self, url: str, parts: tensors.TensorParts, drafts: contextlib.ExitStack) -> str:
         """Writes the tensors, and returns their local folder.
 
         A temporary one lasts until `drafts` closes.

@@ -11,13 +11,14 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.models import model_spec
 from xdeepfm.configs.schema import Config, Model, Tower
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import layouts
+from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, CheckpointSet, Progress
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.results import Metrics, RunMetrics
 from xdeepfm.pipelines.artifacts.run import RunFolder, TrainingRecord
 from xdeepfm.pipelines.artifacts.versions import Parent
+from xdeepfm.pipelines.config import check_config
 from xdeepfm.pipelines.evaluation.slices import default_slices
 from xdeepfm.pipelines.evaluation.tasks import describe_task
 from xdeepfm.pipelines.features.encoder import Encoder
@@ -73,18 +74,18 @@ def train(
     parent: Parent | None = None,
 ) -> RunMetrics:
     """Trains, or continues to, and evaluates the best checkpoint. A parent gives a warm start."""
-    config = ranks.from_leader(lambda: runs.resumed_config(config))
+    config = ranks.from_leader(lambda: runs.resumed_config(config, check_config))
     lock = Lock(config.output)
     with contextlib.ExitStack() as held:
         dataset = ranks.from_leader(lambda: held.enter_context(locked_dataset(config)))
-        ranks.from_leader(lambda: layouts.RUN.take(config.output))
+        ranks.from_leader(lambda: owned.RUN.take(config.output))
         held.callback(lock.close)
         ranks.from_leader(lock.acquire)
 
         ranks.from_leader(lambda: require_client(config))
         tracker = None
         if config.mlflow.uri and ranks.is_leader:
-            run = storage.fingerprint(runs.run_settings(config, dataset))
+            run = storage.fingerprint(runs.ConfiguredRun.of(config, dataset).settings)
             tracker = held.enter_context(Tracker(config, run).running())
 
         trained = _train(config, dataset, ranks, lock, stop_requested, parent, tracker)
@@ -103,11 +104,13 @@ def train(
 
 
 def evaluate(config: Config, ranks: Ranks) -> RunMetrics:
-    config = ranks.from_leader(lambda: runs.resumed_config(config))
+    config = ranks.from_leader(lambda: runs.resumed_config(config, check_config))
     with contextlib.ExitStack() as held:
         dataset = ranks.from_leader(lambda: held.enter_context(locked_dataset(config)))
-        checkpoint_set = ranks.from_leader(lambda: runs.trained_checkpoints(config, dataset))
-        ranks.from_leader(lambda: layouts.RUN.take(config.output))
+        checkpoint_set = ranks.from_leader(
+            lambda: runs.ConfiguredRun.of(config, dataset).trained_checkpoints()
+        )
+        ranks.from_leader(lambda: owned.RUN.take(config.output))
         checkpoints = ranks.from_leader(checkpoint_set.checkpoints)
         best = runs.require_best(
             config.output, checkpoints, config.train.monitor, start.DamageFinder(ranks)
@@ -143,7 +146,9 @@ def _train(
     room = limits.USABLE * min(ranks.gather(limits.rank_bytes(sharding.topology_of(ranks))))
     memory.refuse_large_towers(lambda: network_for(config, dataset), config.train, room)
     schedule = Schedule(config.train, dataset.splits["train"].rows)
-    checkpoint_set = ranks.from_leader(lambda: runs.checkpoints_to_train(config, dataset))
+    checkpoint_set = ranks.from_leader(
+        lambda: runs.ConfiguredRun.of(config, dataset).checkpoints_to_train()
+    )
     last = start.checkpoint_to_resume(checkpoint_set, config.train.monitor, ranks)
     if last is None:  # any checkpoints are damaged, and stay until new ones replace them
         checkpoint_set = ranks.from_leader(lambda: runs.next_checkpoint_set(config.output))
@@ -186,7 +191,7 @@ def _train(
     curves = Curves(checkpoint_set.folder("tensorboard"))
     ranks.from_leader(lambda: _remove_after(progress.step, checkpoint_set, curves))
     if not schedule.is_finished(progress):
-        settings = runs.run_settings(config, dataset)
+        settings = runs.ConfiguredRun.of(config, dataset).settings
         saver = CheckpointSaver(checkpoint_set, settings, config.train.checkpoint, ranks, lock)
         with profiled(config.output, config.train.profile_steps, ranks.rank) as step_taken:
             monitor = Monitor(schedule, progress, curves, step_taken, ranks.is_leader, tracker)
@@ -201,7 +206,7 @@ def _train(
 
 
 def _named_parent(config: Config, dataset: StoredDataset) -> Parent:
-    earlier = warm_start.named_start(config)
+    earlier = warm_start.open_start_model(config)
     if dataset.parent != earlier.dataset.fingerprint:
         raise mismatch(config.dataset_url, ["its ids are not those of train.start_from"])
     log.info("Starting from the weights of %s.", config.train.start_from)
@@ -249,7 +254,7 @@ def _pretrain(
         dataset=dataclasses.replace(config.dataset, url=config.dataset_url),
         model=model,
     )
-    ranks.from_leader(lambda: layouts.RUN.take(first.output))
+    ranks.from_leader(lambda: owned.RUN.take(first.output))
     trained = _train(first, dataset, ranks, lock, stop_requested, parent=None)
     ranks.from_leader(lambda: _replace_earlier_training(first, trained))
     return trained.best

@@ -16,7 +16,7 @@ from xdeepfm.model.network import Network
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.dataset_files import read_freed, read_vectors
-from xdeepfm.pipelines.artifacts.tensors import Part, Parts, TensorReader
+from xdeepfm.pipelines.artifacts.tensors import TensorPart, TensorParts, TensorReader
 from xdeepfm.pipelines.artifacts.versions import Parent
 from xdeepfm.pipelines.features.bags import UNKNOWN
 from xdeepfm.pipelines.networks.build import earlier_network, require_same_towers
@@ -81,7 +81,7 @@ class TableCarrier:
     dataset: StoredDataset
     config: Config
 
-    def carry(self, parts: Parts) -> None:
+    def carry(self, parts: TensorParts) -> None:
         wanted, loaded = [], []
         for path, part in parts:
             owner, state = path.rsplit("/", 1)
@@ -97,7 +97,7 @@ class TableCarrier:
             if state == "weight" and self._has_other_columns(group):
                 initial.randomise(path, part, self.config.train.deep.init, self.config.seed)
             first_row = torch.zeros_like(part.tensor[:1])  # the state of a new row is zero
-            unknown = Part(first_row, (UNKNOWN, part.offsets[1]), part.size)
+            unknown = TensorPart(first_row, (UNKNOWN, part.offsets[1]), part.size)
             for each in (part, unknown) if is_weight else (part,):
                 wanted += [(source, columns) for columns in self._column_ranges(each, group, table)]
             loaded.append((path, part, table, self.reader.rows(source), first_row))
@@ -114,7 +114,7 @@ class TableCarrier:
             if path == f"tables/deep/{table}/weight":
                 initial.copy_vectors(table, part, self._new_vectors(table, rows, freed[table]))
 
-    def _start_new_table(self, path: str, part: Part, group: str, table: str) -> None:
+    def _start_new_table(self, path: str, part: TensorPart, group: str, table: str) -> None:
         if group == "deep" and all(m.has_gain for m in self.network.groups[group].tables()[table]):
             initial.randomise(path, part, self.config.train.deep.init, self.config.seed)
             initial.copy_vectors(table, part, read_vectors(self.dataset, table))
@@ -134,7 +134,7 @@ class TableCarrier:
         own, old = self.network.groups[group], self.earlier.groups[group]
         return own.is_field_aware and _others(own, "") != _others(old, "")
 
-    def _column_ranges(self, part: Part, group: str, table: str) -> Iterator[Part]:
+    def _column_ranges(self, part: TensorPart, group: str, table: str) -> Iterator[TensorPart]:
         """Yields the part's ranges of columns, each placed where the parent has it."""
         is_per_row = part.size[1] != self.network.groups[group].width
         if is_per_row or not self._has_other_columns(group):
@@ -146,14 +146,16 @@ class TableCarrier:
             start, stop = max(at * dim, column), min((at + 1) * dim, column + part.tensor.shape[1])
             if other in old and start < stop:
                 offsets = row, start + (old.index(other) - at) * dim
-                yield Part(part.tensor[:, start - column : stop - column], offsets, part.size)
+                yield TensorPart(part.tensor[:, start - column : stop - column], offsets, part.size)
 
 
 def _others(group: TableGroup, table: str) -> list[str]:
     return [member.name for member in group.fields if member.name != table]
 
 
-def carry_towers(parts: Parts, network: Network, earlier: Network, reader: TensorReader) -> None:
+def carry_towers(
+    parts: TensorParts, network: Network, earlier: Network, reader: TensorReader
+) -> None:
     """Carries the towers' weights over. Where fields come or go, each entry follows its field.
 
     The weights that read a new field stay as they were initialised, since its table of zeros would
@@ -181,7 +183,7 @@ def carry_towers(parts: Parts, network: Network, earlier: Network, reader: Tenso
             unchanged.append((stored, part))
             continue
         values = part.tensor.new_empty(reader.shape(stored))
-        reader.load([(stored, Part.whole(values))])
+        reader.load([(stored, TensorPart.whole(values))])
         if state in _SQUARES:  # from zero, a new place's first steps would be far too long
             part.tensor.fill_(values.mean())
         _copy_kept_places(part.tensor, own, values, old)

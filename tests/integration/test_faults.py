@@ -15,7 +15,7 @@ from xdeepfm.configs.errors import JobError
 from xdeepfm.jobs import cli
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.checkpoint import CheckpointSet
-from xdeepfm.pipelines.artifacts.tensors import Part, write_tensors
+from xdeepfm.pipelines.artifacts.tensors import TensorPart, write_tensors
 from xdeepfm.pipelines.scoring.predictor import Predictor
 from xdeepfm.pipelines.storage import lock
 from xdeepfm.pipelines.storage.lock import Lock
@@ -122,7 +122,7 @@ def test_a_full_disk_stops_all_ranks(clicks, disk):
 
 @needs_root
 def test_a_large_tensor_names_the_full_disk(one_rank, disk):
-    parts = [("table", Part.whole(torch.ones(10**6, 2)))]
+    parts = [("table", TensorPart.whole(torch.ones(10**6, 2)))]
     with pytest.raises(JobError, match="No space left"), storage.writing(str(disk)):
         write_tensors(str(disk), parts, one_rank.background)
 
@@ -132,7 +132,7 @@ def test_a_silent_holder_loses_the_lock_and_is_fenced_off(tmp_path, monkeypatch)
     monkeypatch.setattr(lock._Lease, "_beat", lambda self: None)
     with Lock(str(tmp_path)) as silent, Lock(str(tmp_path)) as successor:
         successor.check()
-        with pytest.raises(JobError, match="taken over"):
+        with pytest.raises(JobError, match="Lost the lock"):
             silent.check()
 
 

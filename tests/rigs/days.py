@@ -14,11 +14,11 @@ from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.preprocess.demo_log import click_log
 from xdeepfm.pipelines.retraining import cycle
 from xdeepfm.pipelines.retraining.attempt import Attempt
-from xdeepfm.pipelines.retraining.days import shifted
+from xdeepfm.pipelines.retraining.days import add_days
 from xdeepfm.pipelines.training import stages
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
 
-DATES = [shifted("2026-03-01", day) for day in range(8)]
+DATES = [add_days("2026-03-01", day) for day in range(8)]
 GENERATED = ["data.generate=null", "data.valid=null", "data.test=null"]
 UNGATED = ["retrain.gate={auc: 1, logloss: 9, calibration: 9}"]
 

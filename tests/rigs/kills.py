@@ -18,7 +18,7 @@ import torch
 
 from rigs.processes import descendants, kill_tree
 from xdeepfm.pipelines.artifacts.checkpoint import CheckpointSet
-from xdeepfm.pipelines.artifacts.tensors import Part, TensorReader
+from xdeepfm.pipelines.artifacts.tensors import TensorPart, TensorReader
 
 NOISE = ["model.dnn.dropout=0.2", "model.dnn.batch_norm=true"]
 # A ReLU's kink and a tiny eps both magnify rounding.
@@ -39,7 +39,7 @@ def tensors(output: object) -> dict[str, torch.Tensor]:
         name: torch.empty(entry.size, dtype=entry.properties.dtype)
         for name, entry in stored.items()
     }
-    reader.load([(name, Part.whole(tensor)) for name, tensor in found.items()])
+    reader.load([(name, TensorPart.whole(tensor)) for name, tensor in found.items()])
     return found
 
 

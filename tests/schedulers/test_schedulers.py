@@ -12,7 +12,7 @@ from rigs.days import DATES, write_day
 from support import ROOT, command, environment, needs_root, program, running, wait_until
 
 from xdeepfm.pipelines.artifacts.versions import Registry
-from xdeepfm.pipelines.retraining.days import shifted
+from xdeepfm.pipelines.retraining.days import add_days
 
 TOOLS = ROOT / ".schedulers/bin"
 
@@ -58,7 +58,7 @@ def test_airflow_promotes_a_day_and_skips_a_refused_one(config, tmp_path):
     registry = Registry(str(tmp_path / "ads"))
     assert registry.current().plan.date == DATES[0] and registry.day(DATES[1]).faults
 
-    yesterday = shifted(str(datetime.datetime.now(datetime.UTC).date()), -1)
+    yesterday = add_days(str(datetime.datetime.now(datetime.UTC).date()), -1)
     shutil.copy(tmp_path / f"{DATES[1]}.csv", tmp_path / f"{yesterday}.csv")
     with_no_date = "import retrain; retrain.dag.test(logical_date=None)"
     command(TOOLS / "python", "-c", with_no_date, env=env, cwd=ROOT / "deploy/airflow")

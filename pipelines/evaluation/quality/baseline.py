@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from xdeepfm.pipelines.artifacts.results import DayHealth
-from xdeepfm.pipelines.artifacts.samples import ValueSample, read_samples
-from xdeepfm.pipelines.artifacts.versions import Day, Registry
+from xdeepfm.pipelines.artifacts.versions import Day, Registry, ValueSketch, read_sketches
 
 HISTORY_DAYS = 28  # the number of earlier days' records that a baseline reads
 SAMPLED_DAYS = 14  # how many of those, newest first, can serve as a reference day
@@ -37,7 +36,7 @@ class ReferenceDay:
 
     date: str
     days_ago: int
-    sample: ValueSample
+    sample: ValueSketch
     spelling: str | None
 
 
@@ -51,7 +50,7 @@ class Baseline:
             self.days.append(day)
             if day.is_new_normal:
                 break
-        self._samples = functools.cache(lambda date: read_samples(registry.day_folder(date)))
+        self._samples = functools.cache(lambda date: read_sketches(registry.day_folder(date)))
 
     def range(self, *path: str) -> UsualRange | None:
         """Returns the range of the measure at this path, or None if no accepted day has it."""
@@ -73,7 +72,7 @@ class Baseline:
             spread = THREE_SIGMAS * statistics.median(abs(value - middle) for value in similar)
         return UsualRange(min(medians), max(medians), spread, is_guess=not same_kind)
 
-    def reference_day(self, column: str, sample: ValueSample) -> ReferenceDay | None:
+    def reference_day(self, column: str, sample: ValueSketch) -> ReferenceDay | None:
         """Returns the eligible day that shares the most values with this sample of a column."""
         eligible = self._eligible_days(column)
         return max(eligible, key=lambda day: sample.share_in(day.sample), default=None)

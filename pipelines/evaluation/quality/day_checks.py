@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from xdeepfm.configs.schema import Checks
-from xdeepfm.pipelines.artifacts import migrations
+from xdeepfm.pipelines.artifacts.manifests import day_size_unit
 from xdeepfm.pipelines.artifacts.results import DayHealth, LabelSignals
-from xdeepfm.pipelines.artifacts.samples import ValueSample
+from xdeepfm.pipelines.artifacts.versions import ValueSketch
 from xdeepfm.pipelines.evaluation.metrics import Z95
 from xdeepfm.pipelines.evaluation.quality.baseline import Baseline, ReferenceDay, measure_at
 from xdeepfm.pipelines.evaluation.quality.label_signal import MAIN_LABEL
@@ -44,7 +44,7 @@ class DayChecks:
 
     health: DayHealth
     signals: Mapping[str, LabelSignals]
-    samples: Mapping[str, ValueSample]
+    samples: Mapping[str, ValueSketch]
     references: Mapping[str, ReferenceDay]
     baseline: Baseline
     limits: Checks
@@ -66,7 +66,7 @@ class DayChecks:
         return [*leaks, *faults, *self._size()]
 
     def _size(self) -> Iterator[Fault]:
-        unit = migrations.day_size_unit(self.baseline.range("rows") is not None)
+        unit = day_size_unit(self.baseline.range("rows") is not None)
         size, usual = measure_at(self.health, unit), self.baseline.range(unit)
         if size is None or usual is None or not self.limits.least_size:
             return

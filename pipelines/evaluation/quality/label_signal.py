@@ -17,7 +17,7 @@ from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.bags import Column
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.kinds.base import Parsed
-from xdeepfm.pipelines.features.tasks import TaskLabels
+from xdeepfm.pipelines.features.labels import TaskLabels
 
 BINS = 16  # a number is treated as a category by its quantile
 MAIN_LABEL = "data.label"

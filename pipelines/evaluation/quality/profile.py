@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines.artifacts.results import ColumnHealth, DayHealth
-from xdeepfm.pipelines.artifacts.samples import ValueSample
+from xdeepfm.pipelines.artifacts.versions import ValueSketch
 from xdeepfm.pipelines.evaluation.quality.label_signal import (
     ColumnSignalSample,
     ColumnViews,
@@ -38,7 +38,7 @@ _CHARACTER_CLASSES = {
 @dataclass
 class ColumnProfile:
     missing_rows: int = 0
-    sample: ValueSample = field(default_factory=ValueSample)
+    sample: ValueSketch = field(default_factory=ValueSketch)
     spellings: Counter[str] = field(default_factory=Counter)  # see `_spellings`
     # The count, the sum and the sum of squares of log |x|, if the column holds numbers.
     log_moments: np.ndarray = field(default_factory=lambda: np.zeros(3))
@@ -91,7 +91,7 @@ class DayProfile:
         self.first_problem, self.classes = "", ClassCounts()
         self.negatives: Counter[str] = Counter()
         self.columns: dict[str, ColumnProfile] = {}
-        self.whole_rows = ValueSample()
+        self.whole_rows = ValueSketch()
         self.column_signals = ColumnSignalSample(raw.tasks)
         self._combined_signal = CombinedSignalSample(is_grouped=raw.data.group is not None)
 
@@ -121,7 +121,7 @@ class DayProfile:
         self._combined_signal.add(input_hashes, labels[readable], groups[readable], row_hashes)
         self.column_signals.add(self._input_views(rows, inputs) | joined, rows.columns, readable)
 
-    def samples(self) -> dict[str, ValueSample]:
+    def samples(self) -> dict[str, ValueSketch]:
         samples = {name: column.sample for name, column in self.columns.items()}
         samples[WHOLE_ROWS] = self.whole_rows
         return {name: sample for name, sample in samples.items() if len(sample)}

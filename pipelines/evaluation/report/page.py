@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from xdeepfm.configs.secrets import redact
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import layouts
+from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.dataset_files import ShardReader, read_rejects, read_seconds
 from xdeepfm.pipelines.artifacts.results import Verdict, metrics_by_split
@@ -39,7 +39,7 @@ def write_report(
     folder, source = RunFolder(output), model.bundle.source
     metrics, training = folder.read_metrics(source["run"]), folder.read_training(source["run"])
     if not (metrics and training and metrics["best_step"] == source["step"]):
-        ownership.remove(output, layouts.REPORT)  # it would describe another model
+        ownership.remove(output, owned.REPORT)  # it would describe another model
         return None
 
     started = time.perf_counter()

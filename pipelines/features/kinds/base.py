@@ -171,11 +171,11 @@ class Kind:
 
     # From raw cells to stored columns
 
-    def parse(self, name: str, cells: pa.Array, source: ColumnContext) -> Parsed:
+    def parse(self, name: str, cells: pa.Array, context: ColumnContext) -> Parsed:
         """Parses the cells, and rejects the rows of those that cannot be read."""
         raise NotImplementedError
 
-    def parse_plain(self, name: str, cells: list[Any], source: ColumnContext) -> Parsed | None:
+    def parse_plain(self, name: str, cells: list[Any], context: ColumnContext) -> Parsed | None:
         """Parses a few Python values that need no cleaning as `parse` would, or returns None."""
         return None
 

@@ -37,15 +37,15 @@ class Categorical(Kind):
             reason = f"belongs on {owner!r}, which owns the table"
             require_defaults(feature, TABLE_OPTIONS, key, reason)
 
-    def parse(self, name: str, cells: pa.Array, source: ColumnContext) -> Parsed:
-        return self.parse_ids(name, Values(cells, source), np.arange(len(cells)))
+    def parse(self, name: str, cells: pa.Array, context: ColumnContext) -> Parsed:
+        return self.parse_ids(name, Values(cells, context), np.arange(len(cells)))
 
-    def parse_plain(self, name: str, cells: list[Any], source: ColumnContext) -> Parsed | None:
-        text = self.plain_ids(name, cells, source)
+    def parse_plain(self, name: str, cells: list[Any], context: ColumnContext) -> Parsed | None:
+        text = self.plain_ids(name, cells, context)
         return None if text is None else Parsed(text)
 
-    def plain_ids(self, name: str, cells: list[Any], source: ColumnContext) -> Text | None:
-        return plain_text(cells, source.data.missing and missing_ids(source, self.is_exact(name)))
+    def plain_ids(self, name: str, cells: list[Any], context: ColumnContext) -> Text | None:
+        return plain_text(cells, context.data.missing and missing_ids(context, self.is_exact(name)))
 
     def parse_ids(self, name: str, values: Values, rows: np.ndarray) -> Parsed:
         """Parses values as ids. `rows` has each value's row."""

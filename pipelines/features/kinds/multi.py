@@ -68,18 +68,18 @@ class Multi(Categorical):
         """Returns the options by which the feature's cells are read."""
         return self.features[name]
 
-    def parse(self, name: str, cells: pa.Array, source: ColumnContext) -> Parsed:
+    def parse(self, name: str, cells: pa.Array, context: ColumnContext) -> Parsed:
         text, _ = text_and_lists(cells)
         if text is not None and pa.types.is_floating(text.type):
-            Values(text, source).ids()  # once it is text, nothing shows that a float32 lost digits
-        lists = to_entries(cells, source, self.as_bag(name))
+            Values(text, context).ids()  # once it is text, nothing shows that a float32 lost digits
+        lists = to_entries(cells, context, self.as_bag(name))
         rows = lists.rows()
-        ids = self.parse_ids(name, Values(lists.items, replace(source, rows=rows)), rows)
-        parsed = self._bags(name, lists, ids, source)
+        ids = self.parse_ids(name, Values(lists.items, replace(context, rows=rows)), rows)
+        parsed = self._bags(name, lists, ids, context)
         parsed.has_several = None if text is None else lists.lengths > 1
         return parsed
 
-    def parse_plain(self, name: str, cells: list[Any], source: ColumnContext) -> Parsed | None:
+    def parse_plain(self, name: str, cells: list[Any], context: ColumnContext) -> Parsed | None:
         feature, items, lengths = self.as_bag(name), [], []
         for cell in cells:
             if type(cell) is str and feature.weight_separator is None and not may_be_printed(cell):
@@ -88,10 +88,10 @@ class Multi(Categorical):
                 return None
             items += cell or []
             lengths.append(len(cell or []))
-        text = self.plain_ids(name, items, source)
+        text = self.plain_ids(name, items, context)
         if text is None:
             return None
-        return self._bags(name, Lists(items, np.array(lengths)), Parsed(text), source)
+        return self._bags(name, Lists(items, np.array(lengths)), Parsed(text), context)
 
     def observe(self, name: str, cells: Parsed, files: np.ndarray) -> Observations:
         """Also counts other separators in the values, if the configured one splits few rows."""
@@ -126,14 +126,14 @@ class Multi(Categorical):
         spellings = Counter({key: count for key, count in found.items() if isinstance(key, tuple)})
         return super().infer_options(name, spellings) if spellings else None
 
-    def _bags(self, name: str, lists: Lists, ids: Parsed, source: ColumnContext) -> Parsed:
+    def _bags(self, name: str, lists: Lists, ids: Parsed, context: ColumnContext) -> Parsed:
         """Drops the missing entries and those past `max_length`, and weighs the rest."""
         feature, rows, text = self.as_bag(name), lists.rows(), ids.text
         assert text is not None
         usable = text.index >= 0
         weights = np.ones(len(rows))
         if lists.weights is not None:
-            entries = replace(source, rows=rows, data=replace(source.data, missing=[]))
+            entries = replace(context, rows=rows, data=replace(context.data, missing=[]))
             weights = Values(lists.weights, entries).numbers()
             entries.reject(np.abs(weights) > MAX_WEIGHT, f"a weight beyond {MAX_WEIGHT:g}")
             usable &= np.abs(weights) <= MAX_WEIGHT  # and drops entries whose weight is missing
@@ -147,7 +147,7 @@ class Multi(Categorical):
             kept = kept[place < feature.max_length]
             lengths = np.minimum(lengths, feature.max_length)
         reason = f"over {MAX_VALUES:,} values, which is the limit. Set max_length"
-        source.reject(lengths > MAX_VALUES, reason)
+        context.reject(lengths > MAX_VALUES, reason)
 
         weights = weights[kept]
         if feature.pooling == "mean":
@@ -179,14 +179,14 @@ def _likeliest_separator(found: Observations) -> str | None:
     return mark if found[_SPLIT_ROWS] < _RARE * found[mark] else None
 
 
-def to_entries(cells: pa.Array, source: ColumnContext, feature: Feature) -> Lists:
+def to_entries(cells: pa.Array, context: ColumnContext, feature: Feature) -> Lists:
     """Returns each cell's entries. A cell is a list, a printed list, or text with separators."""
     text, given = text_and_lists(cells)
     lists = Lists.none(len(cells)) if given is None else to_lists(given)
     if text is None:
         return lists
-    text = as_strings(text, source.name)
-    if found := printed_lists(text, source, feature.separator):
+    text = as_strings(text, context.name)
+    if found := printed_lists(text, context, feature.separator):
         printed, is_printed = found
         lists, text = merge_lists(lists, printed), pc.if_else(is_printed, None, text)
     return merge_lists(

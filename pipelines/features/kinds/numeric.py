@@ -60,11 +60,11 @@ class Numeric(Kind):
     def has_vocabulary(self, name: str) -> bool:
         return self.features[name].encoding == "log_squared"
 
-    def parse(self, name: str, cells: pa.Array, source: ColumnContext) -> Parsed:
-        return self._parsed(name, Values(cells, source).numbers())
+    def parse(self, name: str, cells: pa.Array, context: ColumnContext) -> Parsed:
+        return self._parsed(name, Values(cells, context).numbers())
 
-    def parse_plain(self, name: str, cells: list[Any], source: ColumnContext) -> Parsed | None:
-        numbers = plain_numbers(cells, source)
+    def parse_plain(self, name: str, cells: list[Any], context: ColumnContext) -> Parsed | None:
+        numbers = plain_numbers(cells, context)
         return None if numbers is None else self._parsed(name, numbers)
 
     def _parsed(self, name: str, numbers: np.ndarray) -> Parsed:

@@ -41,8 +41,8 @@ class Time(Kind):
         feature = self.features[name]
         return [] if feature.min_count else [str(each) for each in _VALUES.get(feature.part, [])]
 
-    def parse(self, name: str, cells: pa.Array, source: ColumnContext) -> Parsed:
-        feature, values = self.features[name], Values(cells, source)
+    def parse(self, name: str, cells: pa.Array, context: ColumnContext) -> Parsed:
+        feature, values = self.features[name], Values(cells, context)
         seconds = values.times(feature.format, guess_unit=True)
         return Parsed(whole_numbers(time_part(seconds, feature.part)), raw=values)
 
@@ -51,7 +51,7 @@ class Time(Kind):
         layout = self.features[name].format
         if cells.raw is None or layout not in (None, "unix") or self.is_legacy(name):
             return Counter()
-        return count_units(cells.raw.cells, cells.raw.source, layout)
+        return count_units(cells.raw.cells, cells.raw.context, layout)
 
     def infer_options(self, name: str, found: Observations) -> InferredOptions | None:
         if (unit := column_unit(found, self.features[name].format)) is None:

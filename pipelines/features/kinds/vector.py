@@ -46,9 +46,9 @@ class Vector(Kind):
     def has_vocabulary(self, name: str) -> bool:
         return False
 
-    def parse(self, name: str, cells: pa.Array, source: ColumnContext) -> Parsed:
+    def parse(self, name: str, cells: pa.Array, context: ColumnContext) -> Parsed:
         feature = self.features[name]
-        vectors = to_vectors(cells, source, feature.separator)
+        vectors = to_vectors(cells, context, feature.separator)
         lengths = vectors.lengths
         if feature.length:
             wrong, expected = (
@@ -57,7 +57,7 @@ class Vector(Kind):
             )
         else:
             wrong, expected = lengths > MAX_VECTOR, f"the limit is {MAX_VECTOR:,}"
-        source.reject(wrong, lambda row: f"a vector of length {lengths[row]:,}, where {expected}")
+        context.reject(wrong, lambda row: f"a vector of length {lengths[row]:,}, where {expected}")
         vectors = vectors.of_rows(~wrong)
         return Parsed(lengths=vectors.lengths, vectors=vectors)
 

@@ -49,7 +49,7 @@ class _ModelCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         model, problem = self._current.model, self._current.problem
-        problem = problem or (model.predictor.lookups.problem if model else None)
+        problem = problem or (model.predictor.lookups.reload_error if model else None)
         yield GaugeMetricFamily(
             "xdeepfm_serving_load_failing",
             "1 while the current model or its newest lookups fail to load.",
@@ -79,7 +79,7 @@ def _lookup_metrics(lookups: ModelLookups) -> Iterator[Metric]:
     yield CounterMetricFamily(
         "xdeepfm_lookup_load_failures",
         "Failed attempts to open newer lookups, since this version was loaded.",
-        lookups.failures,
+        lookups.reload_failures,
     )
 
 

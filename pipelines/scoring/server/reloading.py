@@ -87,7 +87,7 @@ class CurrentModel:
         """Loads new lookups and a new bundle. After any failure, the old ones go on serving."""
         try:
             if self.model:
-                self.model.predictor.lookups.follow()
+                self.model.predictor.lookups.reload_if_changed()
             self.load()
         except Exception as error:  # a damaged file fails in many ways
             problem = str(error) if isinstance(error, UserError) else repr(error)
@@ -99,7 +99,3 @@ class CurrentModel:
     def poll(self, seconds: float, stopped: threading.Event) -> None:
         while not stopped.wait(seconds):
             self.try_reload()
-
-
-# OLD NAMES, which go when their last importer has switched
-CurrentModel.look = CurrentModel.try_reload  # type: ignore

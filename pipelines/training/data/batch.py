@@ -19,7 +19,7 @@ from xdeepfm.model.network import Network
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.features.bags import VALUE, dense_values
 from xdeepfm.pipelines.features.forest import Forest
-from xdeepfm.pipelines.features.tasks import TaskLabels
+from xdeepfm.pipelines.features.labels import TaskLabels
 from xdeepfm.pipelines.training.data import hiding
 from xdeepfm.pipelines.training.data.loader import Loader, RankRows
 from xdeepfm.pipelines.training.data.sparse import CompactBags

@@ -14,12 +14,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import IO
 
-from xdeepfm.configs.errors import ERRORS, JobError, UserError, portable
+from xdeepfm.configs.errors import ERRORS, JobError, UserError, portable_error
 from xdeepfm.configs.models import is_own_model
 from xdeepfm.configs.own_models import import_root
 from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import layouts
+from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.results import RunMetrics
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.artifacts.versions import Parent
@@ -68,13 +68,13 @@ def launch(task: RankTask, needed_next: Sequence[str] = ()) -> RunMetrics:
 def _refuse_early(task: RankTask) -> None:
     """Makes the checks that the ranks would make, without the seconds that they take to start."""
     config = task.config
-    layouts.RUN.refuse_others(config.output)
+    owned.RUN.refuse_foreign_files(config.output)
     dataset = open_dataset(config)
     open_forest(config.model, dataset)
     if task.stage == "train":
-        runs.checkpoints_to_train(config, dataset)
+        runs.ConfiguredRun.of(config, dataset).checkpoints_to_train()
     else:
-        runs.trained_checkpoints(config, dataset)
+        runs.ConfiguredRun.of(config, dataset).trained_checkpoints()
     if importlib.util.find_spec("torch") is None:
         raise ModuleNotFoundError(name="torch")
 
@@ -171,7 +171,7 @@ def _wait(
 def report_failure(error: UserError, failures: IO[str] | None) -> None:
     """A rank calls this to send its error to the process that launched it."""
     if failures:
-        sent = portable(error)
+        sent = portable_error(error)
         failures.write(json.dumps([type(sent).__name__, str(sent)]) + "\n")
         failures.flush()
 

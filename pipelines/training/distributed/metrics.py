@@ -8,10 +8,9 @@ import torch
 import torch.distributed as dist
 
 from xdeepfm.pipelines.artifacts.results import Metrics
-from xdeepfm.pipelines.evaluation.groups import GroupSpill
-from xdeepfm.pipelines.evaluation.metrics import Scores
-from xdeepfm.pipelines.evaluation.ranking import RankingMeans, by_group
-from xdeepfm.pipelines.evaluation.slices import NewIds, Slices
+from xdeepfm.pipelines.evaluation.metrics import ScoreHistogram
+from xdeepfm.pipelines.evaluation.ranking import GroupSpill, RankingMeans, metrics_by_group
+from xdeepfm.pipelines.evaluation.slices import NewIdMetrics, SliceMetrics
 from xdeepfm.pipelines.evaluation.tasks import TaskMetrics
 from xdeepfm.pipelines.training.data.loader import RankRows
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
@@ -49,7 +48,9 @@ class GroupedMetrics:
         found = RankingMeans()
         for rows in self.spill.parts():
             found.add(
-                by_group(rows["group"], rows["logit"], rows["label"], rows["weight"], self.top_k)
+                metrics_by_group(
+                    rows["group"], rows["logit"], rows["label"], rows["weight"], self.top_k
+                )
             )
         for mean in found.means.values():
             mean.sums = np.array(self.ranks.sum(*mean.sums))
@@ -64,14 +65,14 @@ class SplitMetrics:
         ranks: Ranks,
         rows: int,
         top_k: int | None = None,
-        slices: Sequence[Slices] = (),
-        new_ids: Sequence[NewIds] = (),
+        slices: Sequence[SliceMetrics] = (),
+        new_ids: Sequence[NewIdMetrics] = (),
         tasks: TaskMetrics | None = None,
     ) -> None:
         """Starts with no rows. `top_k` is None if the rows have no groups."""
         self.ranks, self.slices, self.new_ids = ranks, slices, new_ids
-        self._fields: list[Slices | NewIds] = [*slices, *new_ids]
-        self.scores = Scores()
+        self._fields: list[SliceMetrics | NewIdMetrics] = [*slices, *new_ids]
+        self.scores = ScoreHistogram()
         self.groups = GroupedMetrics(ranks, rows, top_k) if top_k else None
         self.tasks = tasks if tasks and tasks.scores else None
         ranked = tasks.binary_names() if tasks else []

@@ -18,7 +18,7 @@ from xdeepfm.model import devices
 from xdeepfm.model.network import Network
 from xdeepfm.model.tasks import scores
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
-from xdeepfm.pipelines.artifacts.tensors import Parts
+from xdeepfm.pipelines.artifacts.tensors import TensorParts
 from xdeepfm.pipelines.training import precision
 from xdeepfm.pipelines.training.data.batch import Batch, Batches
 from xdeepfm.pipelines.training.data.loader import RankRows
@@ -136,7 +136,7 @@ class ShardedModel:
         _, outputs, batch = self._pipeline.progress(batches)
         return scores(outputs, self.network.tasks, shift).cpu().numpy(), batch.rows
 
-    def parts(self) -> Parts:
+    def parts(self) -> TensorParts:
         """Returns this rank's part of every tensor that a checkpoint holds."""
         return self.optimizer.parts()
 

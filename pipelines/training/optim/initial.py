@@ -8,14 +8,14 @@ import numpy as np
 import torch
 
 from xdeepfm.configs.errors import UserError
-from xdeepfm.pipelines.artifacts.tensors import Part
+from xdeepfm.pipelines.artifacts.tensors import TensorPart
 from xdeepfm.pipelines.features.bags import UNKNOWN
 from xdeepfm.pipelines.features.hashing import hash_name
 
 SEEDED_ROWS = 4096  # share a random stream
 
 
-def randomise(name: str, part: Part, deviation: float, seed: int) -> None:
+def randomise(name: str, part: TensorPart, deviation: float, seed: int) -> None:
     """Fills a part at random. The unknown row starts at zero, since it may never be trained."""
     if not deviation:
         return
@@ -33,7 +33,7 @@ def randomise(name: str, part: Part, deviation: float, seed: int) -> None:
         list(pool.map(fill_share, (starts[at::threads] for at in range(threads))))
 
 
-def _fill(part: Part, start: int, stream: np.random.Generator, deviation: float) -> None:
+def _fill(part: TensorPart, start: int, stream: np.random.Generator, deviation: float) -> None:
     """Fills the part's share of the block of rows that is drawn from `start` on."""
     (first, column), (rows, columns) = part.offsets, part.tensor.shape
     block = stream.standard_normal(
@@ -47,7 +47,9 @@ def _fill(part: Part, start: int, stream: np.random.Generator, deviation: float)
     part.tensor[low - first : high - first] = torch.from_numpy(values)
 
 
-def copy_vectors(table: str, part: Part, blocks: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:
+def copy_vectors(
+    table: str, part: TensorPart, blocks: Iterable[tuple[np.ndarray, np.ndarray]]
+) -> None:
     """Copies pretrained vectors into a part. Each block holds ids and their vectors."""
     (first, column), (rows, columns) = part.offsets, part.tensor.shape
     for ids, vectors in blocks:

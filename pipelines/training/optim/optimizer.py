@@ -11,7 +11,7 @@ from torch import Tensor
 from xdeepfm.configs.schema import DenseOptimizer, Train
 from xdeepfm.model.network import Network
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
-from xdeepfm.pipelines.artifacts.tensors import Part
+from xdeepfm.pipelines.artifacts.tensors import TensorPart
 from xdeepfm.pipelines.training.optim.tables import LocalTables
 
 
@@ -104,7 +104,7 @@ class Optimizer:
         for name, value in values.items():
             self._floats[name].copy_(value)
 
-    def parts(self) -> list[tuple[str, Part]]:
+    def parts(self) -> list[tuple[str, TensorPart]]:
         """Returns this rank's part of every tensor that a checkpoint holds."""
         whole = {f"network/{name}/weight": value for name, value in self._values.items()}
         whole |= {f"network/{name}/average": value for name, value in self._average.items()}
@@ -113,6 +113,7 @@ class Optimizer:
                 f"network/{name}/{key}": value for key, value in self.dense.state[parameter].items()
             }
         parts = [
-            (name, Part.whole(value, copy=dist.get_rank() > 0)) for name, value in whole.items()
+            (name, TensorPart.whole(value, copy=dist.get_rank() > 0))
+            for name, value in whole.items()
         ]
         return parts + [part for tables in self.tables for part in tables.parts()]

@@ -22,7 +22,7 @@ from xdeepfm.configs.schema import TableOptimizer, TableRates, Train
 from xdeepfm.model import devices
 from xdeepfm.model.fields import TableGroup
 from xdeepfm.pipelines.artifacts.dataset import FieldInfo, StoredDataset
-from xdeepfm.pipelines.artifacts.tensors import BLOCK_VALUES, Part
+from xdeepfm.pipelines.artifacts.tensors import BLOCK_VALUES, TensorPart
 from xdeepfm.pipelines.training.optim import cpu_step, lazy
 from xdeepfm.pipelines.training.optim.lazy import LazyUpdates, Visit, distinct, nonzero_rows, take
 
@@ -199,7 +199,7 @@ class LocalTables:
             self.module.reset_cache_states()
         self.weight.zero_()
 
-    def parts(self) -> Iterator[tuple[str, Part]]:
+    def parts(self) -> Iterator[tuple[str, TensorPart]]:
         """Yields each shard's weights and state, placed as in the whole, unpadded table."""
         if not self.replicated:
             self.module.flush()  # a GPU's cache of tables in host memory
@@ -211,7 +211,7 @@ class LocalTables:
                 copy = (self.replicated and dist.get_rank() > 0) or offset != column
                 yield (
                     f"tables/{self.name}/{table}/{key}",
-                    Part(view, (row, offset), (shard.num_embeddings, width), copy),
+                    TensorPart(view, (row, offset), (shard.num_embeddings, width), copy),
                 )
 
     def _step_in_backward(self, _: nn.Module, __: Any, bags: Any, pooled: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from xdeepfm.pipelines.engine.choice import SparkOnDemand
 from xdeepfm.pipelines.lookups import writer
 from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.retraining.refresh import refresh
-from xdeepfm.pipelines.scoring.server.current import CurrentModel
+from xdeepfm.pipelines.scoring.server.reloading import CurrentModel
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +75,7 @@ def test_a_day_replayed_through_refresh_scores_as_in_training(run, copy, tmp_pat
         own = [at for at in in_order if end - shop.REFRESH <= TEST_DAY[at]["time"] < end]
         rows = [TEST_DAY[at] for at in own]
         np.testing.assert_allclose(scorer.score(rows), run.scores[own], atol=1e-6)
-        server.look()
+        server.try_reload()
         np.testing.assert_allclose(server.model.score(rows[:5]), run.scores[own[:5]], atol=1e-6)
         if period == 0:
             delayed = [row for row in shop.DAYS[1] if row["time"] % shop.DAY >= 23 * shop.HOUR]

@@ -20,7 +20,7 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data
 from xdeepfm.jobs import cli
 from xdeepfm.pipelines.artifacts.dataset import SPLITS, StoredDataset
-from xdeepfm.pipelines.engine.properties import sql_options
+from xdeepfm.pipelines.engine.spark import sql_options
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.resume.datasets import open_dataset
 from xdeepfm.pipelines.retraining import days
@@ -226,11 +226,11 @@ def test_a_bad_query_gives_one_line(spark, tmp_path, sql, message):
 
 def test_a_date_cannot_carry_sql():
     data = Data(train=["logs_{date:%Y%m%d}"], sql="SELECT * FROM log WHERE day = '{date}'")
-    filled = days.dated(data, "2026-03-01")
+    filled = days.with_date(data, "2026-03-01")
     assert (filled.train, filled.sql[-12:]) == (["logs_20260301"], "'2026-03-01'")
     for spelling in ("%Y' OR 1=1", "%Y--", "%Y/*"):
         with pytest.raises(UserError, match="may have only letters"):
-            days.dated(
+            days.with_date(
                 Data(train=["logs"], sql=f"SELECT '{{date:{spelling}}}' FROM log"), "2026-03-01"
             )
     with pytest.raises(UserError, match="is not a date"):

@@ -22,8 +22,8 @@ from support import command, environment, free_port
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import tensors
-from xdeepfm.pipelines.readers.files import File, list_files
-from xdeepfm.pipelines.storage import s3, stores
+from xdeepfm.pipelines.readers.files import list_files
+from xdeepfm.pipelines.storage import File, s3, stores
 
 URL = "s3://bucket/folder/file"
 CONTENT = bytes(range(256)) * 2**15  # 8 MB, which is two of `open_file`'s reads

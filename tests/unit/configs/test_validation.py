@@ -9,7 +9,7 @@ import pytest
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.own_models import read_options
 from xdeepfm.configs.schema import Data, Join, option
-from xdeepfm.configs.stored import compact
+from xdeepfm.configs.stored import without_stored_defaults
 from xdeepfm.pipelines.config import check_config, load_config
 
 
@@ -78,6 +78,6 @@ def test_shared_source_keys_keep_the_order_that_stored_fingerprints_have():
     join = Join(url=["a"], as_of="t", time_format="unix", prefix="p", sql="log", missing=["-"])
     data = Data(train=["b"], sql="log", label="y", missing=["-"], time="t", time_format="unix")
     data.joins["items"] = join
-    stored = compact(data, "data")
+    stored = without_stored_defaults(data, "data")
     assert " ".join(stored) == "train sql label missing split time time_format joins"
     assert " ".join(stored["joins"]["items"]) == "url as_of time_format prefix sql missing"

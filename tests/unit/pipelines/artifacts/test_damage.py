@@ -23,7 +23,7 @@ from xdeepfm.pipelines.artifacts.dataset_files import ShardReader
 from xdeepfm.pipelines.artifacts.run import read_trial_rows
 from xdeepfm.pipelines.artifacts.versions import ValueSketch, read_sketches, write_sketches
 from xdeepfm.pipelines.preprocess.build import preprocess
-from xdeepfm.pipelines.scoring.server.current import CurrentModel
+from xdeepfm.pipelines.scoring.server.reloading import CurrentModel
 from xdeepfm.pipelines.training import export
 
 
@@ -68,11 +68,11 @@ def test_writing_over_a_served_folder_changes_no_score(trained, trained_copy, ro
     expected = server.model.score(rows).tolist()
     for path in (trained_copy / "model").iterdir():  # as `cp` does, it keeps each inode
         path.write_bytes(b"")
-    server.look()
+    server.try_reload()
     assert "manifest.json is damaged" in server.problem
     assert server.model.score(rows).tolist() == expected
     shutil.copytree(trained, trained_copy, dirs_exist_ok=True)
-    server.look()
+    server.try_reload()
     assert server.problem is None and server.model.score(rows).tolist() == expected
 
 

@@ -21,7 +21,7 @@ from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.features import hashing, spellings
 from xdeepfm.pipelines.features.encoder import Encoder, search
 from xdeepfm.pipelines.features.kinds.base import Learned
-from xdeepfm.pipelines.readers.objects import columns_of
+from xdeepfm.pipelines.readers.in_memory import columns_of
 from xdeepfm.pipelines.readers.records import FileSplit, Records
 from xdeepfm.pipelines.scoring import files
 from xdeepfm.pipelines.scoring.predictor import Predictor

@@ -22,11 +22,10 @@ from xdeepfm.configs.schema import Data, Feature, Task
 from xdeepfm.pipelines.features import floats, hashing
 from xdeepfm.pipelines.features.cells import ColumnContext
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.features.labels import check_binary, to_labels, to_weights
-from xdeepfm.pipelines.features.tasks import TaskLabels
+from xdeepfm.pipelines.features.labels import TaskLabels, check_binary, to_labels, to_weights
 from xdeepfm.pipelines.features.values import Values
-from xdeepfm.pipelines.lookups.cells import NO_KEY, NO_TIME, Cells
-from xdeepfm.pipelines.readers.objects import columns_of
+from xdeepfm.pipelines.lookups.columns import NO_KEY, NO_TIME, ParsedColumns
+from xdeepfm.pipelines.readers.in_memory import columns_of
 from xdeepfm.pipelines.readers.records import Problems, Records
 from xdeepfm.pipelines.sources.raw_rows import hash_column
 from xdeepfm.pipelines.training import stages
@@ -134,7 +133,7 @@ def nan_if_rejected(values, records):
 
 
 def log_times(records):
-    micros = Cells(records, DATA).times()
+    micros = ParsedColumns(records, DATA).times()
     return np.where(micros == NO_TIME, np.nan, micros / 1e6)
 
 
@@ -178,11 +177,11 @@ ID_ROLES = {
     "bag": lambda r: bag_entries(r, kind="multi"),
     "history": lambda r: bag_entries(r, kind="sequence", target="item"),
     "group": lambda r: by_hash(hash_column("x", r, DATA), 0, NAMES),
-    "key": lambda r: by_hash(Cells(r, DATA).keys(["x"]), NO_KEY, NAMES, as_key),
+    "key": lambda r: by_hash(ParsedColumns(r, DATA).keys(["x"]), NO_KEY, NAMES, as_key),
 }
 NUMBER_ROLES = {
     "feature": lambda r: parsed(r, kind="numeric").numbers,
-    "aggregate": lambda r: Cells(r, DATA).numbers("x"),
+    "aggregate": lambda r: ParsedColumns(r, DATA).numbers("x"),
 }
 FLOAT32_ROLES = {
     "weight": lambda r: nan_if_rejected(to_weights(r.columns["x"], source_of(r)), r),

@@ -14,7 +14,7 @@ from xdeepfm.pipelines.features.bags import dense_values
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.kinds.base import Learned
 from xdeepfm.pipelines.features.sketch import Sketch
-from xdeepfm.pipelines.readers.objects import columns_of
+from xdeepfm.pipelines.readers.in_memory import columns_of
 from xdeepfm.pipelines.readers.records import Records
 from xdeepfm.pipelines.training import stages
 

@@ -33,7 +33,7 @@ from xdeepfm.pipelines.lookups import offline
 from xdeepfm.pipelines.lookups.columns import now
 from xdeepfm.pipelines.lookups.plan import UpdateOptions
 from xdeepfm.pipelines.preprocess.build import preprocess
-from xdeepfm.pipelines.retraining.rollback import rollback
+from xdeepfm.pipelines.retraining.versions import rollback
 from xdeepfm.pipelines.scoring.predictor import Predictor
 from xdeepfm.pipelines.sources.raw_rows import FileSet, RawRows
 from xdeepfm.pipelines.training import stages

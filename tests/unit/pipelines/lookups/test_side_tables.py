@@ -22,8 +22,8 @@ from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.features.bags import MISSING
 from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.retraining import cycle
-from xdeepfm.pipelines.scoring.server.current import CurrentModel
 from xdeepfm.pipelines.scoring.server.metrics import Metrics
+from xdeepfm.pipelines.scoring.server.reloading import CurrentModel
 from xdeepfm.pipelines.training import stages
 from xdeepfm.pipelines.training.export import export
 
@@ -136,14 +136,14 @@ def test_damaged_lookups_are_refused_tried_again_and_rebuilt(items):
     (part,) = (items / "run/lookups/parts").iterdir()
     content = part.read_bytes()
     flip_a_bit(part)
-    server.look()
+    server.try_reload()
     assert metric("serving_load_failing") == metric("lookup_load_failures_total") == 1
     assert server.model.score(REQUESTS).tolist() == scores
     with pytest.raises(UserError, match=f"{part.name} is damaged.*--rebuild"):
         xdeepfm.refresh(items_config(items))
 
     part.write_bytes(content)
-    server.look()
+    server.try_reload()
     newer = server.model.score(REQUESTS).tolist()
     assert metric("serving_load_failing") == 0 and newer != scores
     part.write_bytes(b"")

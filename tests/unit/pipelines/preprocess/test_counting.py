@@ -55,6 +55,6 @@ def test_how_rows_are_cut_into_runs_changes_no_rows_split_or_line(tmp_path, monk
     partition_count, run_count, together = read()
     assert (partition_count, run_count) == (1, 1)
     monkeypatch.setattr(partitions, "PARTITION_BYTES", 1)
-    monkeypatch.setattr(raw_rows, "RUN_VALUES", 8)
+    monkeypatch.setattr(raw_rows, "MAX_BATCH_VALUES", 8)
     partition_count, run_count, apart = read()
     assert partition_count == 31 and run_count > 100 and apart == together

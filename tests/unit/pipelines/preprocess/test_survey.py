@@ -57,7 +57,7 @@ def test_a_column_of_times_has_one_unit(tmp_path, years, unit, layout):
 )
 def test_times_that_show_their_own_unit_keep_it(tmp_path, cells):
     dataset = build(tmp_path, {"at": cells * 50}, {"at": {"kind": "time", "part": "year"}})
-    assert dataset.settled == {} and values_of(dataset) == {"1997", "1998"}
+    assert dataset.inferred_options == {} and values_of(dataset) == {"1997", "1998"}
 
 
 @pytest.mark.parametrize("separator", [",", ", ", ";", " ", "\x02"])
@@ -67,7 +67,7 @@ def test_a_bag_is_split_at_the_separator_that_it_has(tmp_path, separator):
     features = {"item": {}, "tag": {"kind": "multi", "share": "item"}}
     dataset = build(tmp_path, {"tag": cells, "item": ["7"] * 300}, features)
     assert values_of(dataset) == set(tags)
-    assert dataset.settled == {"tag": {"separator": separator[0]}}
+    assert dataset.inferred_options == {"tag": {"separator": separator[0]}}
 
 
 @pytest.mark.parametrize(

@@ -16,10 +16,10 @@ from support import read_raw
 from xdeepfm import UserError
 from xdeepfm.configs.schema import Data, Feature
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.readers import whole
-from xdeepfm.pipelines.readers.objects import columns_of
+from xdeepfm.pipelines.readers import typed_rows
+from xdeepfm.pipelines.readers.in_memory import columns_of
 from xdeepfm.pipelines.readers.records import FileSplit
-from xdeepfm.pipelines.readers.schemas import Needs
+from xdeepfm.pipelines.readers.schemas import ColumnHints
 
 ID = uuid.UUID(int=0xAB << 120 | 255)
 
@@ -60,7 +60,12 @@ def test_folders_are_columns_in_every_format(tmp_path, format, text):
     (tmp_path / "site=a%20b").mkdir()
     (path := tmp_path / "site=a%20b/part").write_text(text)
     assert column_of(tmp_path, "site", format=format) == ["a b"]
-    assert "site" in whole.describe(FileSplit(str(path)), Data(format), Needs()).schema.names
+    assert (
+        "site"
+        in typed_rows.TypedReader(FileSplit(str(path)), Data(format), ColumnHints())
+        .inspect()
+        .schema.names
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from support import read_csv, write_csv
 
 from xdeepfm import Scorer
 from xdeepfm.jobs import cli
-from xdeepfm.pipelines.evaluation import groups
+from xdeepfm.pipelines.evaluation import ranking
 from xdeepfm.pipelines.evaluation.comparison import Comparison
 from xdeepfm.pipelines.scoring import inputs
 from xdeepfm.pipelines.training.export import export
@@ -68,7 +68,7 @@ def test_its_figures_are_the_trainers_and_scikit_learns(trained, other, clicks, 
 def test_streaming_through_the_disk_changes_nothing(trained, other, clicks, tmp_path, monkeypatch):
     whole = compare(tmp_path, clicks.test, trained, other)
     monkeypatch.setattr(inputs, "BATCH_BYTES", 9000)
-    monkeypatch.setattr(groups, "HELD_BYTES", 2000)
+    monkeypatch.setattr(ranking, "HELD_BYTES", 2000)
     streamed = compare(tmp_path, clicks.test, trained, other)
     for key, value in whole["differences"][0].items():
         assert streamed["differences"][0][key] == pytest.approx(value, abs=1e-6)

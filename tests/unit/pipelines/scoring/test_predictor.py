@@ -20,12 +20,12 @@ from xdeepfm.configs.schema import Data, Feature
 from xdeepfm.model.cin import context
 from xdeepfm.model.cin.kernels import TORCH
 from xdeepfm.model.cin.module import CIN
-from xdeepfm.pipelines.artifacts.tables import StoredTable
+from xdeepfm.pipelines.artifacts.bundle import StoredTable
 from xdeepfm.pipelines.features import cells, hashing, numbers
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.kinds.base import Learned
 from xdeepfm.pipelines.preprocess.build import preprocess
-from xdeepfm.pipelines.readers.objects import from_values
+from xdeepfm.pipelines.readers.in_memory import from_values
 from xdeepfm.pipelines.readers.records import Records
 from xdeepfm.pipelines.scoring.onnx import write_onnx
 from xdeepfm.pipelines.scoring.server.reloading import ServedModel

@@ -14,8 +14,9 @@ from support import read_raw
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.readers import delta_stores, lines
-from xdeepfm.pipelines.readers.files import File, list_files
+from xdeepfm.pipelines.readers import delta, lines
+from xdeepfm.pipelines.readers.files import list_files
+from xdeepfm.pipelines.storage import File
 
 URL = "gs://bucket/file"
 USERS = [f"user_{number * 7919 % 1009}" for number in range(3000)]
@@ -88,7 +89,7 @@ def test_deltalake_gets_a_credentials_file_and_no_raw_token(server, tmp_path):
     path = tmp_path / "user.json"
     path.write_text(json.dumps(dict.fromkeys(["refresh_token", "client_id", "client_secret"], "x")))
     server.options["token"] = str(path)
-    assert delta_stores.table_location("gcs://bucket/clicks") == (
+    assert delta.table_location("gcs://bucket/clicks") == (
         "gs://bucket/clicks",
         {
             "google_base_url": server.options["endpoint_url"],
@@ -97,4 +98,4 @@ def test_deltalake_gets_a_credentials_file_and_no_raw_token(server, tmp_path):
     )
     server.options["token"] = {"refresh_token": "x", "client_id": "x", "client_secret": "x"}
     with pytest.raises(UserError, match=r"storage\.gs\.token"):
-        delta_stores.table_location("gs://bucket/clicks")
+        delta.table_location("gs://bucket/clicks")

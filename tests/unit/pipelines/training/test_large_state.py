@@ -12,7 +12,7 @@ from torchrec.distributed import comm
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.pipelines.artifacts import tensors
 from xdeepfm.pipelines.artifacts.checkpoint import CheckpointSet, Progress
-from xdeepfm.pipelines.artifacts.tensors import Part, TensorReader
+from xdeepfm.pipelines.artifacts.tensors import TensorPart, TensorReader
 from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.features.hashing import hash_name
 from xdeepfm.pipelines.runtime import memory
@@ -80,7 +80,7 @@ def test_initial_values_are_the_first_releases_on_any_cores_and_shards(monkeypat
     for rows in (slice(0, 5000), slice(5000, 20_000)):
         for columns in (slice(0, 4), slice(4, 6)):
             initial.randomise(
-                "t", Part(table[rows, columns], (rows.start, columns.start), size), 0.5, 7
+                "t", TensorPart(table[rows, columns], (rows.start, columns.start), size), 0.5, 7
             )
     streams = (np.random.default_rng([7, hash_name("t"), at]) for at in range(0, 20_000, 4096))
     expected = np.concatenate([each.standard_normal((4096, 6), np.float32) for each in streams])
@@ -102,7 +102,7 @@ def test_a_save_has_the_values_of_its_own_step(saving, monkeypatch, has_room):
     monkeypatch.setattr(
         tensors, "write_tensors", lambda *a: (may_write.wait(30 if has_room else 0.3), write(*a))
     )
-    saving.save([("t", Part.whole(values))], Progress(step=1), also=lambda: None)
+    saving.save([("t", TensorPart.whole(values))], Progress(step=1), also=lambda: None)
     values.zero_()
     if has_room:  # training has gone on, and is not stopped for another save meanwhile
         saving.options.minutes = 1e-9
@@ -110,13 +110,15 @@ def test_a_save_has_the_values_of_its_own_step(saving, monkeypatch, has_room):
     may_write.set()
     saving.wait_on_all_ranks()
     (checkpoint,) = saving.checkpoint_set.checkpoints()
-    TensorReader(checkpoint.url).load([("t", Part.whole(values))])
+    TensorReader(checkpoint.url).load([("t", TensorPart.whole(values))])
     assert values.eq(1).all() and not checkpoint.damaged()
 
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
 def test_weights_that_are_not_finite_make_no_checkpoint(saving, value):
-    saving.save([("t", Part.whole(torch.tensor([1, value, 2])))], Progress(1), also=lambda: None)
+    saving.save(
+        [("t", TensorPart.whole(torch.tensor([1, value, 2])))], Progress(1), also=lambda: None
+    )
     with pytest.raises(JobError, match="t is no longer finite"):
         saving.wait_on_all_ranks()
     assert not saving.checkpoint_set.checkpoints()

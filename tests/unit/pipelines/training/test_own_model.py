@@ -31,7 +31,7 @@ def module(tmp_path, monkeypatch):
     [
         ([NAMED, "model.options.unit=3"], "Did you mean 'model.options.units'"),
         ([NAMED, "model.options.units=0"], "model.options.units must be at least 1"),
-        ([NAMED, "model.options.units=many"], "model.options.units: .*'many'"),
+        ([NAMED, "model.options.units=many"], "model.options.units takes .*'many'"),
         ([NAMED, "model.cin.layers=[4]"], "model.cin.layers does not apply to my_models:GatedDNN"),
         (["model.options.units=3"], "does not apply to xdeepfm"),
         (["model.name=my_models:Gated"], "called 'Gated'. Did you mean 'GatedDNN'"),

@@ -20,8 +20,8 @@ from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.features.bags import Bag, EncodedRows, as_arrow, places_of
 from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.retraining.gate import task_faults
-from xdeepfm.pipelines.scoring.server import answers, openapi
-from xdeepfm.pipelines.scoring.server.current import ServedModel
+from xdeepfm.pipelines.scoring.server import endpoints
+from xdeepfm.pipelines.scoring.server.reloading import ServedModel
 from xdeepfm.pipelines.training import stages
 
 
@@ -105,15 +105,15 @@ def test_the_server_ranks_as_it_scores_each_task(run, outcomes, shared):
     context = {"user": "u3", "item": "i4", "history": ["i1", "i2"]}
     context = {key: context[key] for key in shared}
     candidates = [{key: row[key] for key in model.columns if key not in shared} for row in rows]
-    scored = answers.score(model, {"rows": [context | each for each in candidates]})
+    scored = endpoints.score(model, {"rows": [context | each for each in candidates]})
     request = {"context": context, "candidates": candidates, "blend": {"like": 1}}
-    ranked = answers.rank(model, request)
+    ranked = endpoints.rank(model, request)
 
     in_order = sorted(ranked["ranking"], key=lambda each: each["candidate"])
     for name in CONFIG["tasks"]:
         found = [each["tasks"][name] for each in in_order]
         np.testing.assert_allclose(found, scored["tasks"][name], rtol=1e-4)
-    paths = openapi.describe(model, needs_token=False)["paths"]
+    paths = endpoints.describe_api(model, needs_token=False)["paths"]
     for path, answer in {"/score": scored, "/rank": ranked}.items():
         schema = paths[path]["post"]["responses"]["200"]["content"]["application/json"]["schema"]
         jsonschema.validate(json.loads(json.dumps(answer, allow_nan=False)), schema)

@@ -11,7 +11,7 @@ from rigs.broken_days import Columns, faults, replaced
 from support import config_of
 
 from xdeepfm.configs.errors import RefusedError
-from xdeepfm.pipelines.artifacts import samples
+from xdeepfm.pipelines.artifacts import versions
 from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.preprocess.demo_log import click_log
@@ -230,14 +230,14 @@ def test_a_refused_day_passes_once_the_check_is_relaxed(tmp_path):
 @given(st.lists(st.lists(st.integers(0, 40)), min_size=1, max_size=4), st.lists(st.integers(0, 40)))
 def test_a_sample_is_the_same_however_its_values_come(runs, earlier):
     def sample_of(*parts):
-        sample = samples.ValueSample()
+        sample = versions.ValueSketch()
         for part in parts:
             sample.add(hashing.mix(np.array(part, np.int64)), np.ones(len(part), np.int64))
         return sample
 
     values = [value for run in runs for value in run]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(samples, "SIZE", 8)
+        patch.setattr(versions, "SKETCH_SIZE", 8)
         whole, in_parts = sample_of(values), sample_of(*runs)
     assert (list(whole.hashes), list(whole.counts)) == (
         list(in_parts.hashes),

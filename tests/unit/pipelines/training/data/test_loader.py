@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from xdeepfm.model.fields import InputLayout
-from xdeepfm.pipelines.artifacts.dataset import Shard, SplitInfo
+from xdeepfm.pipelines.artifacts.dataset import ShardFile, SplitInfo
 from xdeepfm.pipelines.artifacts.dataset_files import ShardReader
 from xdeepfm.pipelines.features.bags import bags_of, joined, places_of
 from xdeepfm.pipelines.training.data.batch import prefetched
@@ -29,7 +29,7 @@ def split_of(folder, sizes, block_rows):
         0,
         0,
         block_rows,
-        [Shard(str(number), size) for number, size in enumerate(sizes)],
+        [ShardFile(str(number), size) for number, size in enumerate(sizes)],
     )
 
 
@@ -119,7 +119,10 @@ def test_lists_and_bags_follow_their_rows(tmp_path, monkeypatch, is_compiled, se
         }
     )
     pq.write_table(table, tmp_path / "0", block_rows)
-    split, fields = SplitInfo(count, 0, 0, block_rows, [Shard("0", count)]), ["c", "empty", "a.b"]
+    split, fields = (
+        SplitInfo(count, 0, 0, block_rows, [ShardFile("0", count)]),
+        ["c", "empty", "a.b"],
+    )
     for rank in range(3):
         for rows in Loader(str(tmp_path), split, batch_size, rank, 3).read(
             (seed, 0), 0, ["value:c"]

@@ -1,1 +1,0 @@
-from xdeepfm.pipelines.engine.session import JobNeeds as JobNeeds

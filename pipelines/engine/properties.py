@@ -1,1 +1,0 @@
-from xdeepfm.pipelines.engine.spark import sql_options as sql_options

@@ -1,1 +1,0 @@
-"""Spark's passes for joins and aggregates: storing timelines, and asking them for each row."""

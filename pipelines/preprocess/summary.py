@@ -1,1 +1,0 @@
-from xdeepfm.pipelines.preprocess.counting import SummaryTree as SummaryTree

@@ -1,1 +1,0 @@
-from xdeepfm.pipelines.readers.columnar import Orc as Orc  # noqa

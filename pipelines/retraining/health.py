@@ -1,3 +1,0 @@
-from xdeepfm.pipelines.retraining.measurement import check_day
-
-examine = check_day

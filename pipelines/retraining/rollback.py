@@ -1,1 +1,0 @@
-from xdeepfm.pipelines.retraining.versions import rollback as rollback

@@ -1,1 +1,0 @@
-from xdeepfm.pipelines.scoring.server.endpoints import rank, score  # noqa: F401

@@ -1,1 +1,0 @@
-from xdeepfm.pipelines.scoring.server.reloading import CurrentModel, ServedModel  # noqa: F401

@@ -1,1 +1,0 @@
-from xdeepfm.pipelines.scoring.server.app import listen, serve  # noqa: F401

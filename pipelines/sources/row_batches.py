@@ -1,1 +1,0 @@
-from xdeepfm.pipelines.sources.partitions import RowBatch as RowBatch
