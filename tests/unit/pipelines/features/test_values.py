@@ -19,10 +19,11 @@ from support import config_of, read_raw
 import xdeepfm
 from xdeepfm import Scorer, UserError
 from xdeepfm.configs.schema import Data, Feature, Task
-from xdeepfm.pipelines.features import floats, hashing
+from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.cells import ColumnContext
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.labels import TaskLabels, check_binary, to_labels, to_weights
+from xdeepfm.pipelines.features.numbers import narrowed, narrowed_number
 from xdeepfm.pipelines.features.values import Values
 from xdeepfm.pipelines.lookups.columns import NO_KEY, NO_TIME, ParsedColumns
 from xdeepfm.pipelines.readers.in_memory import columns_of
@@ -330,17 +331,17 @@ def test_a_row_scores_the_same_in_every_carrier_alone_and_among_others(scorer, n
 def test_a_widened_float32_is_its_short_decimal_and_other_doubles_stay(single, double):
     short = single if single.is_integer() else float(str(np.float32(single)))
     forms = [single, short, float(f"{single:.15g}")] * 40  # so many go through Arrow
-    assert floats.narrowed(np.array(forms)).tolist() == [short] * 120
-    assert list(map(floats.narrowed_number, forms[:3])) == [short] * 3
-    found = floats.narrowed(np.array([double, *forms]))[0]
-    assert found == floats.narrowed_number(double) and np.float32(found) == np.float32(double)
+    assert narrowed(np.array(forms)).tolist() == [short] * 120
+    assert list(map(narrowed_number, forms[:3])) == [short] * 3
+    found = narrowed(np.array([double, *forms]))[0]
+    assert found == narrowed_number(double) and np.float32(found) == np.float32(double)
 
 
 def test_ordinary_doubles_and_whole_numbers_are_not_narrowed():
     numbers = np.array([math.pi, 0.1 + 0.2, np.nextafter(0.7, 0), 1709647616, 1709647620.5, 1e300])
-    assert floats.narrowed(numbers).tolist() == numbers.tolist()
+    assert narrowed(numbers).tolist() == numbers.tolist()
     ties = [1234567.25, 1234567.75] * 40  # two short decimals are equally near each
-    assert floats.narrowed(np.array(ties)).tolist() == list(map(floats.narrowed_number, ties))
+    assert narrowed(np.array(ties)).tolist() == list(map(narrowed_number, ties))
 
 
 def test_a_group_that_lost_digits_is_refused():

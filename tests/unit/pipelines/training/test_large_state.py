@@ -18,7 +18,7 @@ from xdeepfm.pipelines.features.hashing import hash_name
 from xdeepfm.pipelines.runtime import memory
 from xdeepfm.pipelines.storage.lock import Lock
 from xdeepfm.pipelines.training import saver
-from xdeepfm.pipelines.training.distributed import limits, proposals
+from xdeepfm.pipelines.training.distributed import limits, sharding
 from xdeepfm.pipelines.training.distributed.sizing import Cluster, describe
 from xdeepfm.pipelines.training.optim import initial
 
@@ -63,9 +63,9 @@ def test_towers_that_cannot_fit_are_refused_before_they_are_made(train_here, tmp
 
 
 def test_more_fields_bring_no_more_proposals(monkeypatch):
-    counts, propose = [], proposals._proposals
+    counts, propose = [], sharding._proposals
     monkeypatch.setattr(
-        proposals, "_proposals", lambda t: counts.append(len(list(propose(t)))) or propose(t)
+        sharding, "_proposals", lambda t: counts.append(len(list(propose(t)))) or propose(t)
     )
     for fields in (20, 80):
         features = {f"f{n}": {"hash_buckets": 10 * 3 ** (n % 9)} for n in range(fields)}
