@@ -22,6 +22,7 @@ from xdeepfm.configs.schema.features import (
     Feature,
     Task,
 )
+from xdeepfm.configs.schema.gate import Checks, Gate
 from xdeepfm.configs.schema.model import (
     ACTIVATIONS,
     Attention,
@@ -36,7 +37,7 @@ from xdeepfm.configs.schema.model import (
     Trees,
 )
 from xdeepfm.configs.schema.option import option
-from xdeepfm.configs.schema.retrain import Checks, Gate, Retrain
+from xdeepfm.configs.schema.retrain import Retrain
 from xdeepfm.configs.schema.train import (
     OPERATIONAL_TRAIN_KEYS,
     RANKING_METRICS,
