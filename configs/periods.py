@@ -73,7 +73,7 @@ class Periods:
         return [self.containing(time) for time in range(start, start_of(last) + 1, self.length)]
 
     def named(self, given: date | str) -> str:
-        """Returns the period that `--date` names. A datetime stands for the one that contains it."""
+        """Returns the period that `--date` names. A datetime stands for the one it falls in."""
         name = period_name(given)
         period = self.containing(start_of(name))
         if period != name and not isinstance(given, datetime):
