@@ -74,7 +74,7 @@ def gemm_rate() -> dict:
 
 
 def _flops() -> float:
-    """Of the fold, and of each of the quartic's monomials once. Padding is left out."""
+    """Counts the work of the fold, and of each monomial of the quartic once, without padding."""
     from xdeepfm.model.cin.folded import multiply_adds
 
     fold = multiply_adds([FIELDS + 1, *(maps + 2 for maps in PAPER[:-1])], 0)["quartic"]

@@ -39,7 +39,7 @@ def own_memory(field: str) -> int:
 
 
 def cpu_seconds() -> float:
-    """Of this process and of those that it has started, Spark's among them."""
+    """Covers this process and those that it has started, Spark's among them."""
     ticks = 0
     for pid in (os.getpid(), *descendants(os.getpid())):
         with contextlib.suppress(OSError):

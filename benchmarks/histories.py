@@ -19,7 +19,7 @@ SETS = ("generated", "movielens", "ebnerd")
 
 
 def base_config(name: str, data: Path, output: Path) -> tuple[Tree, str]:
-    """With no history among its features, and the name of its item."""
+    """Returns a config with no history among its features, and the name of its item."""
     if name == "generated":
         pq.write_table(matching_log(100_000), path := output / "generated.parquet")
         source = {"format": "parquet", "train": str(path)}

@@ -29,7 +29,7 @@ Frames = dict[str, pd.DataFrame]
 
 
 def read(data: Path, name: str) -> Frames:
-    """By split: text, with the column `label` as 0 or 1."""
+    """Returns each split as text, with the column `label` as 0 or 1."""
     if name == "adult":
         options = {"names": xdeepfm.load_config(name).data.columns, "skipinitialspace": True}
         whole = pd.read_csv(data / "adult/adult.data", **options, **TEXT)
@@ -92,7 +92,7 @@ def with_numbers_for_ids(frames: Frames, column: str) -> None:
 
 
 def aucs(data: Path, name: str, folder: Path, seeds: int) -> tuple[float, float]:
-    """By hand, and inferred."""
+    """Scores the config that was written by hand, and the inferred one."""
     frames = read(data, name)
     columns = [column for column in frames["train"] if column != "label"]
     plain = {column: f"c{at}" for at, column in enumerate(columns, 1)}

@@ -19,7 +19,7 @@ NAMES = [f"f{n}" for n in range(FIELDS)]
 
 
 def skewed_ids(draw: np.random.Generator, shape: int | tuple[int, ...]) -> np.ndarray:
-    """They fall off as 1 / rank, over ten million values. Each library folds them into tables."""
+    """Draws ids that fall off as 1 / rank over ten million values, for each library to fold."""
     return (1e7 ** draw.random(shape)).astype(np.int64)
 
 

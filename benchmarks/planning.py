@@ -6,7 +6,7 @@ from harness import Verdict, verdict
 
 
 def seconds(fields: int) -> float:
-    """Of all that `xdeepfm plan` does, for tables of 10 to 10 million rows."""
+    """Times all that `xdeepfm plan` does, for tables of 10 to 10 million rows."""
     import xdeepfm
     from xdeepfm.pipelines.training.distributed.sizing import Cluster, describe
 

@@ -42,7 +42,7 @@ class Workspace:
             pq.write_table(raw_rows(count, seed=count), folder / f"{name}.parquet", 2**17)
 
     def config(self, table_rows: int = TABLE_ROWS, rows: int = ROWS) -> Path:
-        """Of a dataset that has been built."""
+        """Returns the config of a dataset that has been built."""
         path = self.folder / f"{table_rows}-{rows}.yaml"
         data = {"format": "parquet", "split": {"test": 0}}
         data |= {"train": f"{self.folder}/{rows}.parquet", "valid": f"{self.folder}/valid.parquet"}

@@ -131,7 +131,7 @@ def flip_a_bit(path):
 
 
 def contents(folder):
-    """Of every file, by its path within the folder."""
+    """Returns the content of every file, by its path within the folder."""
     files = (path for path in Path(folder).rglob("*") if path.is_file())
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 

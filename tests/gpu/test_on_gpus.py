@@ -71,7 +71,7 @@ def machine(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def folder(machine):
-    """Of runs on one CPU rank and on one GPU."""
+    """Returns the results of runs on one CPU rank and on one GPU."""
     on_cpu = [
         [f"output={machine.folder / name}-cpu", *SMOOTH, "train.device=cpu", *own]
         for name, own in OPTIMIZERS.items()

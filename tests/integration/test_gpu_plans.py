@@ -34,7 +34,7 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Of runs on two nodes of four, and on one rank. The last batch is short."""
+    """Trains on two nodes of four ranks, and on one rank. The last batch is short."""
     folder = tmp_path_factory.mktemp("plans")
     config = small_criteo(folder, rows=700, batch_size=150)
     xdeepfm.preprocess(config)

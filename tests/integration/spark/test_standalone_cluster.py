@@ -46,7 +46,7 @@ def documented(start):
 
 
 def bare_environment(spark_home, **more):
-    """Of a machine that has Java and Spark."""
+    """Returns the environment of a machine that has Java and Spark."""
     java = Path(program("java")).resolve().parent.parent
     return {
         **LOOPBACK,

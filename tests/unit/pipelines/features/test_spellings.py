@@ -31,7 +31,7 @@ ID = uuid.UUID(int=0xAB << 120 | 255)
 
 
 def parse(cells, **options):
-    """Of one feature, given as Python's values."""
+    """Reads one feature, given as Python values."""
     records = Records({}, np.arange(len(cells)), len(cells))
     records.columns["x"] = columns_of([{"x": c} for c in cells], "").convert("x", records.problems)
     return Encoder({"x": Feature(**options)}).parse(records, Data())["x"], records.problems

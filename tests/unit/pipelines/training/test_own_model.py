@@ -18,7 +18,7 @@ NAMED = f"model.name={OWN_MODEL}"
 
 @pytest.fixture
 def module(tmp_path, monkeypatch):
-    """In the working folder, which is not on the path."""
+    """Puts the model in the working folder, which is not on the path."""
     write_own_model(tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
