@@ -9,12 +9,13 @@ from typing import NotRequired, TypedDict
 
 from xdeepfm.configs.syntax import Tree
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import owned
+from xdeepfm.pipelines.artifacts import chains, owned
 from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
 from xdeepfm.pipelines.storage import DamagedError, ownership
 
 log = logging.getLogger(__name__)
-FORMAT = ManifestFormat("checkpoint", 1)
+FORMAT = ManifestFormat("checkpoint", 2)
+CHANGES = "changes.arrow"  # the only file of a checkpoint that inherits
 
 
 class ModelSettings(TypedDict):
@@ -70,6 +71,7 @@ class Checkpoint:
     settings: RunSettings
     progress: Progress
     files: dict[str, int]  # CRC-32 by file name
+    inherited: list[chains.Link] = field(default_factory=list)  # empty if it is stored whole
 
     @classmethod
     def read(cls, url: str) -> "Checkpoint | None":
@@ -83,13 +85,15 @@ class Checkpoint:
         if content.pop("checksum", None) != storage.fingerprint(content):
             log.warning("The checkpoint %s has a damaged manifest, and is skipped.", url)
             return None
-        return cls(url, content["settings"], Progress(**content["progress"]), content["files"])
+        progress, links = Progress(**content["progress"]), content.get("inherited", [])
+        return cls(url, content["settings"], progress, content["files"], chains.read_links(links))
 
     def write_manifest(self) -> None:
         content = {
             "settings": self.settings,
             "progress": dataclasses.asdict(self.progress),
             "files": self.files,
+            "inherited": [[dataclasses.asdict(file) for file in link] for link in self.inherited],
         }
         FORMAT.write(self.url, {**content, "checksum": storage.fingerprint(content)})
 
@@ -102,14 +106,42 @@ class Checkpoint:
         """The fingerprint of the training run, which its bundle and its metrics also record."""
         return storage.fingerprint(self.settings)
 
+    def inherited_urls(self) -> list[str]:
+        """Returns the files of earlier versions that this checkpoint needs."""
+        return chains.urls(self.inherited, self.url)
+
     def damaged(self, share: int = 0, shares: int = 1) -> list[str]:
-        """Returns the names of the damaged files. Each of several ranks can check one share."""
-        names = sorted(self.files)[share::shares]
-        return [
-            name
-            for name in names
-            if storage.checksum(storage.join(self.url, name)) != self.files[name]
-        ]
+        """Returns the paths of the damaged files, own or inherited, from the checkpoint's folder.
+
+        Each of several ranks can check one share.
+        """
+        inherited = {file.path: file for link in self.inherited for file in link}
+
+        def is_damaged(path: str) -> bool:
+            if path in self.files:
+                return storage.checksum(storage.join(self.url, path)) != self.files[path]
+            try:
+                inherited[path].listed(self.url).verify()
+            except DamagedError:
+                return True
+            return False
+
+        return list(filter(is_damaged, [*sorted(self.files), *inherited][share::shares]))
+
+    def damage_error(self, path: str) -> DamagedError:
+        """Returns the error for a path that `damaged` has found."""
+        url = chains.resolve(self.url, path)
+        if path not in self.files:
+            remedy = chains.remedy(url)
+        elif chains.version_of(url):
+            remedy = "Roll back, or add --rebuild."
+        else:
+            remedy = "Restore it, or train that model again."
+        return DamagedError(f"{url} is damaged or gone. {remedy}")
+
+    def remove_unlisted_files(self) -> None:
+        listed = {storage.MANIFEST, *self.files}
+        ownership.remove(self.url, owned.CHECKPOINT, keep=listed.__contains__)
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,21 @@
 Tensors are addressed by row and column, not by rank. A checkpoint therefore loads on any number of
 ranks under any sharding plan, into larger tables, or piece by piece into one process. Tensors move
 in blocks, so saving and loading need little memory.
+
+Training always saves a whole checkpoint. `keep_only_changes` may later replace it by its difference
+from its parent's, and `TensorReader` reads both forms alike.
 """
 
 import contextlib
 import io
+import logging
 import math
 import os
 import pickle
+import posixpath
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PosixPath
 from typing import Any, cast
 
@@ -25,8 +30,12 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.pipelines import storage
+from xdeepfm.pipelines.artifacts import chains, checkpoint_changes
+from xdeepfm.pipelines.artifacts.checkpoint import CHANGES, Checkpoint
+from xdeepfm.pipelines.artifacts.checkpoint_changes import ChangedTensors, TensorInfo
 from xdeepfm.pipelines.storage import stores
 
+log = logging.getLogger(__name__)
 BLOCK_VALUES = 2**22
 # Only Python 3.13 has `pathlib._local`, but a checkpoint must open under any version.
 _PATH_CLASSES = {("pathlib", "PosixPath"), ("pathlib._local", "PosixPath")}
@@ -157,7 +166,9 @@ class _Unpickler(pickle.Unpickler):
         raise UserError(f"A checkpoint's index names {module}.{name}, which is not allowed there.")
 
 
-class TensorReader(FsspecReader):
+class _WholeTensors(FsspecReader):
+    """Reads the files that `write_tensors` wrote."""
+
     def __init__(self, url: str) -> None:
         super().__init__(os.curdir)  # given the URL, torch would connect with a client of its own
         cast(Any, self.fs).fs, self.path = stores.locate(url)
@@ -165,31 +176,139 @@ class TensorReader(FsspecReader):
             io.BytesIO(storage.read_bytes(storage.join(url, ".metadata")))
         ).load()
         self.url = url
+        self.infos = {
+            name: TensorInfo(tuple(stored.size), stored.properties.dtype)
+            for name, stored in self._index.state_dict_metadata.items()
+            if isinstance(stored, metadata.TensorStorageMetadata)
+        }
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         return self._index
 
+    def load(self, parts: TensorParts) -> None:
+        with stores.accessing(self.url), _unwrapping_rank_errors():
+            dcp.load({}, storage_reader=self, planner=_LoadPlanner(parts), no_dist=True)
+
+    def read_rows(self, name: str, start: int, stop: int) -> Tensor:
+        shape = self.infos[name].shape
+        rows = torch.empty(
+            (stop - start, *shape[1:]) if shape else (), dtype=self.infos[name].dtype
+        )
+        self.load([(name, TensorPart(rows, (start, *[0] * len(shape))[: len(shape)], shape))])
+        return rows.view(stop - start, -1)
+
+
+class TensorReader:
+    """Reads any part of a checkpoint's tensors, from the blocks that hold it."""
+
+    def __init__(self, url: str) -> None:
+        self.url, checkpoint = url, Checkpoint.read(url)
+        self.stored: _WholeTensors | ChangedTensors
+        if checkpoint and checkpoint.inherited:
+            whole, *later = (link[0].url(url) for link in checkpoint.inherited)
+            self.stored = _WholeTensors(posixpath.dirname(whole))
+            for changes in (*later, storage.join(url, CHANGES)):
+                self.stored = ChangedTensors(changes, self.stored)
+        else:
+            self.stored = _WholeTensors(url)
+
+    def read_metadata(self) -> dcp.Metadata:
+        """Returns torch's index. That of a chain has the shapes and types, and no chunks."""
+        if isinstance(self.stored, _WholeTensors):
+            return self.stored.read_metadata()
+        return dcp.Metadata(
+            {
+                name: metadata.TensorStorageMetadata(
+                    metadata.TensorProperties(info.dtype), torch.Size(info.shape), []
+                )
+                for name, info in self.stored.infos.items()
+            }
+        )
+
     def __contains__(self, name: str) -> bool:
-        return name in self._index.state_dict_metadata
+        return name in self.stored.infos
 
     def names(self) -> list[str]:
-        return list(self._index.state_dict_metadata)
+        return list(self.stored.infos)
 
     def shape(self, name: str) -> tuple[int, ...]:
-        stored = cast(metadata.TensorStorageMetadata, self._index.state_dict_metadata[name])
-        return tuple(stored.size)
+        return self.stored.infos[name].shape
 
     def rows(self, name: str) -> int:
         return self.shape(name)[0]
 
-    def load(self, parts: TensorParts) -> None:
-        """Fills the parts in place. Rows beyond the stored ones are left unchanged."""
-        with stores.accessing(self.url), _unwrapping_rank_errors():
-            dcp.load({}, storage_reader=self, planner=_LoadPlanner(parts), no_dist=True)
-
     def exported(self, name: str) -> str:
         """Returns the name of a parameter's averaged weights if it has any, else of its weights."""
-        return f"{name}/average" if f"{name}/average" in self else f"{name}/weight"
+        return checkpoint_changes.exported_name(name, self.stored.infos)
+
+    def load(self, parts: TensorParts) -> None:
+        """Fills the parts in place. Rows beyond the stored ones are left unchanged."""
+        if isinstance(self.stored, _WholeTensors):
+            self.stored.load(parts)
+            return
+        for name, part in parts:
+            _load_from_chain(self.stored, name, part)
+
+
+def _load_from_chain(stored: ChangedTensors, name: str, part: TensorPart) -> None:
+    """Fills a part where it overlaps the stored tensor, one block of rows at a time."""
+    shape, offsets = stored.infos[name].shape or (1,), part.offsets or (0,)
+    target = torch.atleast_1d(part.tensor.detach())
+    for dim, (size, offset) in enumerate(zip(shape, offsets, strict=True)):
+        target = target.narrow(dim, 0, max(0, min(target.shape[dim], size - offset)))
+    if not target.numel():
+        return
+    rows, *others = (slice(at, at + size) for at, size in zip(offsets, target.shape, strict=True))
+    for start, stop in checkpoint_changes.row_ranges(
+        rows.start, rows.stop, stored.block_rows(name)
+    ):
+        block = stored.read_rows(name, start, stop).view(-1, *shape[1:])
+        target[start - rows.start : stop - rows.start].copy_(block[:, *others])
+
+
+def keep_only_changes(checkpoint: Checkpoint, parent: Checkpoint) -> None:
+    """Replaces a version's whole checkpoint by its difference from the one that it started from.
+
+    It stays whole if it is small, or if the parent's chain has no room left. The manifest is
+    switched before the whole files are removed, so this may be killed at any write and repeated.
+    """
+    if not checkpoint.inherited and chains.can_inherit(parent.url, checkpoint.url):
+        checkpoint = _write_link(checkpoint, parent) or checkpoint
+    checkpoint.remove_unlisted_files()
+
+
+def _write_link(checkpoint: Checkpoint, parent: Checkpoint) -> Checkpoint | None:
+    """Adds a checkpoint to its parent's chain and returns it, or None if it is to stay whole."""
+    whole_bytes = _own_bytes(checkpoint)
+    room = chains.allowance(whole_bytes, [*chains.sizes(parent.inherited), _own_bytes(parent)])
+    if not room:
+        return None
+    for each in (checkpoint, parent):  # or else damaged values would get a valid checksum
+        if damaged := each.damaged():
+            url = chains.resolve(each.url, damaged[0])
+            log.warning("The new version's checkpoint stays whole: %s is damaged or gone.", url)
+            return None
+    url = storage.join(checkpoint.url, CHANGES)
+    own, earlier = TensorReader(checkpoint.url).stored, TensorReader(parent.url).stored
+    try:
+        checkpoint_changes.write_changes(url, own, earlier, BLOCK_VALUES, room)
+    except checkpoint_changes.TooManyChangesError:
+        return None
+    parents_link = [chains.ChainFile.of(parent.url, name) for name in sorted(parent.files)]
+    inherited = chains.inherit([*parent.inherited, parents_link], parent.url, checkpoint.url)
+    linked = replace(checkpoint, files={CHANGES: storage.checksum(url) or 0}, inherited=inherited)
+    linked.write_manifest()
+    size = storage.size(url)
+    log.info(
+        f"The checkpoint keeps only the rows that changed: {size / 1e6:,.1f} MB, or "
+        f"{size / whole_bytes:.1%} of a whole one."
+    )
+    return linked
+
+
+def _own_bytes(checkpoint: Checkpoint) -> int:
+    found = (storage.details(storage.join(checkpoint.url, name)) for name in checkpoint.files)
+    return sum(details["size"] for details in found if details)
 
 
 class _Writer(dcp.FileSystemWriter):

@@ -41,14 +41,14 @@ def write_embeddings(model_url: str, feature: str, url: str) -> None:
         feature in encoder.id_features(),
         f"{feature} has no vocabulary of ids: it is hashed, or is not a category or a list.",
     )
+    if damaged := model.checkpoint.damaged():
+        raise model.checkpoint.damage_error(damaged[0])
     table, reader = encoder.kinds[feature].table(feature), TensorReader(model.checkpoint.url)
     stored, name = (
         reader.exported(f"tables/deep/{table}"),
         model.checkpoint.settings["model"]["name"],
     )
     require(stored in reader, f"{name} gives {feature} no embedding that its towers share.")
-    damaged = model.checkpoint.damaged()
-    require(not damaged, f"{model.checkpoint.url} is damaged: {', '.join(damaged)}.")
 
     shape, written = reader.shape(stored), 0
     with tempfile.TemporaryFile(prefix="xdeepfm-table-") as spill:  # it may not fit in memory
