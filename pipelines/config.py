@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from xdeepfm.configs import checks, own_models
 from xdeepfm.configs.loader import ConfigSource, read_config
+from xdeepfm.configs.periods import Periods
 from xdeepfm.configs.schema import Config, Mlflow, Report, Train
 from xdeepfm.configs.tasks import check_tasks
 from xdeepfm.configs.validation import check_limits
@@ -59,6 +60,7 @@ def check_config(config: Config) -> None:
     owners = {name: kind.table(name) for name, kind in encoder.kinds.items()}
     checks.check_training(config.train, owners)
     checks.check_ranking(config.data, config.train.monitor, config.retrain.gate)
+    Periods.of(config.retrain.period)  # refuses a period that does not divide a day
     _check_hidden_features(config.train, encoder)
     _check_slices(config.report, encoder)
 

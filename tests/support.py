@@ -21,6 +21,7 @@ from rigs.processes import kill_tree
 
 from xdeepfm.pipelines import readers as reading
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
+from xdeepfm.pipelines.artifacts.dataset_files import vocabulary_parts
 from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.readers.files import list_files
 from xdeepfm.pipelines.readers.records import ColumnRequest
@@ -111,11 +112,8 @@ def read_split(url, split):
 
 def read_vocabulary(url):
     """(count, id) by table and value"""
-    rows = [
-        row
-        for path in StoredDataset.read(str(url)).vocabulary
-        for row in pq.read_table(Path(url) / path).to_pylist()
-    ]
+    parts = vocabulary_parts(StoredDataset.read(str(url)), ["table", "value", "count", "id"])
+    rows = [row for part in parts for row in part.to_pylist()]
     return {(row["table"], row["value"]): (row["count"], row["id"]) for row in rows}
 
 

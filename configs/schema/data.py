@@ -208,7 +208,9 @@ class Data(Source):
         "0", "How long after a row's time its label becomes known, such as `30m`."
     )
     backfill: str = option(
-        "7d", "How much older than the lookups' last refresh a row may be and still be scored."
+        "7d",
+        "How much older than the lookups' last refresh a row may be and still be scored. "
+        "Retraining also looks this far back for rows that no version has learned.",
     )
     joins: dict[str, Join] = option({})
     aggregates: dict[str, Aggregate] = option({})
