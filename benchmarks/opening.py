@@ -13,20 +13,23 @@ import numpy as np
 from harness import hardware
 
 from xdeepfm import Scorer
-from xdeepfm.pipelines.artifacts.bundle import TABLES, BlockedArray, Bundle, find_bundle
+from xdeepfm.pipelines.artifacts.arrays import BlockedArray
+from xdeepfm.pipelines.artifacts.bundle import NETWORK, TABLES, VOCABULARY, Bundle, find_bundle
 from xdeepfm.pipelines.scoring.predictor import Predictor
 
 BLOCKS, REPEATS = 250, 3
 
 
 def padded(original: Bundle, url: str) -> Bundle:
+    content = original.open()
     arrays = {
-        name: {key: BlockedArray.of(array) for key, array in original.arrays(name).items()}
-        for name in original.files
+        NETWORK: {name: BlockedArray.of(array) for name, array in content.network.items()},
+        TABLES: content.whole_tables(),
+        VOCABULARY: content.whole_vocabulary(),
     }
     block = np.random.default_rng(0).random(10**6, np.float32)
     arrays[TABLES]["padding"] = BlockedArray(np.float32, (BLOCKS * len(block),), [block] * BLOCKS)
-    bundle = dataclasses.replace(original, url=url, files={}, checksums={})
+    bundle = dataclasses.replace(original, url=url, files={}, checksums={}, inherited=[])
     bundle.write(arrays, lambda _: None)
     return bundle
 

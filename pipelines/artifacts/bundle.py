@@ -1,17 +1,17 @@
 """The bundle: everything that scoring raw rows needs, as a JSON manifest and safetensors files.
 
-The safetensors library's writer needs each tensor whole in memory, and an embedding table may not
-fit. So the files are written here in blocks, and read by memory mapping.
+A whole bundle has its tables and its vocabulary in a file each. A retraining version's may instead
+be *chained*: it inherits those files, and has one file of changes. See chains.py and overlay.py.
 """
 
+import contextlib
 import dataclasses
-import json
-import math
+import io
+import logging
 import posixpath
-import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TypedDict
+from typing import IO, TypedDict
 
 import numpy as np
 
@@ -20,25 +20,26 @@ from xdeepfm.configs.schema import Config
 from xdeepfm.configs.stored import stored_config
 from xdeepfm.configs.syntax import Tree
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import owned
+from xdeepfm.pipelines.artifacts import chains, owned, verified
+from xdeepfm.pipelines.artifacts.arrays import BlockedArray, arrays_in, dump_arrays, write_arrays
 from xdeepfm.pipelines.artifacts.dataset import FieldInfo, LookupInfo, TaskInfo, read_shared_infos
 from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
+from xdeepfm.pipelines.artifacts.overlay import (
+    Arrays,
+    BundleArrays,
+    TableRows,
+    VocabularyIndex,
+    merge,
+)
 from xdeepfm.pipelines.artifacts.run import RunFolder
-from xdeepfm.pipelines.artifacts.verified import ListedFile, written_checksums
+from xdeepfm.pipelines.artifacts.verified import ListedFile
 from xdeepfm.pipelines.artifacts.versions import Registry
-from xdeepfm.pipelines.storage import MANIFEST, Json, ownership
+from xdeepfm.pipelines.storage import MANIFEST, DamagedError, Json, ownership
 
+log = logging.getLogger(__name__)
 FORMAT = ManifestFormat("bundle", 3)
 NETWORK, TABLES, VOCABULARY = "network.safetensors", "tables.safetensors", "vocabulary.safetensors"
-NARROWEST_INT8 = 5  # in a narrower row, the scale takes more bytes than int8 saves over float16
-_SCALES_SUFFIX = ".scales"
-_SAFETENSORS_DTYPES: dict[str, np.dtype] = {
-    "F32": np.dtype("<f4"),
-    "F16": np.dtype("<f2"),
-    "I8": np.dtype("i1"),
-    "I32": np.dtype("<i4"),
-    "I64": np.dtype("<i8"),
-}
+CHANGES = "changes.safetensors"
 
 
 class BundleSource(TypedDict):
@@ -72,11 +73,17 @@ class Bundle:
     generation: int = 1
     task_infos: dict[str, TaskInfo] = field(default_factory=dict)
     rounding: Rounding | None = None
+    table_rows: TableRows = field(default_factory=dict)  # empty if an earlier format stored it
+    inherited: list[chains.Link] = field(default_factory=list)  # empty if the bundle is whole
+    base_table_rows: TableRows = field(default_factory=dict)  # of the first inherited link
 
     @classmethod
     def read(cls, url: str) -> "Bundle | None":
         content = FORMAT.read(url, _remedy(url, "Delete it, and run"))
-        return None if content is None else cls(url, **content | read_shared_infos(content))
+        if content is None:
+            return None
+        content["inherited"] = chains.read_links(content.get("inherited", []))
+        return cls(url, **content | read_shared_infos(content))
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -89,7 +96,7 @@ class Bundle:
         return _run_url(self.url)
 
     def write(
-        self, arrays: Mapping[str, Mapping[str, "BlockedArray"]], check: Callable[["Bundle"], None]
+        self, arrays: Mapping[str, Mapping[str, BlockedArray]], check: Callable[["Bundle"], None]
     ) -> None:
         """Writes each file's arrays beside any existing bundle, and then replaces that bundle.
 
@@ -108,24 +115,56 @@ class Bundle:
         manifest = dataclasses.asdict(self)
         del manifest["url"]
         FORMAT.write(self.url, manifest)
-        ownership.remove(self.url, owned.BUNDLE, keep={MANIFEST, *new_paths}.__contains__)
+        kept = {MANIFEST, *new_paths, *(_paths_that_others_inherit(self.url) if old else ())}
+        ownership.remove(self.url, owned.BUNDLE, keep=kept.__contains__)
 
-    def arrays(self, name: str, in_place: bool = False) -> dict[str, np.ndarray]:
-        """Returns a file's arrays, verified and memory-mapped."""
-        file = self._listed(name)
-        content = file.mapped(in_place)
-        try:
-            return arrays_in(content)
-        except ValueError:  # only a file without checksums gets this far
-            raise file.damaged("its header cannot be read") from None
+    def links(self) -> list[chains.Link]:
+        """Returns the chain of a bundle that has checksums, with its own files as the last link."""
+        own = [
+            chains.ChainFile(self._file_path(name), self.files[name], self.checksums[name])
+            for name in ([CHANGES] if self.inherited else [TABLES, VOCABULARY])
+        ]
+        return [*self.inherited, own]
+
+    def inherit_from(self, parent: "Bundle") -> None:
+        """Makes this the next link of the parent's chain. Write it with a file of changes."""
+        self.inherited = chains.inherit(parent.links(), parent.url, self.url)
+        self.base_table_rows = parent.base_table_rows or parent.table_rows
+
+    def inherited_urls(self) -> list[str]:
+        return chains.urls(self.inherited, self.url)
+
+    def open(self, in_place: bool = False) -> BundleArrays:
+        """Verifies and maps the files, except those that a process on this machine has open."""
+        network, tables, vocabulary, *changes = self._listed_files()
+        # The next version may inherit these, and then finds them open.
+        share = bool(changes) or tables.size + vocabulary.size >= chains.SMALLEST_BYTES
+        base_tables, index = (_arrays(file, in_place, share) for file in (tables, vocabulary))
+        overlay = self._overlay(changes, in_place) if changes else None
+        return BundleArrays(
+            _arrays(network, in_place),
+            base_tables,
+            VocabularyIndex(index["keys"], index["ids"], overlay),
+            self.table_rows,
+            overlay,
+        )
 
     def copy_to(self, url: str) -> None:
-        for path in [*map(self._file_path, self.files), MANIFEST]:
-            storage.copy(storage.join(self.url, path), storage.join(url, path))
+        """Writes a whole bundle with the same content."""
+        content = self.open(in_place=True)
+        arrays = {
+            NETWORK: {name: BlockedArray.of(array) for name, array in content.network.items()},
+            TABLES: content.whole_tables(),
+            VOCABULARY: content.whole_vocabulary(),
+        }
+        copy = dataclasses.replace(
+            self, url=url, files={}, checksums={}, inherited=[], base_table_rows={}
+        )
+        copy.write(arrays, lambda _: None)
 
     def verify(self) -> None:
-        for name in self.files:
-            self._listed(name).verify()
+        for file in self._listed_files():
+            file.verify()
 
     def settings(self) -> Config:
         """Returns the stored config uninterpolated, so that it cannot read the environment."""
@@ -137,9 +176,60 @@ class Bundle:
     def _file_url(self, name: str) -> str:
         return storage.join(self.url, self._file_path(name))
 
-    def _listed(self, name: str) -> ListedFile:
-        url, remedy = self._file_url(name), _remedy(self.url, "Restore it, or run")
-        return ListedFile(url, self.files[name], self.checksums.get(name), remedy)
+    def _listed_files(self) -> list[ListedFile]:
+        """Returns the network, the whole tables and vocabulary, and then each link's changes."""
+        remedy = _remedy(self.url, "Restore it, or run")
+        own = {
+            name: ListedFile(self._file_url(name), size, self.checksums.get(name), remedy)
+            for name, size in self.files.items()
+        }
+        if not self.inherited:
+            return [own[NETWORK], own[TABLES], own[VOCABULARY]]
+        remedy = _remedy_for_inherited(self.url)
+        inherited = (file.listed(self.url, remedy) for link in self.inherited for file in link)
+        return [own[NETWORK], *inherited, own[CHANGES]]
+
+    def _overlay(self, changes: list[ListedFile], in_place: bool) -> Arrays:
+        """Merges the changes. Those in an earlier version's open overlay are not read again."""
+        states = [FORMAT.version, *(file.state() for file in changes)]
+
+        def write(file: IO[bytes]) -> None:
+            merged, count = [], 0
+            for length in reversed(range(1, len(changes))):
+                if (held := verified.held_copy(states[: length + 1])) is not None:
+                    merged, count = [arrays_in(held)], length
+                    break
+            links = [*merged, *(_arrays(each, in_place) for each in changes[count:])]
+            dump_arrays(merge(links, self.base_table_rows, self.table_rows), file)
+
+        try:
+            return arrays_in(verified.shared_copy(states, write))
+        except OSError as error:
+            log.warning(
+                f"The changes of {self.url} are held in this process's memory, since the "
+                f"temporary folder cannot hold them ({error.strerror}). Set TMPDIR to a folder "
+                "with more room."
+            )
+        write(memory := io.BytesIO())
+        return arrays_in(np.frombuffer(memory.getbuffer().toreadonly(), np.uint8))
+
+
+def _arrays(file: ListedFile, in_place: bool, share: bool = False) -> Arrays:
+    content = file.mapped(in_place, share)
+    try:
+        return arrays_in(content)
+    except ValueError:  # only a file without checksums gets this far
+        raise file.damaged("its header cannot be read") from None
+
+
+def _paths_that_others_inherit(url: str) -> set[str]:
+    """Returns the files in a version's bundle that a new export there must leave for others."""
+    output, urls = registry_of(url), []
+    for folder in map(Registry(output).folder, Registry(output).names()) if output else ():
+        with contextlib.suppress(DamagedError):
+            if other := Bundle.read(RunFolder(folder).model_url):
+                urls += other.inherited_urls()
+    return {chains.relative(inherited, url) for inherited in urls}
 
 
 def find_bundle(url: str) -> Bundle:
@@ -174,106 +264,15 @@ def _remedy(url: str, before_export: str) -> str:
     return f"{before_export} `xdeepfm export` again."
 
 
-# Safetensors files
-
-
-@dataclass
-class BlockedArray:
-    """An array that is given in blocks of rows, so that it need not fit in memory."""
-
-    dtype: type | np.dtype
-    shape: tuple[int, ...]
-    blocks: Iterable[np.ndarray]
-
-    @classmethod
-    def of(cls, array: np.ndarray) -> "BlockedArray":
-        return cls(array.dtype, array.shape, [array])
-
-
-def write_arrays(url: str, arrays: Mapping[str, BlockedArray]) -> tuple[int, list[int]]:
-    """Writes a safetensors file, and returns its size and its checksums."""
-    names = {dtype: name for name, dtype in _SAFETENSORS_DTYPES.items()}
-    # The widest types come first, so that each array is aligned to its item size.
-    arrays = dict(sorted(arrays.items(), key=lambda item: -np.dtype(item[1].dtype).itemsize))
-    header, end = {}, 0
-    for name, array in arrays.items():
-        dtype = np.dtype(array.dtype)
-        start, end = end, end + math.prod(array.shape) * dtype.itemsize
-        header[name] = {"dtype": names[dtype], "shape": array.shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-(len(text) + 8) % 64)
-    with storage.create(url) as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        for array in arrays.values():
-            for block in array.blocks:
-                file.write(np.ascontiguousarray(block, array.dtype).data)
-        return 8 + len(text) + end, written_checksums(file)
-
-
-def arrays_in(content: np.ndarray) -> dict[str, np.ndarray]:
-    """Returns views of the arrays in the bytes of a safetensors file."""
-    start = 8 + struct.unpack("<Q", content[:8].tobytes())[0]
-    arrays = {}
-    for name, entry in json.loads(content[8:start].tobytes()).items():
-        first, last = entry["data_offsets"]
-        values = content[start + first : start + last].view(_SAFETENSORS_DTYPES[entry["dtype"]])
-        arrays[name] = values.reshape(entry["shape"])
-    return arrays
-
-
-# Embedding tables
-
-
-@dataclass(frozen=True)
-class StoredTable:
-    """One group's embedding tables, concatenated, as float32, float16 or row-wise int8."""
-
-    values: np.ndarray
-    scales: np.ndarray | None = None  # for int8: the factor for each row
-
-    @classmethod
-    def among(cls, arrays: Mapping[str, np.ndarray], name: str) -> "StoredTable":
-        """Returns the group with this name from the arrays of a bundle's tables file."""
-        return cls(arrays[name], arrays.get(name + _SCALES_SUFFIX))
-
-    @classmethod
-    def of(cls, rows: np.ndarray, dtype: str) -> "StoredTable":
-        """Quantises float32 rows. Each row is rounded alone, so a table can be given in blocks."""
-        stored = _stored_dtype(dtype, rows.shape[1])
-        if stored == np.float32:
-            return cls(rows)
-        largest = np.abs(rows).max(1, initial=0)
-        if stored == np.int8:
-            scales = largest / np.float32(127)
-            steps = rows / np.where(scales > 0, scales, 1)[:, None]
-            return cls(np.rint(steps).astype(np.int8), scales)
-        if largest.max(initial=0) > np.finfo(np.float16).max:
-            raise UserError(
-                f"A table has the weight {largest.max():g}, which float16 cannot hold. Set "
-                "export.tables=float32."
-            )
-        return cls(rows.astype(np.float16))
-
-    def rows(self, ids: np.ndarray) -> np.ndarray:
-        """Returns the rows for these ids as float32."""
-        rows = self.values.take(ids, 0).astype(np.float32, copy=False)
-        if self.scales is not None:
-            rows *= self.scales.take(ids)[:, None]
-        return rows
-
-
-def table_arrays(
-    name: str, shape: tuple[int, int], blocks: Callable[[], Iterator[np.ndarray]], dtype: str
-) -> dict[str, BlockedArray]:
-    """Returns the arrays that store a group. `blocks` yields float32 rows, and may run twice."""
-    stored = _stored_dtype(dtype, shape[1])
-    values = (StoredTable.of(block, dtype).values for block in blocks())
-    arrays = {name: BlockedArray(stored, shape, values)}
-    if stored == np.int8:
-        scales = (np.asarray(StoredTable.of(block, dtype).scales) for block in blocks())
-        arrays[name + _SCALES_SUFFIX] = BlockedArray(np.float32, shape[:1], scales)
-    return arrays
-
-
-def _stored_dtype(dtype: str, width: int) -> np.dtype:
-    return np.dtype("float16" if dtype == "int8" and width < NARROWEST_INT8 else dtype)
+def _remedy_for_inherited(url: str) -> str:
+    version = _run_url(url)
+    if not (output := registry_of(url)):
+        return (
+            f"The bundle at {url} has only what changed since earlier versions, so it cannot be "
+            "copied alone. Use `xdeepfm copy` on its retraining folder."
+        )
+    return (
+        f"Version {posixpath.basename(version)} inherits it. Restore it, or make that version "
+        f"whole again from its checkpoint with `xdeepfm export {RunFolder(version).config_url} "
+        f"output={version}`, or choose another with `xdeepfm rollback {output} --to NAME`."
+    )

@@ -43,8 +43,9 @@ class ChainFile:
         """Returns a file of the parent's manifest as the manifest in `folder` must list it."""
         return replace(self, path=relative(self.url(parent_folder), folder))
 
-    def listed(self, folder: str) -> ListedFile:
-        return ListedFile(self.url(folder), self.size, self.checksums, remedy(self.url(folder)))
+    def listed(self, folder: str, own_remedy: str | None = None) -> ListedFile:
+        url = self.url(folder)
+        return ListedFile(url, self.size, self.checksums, own_remedy or remedy(url))
 
 
 Link = list[ChainFile]

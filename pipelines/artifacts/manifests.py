@@ -116,6 +116,7 @@ _UPGRADES: Mapping[str, Mapping[int, Callable[[Json], Json]]] = {
     "dataset": {1: _dataset_from_version_1, 2: _dataset_from_version_2},
     "bundle": {1: _bundle_from_version_1, 2: _bundle_from_version_2},
     "lookups": {1: _lookups_from_version_1},
+    "checkpoint": {1: _unchanged},
     "version": {1: _unchanged},
     "day": {1: _unchanged},
 }

@@ -71,12 +71,14 @@ LOOKUPS = MarkedFolder(
 
 # Datasets.
 SHARDS = OwnedPaths("{train,valid,test}/part-{n}.parquet")
+VECTORS = OwnedPaths("vectors/{n}-{n}.parquet")
 TRIAL_ROWS = OwnedPaths("{hex16}.arrow.gz")
 BUILD = OwnedPaths(
     SHARDS,
-    "vocabulary/part-{n}.parquet",
-    "vectors/{n}-{n}.parquet",
+    "vocabulary/{part,changes}-{n}.parquet",
+    VECTORS,
     "free/part-{n}.parquet",
+    "replay/part-{n}.parquet",
     "groups/train.parquet",
     "groups/{date}.parquet",
     "seconds.json",
@@ -101,12 +103,15 @@ GENERATED = MarkedFolder(
 )
 
 # Training runs.
-CHECKPOINT = OwnedPaths("manifest.json", ".metadata", ".metadata.tmp", "__{n}_{n}.distcp")
+CHECKPOINT = OwnedPaths(
+    "manifest.json", ".metadata", ".metadata.tmp", "__{n}_{n}.distcp", "changes.arrow"
+)
 CHECKPOINTS = with_generations(CHECKPOINT.under("step-{n9}"))
 CURVE_FILES = OwnedPaths("events.out.tfevents.{n12}")
 CURVES = with_generations(CURVE_FILES)
 BUNDLE = OwnedPaths(
-    _manifest("bundle"), with_generations(OwnedPaths("{network,tables,vocabulary}.safetensors"))
+    _manifest("bundle"),
+    with_generations(OwnedPaths("{network,tables,vocabulary,changes}.safetensors")),
 )
 REPORT = _page("report.html", section="result")
 RUN = MarkedFolder(
@@ -134,8 +139,9 @@ PRETRAINING = OwnedPaths(
 _VERSION_DATASET = OwnedPaths(_with_marker(DATASET), ".lock/{build,read}/{hex}").under("dataset")
 # A candidate no longer needs these once the gate has refused it.
 TRAINING_STATE = OwnedPaths(CHECKPOINTS.under("checkpoints"), PRETRAINING, _VERSION_DATASET)
+VERSION_MANIFEST = _manifest("version")
 VERSION = OwnedPaths(
-    _manifest("version"),
+    VERSION_MANIFEST,
     _with_marker(RUN),
     TRAINING_STATE,
     OwnedPaths("gate.json", signature=r'\A\{\s*"candidate":'),

@@ -9,10 +9,12 @@ import contextlib
 import fcntl
 import logging
 import os
+import re
 import tempfile
+import time
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import IO
@@ -28,6 +30,7 @@ BLOCK_BYTES = 2**26  # each block has its own CRC-32, so that threads can share 
 READ_BYTES = 2**20  # stays in the processor's cache between the read, the CRC and the write
 SHARED_BYTES = 2**26  # smaller copies are not shared, since sharing costs a descriptor
 THREADS = 8
+STALE_SECONDS = 3600  # no copy takes this long, so an older list with no holder is of no use
 
 
 def block_checksums(url: str, size: int, copy: IO[bytes] | None = None) -> list[int]:
@@ -71,16 +74,23 @@ class ListedFile:
             if self.checksums is not None:
                 self._compare(block_checksums(self.url, self.size))
 
-    def mapped(self, in_place: bool = False) -> np.ndarray:
-        """Returns the verified bytes, read-only. A short task may skip the copy with `in_place`."""
+    def state(self) -> list[object]:
+        """Returns a value that changes if the file or its listing does."""
+        return [{storage.absolute(self.url): storage.revision(self.url)}, self.checksums]
+
+    def mapped(self, in_place: bool = False, share: bool = False) -> np.ndarray:
+        """Returns the verified bytes, read-only. A short task may skip the copy with `in_place`.
+
+        With `share`, the copy is shared even if it is small.
+        """
         path = storage.local_path(self.url)
         if path is None:
             with self._reading(), naming_full_disks(f"a copy of {self.url}"):
-                return self._mapped_copy()
+                return self._mapped_copy(share)
         if not in_place:
             try:
                 with self._reading():
-                    return self._mapped_copy()
+                    return self._mapped_copy(share)
             except OSError as error:
                 log.warning(
                     f"{self.url} is mapped in place, since the temporary folder cannot hold a copy "
@@ -109,37 +119,84 @@ class ListedFile:
         if self.checksums not in (None, found):
             raise self.damaged("its checksum differs from the one in the manifest")
 
-    def _mapped_copy(self) -> np.ndarray:
-        if self.size < SHARED_BYTES:
-            with self._new_copy() as copy:
-                return _map(_path_of(copy))
-        with self._holders() as holders:
-            held = _open_held_copy(holders)
-            if held is None:
-                holders.truncate(0)
-                held = self._new_copy()
-            print(_path_of(held, os.getpid()), _identity(held), file=holders)
-        content = _map(_path_of(held))
-        weakref.finalize(content, held.close)
-        return content
+    def _mapped_copy(self, share: bool) -> np.ndarray:
+        if share or self.size >= SHARED_BYTES:
+            return shared_copy(self.state(), self._copy)
+        with _new_copy(self._copy) as copy:
+            return _map(_path_of(copy))
 
-    def _new_copy(self) -> IO[bytes]:
-        with contextlib.ExitStack() as on_failure:
-            copy = on_failure.enter_context(tempfile.TemporaryFile())
-            os.posix_fallocate(copy.fileno(), 0, self.size)  # a full disk fails at once
-            self._compare(block_checksums(self.url, self.size, copy))
-            on_failure.pop_all()
-        return copy
+    def _copy(self, copy: IO[bytes]) -> None:
+        os.posix_fallocate(copy.fileno(), 0, self.size)  # a full disk fails at once
+        self._compare(block_checksums(self.url, self.size, copy))
 
-    @contextlib.contextmanager
-    def _holders(self) -> Iterator[IO[str]]:
-        """Opens and locks the list of processes that have held a copy of the file's revision."""
-        revision = {storage.absolute(self.url): storage.revision(self.url)}
-        name = f"xdeepfm-copy-{storage.fingerprint([os.getuid(), revision, self.checksums])}"
-        flags = os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
-        with open(os.open(os.path.join(tempfile.gettempdir(), name), flags, 0o600), "r+") as file:
-            fcntl.lockf(file, fcntl.LOCK_EX)
-            yield file
+
+# Shared copies. A key is JSON content that determines a copy's bytes.
+
+
+def shared_copy(key: object, write: Callable[[IO[bytes]], None]) -> np.ndarray:
+    """Maps the copy that some process of this user holds, or else one that `write` fills."""
+    flags = os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
+    with open(os.open(_holders_path(key), flags, 0o600), "r+") as holders:
+        fcntl.lockf(holders, fcntl.LOCK_EX)
+        held = _open_held_copy(holders)
+        if held is None:
+            holders.truncate(0)
+            _remove_stale_lists()
+            held = _new_copy(write)
+        print(_path_of(held, os.getpid()), _identity(held), file=holders)
+    content = _map(_path_of(held))
+    weakref.finalize(content, held.close)
+    return content
+
+
+def held_copy(key: object) -> np.ndarray | None:
+    """Maps a copy only if some process holds it already."""
+    held = _copy_listed_at(_holders_path(key))
+    if held is None:
+        return None
+    with held:
+        return _map(_path_of(held))
+
+
+def _new_copy(write: Callable[[IO[bytes]], None]) -> IO[bytes]:
+    with contextlib.ExitStack() as on_failure:
+        copy = on_failure.enter_context(tempfile.TemporaryFile())
+        write(copy)
+        copy.flush()
+        on_failure.pop_all()
+    return copy
+
+
+def _holders_path(key: object) -> str:
+    """Returns the path of the list of processes that have held a copy."""
+    name = f"xdeepfm-copy-{storage.fingerprint([os.getuid(), key])}"
+    return os.path.join(tempfile.gettempdir(), name)
+
+
+def _copy_listed_at(path: str) -> IO[bytes] | None:
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW)) as holders:
+            return _open_held_copy(holders)
+    except FileNotFoundError:
+        return None
+
+
+def _remove_stale_lists() -> None:
+    """Removes the old lists whose copies are gone, since a server makes some for each version."""
+    with contextlib.suppress(OSError), os.scandir(tempfile.gettempdir()) as entries:
+        for entry in entries:
+            if re.fullmatch("xdeepfm-copy-[0-9a-f]{16}", entry.name):
+                with contextlib.suppress(OSError, ValueError):
+                    _remove_if_stale(entry)
+
+
+def _remove_if_stale(entry: os.DirEntry[str]) -> None:
+    status = entry.stat(follow_symlinks=False)
+    if status.st_uid == os.getuid() and status.st_mtime < time.time() - STALE_SECONDS:
+        if held := _copy_listed_at(entry.path):
+            held.close()
+        else:
+            os.remove(entry.path)
 
 
 def _open_held_copy(holders: IO[str]) -> IO[bytes] | None:

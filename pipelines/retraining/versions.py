@@ -2,24 +2,24 @@
 
 import contextlib
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from xdeepfm.configs.errors import UserError, nearest
 from xdeepfm.configs.schema import Retrain
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import owned
-from xdeepfm.pipelines.artifacts.bundle import find_bundle
-from xdeepfm.pipelines.artifacts.checkpoint import CheckpointSet
+from xdeepfm.pipelines.artifacts import chains, owned
+from xdeepfm.pipelines.artifacts.bundle import Bundle, find_bundle
+from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, CheckpointSet
+from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
+from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.artifacts.versions import PROMOTED, Registry
-from xdeepfm.pipelines.evaluation.quality.baseline import SAMPLED_DAYS
+from xdeepfm.pipelines.evaluation.quality.baseline import kept_samples
 from xdeepfm.pipelines.retraining import status
 from xdeepfm.pipelines.scoring import preflight
-from xdeepfm.pipelines.storage import DamagedError, ownership
+from xdeepfm.pipelines.storage import MANIFEST, DamagedError, ownership
 
 log = logging.getLogger(__name__)
-# Value samples are kept this many days longer, since a rollback may go back to days that need them.
-ROLLBACK_DAYS = 7
 
 
 def rollback(
@@ -86,10 +86,10 @@ def _finish_interrupted_promotion(registry: Registry) -> None:
 
 
 def prune(registry: Registry, settings: Retrain) -> None:
-    """Removes old versions, candidates and days, so that the output stops growing."""
+    """Removes old versions, candidates and periods, so that the output stops growing."""
     with registry.switching():  # so that no rollback is choosing a version
         _prune_versions(registry, settings.keep)
-    _prune_days(registry, max(settings.keep_days, settings.window))
+    _prune_periods(registry, settings)
 
 
 def _prune_versions(registry: Registry, keep: int) -> None:
@@ -104,15 +104,84 @@ def _prune_versions(registry: Registry, keep: int) -> None:
         day = registry.day(date)
         if date >= current_date and day and day.plan:
             needed.add(day.plan.name)
+    _remove_versions(
+        registry, [name for name in names if name not in needed], [n for n in names if n in needed]
+    )
+
+
+def _remove_versions(registry: Registry, names: list[str], kept: Iterable[str]) -> None:
+    """Removes versions and candidates, except the files that those in `kept` inherit."""
+    # No version may be on offer once a file that it inherits is gone, even if this job is killed.
     for name in names:
-        if name not in needed:
-            registry.remove(name)
+        if owned.RUN.is_ours(folder := registry.folder(name)):
+            ownership.remove(folder, owned.VERSION_MANIFEST)
+    try:
+        inherited = _inherited_paths(registry, kept) if names else {}
+    except DamagedError as error:
+        log.warning("Older versions' files stay, since a kept version may inherit them. %s", error)
+        return
+    for name in names:
+        paths = inherited.get(name)
+        registry.remove(name, *([{*paths, owned.RUN.marker}] if paths else []))
 
 
-def _prune_days(registry: Registry, keep: int) -> None:
-    dates = registry.dates()
-    for date in dates[-keep : -(SAMPLED_DAYS + ROLLBACK_DAYS)]:
-        ownership.remove(registry.day_folder(date), owned.DAY_SAMPLES)
+def _inherited_paths(registry: Registry, heirs: Iterable[str]) -> dict[str, set[str]]:
+    """Returns, by version, the paths of its files that any of these versions inherit.
+
+    Raises DamagedError if a manifest that would say so cannot be read.
+    """
+    paths: dict[str, set[str]] = {}
+    for heir in heirs:
+        folder = registry.folder(heir)
+        bundle = Bundle.read(RunFolder(folder).model_url)
+        parts = [bundle, StoredDataset.read(registry.dataset_url(heir))]
+        if version := registry.version(heir):
+            if None in parts:
+                raise DamagedError(f"The bundle or the dataset of {folder} has no {MANIFEST}.")
+            checkpoints = [registry.checkpoint(version)]
+        else:
+            checkpoints = [
+                each for sets in CheckpointSet.all_in(folder) for each in sets.checkpoints()
+            ]
+        for part in (*filter(None, parts), *checkpoints):
+            for url in part.inherited_urls():
+                if found := chains.version_of(url):
+                    name = found[1]
+                    paths.setdefault(name, set()).add(chains.relative(url, registry.folder(name)))
+    return paths
+
+
+def unused_name(registry: Registry, name: str) -> str:
+    """Returns a candidate's name, or another if a pruned version had it and has left files there.
+
+    After a rollback, a period can get the very plan that it had before.
+    """
+    names = registry.names()
+    if name not in names or storage.exists(storage.join(registry.folder(name), MANIFEST)):
+        return name
+    heirs = (other for other in registry.versions() if _date_of(other) > _date_of(name))
+    try:
+        is_inherited = name in _inherited_paths(registry, heirs)
+    except DamagedError:
+        is_inherited = not storage.exists(RunFolder(registry.folder(name)).config_url)
+    if is_inherited:
+        return unused_name(registry, f"{_date_of(name)}-{storage.fingerprint(name)[:6]}")
+    return name
+
+
+def _prune_periods(registry: Registry, settings: Retrain) -> None:
+    dates, sampled = registry.dates(), kept_samples(settings.periods)
+    keep = max(settings.keep_days * settings.periods.per_day, settings.window)
+    # Earlier runs have removed the older samples, and hours are too many to look at them all again.
+    expired: list[str] = []
+    for end in range(len(dates) - sampled, 0, -sampled):
+        folders = map(registry.day_folder, dates[max(0, end - sampled) : end])
+        found = [url for url in folders if any(ownership.our_files(url, owned.DAY_SAMPLES))]
+        if not found:
+            break
+        expired = found + expired
+    for folder in expired:
+        ownership.remove(folder, owned.DAY_SAMPLES)
     for date in dates[:-keep]:
         ownership.remove(registry.day_folder(date), owned.DAY)
     logs = storage.join(registry.output, "logs")
@@ -131,6 +200,24 @@ def trim_promoted(registry: Registry, name: str, step: int) -> None:
         checkpoints.remove(lambda other: other != step)
     ownership.remove(registry.folder(name), owned.PRETRAINING)
     registry.dataset(name).remove_shards()
+    _keep_only_changed_rows(registry, name, step)
+
+
+def _keep_only_changed_rows(registry: Registry, name: str, step: int) -> None:
+    """Replaces a warm version's checkpoint by its difference from its parent's, if that pays."""
+    from xdeepfm.pipelines.artifacts.tensors import keep_only_changes  # which imports torch
+
+    day = registry.day(_date_of(name))
+    if not (day and day.plan and day.plan.warm and day.plan.parent):
+        return
+    try:
+        parent = registry.checkpoint(registry.existing_version(day.plan.parent))
+    except UserError as error:
+        log.warning("The new version's checkpoint stays whole. %s", error)
+        return
+    for checkpoints in CheckpointSet.all_in(registry.folder(name)):
+        if checkpoint := Checkpoint.read(checkpoints.url(step)):
+            keep_only_changes(checkpoint, parent)
 
 
 def _date_of(version_name: str) -> str:

@@ -17,7 +17,7 @@ from xdeepfm.model.cin.kernels import TRACEABLE
 from xdeepfm.model.fields import DENSE, Field, InputLayout
 from xdeepfm.model.tasks import scores
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts.bundle import StoredTable
+from xdeepfm.pipelines.artifacts.arrays import StoredTable
 from xdeepfm.pipelines.features.bags import IDS, WEIGHTS, Encoded, as_arrow, bags_of, dense_values
 from xdeepfm.pipelines.networks.pooling import BATCH_ROWS, first_rows
 from xdeepfm.pipelines.scoring.predictor import (
@@ -96,8 +96,9 @@ class _Graph(nn.Module):
         super().__init__()
         self.network, self.names, self.shift = model.network, names, model.shift
         self.first_rows = {name: first_rows(group) for name, group in self.network.groups.items()}
+        tables = model.tables
         for group in self.network.groups:
-            table = StoredTable.among(model.tables, group)
+            table = StoredTable.among(tables, group)
             scales = None if table.scales is None else torch.from_numpy(table.scales[:, None])
             self.register_buffer(group, torch.from_numpy(table.values))
             self.register_buffer(f"{group}_scales", scales)
@@ -164,7 +165,7 @@ def write_onnx(model_url: str, url: str, allow: AllowedClasses = ()) -> None:
     program.model.metadata_props[METADATA_KEY] = json.dumps(metadata)
     folder, name = url.rsplit("/", 1) if "/" in url else (".", url)
     with tempfile.TemporaryDirectory() as scratch:
-        is_large = sum(model.bundle.files.values()) > INLINE_BYTES
+        is_large = sum(each.nbytes for each in graph.state_dict().values()) > INLINE_BYTES
         program.save(os.path.join(scratch, name), external_data=is_large)
         session = onnxruntime.InferenceSession(os.path.join(scratch, name))
         scored = session.run(None, {key: tensor.numpy() for key, (tensor, _) in examples.items()})

@@ -25,18 +25,12 @@ from xdeepfm.model.native import build
 from xdeepfm.model.network import Network
 from xdeepfm.model.scoring import freeze, in_context
 from xdeepfm.model.tasks import scores
-from xdeepfm.pipelines.artifacts.bundle import (
-    NETWORK,
-    TABLES,
-    VOCABULARY,
-    Bundle,
-    StoredTable,
-    find_bundle,
-)
+from xdeepfm.pipelines.artifacts.bundle import Bundle, find_bundle
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
+from xdeepfm.pipelines.artifacts.overlay import Arrays, BundleArrays, VocabularyIndex
 from xdeepfm.pipelines.evaluation.metrics import sigmoid
 from xdeepfm.pipelines.features import hashing
-from xdeepfm.pipelines.features.bags import Column, Encoded, EncodedRows, as_arrow
+from xdeepfm.pipelines.features.bags import UNKNOWN, Column, Encoded, EncodedRows, as_arrow
 from xdeepfm.pipelines.features.encoder import Encoder, Names, search
 from xdeepfm.pipelines.features.forest import Forest
 from xdeepfm.pipelines.features.kinds.base import Counts, Learned
@@ -94,10 +88,9 @@ class BasePredictor:
         self.encoder = Encoder(config.features, config.tasks)
         self.lookups = ModelLookups(self.bundle, config.data, draft, in_place)
         self.inputs = ModelInputs(config.data, config.features, config.tasks, self.lookups.plan)
-        vocabulary = self.arrays[VOCABULARY]
         self.learned = Learned(
             fitted={name: info.fitted for name, info in fields.items() if info.fitted},
-            lookup=functools.partial(search, vocabulary["keys"], vocabulary["ids"]),
+            lookup=functools.partial(_look_up, self.arrays.vocabulary),
             is_whole=True,
         )
         self.forest = Forest(self.bundle.forest) if self.bundle.forest else None
@@ -161,7 +154,7 @@ class Predictor(BasePredictor):
         require_allowed_class(self.bundle, allow)
         config, tasks = self.config, task_specs(self.config, self.bundle.task_infos)
         self.network = build_network(config.model, config.features, self.bundle.fields, 0, tasks)
-        weights = {name: torch.tensor(values) for name, values in self.arrays[NETWORK].items()}
+        weights = {name: torch.tensor(values) for name, values in self.arrays.network.items()}
         try:
             self.network.load_state_dict(weights)
         except RuntimeError as error:
@@ -173,13 +166,18 @@ class Predictor(BasePredictor):
         _use_one_thread_after_fork()
         if kernels is None:
             _build_kernels(self.network)
-        self.layout, self.tables = self.network.input_layout(), self.arrays[TABLES]
-        self._table_readers = {
-            name: StoredTable.among(self.tables, name).rows for name in self.network.groups
-        }
+        self.layout = self.network.input_layout()
+        self._table_readers = {name: self.arrays.table(name).rows for name in self.network.groups}
         self._pooling = Pooling(self.network, self._table_readers)
         self._for_context = functools.lru_cache(MAX_CACHED_CONTEXTS)(self._specialise)
         self.shift = math.log(config.data.keep_negatives)  # corrects logits for down-sampling
+
+    @property
+    def tables(self) -> Arrays:
+        """The arrays of a whole bundle's tables file. A chained bundle's are copied to memory."""
+        if self.arrays.overlay is None:
+            return self.arrays.base_tables
+        return {name: array.joined() for name, array in self.arrays.whole_tables().items()}
 
     def predictions(self, rows: Encoded) -> Predictions:
         return self._to_predictions(self.scores(rows))
@@ -295,17 +293,19 @@ def _warn_once_of_missing_kernels() -> None:
     )
 
 
-def _map_bundle(
-    url: str | Bundle, in_place: bool
-) -> tuple[Bundle, dict[str, dict[str, np.ndarray]]]:
-    """Returns the bundle and the arrays in each of its files, which outlive the files' removal.
+def _look_up(vocabulary: VocabularyIndex, keys: np.ndarray) -> np.ndarray:
+    return vocabulary.correct(keys, search(vocabulary.keys, vocabulary.ids, keys), UNKNOWN)
+
+
+def _map_bundle(url: str | Bundle, in_place: bool) -> tuple[Bundle, BundleArrays]:
+    """Returns the bundle and its arrays.
 
     If an export replaces the bundle while it is being opened, this opens the new one.
     """
     bundle = url if isinstance(url, Bundle) else find_bundle(url)
     while True:
         try:
-            return bundle, {name: bundle.arrays(name, in_place) for name in bundle.files}
+            return bundle, bundle.open(in_place)
         except DamagedError:
             failed, bundle = bundle, url if isinstance(url, Bundle) else find_bundle(url)
             if bundle == failed:

@@ -19,8 +19,7 @@ from mlflow.types.schema import AnyType, ColSpec, Schema
 from xdeepfm.configs.schema import Config
 from xdeepfm.configs.tasks import PROBABILITY
 from xdeepfm.pipelines.artifacts.bundle import Bundle
-from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
-from xdeepfm.pipelines.artifacts.run import RunFolder
+from xdeepfm.pipelines.artifacts.copying import copy_with_lookups
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.lookups.plan import LookupPlan
 
@@ -56,11 +55,7 @@ def save(bundle: Bundle, output: str, path: str) -> None:
         model_config={"allow": []},
     )
     wheel.write(os.path.join(path, WHEELS))
-    folder = os.path.join(path, "data", "run")
-    bundle.copy_to(RunFolder(folder).model_url)
-    if bundle.settings().data.has_lookups and (lookups := StoredLookups.read(folder_in(output))):
-        with lookups.installed(folder_in(folder)):
-            pass
+    copy_with_lookups(bundle, output, os.path.join(path, "data", "run"))
 
 
 class _Model:

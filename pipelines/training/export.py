@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import logging
 import math
+import tempfile
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -13,23 +14,24 @@ import torch
 
 from xdeepfm.configs.schema import Config
 from xdeepfm.configs.syntax import Tree
-from xdeepfm.model.fields import TableGroup
 from xdeepfm.model.network import Network
 from xdeepfm.model.scoring import freeze
-from xdeepfm.pipelines.artifacts import owned
+from xdeepfm.pipelines.artifacts import chains, owned
+from xdeepfm.pipelines.artifacts.arrays import BlockedArray, table_arrays
 from xdeepfm.pipelines.artifacts.bundle import (
+    CHANGES,
     NETWORK,
     TABLES,
     VOCABULARY,
-    BlockedArray,
     Bundle,
     BundleSource,
-    table_arrays,
 )
+from xdeepfm.pipelines.artifacts.bundle_changes import NewContent, find_changes
 from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint
 from xdeepfm.pipelines.artifacts.dataset import SPLITS, StoredDataset
 from xdeepfm.pipelines.artifacts.dataset_files import vocabulary_parts
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
+from xdeepfm.pipelines.artifacts.overlay import KeysAndIds
 from xdeepfm.pipelines.artifacts.run import (
     RunFolder,
     read_trial_rows,
@@ -44,6 +46,7 @@ from xdeepfm.pipelines.networks.build import network_for, require_same_towers
 from xdeepfm.pipelines.resume import runs
 from xdeepfm.pipelines.resume.datasets import locked_dataset
 from xdeepfm.pipelines.sources.sql.syntax import overridden_options
+from xdeepfm.pipelines.storage import DamagedError, naming_full_disks
 from xdeepfm.pipelines.storage.lock import Lock
 from xdeepfm.pipelines.training import rounding
 
@@ -53,10 +56,14 @@ TINY = 1e-15  # products of smaller values are subnormal, which a CPU is very sl
 Check = Callable[[Bundle, tuple[StoredLookups, StoredLookups] | None], None]
 
 
-def export(config: Config, check: Check = lambda bundle, lookups: None) -> str:
+def export(
+    config: Config, check: Check = lambda bundle, lookups: None, parent: str | None = None
+) -> str:
     """Runs the export stage, and returns the bundle's URL.
 
     A bundle that will be served needs a `check`. A candidate is checked when it is promoted.
+    `parent` is the folder of the version that a candidate started from. The bundle is whole unless
+    it can inherit most of that version's.
     """
     url = RunFolder(config.output).model_url
     with locked_dataset(config) as dataset:
@@ -74,7 +81,9 @@ def export(config: Config, check: Check = lambda bundle, lookups: None) -> str:
                 write_trial_rows(config.output, dataset.fingerprint, rows)
             installed = own.installed(folder_in(config.output)) if own else contextlib.nullcontext()
             with installed as lookups:
-                _write_bundle(url, best, dataset, config, lambda bundle: check(bundle, lookups))
+                _write_bundle(
+                    url, best, dataset, config, parent, lambda bundle: check(bundle, lookups)
+                )
             remove_other_trial_rows(config.output, dataset.fingerprint)
     log.info("The model is at %s", url)
     return url
@@ -85,6 +94,7 @@ def _write_bundle(
     checkpoint: Checkpoint,
     dataset: StoredDataset,
     config: Config,
+    parent: str | None,
     check: Callable[[Bundle], None],
 ) -> None:
     data, model = config.data, config.model
@@ -110,20 +120,68 @@ def _write_bundle(
     bundle = Bundle(url, source, settings, dataset.fields, forest.description if forest else None)
     bundle.lookups, bundle.task_infos = dataset.lookups, dataset.task_infos
     towers, dtype = _towers(reader, network), config.export.tables
+    bundle.table_rows = {
+        name: {table: members[0].rows for table, members in group.tables().items()}
+        for name, group in network.groups.items()
+    }
+    content = NewContent(
+        bundle.table_rows,
+        {name: group.width for name, group in network.groups.items()},
+        dtype,
+        functools.partial(_table_blocks, reader, network),
+        functools.partial(_vocabulary_blocks, dataset),
+    )
     tables: dict[str, BlockedArray] = {}
     blocks, float32_size = {}, 0
-    for name, group in network.groups.items():
-        shape = sum(members[0].rows for members in group.tables().values()), group.width
-        blocks[name] = functools.partial(_table_blocks, reader, name, group)
+    for name, rows in bundle.table_rows.items():
+        shape = sum(rows.values()), content.widths[name]
+        blocks[name] = functools.partial(_group_blocks, content, name)
         tables |= table_arrays(name, shape, blocks[name], dtype)
         float32_size += 4 * math.prod(shape)
     if dtype != "float32":
         freeze(network)
         bundle.rounding = rounding.measure(network, blocks, dtype, dataset, forest)
-    bundle.write({NETWORK: towers, TABLES: tables, VOCABULARY: _vocabulary(dataset)}, check)
+    whole = {TABLES: tables, VOCABULARY: _vocabulary(dataset)}
+    whole_bytes = sum(array.nbytes for arrays in whole.values() for array in arrays.values())
+    with contextlib.ExitStack() as stack:
+        changes = _inherit(bundle, content, whole_bytes, parent, stack) if parent else None
+        bundle.write({NETWORK: towers} | ({CHANGES: changes} if changes else whole), check)
+    if changes:
+        log.info(
+            f"The bundle stores only what changed: {bundle.files[CHANGES] / 1e6:,.2f} MB in place "
+            f"of {whole_bytes / 1e6:,.2f} MB."
+        )
     if bundle.rounding:
         level = logging.WARNING if rounding.is_notable(bundle.rounding) else logging.INFO
-        log.log(level, rounding.describe(bundle.rounding, bundle.files[TABLES], float32_size))
+        size = sum(array.nbytes for array in tables.values())
+        log.log(level, rounding.describe(bundle.rounding, size, float32_size))
+
+
+def _inherit(
+    bundle: Bundle, content: NewContent, whole_bytes: int, parent: str, stack: contextlib.ExitStack
+) -> dict[str, BlockedArray] | None:
+    """Adds the bundle to its parent's chain and returns its changes, unless it should be whole.
+
+    The changes can be read until `stack` is closed.
+    """
+    try:
+        earlier = Bundle.read(RunFolder(parent).model_url)
+        if not (earlier and earlier.table_rows and chains.can_inherit(earlier.url, bundle.url)):
+            return None
+        allowance = chains.allowance(whole_bytes, chains.sizes(earlier.links()))
+        if not allowance:
+            return None
+        arrays = earlier.open(in_place=True)
+    except DamagedError as error:
+        log.warning("The bundle is written whole, since its parent's cannot be read. %s", error)
+        return None
+    with naming_full_disks("the bundle's changes"):
+        scratch = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        changes = find_changes(content, arrays, allowance, scratch)
+        scratch.flush()
+    if changes:
+        bundle.inherit_from(earlier)
+    return changes
 
 
 def _towers(reader: TensorReader, network: Network) -> dict[str, BlockedArray]:
@@ -138,26 +196,38 @@ def _towers(reader: TensorReader, network: Network) -> dict[str, BlockedArray]:
     return {name: BlockedArray.of(value.numpy()) for name, value in values.items()}
 
 
-def _table_blocks(reader: TensorReader, name: str, group: TableGroup) -> Iterator[np.ndarray]:
-    """Yields a group's tables in blocks of rows, end to end."""
-    block_rows = max(1, BLOCK_VALUES // group.width)
-    for table, members in group.tables().items():
-        stored, rows = reader.exported(f"tables/{name}/{table}"), members[0].rows
-        for start in range(0, rows, block_rows):
-            block = torch.empty(min(block_rows, rows - start), group.width)
-            reader.load([(stored, TensorPart(block, (start, 0), (rows, group.width)))])
-            yield block.masked_fill_(block.abs() < TINY, 0).numpy()
+def _table_blocks(
+    reader: TensorReader, network: Network, name: str, table: str
+) -> Iterator[np.ndarray]:
+    """Yields one table of the named group in blocks of rows."""
+    group, stored = network.groups[name], reader.exported(f"tables/{name}/{table}")
+    rows, block_rows = group.tables()[table][0].rows, max(1, BLOCK_VALUES // group.width)
+    for start in range(0, rows, block_rows):
+        block = torch.empty(min(block_rows, rows - start), group.width)
+        reader.load([(stored, TensorPart(block, (start, 0), (rows, group.width)))])
+        yield block.masked_fill_(block.abs() < TINY, 0).numpy()
+
+
+def _group_blocks(content: NewContent, group: str) -> Iterator[np.ndarray]:
+    for table in content.table_rows[group]:
+        yield from content.table_blocks(group, table)
+
+
+def _vocabulary_blocks(dataset: StoredDataset) -> Iterator[KeysAndIds]:
+    for values in vocabulary_parts(dataset, ["key", "id"]):
+        known = values.filter(pc.is_valid(values["id"]))
+        yield known["key"].to_numpy(), known["id"].to_numpy()
 
 
 def _vocabulary(dataset: StoredDataset) -> dict[str, BlockedArray]:
-    def blocks(column: str) -> Iterator[np.ndarray]:
-        for values in vocabulary_parts(dataset, ["key", "id"]):
-            yield values.filter(pc.is_valid(values["id"]))[column].to_numpy()
+    def blocks(column: int) -> Iterator[np.ndarray]:
+        for block in _vocabulary_blocks(dataset):
+            yield block[column]
 
     tables = Encoder(dataset.features).vocabularies()
     infos = (dataset.fields[name] for name in tables)
     count = sum(info.table_rows - FIRST_ID - info.free_rows for info in infos)
     return {
-        "keys": BlockedArray(np.int64, (count,), blocks("key")),
-        "ids": BlockedArray(np.int32, (count,), blocks("id")),
+        "keys": BlockedArray(np.int64, (count,), blocks(0)),
+        "ids": BlockedArray(np.int32, (count,), blocks(1)),
     }

@@ -18,7 +18,8 @@ MAX_CONNECTIONS = 10_000
 MAX_HEADER_BYTES = 64 * 2**10  # the most that the large clouds' load balancers pass on
 HEADER_SECONDS = 10
 BODY_SECONDS = 10
-IDLE_SECONDS = 75  # longer than a load balancer keeps a connection, so that the balancer closes it
+# A load balancer must be the one to close an idle connection. Google's waits 600 s, and AWS's 60.
+IDLE_SECONDS = 620
 LINGER_SECONDS = 1  # between a refusal and the closing of its connection
 
 MAX_DEPTH = 20  # of nested objects and arrays
@@ -29,6 +30,7 @@ MAX_CHARACTERS = 2**20  # in one string, as in a line of a file
 _IRRELEVANT_BYTES = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_CHANGE = np.zeros(256, np.int32)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
+_IDLE: dict[HttpToolsProtocol, None] = {}  # the connections between two requests, oldest first
 
 
 class NestingCounter:
@@ -141,12 +143,18 @@ class LimitedConnection(HttpToolsProtocol):
         super().connection_made(transport)
         self._restart_timer(HEADER_SECONDS)
         limit = min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
-        if len(self.connections) > limit:
+        if len(self.connections) <= limit:
+            return
+        if longest_idle := next((each for each in _IDLE if each in self.connections), None):
+            del _IDLE[longest_idle]
+            longest_idle.transport.close()
+        else:
             self._refuse(503, f"The server is at its limit of {limit:,} connections. Try again.")
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._timer:
             self._timer.cancel()
+        _IDLE.pop(self, None)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -177,19 +185,29 @@ class LimitedConnection(HttpToolsProtocol):
         self._header_bytes, self._is_in_body = 0, False
         super().on_message_complete()
         if not self._is_responding():
-            self._restart_timer(IDLE_SECONDS)
+            self._become_idle()
 
     def on_response_complete(self) -> None:
         """Lets a client that was refused early finish its body, since many read only after that."""
         super().on_response_complete()
-        if not self._is_refused:
-            is_sending = self._is_in_headers or self._is_in_body
-            self._restart_timer(BODY_SECONDS if is_sending else IDLE_SECONDS)
+        if self._is_refused:
+            return
+        if self._is_in_headers or self._is_in_body:
+            self._restart_timer(BODY_SECONDS)
+        else:
+            self._become_idle()
+
+    def _become_idle(self) -> None:
+        self._restart_timer(IDLE_SECONDS)
+        is_busy = self._is_responding() or self.transport.get_write_buffer_size()
+        if self in self.connections and not is_busy:
+            _IDLE[self] = None
 
     def _is_responding(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
 
     def _restart_timer(self, seconds: float) -> None:
+        _IDLE.pop(self, None)
         if self._timer:
             self._timer.cancel()
         if self in self.connections:  # a response may finish after its connection has closed

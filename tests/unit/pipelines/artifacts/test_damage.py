@@ -12,13 +12,8 @@ from support import config_of, contents, write_csv
 import xdeepfm
 from xdeepfm import Scorer, UserError, load_config
 from xdeepfm.pipelines.artifacts import verified
-from xdeepfm.pipelines.artifacts.bundle import (
-    NETWORK,
-    TABLES,
-    VOCABULARY,
-    BlockedArray,
-    find_bundle,
-)
+from xdeepfm.pipelines.artifacts.arrays import BlockedArray
+from xdeepfm.pipelines.artifacts.bundle import NETWORK, TABLES, VOCABULARY, find_bundle
 from xdeepfm.pipelines.artifacts.dataset_files import ShardReader
 from xdeepfm.pipelines.artifacts.run import read_trial_rows
 from xdeepfm.pipelines.artifacts.versions import ValueSketch, read_sketches, write_sketches

@@ -20,7 +20,7 @@ from xdeepfm.configs.schema import Data, Feature
 from xdeepfm.model.cin import context
 from xdeepfm.model.cin.kernels import TORCH
 from xdeepfm.model.cin.module import CIN
-from xdeepfm.pipelines.artifacts.bundle import StoredTable
+from xdeepfm.pipelines.artifacts.arrays import StoredTable
 from xdeepfm.pipelines.features import cells, hashing, numbers
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.kinds.base import Learned

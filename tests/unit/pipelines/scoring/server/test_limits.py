@@ -146,3 +146,14 @@ def test_a_connection_over_the_limit_gets_503(send, monkeypatch):
     assert answer(third)[0] == 503
     first.sendall(POST + b"\r\n")
     assert answer(first)[0] == 200
+
+
+def test_the_longest_idle_connection_makes_room_at_the_limit(send, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_CONNECTIONS", 2)
+    clients = []
+    for _ in range(3):
+        clients.append(send(POST + b"\r\n"))
+        assert answer(clients[-1])[0] == 200
+    assert clients[0].recv(1) == b""
+    clients[1].sendall(POST + b"\r\n")
+    assert answer(clients[1])[0] == 200
