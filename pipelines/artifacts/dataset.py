@@ -15,12 +15,13 @@ from xdeepfm.configs.schema import Data, Feature, Task
 from xdeepfm.configs.stored import stored_data, with_stored_defaults
 from xdeepfm.configs.syntax import Tree
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import owned
+from xdeepfm.pipelines.artifacts import chains, owned
 from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
 from xdeepfm.pipelines.storage import MANIFEST, Json, ownership
 
 FORMAT = ManifestFormat("dataset", 3, stored_keys={"inferred_options": "settled"})
 SPLITS = ("train", "valid", "test")
+HOURS_PER_DAY = 24
 DATAFRAME = "the DataFrame"  # stands in `sources` for a DataFrame given in place of `data.train`
 
 
@@ -71,7 +72,7 @@ class FieldInfo:
     fitted: Json | None  # whatever the feature's kind fits, such as a scaler and bucket edges
     pretrained: PretrainedInfo | None = None
     free_rows: int = 0  # table rows whose values were evicted, and that are not yet reused
-    longest_idle: int = 0  # the most days that any value in the vocabulary has gone unseen
+    longest_idle: float = 0  # the most days that any value in the vocabulary has gone unseen
     has_gain: bool = False  # see `Field` in model/fields.py
 
 
@@ -79,9 +80,22 @@ class FieldInfo:
 class Ageing:
     """How counts decay and values are evicted when a vocabulary is grown from its parent's."""
 
-    days: int = 0  # of new data since the parent
+    days: float = 0  # of new data since the parent. An hour is 1 / 24
     half_life_days: int | None = None
     evict_days: int | None = None
+
+    def age_after(self, parent_days: float) -> float:
+        """Returns the new dataset's `days`. Hours are added, so that no rounding error grows."""
+        return to_days(to_hours(parent_days) + to_hours(self.days))
+
+
+def to_hours(days: float) -> int:
+    return round(days * HOURS_PER_DAY)
+
+
+def to_days(hours: int) -> float:
+    """Returns an int for whole days, which is how a manifest spells them."""
+    return hours / HOURS_PER_DAY if hours % HOURS_PER_DAY else hours // HOURS_PER_DAY
 
 
 @dataclass
@@ -120,9 +134,13 @@ class StoredDataset:
     lookups: LookupInfo = field(default_factory=LookupInfo)
     task_infos: dict[str, TaskInfo] = field(default_factory=dict)
     parent: str | None = None  # the fingerprint of the dataset whose ids this one keeps
-    days: int = 0  # of data that retraining has added since the first ancestor
+    days: float = 0  # of data that retraining has added since the first ancestor
     # By table: a file that lists the parent's rows that no longer hold the parent's value.
     freed: dict[str, str] = field(default_factory=dict)
+    # The sample of raw rows that warm starts mix in.
+    replay: list[str] = field(default_factory=list)
+    # The earlier versions' vocabulary files, if `vocabulary` holds only the changes to them.
+    inherited: list[chains.Link] = field(default_factory=list)
 
     @classmethod
     def read(cls, url: str) -> "StoredDataset | None":
@@ -132,12 +150,16 @@ class StoredDataset:
         for name, split in content["splits"].items():
             shards = [ShardFile(**shard) for shard in split["shards"]]
             content["splits"][name] = SplitInfo(**{**split, "shards": shards})
+        content["inherited"] = chains.read_links(content.get("inherited", []))
         return cls(storage.absolute(url), **content | read_shared_infos(content))
 
     def publish(self) -> None:
         """Points the manifest at this build, and then removes every other build."""
         content = dataclasses.asdict(self)
         del content["url"]
+        for name in ("replay", "inherited"):  # only retraining has these
+            if not content[name]:
+                del content[name]
         FORMAT.write(self.url, content)
         self.remove_other_builds()
 
@@ -152,11 +174,20 @@ class StoredDataset:
             ownership.remove(url, owned.BUILD)
 
     def remove_shards(self) -> None:
-        """Removes the rows, but keeps what a later dataset needs to grow the vocabularies."""
-        ownership.remove(self.build_url, owned.SHARDS)
+        """Removes the rows and the initial embeddings, which no later dataset needs."""
+        for paths in (owned.SHARDS, owned.VECTORS):
+            ownership.remove(self.build_url, paths)
+
+    def inherited_urls(self) -> list[str]:
+        return chains.urls(self.inherited, self.url)
 
     def url_of(self, path: str) -> str:
         return storage.join(self.url, path)
+
+    @property
+    def fresh_rows(self) -> int:
+        """The number of training rows, without those that are replayed from the parent's sample."""
+        return self.splits["train"].rows - self.rows.get("replayed", 0)
 
     @property
     def build_url(self) -> str:

@@ -20,16 +20,19 @@ import pyarrow.parquet as pq
 
 from xdeepfm.configs.secrets import redact
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import owned
+from xdeepfm.pipelines.artifacts import chains, owned, vocabulary_chain
 from xdeepfm.pipelines.artifacts.dataset import ShardFile, StoredDataset
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in, listed_part
 from xdeepfm.pipelines.artifacts.manifests import ManifestFormat, upgrade_vocabulary
+from xdeepfm.pipelines.artifacts.vocabulary_chain import STATE_COLUMNS, Header
 from xdeepfm.pipelines.storage import DamagedError, File, Json, ownership, stores
 
 TREES_FORMAT = ManifestFormat("forest", 1)
 STAGED_FORMAT = ManifestFormat("staged", 1, stored_keys={"fingerprint": "stamp"})
 ROW_HASH = "xdeepfm_row_hash"  # the name of a column of staged rows
 _THREADS = 16  # an object store needs one request for each file
+_HEADER_KEY, _CHANGES = b"xdeepfm", "changes"
+_BATCH_ROWS = 2**16
 MOVED_GROUPS = pa.schema({"group": pa.uint64(), "split": pa.int8()})
 REBUILD = (
     "Delete that file, and run the `preprocess` stage again, which then builds the dataset anew."
@@ -79,14 +82,19 @@ def _damaged(url: str, error: Exception, remedy: str) -> DamagedError:
 
 
 def require_whole(dataset: StoredDataset, paths: Iterable[str], remedy: str = REBUILD) -> None:
-    """Raises DamagedError if any of these files is missing or truncated. Only footers are read."""
+    """Raises DamagedError if any of these files, or one that the dataset inherits, is missing or
+    truncated. Only footers and sizes are read."""
 
     def check(path: str) -> None:
         with open_parquet(dataset.url_of(path), remedy):
             pass
 
+    def check_inherited(file: chains.ChainFile) -> None:
+        dataclasses.replace(file.listed(dataset.url), checksums=None).verify()
+
     with ThreadPoolExecutor(_THREADS) as pool:
         list(pool.map(check, paths))
+        list(pool.map(check_inherited, itertools.chain(*dataset.inherited)))
 
 
 def damaged_file(dataset: StoredDataset) -> str | None:
@@ -176,28 +184,100 @@ class ShardReader:
 # Vocabularies, moved groups and pretrained vectors
 
 
-def write_vocabulary(build: str, number: int, values: pa.Table) -> str:
+def vocabulary_folder(build: str) -> str:
+    return storage.join(build, "vocabulary")
+
+
+def key_range_of(path: str) -> int:
+    """Returns the number of the range of keys that a vocabulary file holds."""
+    return int(path.removesuffix(".parquet").rpartition("-")[2])
+
+
+def write_vocabulary(build: str, key_range: int, values: pa.Table, header: Header | None) -> str:
     """Writes the columns table, key, value, count, id and idle, which are sorted by key.
 
-    A value that was left out of the vocabulary has a null id.
+    A value that was left out of the vocabulary has a null id. A retraining version's file also has
+    the column guaranteed, and a header.
     """
-    path = f"vocabulary/part-{number:05}.parquet"
-    with storage.create(storage.join(build, path)) as file:
-        pq.write_table(
-            values, file, use_dictionary=["table", "count", "idle"], write_page_checksum=True
-        )
-    return _manifest_path(build, path)
+    name = f"{_CHANGES if header and header.earlier else 'part'}-{key_range:05}.parquet"
+    with storage.create(storage.join(vocabulary_folder(build), name)) as file:
+        _encode_vocabulary(file, values, header)
+    return _manifest_path(build, f"vocabulary/{name}")
 
 
-def read_vocabulary(url: str, columns: list[str] | None = None) -> pa.Table:
-    with open_parquet(url) as file:
-        return file.read(columns)
+def vocabulary_bytes(values: pa.Table) -> int:
+    """Returns the size that a file of these values would have."""
+    _encode_vocabulary(sink := pa.MockOutputStream(), values, None)
+    return int(sink.size())
 
 
-def vocabulary_batches(url: str) -> Iterator[pa.RecordBatch]:
-    with open_parquet(url, pre_buffer=False) as file:
-        for batch in file.iter_batches(use_threads=False):
-            yield upgrade_vocabulary(batch)
+def _encode_vocabulary(file: object, values: pa.Table, header: Header | None) -> None:
+    with pq.ParquetWriter(
+        file, values.schema, use_dictionary=["table", "count", "idle"], write_page_checksum=True
+    ) as writer:
+        writer.write_table(values)
+        if header:
+            writer.add_key_value_metadata({_HEADER_KEY: header.to_text()})
+
+
+def read_vocabulary_header(url: str, remedy: str = REBUILD) -> Header | None:
+    with open_parquet(url, remedy) as file:
+        text = (file.metadata.metadata or {}).get(_HEADER_KEY)
+    header = Header.from_text(text) if text else None
+    if header is None and (text or _holds_changes(url)):
+        raise _damaged(url, ValueError("its footer fails its checksum"), remedy)
+    return header
+
+
+def _holds_changes(url: str) -> bool:
+    return posixpath.basename(url).startswith(_CHANGES)
+
+
+def read_vocabulary(url: str, columns: list[str] | None = None, remedy: str = REBUILD) -> pa.Table:
+    """Returns all values in a file's range of keys, including those that the file inherits."""
+    header = read_vocabulary_header(url, remedy) if _holds_changes(url) else None
+    if header is None:
+        with open_parquet(url, remedy) as file:
+            return file.read(columns).replace_schema_metadata()
+    needed = STATE_COLUMNS if columns and "value" not in columns else None
+    with open_parquet(url, remedy) as file:
+        own = file.read(needed).replace_schema_metadata()
+
+    def overlap(path: str) -> Iterator[pa.RecordBatch]:
+        earlier = chains.resolve(posixpath.dirname(url), path)
+        for batch in _stored_batches(earlier, needed, chains.remedy(earlier)):
+            ranges = vocabulary_chain.key_ranges(batch["key"].to_numpy(), header.bits)
+            start, stop = np.searchsorted(ranges, [header.key_range, header.key_range + 1])
+            if start < stop:
+                yield batch[start:stop]
+            if stop < len(batch):
+                return
+
+    def read_link(link: vocabulary_chain.LinkInfo) -> pa.Table:
+        return pa.Table.from_batches(itertools.chain(*map(overlap, link.paths)), own.schema)
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        values = vocabulary_chain.merged([*pool.map(read_link, header.earlier), own], header)
+    return values.select(columns) if columns else values
+
+
+def vocabulary_batches(
+    url: str, columns: list[str] | None = None, remedy: str = REBUILD
+) -> Iterator[pa.RecordBatch]:
+    """Yields the same values in batches, with the columns that an older file lacks filled in."""
+    if _holds_changes(url):
+        yield from read_vocabulary(url, columns, remedy).to_batches(_BATCH_ROWS)
+        return
+    for stored in _stored_batches(url, columns, remedy):
+        batch = upgrade_vocabulary(stored)
+        if "guaranteed" not in batch.schema.names:
+            batch = batch.append_column("guaranteed", pa.repeat(False, len(batch)))
+        yield batch.select(columns) if columns else batch
+
+
+def _stored_batches(url: str, columns: list[str] | None, remedy: str) -> Iterator[pa.RecordBatch]:
+    with open_parquet(url, remedy, pre_buffer=False) as file:
+        yield from file.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
 
 
 def write_freed(build: str, table_number: int, ids: np.ndarray) -> str:

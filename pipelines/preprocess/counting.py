@@ -18,7 +18,7 @@ from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.kinds.base import Observations
 from xdeepfm.pipelines.features.labels import TaskLabels
 from xdeepfm.pipelines.features.sketch import POINTS, Sketch
-from xdeepfm.pipelines.preprocess import vocabulary
+from xdeepfm.pipelines.preprocess import replay, vocabulary
 from xdeepfm.pipelines.sources import rejects
 from xdeepfm.pipelines.sources.raw_rows import TRAIN, UNUSED, FileSet, LabelledRows, RawRows
 from xdeepfm.pipelines.sources.rejects import RejectCounts
@@ -130,7 +130,7 @@ def count_values(engine: Engine, raw: RawRows, tree: SummaryTree) -> Frame:
 
     def task(partition: int) -> Outputs:
         summary = Summary()
-        yield from _count_partition(raw, partition, summary)
+        yield from count_partition(raw, partition, summary)
         if partition == 0:
             yield from map(blobs.pack, _fixed_entries(raw.encoder))
         yield tree.send(summary, partition)
@@ -138,7 +138,7 @@ def count_values(engine: Engine, raw: RawRows, tree: SummaryTree) -> Frame:
     return engine.generate(len(raw.partitions), task, _OUTPUT_SCHEMA)
 
 
-def _count_partition(raw: RawRows, partition: int, summary: Summary) -> Batches:
+def count_partition(raw: RawRows, partition: int, summary: Summary) -> Batches:
     """Yields a partition's entries and rejected rows, and adds its rows to `summary`.
 
     A span of batches gives one entry for each distinct value in it, so a value that fills half the
@@ -147,6 +147,8 @@ def _count_partition(raw: RawRows, partition: int, summary: Summary) -> Batches:
     files, reject_parts = raw.set_of(partition), 0
     span: list[pa.RecordBatch] = []
     first_batch = 0
+    # If replayed rows renewed their values, those could stay in the vocabulary for ever.
+    idle = vocabulary.NOT_SEEN if files.name == replay.SET_NAME else 0
 
     def end_span() -> pa.RecordBatch:
         entries, _ = vocabulary.merge_entries(pa.Table.from_batches(span, vocabulary.ENTRY))
@@ -163,7 +165,7 @@ def _count_partition(raw: RawRows, partition: int, summary: Summary) -> Batches:
         classes = ClassCounts.of(rows.records, raw.data, raw.encoder.tasks)
         read, lines = len(rows.split), rows.records.line_count
         summary.rejects.add(RejectCounts.of(files.given, partition, read, lines, rejected, classes))
-        span += _entries(raw.encoder, rows, partition, first_batch)
+        span += _entries(raw.encoder, rows, partition, first_batch, idle)
         if sum(batch.get_total_buffer_size() for batch in span) > SPAN_BYTES:
             yield end_span()
             first_batch = number + 1
@@ -171,7 +173,7 @@ def _count_partition(raw: RawRows, partition: int, summary: Summary) -> Batches:
 
 
 def _entries(
-    encoder: Encoder, rows: LabelledRows, partition: int, span: int
+    encoder: Encoder, rows: LabelledRows, partition: int, span: int, idle: int
 ) -> Iterator[pa.RecordBatch]:
     """Yields each value with its count in training rows.
 
@@ -193,7 +195,9 @@ def _entries(
         table_hashes = hashing.hash_text(pa.array(list(table_numbers)))[table]
         key = hashing.vocabulary_keys(hashing.hash_text(value), table_hashes)
         count = np.concatenate(counts)
-        yield vocabulary.entry_batch(table, key, value, count, partition=partition, span=span)
+        yield vocabulary.entry_batch(
+            table, key, value, count, partition=partition, span=span, idle=idle
+        )
 
 
 def _fixed_entries(encoder: Encoder) -> Iterator[pa.RecordBatch]:

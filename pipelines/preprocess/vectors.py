@@ -20,6 +20,7 @@ from xdeepfm.pipelines.features.bags import FIRST_ID
 from xdeepfm.pipelines.features.cells import as_strings, is_list
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.preprocess import shards, vocabulary
+from xdeepfm.pipelines.preprocess.vocabulary_output import StoredVocabulary
 from xdeepfm.pipelines.readers import columnar, lines
 from xdeepfm.pipelines.readers.records import FileSplit
 from xdeepfm.pipelines.storage import File
@@ -114,7 +115,7 @@ def add_to_dataset(
     encoder: Encoder,
     table: str,
     files: list[File],
-    stored: vocabulary.StoredVocabulary,
+    stored: StoredVocabulary,
     build: str,
 ) -> tuple[list[str], PretrainedInfo]:
     """Writes the vectors of the table's ids. Returns the files' paths, and what they cover."""
@@ -143,7 +144,7 @@ def add_to_dataset(
 
 
 def _known(vocabulary_url: str, table: str) -> Batches:
-    for values in dataset_files.vocabulary_batches(vocabulary_url):
+    for values in dataset_files.vocabulary_batches(vocabulary_url, ["table", *_KNOWN.names]):
         yield values.filter(pc.equal(values["table"], table)).select(_KNOWN.names).cast(_KNOWN)
 
 

@@ -6,32 +6,50 @@ given by falling count and then by key, in three steps:
 1. Each range reports how many new values it has of each table and count.
 2. A running sum of those sizes gives the rank at which each such group starts.
 3. Each range numbers its values from those ranks. Rows that eviction has freed are used first.
+
+A retraining version with a large vocabulary stores only the entries that changed.
+vocabulary_output.py writes the files.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+import contextlib
+import posixpath
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from xdeepfm.configs.schema import Dataset, Retrain
-from xdeepfm.pipelines.artifacts import dataset_files
-from xdeepfm.pipelines.artifacts.dataset import Ageing, FieldInfo, StoredDataset
+from xdeepfm.pipelines import storage
+from xdeepfm.pipelines.artifacts import chains, dataset_files, vocabulary_chain
+from xdeepfm.pipelines.artifacts.dataset import (
+    Ageing,
+    StoredDataset,
+    to_hours,
+)
+from xdeepfm.pipelines.artifacts.vocabulary_chain import Header
 from xdeepfm.pipelines.engine import blobs
 from xdeepfm.pipelines.engine.base import Batches, Engine, Frame, Outputs, Result, grouped
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.bags import FIRST_ID
 from xdeepfm.pipelines.features.encoder import Encoder
+from xdeepfm.pipelines.preprocess.parent_vocabulary import ParentChain, ParentVocabulary
+from xdeepfm.pipelines.preprocess.vocabulary_output import (
+    Destination,
+    NewVocabulary,
+    StoredVocabulary,
+)
 
 RANGE_BYTES = 2**25  # a task holds about this many bytes of entries
-PARENT_ENTRY_BYTES = 64  # an estimate for each value of a parent's vocabulary
 NO_ID = 0
 GUARANTEED_ID = 1  # marks a value that gets an id whatever its count. Real ids are larger
-NO_PARTITION = -1  # marks an entry that does not come from the log
+# These stand for the partition of an entry that does not come from the log.
+NO_PARTITION, IN_PARENT, GUARANTEED_IN_PARENT = -1, -2, -3
+NOT_SEEN = 2**31 - 1  # the `idle` of an entry that asks for a value's id, but does not renew it
 # An entry is a value with its count, and with the partition and the span that need its id. A span
 # is some consecutive batches of a partition, and has the number of the first. `idle` is the number
-# of days since the value was last seen.
+# of hours since the value was last seen.
 ENTRY = pa.schema({
     "table": pa.int32(), "key": pa.int64(), "value": pa.string(), "count": pa.int64(),
     "id": pa.int32(), "partition": pa.int32(), "span": pa.int32(), "idle": pa.int32(),
@@ -50,7 +68,7 @@ def entry_batch(
     value: pa.Array,
     count: np.ndarray,
     ids: np.ndarray | int = NO_ID,
-    partition: int = NO_PARTITION,
+    partition: np.ndarray | int = NO_PARTITION,
     span: int = 0,
     idle: np.ndarray | int = 0,
 ) -> pa.RecordBatch:
@@ -94,70 +112,6 @@ def merge_entries(entries: pa.Table) -> tuple[pa.RecordBatch, np.ndarray]:
     return merged, positions
 
 
-@dataclass(frozen=True)
-class ParentVocabulary:
-    """The vocabulary of an earlier dataset, as it ages: counts halve, and idle values leave."""
-
-    urls: list[str]
-    tables: list[str]  # those of the new dataset. The parent's other tables are dropped
-    days: int  # the parent's age
-    ageing: Ageing
-    estimated_bytes: int
-
-    @classmethod
-    def of(cls, parent: StoredDataset, tables: list[str], ageing: Ageing) -> "ParentVocabulary":
-        urls = [parent.url_of(path) for path in parent.vocabulary]
-        infos = [parent.fields[name] for name in tables if name in parent.fields]
-        values = sum(max(info.cardinality or 0, info.table_rows) for info in infos)
-        return cls(urls, tables, parent.days, ageing, values * PARENT_ENTRY_BYTES)
-
-    def entries(self, file_number: int) -> Iterator[pa.RecordBatch]:
-        """Yields the entries of one file that are not evicted, aged by the new days."""
-        for stored in dataset_files.vocabulary_batches(self.urls[file_number]):
-            is_kept = pc.is_in(stored["table"], pa.array(self.tables, pa.string()))
-            if self.ageing.evict_days:
-                is_kept = pc.and_(is_kept, pc.less(stored["idle"], self.ageing.evict_days))
-            if not len(stored := stored.filter(is_kept)):
-                continue
-            table = pc.index_in(stored["table"], pa.array(self.tables))
-            keys, ids = stored["key"].to_numpy(), stored["id"].fill_null(NO_ID).to_numpy()
-            counts = self._decayed(stored["count"].to_numpy(), keys, has_id=ids != NO_ID)
-            idle = stored["idle"].to_numpy() + self.ageing.days
-            yield entry_batch(table, keys, stored["value"], counts, ids, idle=idle)
-
-    def write_free_rows(
-        self, engine: Engine, fields: Mapping[str, FieldInfo], build: str
-    ) -> dict[str, str]:
-        """Lists the rows of each table that no value keeps. Returns the files' paths by table."""
-        evict_days = self.ageing.evict_days or np.inf
-        tables = [
-            (name, info.table_rows)
-            for name in self.tables
-            if (info := fields.get(name)) and (info.free_rows or info.longest_idle >= evict_days)
-        ]
-
-        def write(task: int) -> Outputs:
-            name, size = tables[task]
-            number, is_free = self.tables.index(name), np.arange(size, dtype=np.int32) >= FIRST_ID
-            for file_number in range(len(self.urls)):
-                for kept in self.entries(file_number):
-                    is_free[kept["id"].to_numpy()[kept["table"].to_numpy() == number]] = False
-            if is_free.any():
-                path = dataset_files.write_freed(build, number, np.flatnonzero(is_free))
-                yield Result((name, path))
-
-        return dict(sorted(engine.collect(engine.generate(len(tables), write)))) if tables else {}
-
-    def _decayed(self, counts: np.ndarray, keys: np.ndarray, has_id: np.ndarray) -> np.ndarray:
-        """Halves each count once per half-life, on a day that its key picks, not all on one day."""
-        if not (half_life := self.ageing.half_life_days):
-            return counts
-        age = self.days + keys % half_life
-        halvings = (age + self.ageing.days) // half_life - age // half_life
-        halved = counts >> np.minimum(halvings, 63)
-        return np.maximum(halved, has_id & (counts > 0))  # 0 would mean that it was never trained
-
-
 @dataclass
 class IdLimits:
     """Which values get an id, and which ids are available. Each array is indexed by table."""
@@ -185,47 +139,45 @@ class IdLimits:
         return cls(tables, limits[0], limits[1], limits[2])
 
 
-@dataclass
-class StoredVocabulary:
-    """The vocabulary's files, and figures by table."""
-
-    files: list[str]  # in this order, they hold all values sorted by key
-    sizes: dict[str, int]  # the rows up to the last that has ever had a value
-    used: dict[str, int]  # the rows that have a value
-    cardinalities: dict[str, int]  # the distinct values of the training rows
-    longest_idle: dict[str, int]
-
-    @classmethod
-    def joined(cls, ranges: list["StoredVocabulary"], limits: IdLimits) -> "StoredVocabulary":
-        tables = limits.tables
-        parent_sizes = dict(zip(tables, (limits.first_new_id - FIRST_ID).tolist(), strict=True))
-        return cls(
-            sorted(file for part in ranges for file in part.files),
-            # A table never shrinks.
-            {
-                name: max([parent_sizes[name], *(part.sizes[name] for part in ranges)])
-                for name in tables
-            },
-            {name: sum(part.used[name] for part in ranges) for name in tables},
-            {name: sum(part.cardinalities[name] for part in ranges) for name in tables},
-            {name: max((part.longest_idle[name] for part in ranges), default=0) for name in tables},
-        )
-
-
-def assign_ids(
+@contextlib.contextmanager
+def write(
     engine: Engine,
     entries: Frame,
     entry_bytes: int,
     limits: IdLimits,
-    parent: ParentVocabulary | None,
+    parent: StoredDataset | None,
+    ageing: Ageing,
     build: str,
-) -> Frame:
-    """Returns the step that writes the vocabulary's files, given a frame of blobs of `ENTRY`.
+) -> Iterator[NewVocabulary]:
+    """Writes the vocabulary of a frame of blobs of `ENTRY`, and of the parent's values."""
+    folder, aged, free_rows = posixpath.dirname(build), None, {}
+    if parent:
+        aged = ParentVocabulary.of(parent, limits.tables, ageing)
+        free_rows = aged.write_free_rows(engine, parent.fields, build)
+        urls = {name: storage.join(folder, rows.path) for name, rows in free_rows.items()}
+        limits = replace(limits, free_row_urls=urls)
+    bits = ((entry_bytes + (aged.estimated_bytes if aged else 0)) // RANGE_BYTES).bit_length()
+    header, chain = None, None
+    if chains.version_of(build):
+        days = ageing.age_after(parent.days) if parent else 0
+        header = Header(days, bits, 0, limits.tables, ageing)
+        chain = ParentChain.of(engine, parent, header, entry_bytes, folder) if parent else None
+    destination = Destination(build, bits, header, chain)
+    parent_sizes = dict(zip(limits.tables, (limits.first_new_id - FIRST_ID).tolist(), strict=True))
+    with engine.cached(_assign_ids(engine, entries, limits, aged, destination)) as assigned:
+        stored = StoredVocabulary.joined(engine.collect(assigned), parent_sizes)
+        yield NewVocabulary(assigned, stored, free_rows, destination)
 
-    The step's results are each range's `StoredVocabulary`. Its rows are blobs of `KEY_TO_ID` with
-    the `partition` and `span` that need them.
-    """
-    bits = ((entry_bytes + (parent.estimated_bytes if parent else 0)) // RANGE_BYTES).bit_length()
+
+def _assign_ids(
+    engine: Engine,
+    entries: Frame,
+    limits: IdLimits,
+    parent: ParentVocabulary | None,
+    destination: Destination,
+) -> Frame:
+    """Returns the step that writes the files. Its results are each range's `StoredVocabulary`."""
+    bits = destination.bits
     counts = _entries_by_range(engine, entries, parent, bits, _COUNT_ENTRY)
     ranks = _group_ranks(engine, counts, 2**bits, limits)
 
@@ -237,7 +189,8 @@ def assign_ids(
         received = pa.Table.from_batches(unpacked, ENTRY)
         values, positions = merge_entries(received)
         ids = _ids(values, np.concatenate(group_ranks), limits)
-        yield Result(_write_range(values, ids, limits.tables, build, key_range))
+        outcome = _outcome(received, positions, values, ids)
+        yield Result(destination.write_range(outcome, limits.tables, key_range))
         yield _ids_for_spans(received, ids[positions])
 
     both = _entries_by_range(engine, entries, parent, bits, ENTRY).union(ranks)
@@ -251,7 +204,7 @@ def _entries_by_range(
     """Repacks some columns of the log's and the parent's entries, by the top bits of their keys."""
 
     def pack(batch: pa.RecordBatch) -> pa.RecordBatch:
-        ranges = (batch["key"].to_numpy() >> (64 - bits)) + 2 ** (bits - 1) if bits else 0
+        ranges = vocabulary_chain.key_ranges(batch["key"].to_numpy(), bits)
         return blobs.pack(batch.select(columns.names), range=ranges)
 
     def repack(batches: Batches) -> Batches:
@@ -262,8 +215,19 @@ def _entries_by_range(
     if parent is None:
         return by_range
     return by_range.union(
-        engine.generate(len(parent.urls), lambda file: map(pack, parent.entries(file)), schema)
+        engine.generate(len(parent.urls), lambda file: map(pack, _inherited(parent, file)), schema)
     )
+
+
+def _inherited(parent: ParentVocabulary, file_number: int) -> Batches:
+    for stored in parent.entries(file_number):
+        table = pc.index_in(stored["table"], pa.array(parent.tables)).to_numpy()
+        keys, counts, guaranteed = (stored[n].to_numpy() for n in ("key", "count", "guaranteed"))
+        ids, values = stored["id"].fill_null(NO_ID).to_numpy(), stored["value"].combine_chunks()
+        partition = np.where(guaranteed, GUARANTEED_IN_PARENT, IN_PARENT)
+        # The guarantee may have ended. If not, another entry renews the value.
+        idle = vocabulary_chain.idle_hours(stored) + guaranteed * to_hours(parent.ageing.days)
+        yield entry_batch(table, keys, values, counts, ids, partition, idle=idle)
 
 
 def _group_ranks(engine: Engine, counts: Frame, ranges: int, limits: IdLimits) -> Frame:
@@ -324,44 +288,38 @@ def _ids(values: pa.RecordBatch, group_ranks: np.ndarray, limits: IdLimits) -> n
     return ids
 
 
-def _write_range(
-    values: pa.RecordBatch, ids: np.ndarray, tables: list[str], build: str, key_range: int
-) -> StoredVocabulary:
-    is_kept = (values["count"].to_numpy() > 0) | (ids != NO_ID)
-    values, ids = values.filter(is_kept), ids[is_kept]
-    table = values["table"].to_numpy()
+def _outcome(
+    received: pa.Table, positions: np.ndarray, values: pa.RecordBatch, ids: np.ndarray
+) -> pa.RecordBatch:
+    """Returns the values to keep, and whether each differs from the parent's aged entry."""
+    is_guaranteed = np.zeros(len(values), bool)
+    is_guaranteed[positions[received["id"].to_numpy() == GUARANTEED_ID]] = True
+    counts, idle = values["count"].to_numpy(), values["idle"].to_numpy()
+
+    partitions = received["partition"].to_numpy()
+    rows = np.flatnonzero(partitions <= IN_PARENT)
+    before = {name: received[name].to_numpy()[rows] for name in ("count", "id", "idle")}
+    at, is_changed = positions[rows], np.ones(len(values), bool)
+    is_changed[at] = (
+        (before["count"] != counts[at])
+        | (before["id"] != ids[at])
+        | ((partitions[rows] == GUARANTEED_IN_PARENT) != is_guaranteed[at])
+        | ((before["idle"] != idle[at]) & ~is_guaranteed[at])
+    )
     columns = {
-        "table": pa.array(tables, pa.string()).take(table),
-        **{name: values[name] for name in ("key", "value", "count")},
+        **{name: values[name] for name in ("table", "key", "value", "count")},
         "id": pa.array(ids, mask=ids == NO_ID),
-        "idle": values["idle"],
+        "idle": idle,
+        "guaranteed": is_guaranteed,
+        "changed": is_changed,
     }
-    files = (
-        [dataset_files.write_vocabulary(build, key_range, pa.table(columns))] if len(ids) else []
-    )
-
-    def count_by_table(is_counted: np.ndarray) -> dict[str, int]:
-        counts = np.bincount(table[is_counted], minlength=len(tables))
-        return dict(zip(tables, counts.tolist(), strict=True))
-
-    def max_by_table(numbers: np.ndarray) -> dict[str, int]:
-        largest = np.zeros(len(tables), np.int64)
-        np.maximum.at(largest, table, numbers.astype(np.int64))
-        return dict(zip(tables, largest.tolist(), strict=True))
-
-    return StoredVocabulary(
-        files,
-        sizes=max_by_table(ids - (FIRST_ID - 1)),
-        used=count_by_table(ids != NO_ID),
-        cardinalities=count_by_table(values["count"].to_numpy() > 0),
-        longest_idle=max_by_table(values["idle"].to_numpy()),
-    )
+    return pa.record_batch(columns).filter((counts > 0) | (ids != NO_ID))
 
 
 def _ids_for_spans(entries: pa.Table, ids: np.ndarray) -> pa.RecordBatch:
     """Packs the id of each entry that has one, addressed to the span that sent the entry."""
     partitions, spans, keys = (entries[name].to_numpy() for name in ("partition", "span", "key"))
-    known = np.flatnonzero((ids != NO_ID) & (partitions != NO_PARTITION))
+    known = np.flatnonzero((ids != NO_ID) & (partitions > NO_PARTITION))
     order = known[np.lexsort((spans[known], partitions[known]))]
     rows = pa.record_batch([keys[order], ids[order]], KEY_TO_ID)
     return blobs.pack(rows, partition=partitions[order], span=spans[order])
