@@ -1,11 +1,12 @@
 """The `xdeepfm` command: its arguments and help texts. commands.py has what each command does."""
 
 import argparse
-import datetime
 import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
+from xdeepfm.configs.errors import UserError
+from xdeepfm.configs.periods import period_name
 from xdeepfm.jobs import commands
 from xdeepfm.jobs.console import (
     add_config_arguments,
@@ -133,13 +134,19 @@ def build_parser() -> Parser:
         "versions",
         commands.versions,
         _add_versions_arguments,
-        "List the promoted models, and the days that were refused.",
+        "List the promoted models, and the periods that were refused.",
     )
     add(
         "rollback",
         commands.rollback,
         _add_rollback_arguments,
         "Make an earlier version the current one.",
+    )
+    add(
+        "copy",
+        commands.copy,
+        _add_copy_arguments,
+        "Copy a model, as one whole bundle with its lookups, to a new folder.",
     )
     add(
         "sweep",
@@ -315,8 +322,8 @@ def _add_retrain_arguments(parser: Parser) -> None:
         "--date",
         required=True,
         type=_parse_date,
-        metavar="YYYY-MM-DD",
-        help="The day to train on. It replaces {date} in data.train.",
+        metavar="YYYY-MM-DD[THH]",
+        help="The day or the hour to train on, in UTC. It replaces {date} in data.train.",
     )
     add(
         "--stage",
@@ -326,17 +333,17 @@ def _add_retrain_arguments(parser: Parser) -> None:
     add(
         "--catch-up",
         action="store_true",
-        help="First run the days that were missed since the last run.",
+        help="First run the periods that were missed since the last run.",
     )
     add(
         "--force",
         action="store_true",
-        help="Use this day even if it or a side table fails the checks, or it was rolled back.",
+        help="Use this period even if it or a side table fails the checks, or it was rolled back.",
     )
     add(
         "--accept",
         action="store_true",
-        help="Do what --force does, and make this day the baseline for checking later days.",
+        help="Do what --force does, and make this period the baseline for checking later ones.",
     )
     add(
         "--next",
@@ -370,6 +377,12 @@ def _add_versions_arguments(parser: Parser) -> None:
     add("--prometheus", action="store_true", help="Print metrics in Prometheus's text format.")
 
 
+def _add_copy_arguments(parser: Parser) -> None:
+    add = parser.add_argument
+    add("output", metavar="OUTPUT_DIR", help=_MODEL_FOLDER)
+    add("folder", metavar="FOLDER", help="The folder to write, which must not hold a model.")
+
+
 def _add_rollback_arguments(parser: Parser) -> None:
     add = parser.add_argument
     add("output", metavar="OUTPUT_DIR", help=_RETRAINING_FOLDER)
@@ -393,7 +406,7 @@ def _add_input_options(parser: Parser) -> None:
         action=argparse.BooleanOptionalAction,
         help="Run data.sql over INPUT, with Spark. By default it runs if INPUT lacks its outputs.",
     )
-    add("--date", metavar="YYYY-MM-DD", help="The date that replaces {date} in data.sql.")
+    add("--date", metavar="YYYY-MM-DD[THH]", help="The period that replaces {date} in data.sql.")
     add(
         "--max-rejected",
         type=float,
@@ -419,11 +432,11 @@ def _add_allow(parser: Parser) -> None:
     )
 
 
-def _parse_date(text: str) -> datetime.date:
+def _parse_date(text: str) -> str:
     try:
-        return datetime.date.fromisoformat(text)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a date like 2026-03-31") from None
+        return period_name(text)
+    except UserError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 if __name__ == "__main__":

@@ -26,11 +26,9 @@ from xdeepfm.pipelines.runtime.extras import check_fbgemm
 from xdeepfm.pipelines.runtime.logs import log_warnings
 
 if TYPE_CHECKING:
-    from xdeepfm.pipelines.artifacts.results import RegistryStatus
     from xdeepfm.pipelines.scoring.query_input import InputSchema
 
 log = logging.getLogger(__name__)
-DAYS_SHOWN = 14  # `versions` mentions the refused and rolled-back days among this many
 LOCAL_POLL_SECONDS, REMOTE_POLL_SECONDS = 1, 10
 MAX_DEFAULT_THREADS = 4  # More do not help, because part of each request holds Python's GIL.
 
@@ -269,22 +267,23 @@ def retrain(arguments: Namespace) -> None:
     from xdeepfm.pipelines.retraining import cycle
 
     config = _load_config(arguments)
-    cycle.require_retrainable(config, str(arguments.date))
+    date = config.retrain.periods.named(arguments.date)
+    cycle.require_retrainable(config, date)
     if arguments.next:
         others = arguments.stage, arguments.catch_up, arguments.force, arguments.accept
         require(not any([*others, arguments.rebuild]), "--next runs nothing, so use it alone.")
-        print(cycle.next_stage(config, str(arguments.date)))
+        print(cycle.next_stage(config, date))
         return
-    log_name = f"{arguments.date}-{arguments.stage or 'retrain'}"
+    log_name = f"{date}-{arguments.stage or 'retrain'}"
     with log_to_output(config.output, owned.REGISTRY, log_name), contextlib.ExitStack() as stack:
         if cycle.needs_spark(config, [arguments.stage]):
             from xdeepfm.pipelines.engine.session import JobNeeds, spark_on_demand
 
-            # Under spark-submit this starts Spark. YARN requires that even if the day is finished.
+            # Under spark-submit this starts Spark. YARN requires that even if the date is done.
             stack.enter_context(spark_on_demand(config.spark, needs=JobNeeds.of(config)))
         api.retrain(
             config,
-            arguments.date,
+            date,
             stage=arguments.stage,
             catch_up=arguments.catch_up,
             force=arguments.force,
@@ -319,29 +318,13 @@ def versions(arguments: Namespace) -> None:
     elif arguments.prometheus:
         print(status.prometheus(summary), end="")
     else:
-        _print_versions(summary)
+        print(status.as_text(summary))
 
 
-def _print_versions(summary: "RegistryStatus") -> None:
-    from xdeepfm.pipelines.artifacts.versions import REFUSED, ROLLED_BACK
-    from xdeepfm.pipelines.retraining import status
-    from xdeepfm.pipelines.runtime.tables import text_table
+def copy(arguments: Namespace) -> None:
+    from xdeepfm.pipelines.artifacts.copying import copy_model
 
-    rows = [["  version", "start", "AUC", "logloss", "parent"]]
-    for version in summary["versions"]:
-        name = f"{'*' if version['is_current'] else ' '} {version['name']}"
-        auc, logloss = version["candidate"]["auc"], version["candidate"]["logloss"]
-        rows.append(
-            [name, version["start"], f"{auc:.4f}", f"{logloss:.4f}", version["parent"] or "-"]
-        )
-    print(text_table(rows))
-    for day in summary["days"][-DAYS_SHOWN:]:
-        if day["outcome"] == REFUSED:
-            print(f"{day['date']} was refused: {'; '.join(day['causes'])}")
-        elif day["outcome"] == ROLLED_BACK:
-            print(f"{day['date']} was rolled back.")
-    if (last := summary["last_run"]) and last["outcome"] in (status.LATE, status.FAILED):
-        print(f"The last run, of {last['date']}, did not finish: {last['message']}")
+    copy_model(arguments.output, arguments.folder)
 
 
 def rollback(arguments: Namespace) -> None:

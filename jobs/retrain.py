@@ -14,7 +14,8 @@ def _rank_task() -> RankTask | None:
     arguments = cli.parse(["retrain", *sys.argv[1:]])
     if arguments.stage != "train":
         raise UserError("Under torchrun, add `--stage train`.")
-    attempt = Attempt.of(config_to_run(arguments.config, arguments.overrides), str(arguments.date))
+    config = config_to_run(arguments.config, arguments.overrides)
+    attempt = Attempt.of(config, config.retrain.periods.named(arguments.date))
     if attempt is None or attempt.is_judged():
         return None
     return RankTask("train", attempt.config, attempt.parent())

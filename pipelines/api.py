@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from xdeepfm.configs.durations import SECOND
 from xdeepfm.configs.errors import UserError, nearest
 from xdeepfm.configs.loader import ConfigSource
+from xdeepfm.configs.periods import period_name
 from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.bundle import Bundle, Rounding
@@ -78,7 +79,7 @@ class RunResult:
 @dataclass(frozen=True)
 class RetrainResult:
     date: str
-    promoted: bool  # False if a stage was run alone, or if the date stays rolled back
+    promoted: bool  # False if a stage was run alone, or the date is deferred or rolled back
     version: str | None  # the name of the date's candidate
     current: str | None  # the version that is now served
     gate: Verdict | None  # None until the candidate is promoted
@@ -192,15 +193,16 @@ def retrain(
     accept: bool = False,
     spark: "SparkSession | None" = None,
 ) -> RetrainResult:
-    """Trains on a date's data, and promotes the model if it passes the gate.
+    """Trains on a period's data, and promotes the model if it passes the gate.
 
-    A refused day or model raises a UserError whose `status` is 3.
+    `date` is a day such as "2026-03-31", an hour such as "2026-03-31T14", or a datetime within the
+    period. A refused period or model raises a UserError whose `status` is 3.
     """
-    date = _iso_date(date)
+    period_name(date)  # a date that makes no sense is refused before anything is loaded
     if stage not in (None, *cycle.STAGES):
         raise UserError(f"There is no stage {stage!r}. {nearest(str(stage), cycle.STAGES)}")
     if stage and catch_up:
-        raise UserError("--catch-up runs whole days, so it cannot be used with --stage.")
+        raise UserError("--catch-up runs whole periods, so it cannot be used with --stage.")
     if (force or rebuild or accept) and stage not in (None, "check"):
         raise UserError("--force, --accept and --rebuild belong with `--stage check`.")
 
@@ -209,6 +211,7 @@ def retrain(
 
     with _user_messages():
         config = config_to_run(config)
+        date = config.retrain.periods.named(date)
         if catch_up:
             cycle.catch_up(config, date, train_candidate, spark)
         stages = [stage] if stage else cycle.STAGES
@@ -216,12 +219,13 @@ def retrain(
 
     registry = Registry(config.output)
     day = registry.day(date)
-    assert day is not None and day.plan is not None
-    version = registry.version(day.plan.name)
+    assert day is not None
+    name = day.plan.name if day.plan else None
+    version = registry.version(name) if name else None
     return RetrainResult(
         date,
         promoted=day.outcome == PROMOTED,
-        version=day.plan.name,
+        version=name,
         current=registry.current_name(),
         gate=version.gate if version else None,
     )
@@ -288,12 +292,3 @@ def _session_of(frame: "DataFrame", given: "SparkSession | None") -> "SparkSessi
     if given not in (None, frame.sparkSession):
         raise UserError("train belongs to another session than spark. Leave spark out.")
     return frame.sparkSession
-
-
-def _iso_date(date: datetime.date | str) -> str:
-    if isinstance(date, datetime.date):  # a datetime is one too
-        return date.strftime("%Y-%m-%d")
-    try:
-        return datetime.date.fromisoformat(date).isoformat()
-    except (TypeError, ValueError):
-        raise UserError(f"{date!r} is not a date like 2026-03-31.") from None

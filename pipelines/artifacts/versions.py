@@ -5,7 +5,7 @@ import dataclasses
 import datetime
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,22 +14,30 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from xdeepfm.configs.errors import UserError
+from xdeepfm.configs.periods import HOUR, start_of
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, CheckpointSet
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.dataset_files import open_parquet
-from xdeepfm.pipelines.artifacts.manifests import ManifestFormat, read_record, rename_keys
+from xdeepfm.pipelines.artifacts.ledger import ALL, Input, Ledger
+from xdeepfm.pipelines.artifacts.manifests import ManifestFormat, read_record
 from xdeepfm.pipelines.artifacts.results import DayHealth, GateMetrics, Verdict
 from xdeepfm.pipelines.storage import DamagedError, Json, ownership
 from xdeepfm.pipelines.storage.lock import Lock
 
 log = logging.getLogger(__name__)
-VERSION_FORMAT = ManifestFormat("version", 2)
-DAY_FORMAT = ManifestFormat("day", 2, stored_keys={"fingerprint": "stamp"})
+VERSION_FORMAT = ManifestFormat("version", 3)
+DAY_FORMAT = ManifestFormat("day", 3, stored_keys={"fingerprint": "stamp"})
 POINTER_FORMAT = ManifestFormat("pointer", 1)
 LAST_RUN_FORMAT = ManifestFormat("last-run", 1)
 PROMOTED, REFUSED, ROLLED_BACK = "promoted", "refused", "rolled_back"
+DEFERRED = (
+    "deferred"  # the period has too few rows to judge a candidate, so a later run learns them
+)
+REPLACED = "replaced"  # only in a period's history: its rows changed after it had been promoted
+_UNDONE = (ROLLED_BACK, PROMOTED)  # a version that comes back is promoted a second time
+MAX_EVENTS = 20  # in a period's history, which keeps its first event and the latest ones
 SWITCH_SECONDS = 600  # how long a job waits for another to finish changing the current version
 SKETCH_SIZE = 8192
 _SKETCH_SCHEMA = pa.schema({"column": pa.string(), "hash": pa.uint64(), "count": pa.int64()})
@@ -44,30 +52,84 @@ class Plan:
     parent: str | None  # the version to judge the candidate against, and to start from if `warm`
     warm: bool
     cold_date: str  # the date of the latest cold start
-    days: dict[str, str]  # by date: which part of the day is trained on, "all", "body" or "held"
-    fingerprints: dict[str, str]  # by date: `Day.fingerprint`
-    counted: dict[str, list[str]]  # by date: the parts that the vocabularies have already counted
+    inputs: list[Input]  # oldest first, so the date's own rows are last
+    # What has been learned once the inputs have. A period's record drops it when it is decided.
+    ledger: Ledger = field(default_factory=Ledger, compare=False)
     replaces: str | None = None  # the current version, if it has the same date
     refitted: list[str] = field(default_factory=list)  # columns whose unit has changed
     epochs: int | None = None  # overrides `train.epochs`
+    replay_since: str = ""  # the first period after the latest lasting change
+    withdrawn: list[str] = field(default_factory=list)  # learned periods that were replaced since
 
     @classmethod
     def from_stored(cls, content: Json) -> "Plan":
-        return cls(**rename_keys(content, {"stamps": "fingerprints"}))
-
-    def to_stored(self) -> Json:
-        """Returns the plan as manifests store it. A version's name is a hash of these keys."""
-        return rename_keys(dataclasses.asdict(self), {"fingerprints": "stamps"})
+        inputs = [Input(**each) for each in content["inputs"]]
+        return cls(**{**content, "inputs": inputs, "ledger": Ledger.from_stored(content["ledger"])})
 
     @property
-    def new_days(self) -> int:
-        """The number of days that no earlier version has trained on."""
-        return sum(date not in self.counted for date in self.days)
+    def own_input(self) -> Input:
+        """The rows of the plan's own date, some of which are held out."""
+        return self.inputs[-1]
+
+    @property
+    def hours(self) -> int:
+        return self.own_input.hours
+
+    @property
+    def end(self) -> int:
+        """The time at which the plan's period ends, in microseconds since 1970."""
+        return start_of(self.date) + self.hours * HOUR
+
+    @property
+    def days(self) -> dict[str, str]:
+        """The part of each period that is trained on, or "late" if only its late rows are."""
+        parts: dict[str, str] = {}
+        for each in self.inputs:
+            parts.setdefault(each.period, "late" if each.is_late and each.is_new else each.part)
+        return parts
+
+    @property
+    def new_days(self) -> float:
+        """The length in days of the periods of which no ancestor has learned anything."""
+        return sum(each.hours for each in self.inputs if each.is_new and not each.is_late) / 24
+
+    @property
+    def new_rows(self) -> int:
+        """Estimates the number of training rows that no ancestor has learned."""
+        return sum(each.rows for each in self.inputs if each.is_new or each.part != ALL)
+
+    @property
+    def new_share(self) -> float:
+        """Estimates the share of the inputs' training rows that no ancestor has learned."""
+        rows = sum(each.rows for each in self.inputs)
+        return self.new_rows / rows if rows else 1.0
 
     @property
     def follows(self) -> str | None:
         """The version that must still be current when this one is promoted."""
         return self.replaces or self.parent
+
+
+@dataclass
+class Event:
+    """Something that happened to a period."""
+
+    outcome: str  # PROMOTED, REFUSED, DEFERRED, ROLLED_BACK or REPLACED
+    time: str  # a timestamp, or "" if it is not known
+    version: str | None = None  # the name of the candidate, if there was one
+    fingerprint: str = ""  # of the period's rows at that time
+    reasons: list[str] = field(default_factory=list)
+    refused_by: str | None = None  # "check" or "gate"
+    gate: GateMetrics | None = None
+
+
+@dataclass
+class LateRows:
+    """Rows that arrived after their period was learned, and how they checked out."""
+
+    fingerprint: str  # the name of their listing
+    rows: int
+    faults: list[str]
 
 
 @dataclass
@@ -79,11 +141,48 @@ class Day:
     health: DayHealth
     faults: list[str]  # why the day's data is refused
     plan: Plan | None = None
-    outcome: str | None = None  # PROMOTED, REFUSED or ROLLED_BACK, once the gate has decided
+    outcome: str | None = None  # PROMOTED, REFUSED, DEFERRED or ROLLED_BACK, once it is decided
     reasons: list[str] = field(default_factory=list)  # for that outcome
     gate: GateMetrics | None = None
     source: str | None = None  # the fingerprint of the raw files that the day's rows came from
     is_new_normal: bool = False  # later days are compared with this one, and not with earlier ones
+    hours: int = 24  # the period's length
+    history: list[Event] = field(default_factory=list)  # oldest first
+    late: list[LateRows] = field(default_factory=list)
+    left_out: str = ""  # why some of its rows are not learned, unless `faults` or `outcome` says
+    learned_rows: int = 0  # filled in when the period leaves the ledger
+
+    @property
+    def promotion(self) -> Event | None:
+        """The event of the period's latest promotion, or of its rollback if that came later."""
+        events = (each for each in self.history[::-1] if each.outcome in (PROMOTED, ROLLED_BACK))
+        return next(events, None)
+
+    def add_event(self, event: Event) -> None:
+        """Adds to the history, unless the event has happened since the latest promotion."""
+        for earlier in self.history[::-1]:
+            if _identity(earlier) == _identity(event):
+                return
+            if earlier.outcome == PROMOTED or (earlier.outcome, event.outcome) == _UNDONE:
+                break
+        history = [*self.history, event]
+        self.history = [history[0], *history[1:][1 - MAX_EVENTS :]]
+
+    def note_outcome(self) -> None:
+        """Adds the record's present outcome to its history, if it is new."""
+        name = self.plan.name if self.plan else None
+        event = Event(self.outcome or REFUSED, timestamp(), name, self.fingerprint, self.reasons)
+        if self.faults:
+            event = Event(REFUSED, event.time, None, self.fingerprint, self.faults, "check")
+        elif self.outcome and self.plan:
+            event.fingerprint, event.gate = self.plan.own_input.fingerprint, self.gate
+            event.refused_by = "gate" if self.outcome == REFUSED else None
+        if self.faults or self.outcome:
+            self.add_event(event)
+
+
+def _identity(event: Event) -> tuple[str, str | None, str]:
+    return event.outcome, event.version, event.fingerprint
 
 
 @dataclass
@@ -91,7 +190,7 @@ class LastRetraining:
     """How the latest `xdeepfm retrain` ended."""
 
     date: str
-    outcome: str  # PROMOTED, REFUSED, "late" or "failed"
+    outcome: str  # PROMOTED, REFUSED, DEFERRED, "late" or "failed"
     message: str
     finished: str  # a timestamp
 
@@ -129,7 +228,8 @@ def timestamp() -> str:
 class Registry:
     """Reads and writes a retraining folder. Hold `lock()` to change it.
 
-    A *candidate* is a folder under `versions/` that has no manifest yet.
+    A *candidate* is a folder under `versions/` that has no manifest yet. The folder of a pruned
+    version also has none, and stays for as long as other versions inherit files from it.
     """
 
     def __init__(self, output: str) -> None:
@@ -184,14 +284,14 @@ class Registry:
         return {version.plan.name: version for version in in_order}
 
     def write_version(self, version: Version) -> None:
-        content = dataclasses.asdict(version) | {"plan": version.plan.to_stored()}
-        VERSION_FORMAT.write(self.folder(version.plan.name), content)
+        VERSION_FORMAT.write(self.folder(version.plan.name), dataclasses.asdict(version))
 
-    def remove(self, name: str) -> None:
+    def remove(self, name: str, keep: Collection[str] = ()) -> None:
+        """Removes a version or a candidate, except the paths in `keep`, which others inherit."""
         folder = self.folder(name)
         is_ours = owned.RUN.is_ours(folder) or owned.DATASET.is_ours(self.dataset_url(name))
         # A removal that was killed may have left only empty folders, with no marker.
-        ownership.remove(folder, owned.VERSION, keep=lambda path: not is_ours)
+        ownership.remove(folder, owned.VERSION, keep=lambda path: not is_ours or path in keep)
         storage.remove_empty_folder(folder)
 
     def checkpoint(self, version: Version) -> Checkpoint:
@@ -266,7 +366,9 @@ class Registry:
         if content is None:
             return None
         plan = Plan.from_stored(content["plan"]) if content["plan"] else None
-        return Day(**{**content, "plan": plan})
+        history = [Event(**event) for event in content["history"]]
+        late = [LateRows(**rows) for rows in content["late"]]
+        return Day(**{**content, "plan": plan, "history": history, "late": late})
 
     def days_before(self, date: str, count: int) -> list[Day]:
         """Returns the records of up to `count` days before a date, newest first."""
@@ -274,8 +376,14 @@ class Registry:
         return [day for other in earlier if (day := self.day(other))]
 
     def write_day(self, day: Day) -> None:
-        content = dataclasses.asdict(day) | {"plan": day.plan.to_stored() if day.plan else None}
-        DAY_FORMAT.write(self.day_folder(day.date), content)
+        """Stores a period's record, after adding any new outcome to its history."""
+        day.note_outcome()
+        if day.plan and day.outcome:  # many records are read at once, and a ledger is long
+            day = dataclasses.replace(day, plan=dataclasses.replace(day.plan, ledger=Ledger()))
+        DAY_FORMAT.write(self.day_folder(day.date), dataclasses.asdict(day))
+
+    def listings_folder(self, period: str) -> str:
+        return storage.absolute(storage.join(self.day_folder(period), "listings"))
 
     def last_run(self) -> LastRetraining | None:
         content = LAST_RUN_FORMAT.read(storage.join(self.output, "last_run"))

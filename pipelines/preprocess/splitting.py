@@ -4,6 +4,7 @@ A row's position is its time, or a hash of `data.split.column`. A group's positi
 last row, so no training row of a split by time is newer than the first cut.
 """
 
+import contextlib
 import logging
 from collections.abc import Iterable
 
@@ -11,14 +12,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from xdeepfm.configs.durations import SECOND
 from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines.artifacts.dataset_files import MOVED_GROUPS
 from xdeepfm.pipelines.engine import blobs
 from xdeepfm.pipelines.engine.base import Batches, Engine, Frame, Outputs, Result
 from xdeepfm.pipelines.features.sketch import Sketch
+from xdeepfm.pipelines.lookups.columns import now
 from xdeepfm.pipelines.lookups.plan import LookupPlan
 from xdeepfm.pipelines.preprocess.counting import SUMMARY_SCHEMA, Summary, SummaryTree
-from xdeepfm.pipelines.sources.raw_rows import RawRows
+from xdeepfm.pipelines.sources import time_bounds
+from xdeepfm.pipelines.sources.raw_rows import REJECTED, RawRows
 
 log = logging.getLogger(__name__)
 # A group's extent is the positions of its first and last rows, and the number of its rows.
@@ -35,13 +39,31 @@ _HARMLESS_MOVED_SHARE = 0.1  # of the rows
 
 
 def find_cuts(engine: Engine, raw: RawRows, set_number: int) -> None:
-    """Sets a file set's `cuts` and `moved_groups`. If it needs either, this reads all its rows."""
+    """Sets a file set's `cuts`, unless it has some, its `moved_groups` and its `possible_times`.
+
+    If it needs any of them, this reads all its rows.
+    """
     files, split = raw.sets[set_number], raw.split
     may_divide_groups = split.whole_groups and raw.data.split_column not in (None, raw.data.group)
     if files.given != "train" or not raw.data.cuts_splits:
         return
-    if split.by == "hash" and not may_divide_groups:
+    if len({*zip(files.destinations, files.counted, strict=True)}) == 1:
+        return  # all rows go the same way
+    if (split.by == "hash" or files.cuts) and not may_divide_groups:
         return
+    if split.by == "time" and files.possible_times is None and not files.cuts:
+        files.possible_times = time_bounds.possible_times(now())
+        if _find_cuts(engine, raw, set_number, may_divide_groups, is_trial=True):
+            return
+        files.possible_times = None
+    _find_cuts(engine, raw, set_number, may_divide_groups)
+
+
+def _find_cuts(
+    engine: Engine, raw: RawRows, set_number: int, may_divide_groups: bool, is_trial: bool = False
+) -> bool:
+    """A trial sets nothing, and returns False, if the times turn out not to be real dates."""
+    files, split = raw.sets[set_number], raw.split
     partitions = raw.partitions.of_set[set_number]
     tasks, tree = len(partitions), SummaryTree(len(partitions))
 
@@ -59,21 +81,33 @@ def find_cuts(engine: Engine, raw: RawRows, set_number: int) -> None:
         divisible = extents.filter(pc.field("first") < pc.field("last"))
         yield from map(blobs.pack, filter(len, divisible.to_batches()))
 
-    def positions_in(step: Frame) -> Sketch:
-        return tree.total(engine, step).sketches.get("position", Sketch())
-
-    with engine.cached(engine.generate(tasks, read, _STEP_SCHEMA)) as partial:
-        positions = positions_in(partial)
-        if not may_divide_groups:
-            files.cuts = _time_cuts(raw, positions)
-            return
-        sent = partial.having("blob", _BLOB_SCHEMA.names)
-        with engine.cached(engine.shuffle(sent, ["target"], tasks, merge, _STEP_SCHEMA)) as merged:
-            positions.add(positions_in(merged))
-            if split.by == "time":
-                files.cuts = _time_cuts(raw, positions)
+    with contextlib.ExitStack() as stack:
+        partial = stack.enter_context(engine.cached(engine.generate(tasks, read, _STEP_SCHEMA)))
+        summary = tree.total(engine, partial)
+        positions = summary.sketches.get("position", Sketch())
+        if may_divide_groups:
+            sent = partial.having("blob", _BLOB_SCHEMA.names)
+            step = engine.shuffle(sent, ["target"], tasks, merge, _STEP_SCHEMA)
+            merged = stack.enter_context(engine.cached(step))
+            positions.add(tree.total(engine, merged).sketches.get("position", Sketch()))
+        if is_trial and not _are_real_dates(positions, int(summary.rows[REJECTED])):
+            return False
+        if split.by == "time":
+            files.cuts = files.cuts or _time_cuts(raw, positions)
+        if may_divide_groups:
             extents, rows = merged.having("blob", ["rows", "blob"]), positions.weights.sum()
             files.moved_groups = _moved_groups(engine, raw, extents, raw.cuts(files), rows)
+    return True
+
+
+def _are_real_dates(times: Sketch, rejected: int) -> bool:
+    """Returns whether the rejected times stand apart from the others, which are past dates.
+
+    A log may count its times from an origin of its own, and a generated one may run past today.
+    """
+    first, last = times.quantiles(np.array([0.01, 0.99])) * SECOND
+    is_past = first >= time_bounds.REAL_DATES and last <= now()
+    return not rejected or (is_past and rejected < times.weights.sum())
 
 
 def _read_extents(raw: RawRows, partition: int, targets: int, ungrouped: Summary) -> Batches:
@@ -81,6 +115,7 @@ def _read_extents(raw: RawRows, partition: int, targets: int, ungrouped: Summary
     buffer = []
     for positions, groups in raw.positions(partition):
         lone = positions[groups == 0]
+        ungrouped.rows[REJECTED] += np.isnan(positions).sum()
         ungrouped.add(Summary(sketches={"position": Sketch.of(lone, len(lone))}))
         kept = (groups != 0) & ~np.isnan(positions)
         columns = [groups[kept], positions[kept], positions[kept], np.ones(kept.sum(), np.int64)]

@@ -9,6 +9,7 @@ from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.storage import File, stores
 
 _DRAFT = re.compile(r"\.(tmp|part|inprogress|_COPYING_)$", re.IGNORECASE)
+_PARTITION = re.compile(r"[^=]+=|\d[\dT_-]*$")
 _HOUR = re.compile(r"(?:(?:hour|hr|h|hh)=)?([01]?\d|2[0-3])", re.IGNORECASE)
 
 
@@ -30,11 +31,12 @@ def why_unfinished(
     roots = {chain[-1] for chain in chains}
     hours = {storage.join(root, name) for root in roots for name in _hour_names(root)}
     folders = sorted({folder for chain in chains for folder in chain})
+    above = {parent for root in roots for parent in _partitioned_parents(root)}
 
     in_progress = [file.url for file in files if is_draft(file)]
     in_progress += (
         storage.join(each, "_temporary")
-        for each in _folders_containing({*folders, *hours}, "_temporary")
+        for each in _folders_containing({*folders, *hours, *above}, "_temporary")
     )
     if in_progress:
         return f"{in_progress[0]} is there"
@@ -64,6 +66,14 @@ def _folders_up_to(folder: str, depth: int) -> list[str]:
     for _ in range(_depth(folder) - depth):
         chain.append(posixpath.dirname(chain[-1]))
     return chain
+
+
+def _partitioned_parents(folder: str) -> list[str]:
+    """Returns the folders above a partition up to its table's, where Spark keeps `_temporary`."""
+    parents = []
+    while _PARTITION.match(posixpath.basename(folder)):
+        parents.append(folder := posixpath.dirname(folder))
+    return parents
 
 
 def _hour(folder: str) -> int | None:

@@ -4,21 +4,21 @@ import copy
 from dataclasses import dataclass, replace
 
 from xdeepfm.configs.errors import RefusedError, UserError
-from xdeepfm.configs.schema import Config, Data, Train
+from xdeepfm.configs.schema import Config, Data
 from xdeepfm.pipelines.artifacts.dataset import Ageing, StoredDataset
 from xdeepfm.pipelines.artifacts.dataset_files import require_whole
+from xdeepfm.pipelines.artifacts.ledger import ALL, BODY, HELD_OUT, Input
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
 from xdeepfm.pipelines.artifacts.versions import REFUSED, Day, Parent, Plan, Registry, Version
 from xdeepfm.pipelines.resume import warm_start
 from xdeepfm.pipelines.resume.datasets import with_stored_split
 from xdeepfm.pipelines.resume.warm_start import TrainedModel
 from xdeepfm.pipelines.retraining import days
+from xdeepfm.pipelines.retraining.listings import planned_files
+from xdeepfm.pipelines.retraining.warm_epochs import limit_epochs
 from xdeepfm.pipelines.sources.raw_rows import TEST, TRAIN, UNUSED, VALID, FileSet
 
-# The parts of a day that a plan can train on. A day's own run holds out its validation and test
-# rows, and trains on the rest, which are its body.
-ALL, BODY, HELD_OUT = "all", "body", "held"
-# For each part: the splits of the dataset that get the day's train, valid and test rows.
+# For each part: the splits of the dataset that get a period's train, valid and test rows.
 _DESTINATIONS = {
     ALL: (TRAIN, TRAIN, TRAIN),
     BODY: (TRAIN, VALID, TEST),
@@ -43,7 +43,7 @@ class Attempt:
 
     @classmethod
     def of(cls, config: Config, date: str) -> "Attempt | None":
-        """Returns the date's planned attempt, or None if it has been promoted or rolled back.
+        """Returns the date's planned attempt, or None if it is promoted, deferred or rolled back.
 
         Raises RefusedError if the date was refused, and UncheckedError if it has no valid plan.
         """
@@ -68,7 +68,7 @@ class Attempt:
                 run, TrainedModel.of_version(registry, plan.parent)
             )
         if plan.epochs:
-            _limit_epochs(run.train, plan.epochs, config.retrain.warm_gain)
+            limit_epochs(run.train, plan.epochs, config.retrain)
         run.output = registry.folder(plan.name)
         run.data.train = days.with_date(config.data, date).train
         return cls(run, config.data, registry, day, plan, warm_from)
@@ -109,33 +109,24 @@ class Attempt:
         return draft
 
     def files(self, date: str) -> FileSet:
-        """Returns the files of one of the plan's days, with the splits that its rows go to."""
-        marker = self.config.retrain.checks.marker
-        files = days.already_fetched(self.registry.output, self.data_template, date, marker)
-        if files.fingerprint() != self.plan.fingerprints[date]:
-            raise UserError(
-                f"The files for {date} have changed since they were checked. Run the date again "
-                "from the start."
-            )
-        counted_before = self.plan.counted.get(date, [])
-        to_count = tuple(part not in counted_before for part in (BODY, HELD_OUT, HELD_OUT))
-        return replace(files, destinations=_DESTINATIONS[self.plan.days[date]], counted=to_count)
+        """Returns the last of a period's inputs. The plan's own date has only one."""
+        return self._files_of([each for each in self.plan.inputs if each.period == date][-1])
 
+    def sets(self) -> list[FileSet]:
+        """Returns the files of all the plan's inputs, with the splits that their rows go to."""
+        return list(map(self._files_of, self.plan.inputs))
 
-def _limit_epochs(train: Train, epochs: int, warm_gain: float) -> None:
-    """Sets up a warm start to keep an epoch after the first only if it is clearly better.
-
-    Further epochs mostly fit the newest day and forget the others. But an effect that the parent
-    never found takes several epochs at the full learning rate, and then shows as a clear gain.
-    """
-    train.epochs = epochs
-    if epochs > 1:
-        train.patience, train.plateau_factor, train.eval_steps = epochs, 1.0, None
-        train.least_gain = max(train.least_gain, warm_gain)
+    def _files_of(self, planned: Input) -> FileSet:
+        files = planned_files(self.registry, self.data_template, planned)
+        if self.warm_from and planned.counted == [BODY]:  # cut it where its own run did
+            cuts = self.registry.dataset(self.warm_from.plan.name).cuts
+            files.cuts = cuts.get(planned.period, [])
+        to_count = tuple(part not in planned.counted for part in (BODY, HELD_OUT, HELD_OUT))
+        return replace(files, destinations=_DESTINATIONS[planned.part], counted=to_count)
 
 
 def with_registry_split(config: Config, date: str, announce: bool = False) -> Config:
-    """Returns the config with the way of splitting rows that the output's earlier days used."""
+    """Returns the config with the way of splitting rows that the output's earlier runs used."""
     registry = Registry(config.output)
     name = registry.current_name()
     if name is None and (day := registry.day(date)) and day.plan:

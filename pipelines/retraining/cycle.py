@@ -17,8 +17,10 @@ from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.checkpoint import CheckpointSet
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.dataset_files import damaged_file
+from xdeepfm.pipelines.artifacts.ledger import HELD_OUT, Input
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.artifacts.versions import (
+    DEFERRED,
     PROMOTED,
     REFUSED,
     ROLLED_BACK,
@@ -31,7 +33,7 @@ from xdeepfm.pipelines.engine.choice import GetSpark
 from xdeepfm.pipelines.readers.files import MissingError
 from xdeepfm.pipelines.resume import runs
 from xdeepfm.pipelines.retraining import days, planning, status, versions
-from xdeepfm.pipelines.retraining.attempt import HELD_OUT, Attempt, UncheckedError
+from xdeepfm.pipelines.retraining.attempt import Attempt, UncheckedError
 from xdeepfm.pipelines.sources.raw_rows import is_staged, is_table
 from xdeepfm.pipelines.storage.lock import HeldError, Lock
 
@@ -40,18 +42,24 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 STAGES = ("check", "preprocess", "train", "gate")
+MAX_INPUTS_SHOWN = 16
 TrainCandidate = Callable[[Attempt], object]  # runs the ranks that train an attempt's candidate
 
 
 def require_retrainable(config: Config, date: str) -> None:
     """Raises UserError if the config, or its output folder, cannot be used for retraining."""
     data, output = config.data, config.output
-    days.with_date(data, date)
+    days.with_date(data, config.retrain.periods.named(date))
+    if not days.tells_apart(data, days.hours_of(config)):
+        raise UserError(
+            f"With retrain.period at {config.retrain.period}, data.train or data.sql must tell the "
+            "hours apart, as logs/{date:%Y-%m-%d/%H} does. A bare {date} is the whole day."
+        )
     if is_table(data) and config.retrain.checks.marker:
         raise UserError("retrain.checks.marker does not apply to a table, which has no such file.")
     if data.valid or data.test or config.dataset.url or not data.split.test:
         raise UserError(
-            "Retraining splits each day itself and keeps a dataset with each version: leave "
+            "Retraining splits each period itself and keeps a dataset with each version: leave "
             "data.valid, data.test and dataset.url null, and data.split.test above 0."
         )
     owned.REGISTRY.refuse_foreign_files(output)
@@ -138,17 +146,18 @@ def next_stage(config: Config, date: str) -> str:
 def catch_up(
     config: Config, date: str, train: TrainCandidate, spark: "SparkSession | None" = None
 ) -> None:
-    """Runs each day after the current version's and before `date`.
+    """Runs each period after the current version's and before `date`.
 
-    A day is skipped if it is missing, unreadable or refused, or if it fails twice in a row.
+    A period is skipped if it is missing, unreadable or refused, or if it fails twice in a row.
     """
-    registry = Registry(config.output)
+    registry, periods = Registry(config.output), config.retrain.periods
     current, last_run = registry.current(), registry.last_run()
     last_failed = last_run.date if last_run and last_run.outcome == status.FAILED else ""
-    earlier = current.plan.date if current else date
-    while (earlier := days.add_days(earlier, 1)) < date:
+    first = periods.shift(periods.containing(current.plan.end - 1), 1) if current else date
+    for earlier in periods.between(first, date)[:-1]:
         day = registry.day(earlier)
-        if day and day.faults and day.source and not days.has_new_files(config.data, day):
+        is_settled = day and ((day.faults and day.source) or day.outcome == DEFERRED)
+        if day and is_settled and not days.has_new_files(config.data, day):
             continue
         try:
             retrain(config, earlier, train, spark=spark)
@@ -188,21 +197,30 @@ def _recording_outcome(
     day = registry.day(date)
     if day and day.plan and day.plan.name == registry.current_name():
         record(PROMOTED, f"Promoted {day.plan.name}.")
+    elif day and day.outcome == DEFERRED:
+        record(DEFERRED, f"{date} is deferred: {'; '.join(day.reasons)}.")
 
 
 def _preprocess(config: Config, attempt: Attempt, get_spark: GetSpark | None) -> Attempt:
-    """Builds the attempt's dataset, and returns the attempt, whose plan may have lost some days.
+    """Builds the attempt's dataset, and returns the attempt, whose plan may have lost periods.
 
-    The check reads only a sample of a large day, so an earlier day may turn out to be unreadable.
+    The check reads only a sample of a large period, so an earlier one may turn out to be unreadable.
     """
     from xdeepfm.pipelines.preprocess.build import preprocess
+    from xdeepfm.pipelines.preprocess.replay import Replay
 
     while not attempt.is_judged():
-        sets = [attempt.files(date) for date in attempt.plan.days]
-        parent, lookups = attempt.parent_dataset(), attempt.lookups()
+        sets, parent, lookups = attempt.sets(), attempt.parent_dataset(), attempt.lookups()
+        replay = Replay(attempt.plan.replay_since, tuple(attempt.plan.withdrawn))
         try:
             preprocess(
-                attempt.config, get_spark, sets, parent, lookups=lookups, ageing=attempt.ageing()
+                attempt.config,
+                get_spark,
+                sets,
+                parent,
+                lookups=lookups,
+                ageing=attempt.ageing(),
+                replay=replay,
             )
             break
         except UserError as error:
@@ -227,15 +245,28 @@ def _log_decided(registry: Registry, date: str) -> None:
     day = registry.day(date)
     if day and day.outcome == ROLLED_BACK:
         log.info("%s was rolled back, and stays so. Add --force to run it again.", date)
+    elif day and day.outcome == DEFERRED:
+        reasons = "; ".join(day.reasons)
+        log.info("%s is deferred: %s. A later run learns any rows that it has.", date, reasons)
     else:
         log.info("%s has been promoted already. There is nothing to do.", date)
 
 
 def _log_plan(plan: Plan) -> None:
-    used = [
-        f"{date} (its held-out rows)" if part == HELD_OUT else date
-        for date, part in plan.days.items()
-    ]
+    used = list(map(_describe, plan.inputs))
+    if len(used) > MAX_INPUTS_SHOWN:
+        used[2:-2] = [f"{len(used) - 4} more"]
     start = f"warm from {plan.parent}" if plan.warm else "cold"
     limit = f", with train.epochs={plan.epochs}" if plan.epochs else ""
     log.info(f"{plan.date}: starting {start}, on {', '.join(used)}{limit}.")
+    if not plan.warm:
+        log.info(
+            f"A cold start leaves out the log from before {plan.inputs[0].period}. To learn more "
+            "of it, raise retrain.window."
+        )
+
+
+def _describe(used: Input) -> str:
+    if used.part == HELD_OUT:
+        return f"{used.period} (its held-out rows)"
+    return f"{used.period} ({used.rows:,} late rows)" if used.is_late else used.period

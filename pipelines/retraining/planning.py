@@ -1,26 +1,30 @@
-"""The check stage: checks a date's data, and plans which days its run trains on and from where."""
+"""The check stage: checks a date's data, and plans which rows its run trains on and from where."""
 
 import contextlib
 import dataclasses
 import logging
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from xdeepfm.configs.errors import JobError, RefusedError, UserError
-from xdeepfm.configs.schema import Config, Retrain, Train
+from xdeepfm.configs.durations import DAY
+from xdeepfm.configs.errors import RefusedError, UserError
+from xdeepfm.configs.periods import start_of
+from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import dataset_files
-from xdeepfm.pipelines.artifacts.versions import Day, Plan, Registry, Version
+from xdeepfm.pipelines.artifacts.versions import ROLLED_BACK, Day, LateRows, Plan, Registry, Version
 from xdeepfm.pipelines.engine.choice import GetSpark
 from xdeepfm.pipelines.evaluation.quality import day_checks
-from xdeepfm.pipelines.readers.files import RejectedRowsError
+from xdeepfm.pipelines.readers.files import MissingError, RejectedRowsError
 from xdeepfm.pipelines.resume import warm_start
 from xdeepfm.pipelines.resume.datasets import dataset_settings
 from xdeepfm.pipelines.resume.runs import model_settings
 from xdeepfm.pipelines.resume.warm_start import TrainedModel
-from xdeepfm.pipelines.retraining import days, measurement, outcomes
-from xdeepfm.pipelines.retraining.attempt import ALL, BODY, HELD_OUT, with_registry_split
+from xdeepfm.pipelines.retraining import days, measurement, outcomes, versions
+from xdeepfm.pipelines.retraining.attempt import with_registry_split
+from xdeepfm.pipelines.retraining.lookback import Lookback
+from xdeepfm.pipelines.retraining.selection import Selection, without_period
+from xdeepfm.pipelines.retraining.warm_epochs import warm_epochs
 from xdeepfm.pipelines.scoring.preflight import FaultsError
 from xdeepfm.pipelines.sources.raw_rows import FileSet
 
@@ -28,7 +32,6 @@ if TYPE_CHECKING:
     from xdeepfm.pipelines.retraining.lookups import Draft
 
 log = logging.getLogger(__name__)
-UNIT_CHANGE_DAYS = 90  # how many days' records are searched for an accepted change of unit
 
 
 def check(
@@ -39,7 +42,7 @@ def check(
     get_spark: GetSpark | None = None,
     accept: bool = False,
 ) -> Day:
-    """Checks the days of the date's window, and records its plan, unless it is already decided."""
+    """Checks the rows that the date's run learns, and records its plan, unless it is decided."""
     registry, force = Registry(config.output), force or accept
     for day in outcomes.changed_by_rollbacks(registry):
         registry.write_day(day)
@@ -51,17 +54,20 @@ def check(
     warm_config = None if rebuild else _warm_start_config(config, date, parent, registry)
     config = warm_config or config
     warm_from = parent.plan if parent and warm_config else None
-    counted = _counted_parts(warm_from, config.retrain) if warm_from else {}
 
-    files = _fetch_or_refuse(config, date, registry, get_spark)
-    wanted = _earlier_parts(config.retrain, date, warm_from, counted, registry, accept)
-    earlier = list(filter(None, (days.fetch_or_skip(config, other, get_spark) for other in wanted)))
+    files = _fetch_own(config, date, registry, get_spark)
+    if files is None:
+        return _decided_day(registry, date, accept=False)
+    lookback = Lookback(config, date, parent.plan if parent else None, bool(warm_from), accept)
+    selection = Selection(lookback, get_spark)
+    earlier = selection.fetch()
     with _draft_lookups(config, date, [*earlier, files], get_spark, force) as draft:
-        checker = _DayChecker(config, registry, parent, draft)
-        fingerprints = checker.usable_days(earlier)
-        parts = {other: wanted[other] for other in fingerprints}
-        dataset_files.remove_all_staged(config.output, but=[*parts, date])
-        day = checker.checked(files, is_own_date=True)
+        checker = _Checker(config, registry, parent, draft)
+        selection.choose(_countable(earlier, draft), checker)
+        staged = [name for e in selection.inputs for name in (e.period, e.selection_name)]
+        dataset_files.remove_all_staged(config.output, but=[*staged, date])
+        day = checker.whole(files, days.hours_of(config), is_own_date=True)
+        selection.listings.store(files)
         if day.faults and not force:
             raise RefusedError(
                 f"The data for {date} is refused: {'; '.join(day.faults)}. The current model "
@@ -70,41 +76,53 @@ def check(
             )
         if draft:
             draft.publish()
-            fingerprints |= draft.side_stamps
     if day.faults:
         log.warning("%s is trained on, though %s.", date, "; ".join(day.faults))
-    day.faults, day.is_new_normal = [], day.is_new_normal or accept
+    day.faults, day.left_out, day.is_new_normal = [], "", day.is_new_normal or accept
+    if measurement.is_too_small(config, day):
+        rows = day.health["rows"]
+        outcomes.defer(registry, day, f"its {rows:,} rows are too few to judge a candidate")
+        return day
 
+    selection.finish(files, day)
     plan = Plan(
         name="",
         date=date,
         parent=parent.plan.name if parent else None,
         warm=warm_from is not None,
         cold_date=warm_from.cold_date if warm_from else date,
-        days={**parts, date: BODY},
-        fingerprints={**fingerprints, date: day.fingerprint},
-        counted=counted,
+        inputs=selection.inputs,
+        ledger=selection.ledger,
         replaces=current.plan.name if current and current is not parent else None,
         refitted=_columns_to_refit(day, warm_from, registry) if warm_from else [],
+        replay_since=lookback.last_change,
+        withdrawn=selection.withdrawn,
     )
     if warm_from and not (
         day.is_new_normal or _adds_features(config.features, warm_from, registry)
     ):
-        plan.epochs = _warm_epochs(config.retrain, config.train, day)
-    plan.name = _plan_name(plan, config)
-    if plan != day.plan or (force and outcomes.stays_rolled_back(day)):
-        day.plan, day.outcome, day.reasons, day.gate = plan, None, [], None
+        plan.epochs = warm_epochs(config.retrain, config.train, plan.new_rows)
+    name = _plan_name(plan, config, draft.side_stamps if draft else {}, day.is_new_normal)
+    plan.name = versions.unused_name(registry, name)
+    if plan != day.plan or (force and day.outcome == ROLLED_BACK):
+        day.outcome, day.reasons, day.gate = None, [], None
+    day.plan = plan
     registry.write_day(day)
     return day
 
 
-def replan_without(registry: Registry, day: Day, earlier_date: str) -> None:
-    """Drops an earlier day, which has turned out to be unreadable, from a day's plan."""
-    assert day.plan is not None
-    plan = dataclasses.replace(day.plan, days=dict(day.plan.days))
-    del plan.days[earlier_date]
-    plan.name = f"{plan.date}-{storage.fingerprint([day.plan.name, earlier_date])[:6]}"
-    day.plan = plan
+def replan_without(registry: Registry, day: Day, period: str) -> None:
+    """Drops an earlier period, which has turned out to be unreadable, from a plan."""
+    plan = day.plan
+    assert plan is not None
+    parent = registry.existing_version(plan.parent) if plan.warm and plan.parent else None
+    name = f"{plan.date}-{storage.fingerprint([plan.name, period])[:6]}"
+    day.plan = dataclasses.replace(
+        plan,
+        name=versions.unused_name(registry, name),
+        inputs=[each for each in plan.inputs if each.period != period],
+        ledger=without_period(plan.ledger, period, parent.plan.ledger if parent else None),
+    )
     registry.write_day(day)
 
 
@@ -115,7 +133,7 @@ def _decided_day(registry: Registry, date: str, accept: bool) -> Day:
     if accept and not day.is_new_normal:
         day.is_new_normal = True
         registry.write_day(day)
-        log.info("Later days will be compared with %s.", date)
+        log.info("Later periods will be compared with %s.", date)
     return day
 
 
@@ -130,7 +148,7 @@ def _parent_version(registry: Registry, current: Version | None, date: str) -> V
     if current.plan.parent and parent is None:
         raise UserError(
             f"{date} cannot be redone, since the version before it, {current.plan.parent}, is no "
-            "longer kept. Run the next day."
+            "longer kept. Run the next period."
         )
     return parent
 
@@ -142,7 +160,7 @@ def _warm_start_config(
     if parent is None:
         return None
     interval = config.retrain.rebuild_days
-    if interval and date >= days.add_days(parent.plan.cold_date, interval):
+    if interval and start_of(date) >= start_of(parent.plan.cold_date) + interval * DAY:
         return None
     trained = TrainedModel.of_version(registry, parent.plan.name)
     config, inherited = warm_start.with_inherited_values(config, trained)
@@ -161,57 +179,41 @@ def _warm_start_config(
     return config
 
 
-def _counted_parts(parent: Plan, settings: Retrain) -> dict[str, list[str]]:
-    """Returns the parts of each recent day that the parent's vocabularies have counted."""
-    remembered = max(settings.keep_days, settings.window)
-    counted = {}
-    for date in sorted({*parent.counted, *parent.days})[-remembered:]:
-        parts = set(parent.counted.get(date, []))
-        if part := parent.days.get(date):
-            parts |= {BODY, HELD_OUT} if part == ALL else {part}
-        counted[date] = sorted(parts)
-    return counted
-
-
-def _earlier_parts(
-    settings: Retrain,
-    date: str,
-    warm_from: Plan | None,
-    counted: Mapping[str, list[str]],
-    registry: Registry,
-    accept: bool,
-) -> dict[str, str]:
-    """Returns the part of each earlier day that the run should learn from, oldest first."""
-    parts = {warm_from.date: HELD_OUT} if warm_from else {}
-    for other in (days.add_days(date, -back) for back in range(1, settings.window)):
-        if settings.repeat_days or other not in counted:
-            parts[other] = ALL
-        elif HELD_OUT not in counted[other]:
-            parts[other] = HELD_OUT
-    # Days from before a lasting change are no longer like those that the model will score.
-    recent = [registry.day(date), *registry.days_before(date, settings.keep_days)]
-    first = date if accept else next((day.date for day in recent if day and day.is_new_normal), "")
-    return {other: parts[other] for other in sorted(parts) if other >= first}
-
-
-def _fetch_or_refuse(
+def _fetch_own(
     config: Config, date: str, registry: Registry, get_spark: GetSpark | None
-) -> FileSet:
+) -> FileSet | None:
+    """Returns the date's rows, or None after deferring an hour that is known to have none."""
+    hours = days.hours_of(config)
+    day = registry.day(date) or Day(date, "", {}, [], hours=hours)
     try:
         return days.fetch(config, date, get_spark)
+    except MissingError:
+        if hours == 24 or day.plan or not days.is_known_empty(config, date):
+            raise
+        day.fingerprint, day.source, day.faults = "", "", []
+        outcomes.defer(registry, day, "it has no rows")
+        return None
     except RejectedRowsError as error:  # too many rows of the files that a query reads
-        day = registry.day(date) or Day(date, "", {}, [])
-        day.fingerprint, day.source, day.health = "", days.source_fingerprint(config.data, date), {}
-        day.faults = [str(error)]
+        day.fingerprint, day.source = "", days.source_fingerprint(config.data, date, hours)
+        day.faults, day.health = [str(error)], day.health if day.promotion else {}
         registry.write_day(day)
         raise RefusedError(f"The data for {date} is refused: {error}") from None
+
+
+def _countable(sets: Iterable[FileSet], draft: "Draft | None") -> Iterator[FileSet]:
+    """Yields the periods whose rows can be given the lookups' values."""
+    for files in sets:
+        if draft and files.name in draft.forgotten:
+            log.warning("The lookups no longer reach back to %s, so it is left out.", files.name)
+        elif not (draft and files.name in draft.unreadable):
+            yield files
 
 
 @contextlib.contextmanager
 def _draft_lookups(
     config: Config, date: str, sets: list[FileSet], get_spark: GetSpark | None, force: bool
 ) -> Iterator["Draft | None"]:
-    """Yields the lookups updated with these days, if there are any. A refusal is recorded."""
+    """Yields the lookups updated with these periods, if there are any. A refusal is recorded."""
     registry = Registry(config.output)
     if not days.needs_lookups(config.data, registry):
         yield None
@@ -224,7 +226,7 @@ def _draft_lookups(
             draft = stack.enter_context(drafted(config, date, sets, get_spark, force))
         except FaultsError as error:
             # The day's own rows may be sound. Empty fingerprints make a later run check them.
-            day = registry.day(date) or Day(date, "", {}, [])
+            day = registry.day(date) or Day(date, "", {}, [], hours=days.hours_of(config))
             day.fingerprint, day.source, day.faults = "", "", error.faults
             registry.write_day(day)
             raise
@@ -232,85 +234,41 @@ def _draft_lookups(
 
 
 @dataclasses.dataclass
-class _DayChecker:
-    """Checks the days of one run's window, reusing the records that are still valid."""
+class _Checker:
+    """Checks the rows of one run, reusing the records that are still valid."""
 
     config: Config
     registry: Registry
     parent: Version | None
     draft: "Draft | None"
 
-    def usable_days(self, earlier: Iterable[FileSet]) -> dict[str, str]:
-        """Returns the fingerprint of each earlier day that the run can train on, by its date."""
-        usable = {}
-        for files in earlier:
-            if self.draft and files.name in self.draft.unreadable:
-                continue
-            if self.draft and files.name in self.draft.forgotten:
-                log.warning(
-                    "The lookups no longer reach back to %s, so it is left out.", files.name
-                )
-                continue
-            try:
-                day = self.checked(files, is_own_date=False)
-            except JobError:
-                raise
-            except UserError as error:
-                days.warn_left_out(files.name, error)
-                continue
-            if _can_train_on(day):
-                usable[day.date] = files.fingerprint()
-            else:
-                cause = "refused" if day.faults else "rolled back"
-                log.info("%s was %s, and is left out.", day.date, cause)
-        return usable
+    def whole(self, files: FileSet, hours: int, is_own_date: bool = False) -> Day:
+        """Returns a period's record, after checking the period if its rows are new or have changed.
 
-    def checked(self, files: FileSet, is_own_date: bool) -> Day:
-        """Returns a day's record, after checking the day if its rows are new or have changed.
-
-        A day that was refused is also checked again when its own date is run.
+        A period that was refused is also checked again when its own date is run.
         """
         data, date = self.config.data, files.name
-        old_day = self.registry.day(date)
-        if (
-            old_day
-            and old_day.fingerprint == files.fingerprint()
-            and not (is_own_date and old_day.faults)
-        ):
+        day = self.registry.day(date) or Day(date, "", {}, [])
+        if day.fingerprint == files.fingerprint() and not (is_own_date and day.faults):
             if is_own_date:  # a query may give the same rows from other files
-                old_day.source = days.source_fingerprint(data, date)
-            return old_day
-        if (
-            old_day
-            and old_day.plan
-            and old_day.fingerprint != files.fingerprint()
-            and data.aggregates
-        ):
-            log.warning(
-                "The aggregates are out of date: the rows for %s have changed since they were "
-                "counted. Run `xdeepfm refresh --rebuild` to count the log as it is now.",
-                date,
-            )
+                day.source = days.source_fingerprint(data, date, hours)
+            return day
         lookups = self.draft.stored if self.draft else None
-        day = measurement.check_day(self.config, files, self.registry, self.parent, lookups)
-        day.source = days.source_fingerprint(data, date)
-        if old_day:
-            day.plan, day.outcome, day.reasons = old_day.plan, old_day.outcome, old_day.reasons
-            day.gate, day.is_new_normal = old_day.gate, old_day.is_new_normal
+        checked = measurement.check_day(self.config, files, self.registry, self.parent, lookups)
+        day.fingerprint, day.health, day.faults = (
+            files.fingerprint(),
+            checked.health,
+            checked.faults,
+        )
+        day.source, day.hours = days.source_fingerprint(data, date, hours), hours
+        day.late, day.left_out = [], ""
         self.registry.write_day(day)
         return day
 
-
-def _can_train_on(day: Day) -> bool:
-    return not (day.faults or outcomes.stays_rolled_back(day))
-
-
-def _warm_epochs(settings: Retrain, train: Train, day: Day) -> int | None:
-    """Returns the number of epochs that give about `retrain.warm_steps` steps on the day's rows."""
-    if settings.warm_steps is None:
-        return None
-    epochs = settings.warm_steps * train.batch_size // (day.health.get("rows") or math.inf)
-    return int(max(1, min(train.epochs, epochs)))
+    def part(self, files: FileSet, is_repeat: bool) -> LateRows:
+        lookups = self.draft.stored if self.draft else None
+        day = measurement.check_late_files(self.config, files, self.registry, lookups, is_repeat)
+        return LateRows(files.fingerprint(), day.health.get("rows", 0), day.faults)
 
 
 def _adds_features(features: Iterable[str], parent: Plan, registry: Registry) -> bool:
@@ -319,18 +277,20 @@ def _adds_features(features: Iterable[str], parent: Plan, registry: Registry) ->
 
 def _columns_to_refit(day: Day, parent: Plan, registry: Registry) -> list[str]:
     """Returns the columns whose change of scale has been accepted since the parent was trained."""
-    recent = registry.days_before(day.date, UNIT_CHANGE_DAYS)
+    between = (date for date in registry.dates() if parent.date < date < day.date)
     columns = {
         name
-        for other in (day, *recent)
-        if other.is_new_normal and (other is day or other.date > parent.date)
+        for other in (day, *map(registry.day, between))
+        if other and other.is_new_normal
         for name, kind in other.health.get("faulty_columns", {}).items()
         if kind in (day_checks.UNIT, day_checks.SWAPPED)
     }
     return sorted(columns)
 
 
-def _plan_name(plan: Plan, config: Config) -> str:
+def _plan_name(
+    plan: Plan, config: Config, side_stamps: Mapping[str, str], is_accepted: bool
+) -> str:
     """Returns a folder name that changes with the plan and with any setting that affects it."""
     settings = [
         dataset_settings(config),
@@ -342,5 +302,10 @@ def _plan_name(plan: Plan, config: Config) -> str:
         config.retrain.half_life_days,
         config.retrain.evict_days,
         config.retrain.warm_gain,
+        config.retrain.replay_rows,
+        config.retrain.replay_ratio,
+        side_stamps,
+        is_accepted,
     ]
-    return f"{plan.date}-{storage.fingerprint([plan.to_stored(), settings])[:6]}"
+    content = dataclasses.asdict(plan) | {"ledger": None}
+    return f"{plan.date}-{storage.fingerprint([content, settings])[:6]}"

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 import pyarrow.compute as pc
 
 from xdeepfm.configs.errors import UserError
+from xdeepfm.configs.periods import period_name
 from xdeepfm.configs.schema import Config, Data
 from xdeepfm.configs.tasks import label_columns
 from xdeepfm.pipelines import readers
@@ -44,14 +45,18 @@ _CHANGED_BY_CAST = {
 @dataclass(frozen=True)
 class QueryOptions:
     run: bool | None = None  # True for --sql, and False for --no-sql
-    date: datetime.date | None = None
+    date: datetime.date | None = None  # a datetime, for an hour
 
     @classmethod
     def parse(cls, run: bool | None, date: str | None) -> "QueryOptions":
+        if date is None:
+            return cls(run)
         try:
-            return cls(run, None if date is None else datetime.date.fromisoformat(date))
-        except ValueError:
-            raise UserError(f"--date: {date!r} is not a date like 2026-03-31.") from None
+            name = period_name(date)
+        except UserError as error:
+            raise UserError(f"--date: {error}") from None
+        start = datetime.datetime.fromisoformat(name)
+        return cls(run, start if "T" in name else start.date())
 
 
 @dataclass(frozen=True)
@@ -202,8 +207,8 @@ def _should_run(
     should_run = options.run or _is_raw(lineage, outputs, query, schema)
     if should_run and DATE.search(query.sql):
         raise UserError(
-            "The model's columns depend on the {date} in data.sql. Give the day of these rows "
-            "with --date."
+            "The model's columns depend on the {date} in data.sql. Give the day or the hour of "
+            "these rows with --date."
         )
     return should_run
 

@@ -1,6 +1,8 @@
 """Reads a log's raw rows by partition, labels them, and assigns each row to a split."""
 
+import contextlib
 import copy
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -8,6 +10,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pyarrow as pa
 
+from xdeepfm.configs.durations import SECOND
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data
 from xdeepfm.configs.tasks import label_columns
@@ -23,6 +26,7 @@ from xdeepfm.pipelines.features.labels import TaskLabels, TaskNotes, to_labels, 
 from xdeepfm.pipelines.features.values import Values
 from xdeepfm.pipelines.readers.files import stamp
 from xdeepfm.pipelines.readers.records import ColumnRequest, FileSplit, Records
+from xdeepfm.pipelines.sources import time_bounds
 from xdeepfm.pipelines.sources.partitions import (
     AddedColumns,
     InputPartition,
@@ -45,7 +49,7 @@ SAMPLE_ROWS, SAMPLE_BYTES, SAMPLE_PARTITIONS = 1000, 2**22, 8  # the limits of `
 
 @dataclass
 class FileSet:
-    """Files that are split together: those of a config key, or of one day when retraining."""
+    """Files that are split together: those of a config key, or of one period when retraining."""
 
     name: str
     given: str  # the split whose config key names the files: train, valid or test
@@ -58,6 +62,8 @@ class FileSet:
     # The groups with rows on both sides of a cut, in order, and the split that each goes to.
     moved_groups: pa.Table = field(default_factory=MOVED_GROUPS.empty_table)
     staged: StagedRows | None = None  # if the files hold a table's or a query's rows
+    # A split by time rejects the rows outside these times, which are in microseconds since 1970.
+    possible_times: tuple[int, int] | None = None
 
     def fingerprint(self) -> str:
         """Returns a fingerprint that changes whenever the rows do."""
@@ -182,9 +188,10 @@ class RawRows:
 
     def positions(self, partition: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yields each row's split position and group, reading only the `split_columns`."""
+        files = self.set_of(partition)
         for batch in self.batches(partition, self.split_columns()):
             groups = self._groups(batch)
-            yield self._positions(batch, groups), groups
+            yield self._positions(batch, groups, files), groups
 
     def cuts(self, files: FileSet) -> list[float]:
         """Returns the split positions at which valid and test start."""
@@ -292,7 +299,8 @@ class RawRows:
         if files.given != "train":
             return np.full(len(batch), SPLITS.index(files.given))
         groups = self._groups(batch)
-        falls_in = np.searchsorted(self.cuts(files), self._positions(batch, groups), "right")
+        positions = self._positions(batch, groups, files)
+        falls_in = np.searchsorted(self.cuts(files), positions, "right")
         if len(files.moved_groups):
             moved, splits = (column.to_numpy() for column in files.moved_groups.columns)
             at = np.searchsorted(moved, groups) % len(moved)
@@ -305,10 +313,10 @@ class RawRows:
             return np.zeros(len(batch), np.uint64)
         return hash_column(str(self.data.group), batch.records, self.data)
 
-    def _positions(self, batch: RowBatch, groups: np.ndarray) -> np.ndarray:
+    def _positions(self, batch: RowBatch, groups: np.ndarray, files: FileSet) -> np.ndarray:
         """Returns each row's split position: its time, or else a uniform number from 0 to 1."""
         if self.split.by == "time":
-            return self._times(batch.records)
+            return _split_times(batch.records, self.data, files.possible_times)
         keys = groups
         if self.split.column:
             own = hash_column(self.split.column, batch.records, self.data)
@@ -316,15 +324,34 @@ class RawRows:
         hashes = np.where(keys == 0, batch.hashes, hashing.combine(keys, self.split.seed))
         return hashing.uniform(hashing.combine(hashes, _SPLIT))
 
-    def _times(self, records: Records) -> np.ndarray:
-        data, context = self.data, self._context(str(self.data.split_column), records)
-        time_format = data.split.format or (data.time_format if context.name == data.time else None)
-        times = Values(records.columns[context.name], context).times(time_format)
-        context.reject(np.isnan(times), "the time to split by is missing")
-        return times
-
     def _context(self, column: str, records: Records) -> ColumnContext:
         return ColumnContext(column, self.data, records.problems)
+
+
+def _split_times(records: Records, data: Data, possible: tuple[int, int] | None) -> np.ndarray:
+    """Returns the times to split by, in seconds. A row that this rejects gets NaN."""
+    context = ColumnContext(str(data.split_column), data, records.problems)
+    time_format = data.split.format or (data.time_format if context.name == data.time else None)
+    times = Values(records.columns[context.name], context).times(time_format)
+    context.reject(np.isnan(times), "the time to split by is missing")
+    if possible is None:
+        return times
+    is_impossible = (times < possible[0] / SECOND) | (times >= possible[1] / SECOND)
+    context.reject(is_impossible, time_bounds.IMPOSSIBLE)
+    return np.where(is_impossible, np.nan, times)
+
+
+def has_times_within(data: Data, files: FileSet, possible: tuple[int, int]) -> bool:
+    """Returns whether the first rows of a few files have any time to split by in this range."""
+    data = replace(data, format="parquet") if files.staged else data
+    wanted = ColumnRequest({str(data.split_column): "data.split"}, data.label, frozenset())
+    for file in files.files[:: max(1, len(files.files) // SAMPLE_PARTITIONS)]:
+        with contextlib.suppress(UserError):  # reading all the rows will report it
+            for file_split in readers.file_splits(file, data)[:SAMPLE_PARTITIONS]:
+                for records in itertools.islice(readers.read(file_split, data, wanted, 2**18), 1):
+                    if not np.isnan(_split_times(records, data, possible)).all():
+                        return True
+    return False
 
 
 def sample_rows(

@@ -87,7 +87,7 @@ class HashedRows:
         def write(number: int, batches: Batches) -> Outputs:
             yield Result(_write_part(folder, number, batches, names))
 
-        bits = (size // FILE_BYTES).bit_length()
+        bits = part_bits(size)
         part = F.shiftright("hash", 64 - bits) + 2 ** (bits - 1) if bits else F.lit(0)
         batch_rows = str(min(2**16, max(1, BATCH_BYTES * rows // max(1, size))))
         with sql_options(engine.spark, {BATCH_ROWS_OPTION: batch_rows}, {}):
@@ -97,6 +97,11 @@ class HashedRows:
         if written != (rows, self.hash_sum):
             raise UserError(f"{self.source.name} changed while it was being read. Run again.")
         return {file.name: file.size for file in sorted(files)}
+
+
+def part_bits(size: int) -> int:
+    """Returns how many of the first bits of a row's hash number its file, for rows of this size."""
+    return (size // FILE_BYTES).bit_length()
 
 
 @contextlib.contextmanager

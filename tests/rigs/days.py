@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
-import pyarrow.parquet as pq
 
 from xdeepfm.configs.errors import RefusedError
 from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
+from xdeepfm.pipelines.artifacts.dataset_files import vocabulary_parts
 from xdeepfm.pipelines.preprocess.demo_log import click_log
 from xdeepfm.pipelines.retraining import cycle
 from xdeepfm.pipelines.retraining.attempt import Attempt
@@ -49,10 +49,7 @@ def retrain(config: Config, date: str, ranks: Ranks, **options: bool) -> float:
 
 
 def ids_of(version: str) -> dict[tuple[str, str], int]:
-    parts = (
-        pq.read_table(f"{version}/dataset/{path}")
-        for path in StoredDataset.read(f"{version}/dataset").vocabulary
-    )
+    parts = vocabulary_parts(StoredDataset.read(f"{version}/dataset"), ["table", "value", "id"])
     return {
         (row["table"], row["value"]): row["id"]
         for part in parts

@@ -96,7 +96,9 @@ def for_scoring(
 
 
 def _with_date(sql: str, date: datetime.date | None) -> str:
-    return syntax.DATE.sub(lambda match: format(date, match[1] or ""), sql) if date else sql
+    if date is None:
+        return sql
+    return syntax.DATE.sub(lambda match: format(date, match[1] or "%Y-%m-%d"), sql)
 
 
 def _name_and_struct(name: str) -> set[str]:
