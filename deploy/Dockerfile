@@ -11,6 +11,9 @@ RUN apt-get update \
  && apt-get install -y --no-install-recommends gcc libc6-dev openjdk-17-jre-headless procps \
  && rm -rf /var/lib/apt/lists/*
 
+# The Kubernetes retraining job creates its training job with this. Match your cluster's version.
+COPY --from=registry.k8s.io/kubectl:v1.37.0 /bin/kubectl /usr/local/bin/kubectl
+
 COPY . /opt/xdeepfm
 RUN cd /opt/xdeepfm \
  && pip install --no-cache-dir -c constraints.txt ".[spark,s3,serve,mlflow,${DEVICE}]" \

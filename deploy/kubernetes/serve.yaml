@@ -44,7 +44,7 @@ spec:
             preStop:  # the Service goes on sending requests for a moment
               exec: {command: [sleep, "10"]}
           resources:
-            requests: {cpu: "2", memory: 4Gi}
+            requests: {cpu: "2", memory: 4Gi, ephemeral-storage: 10Gi}
           volumeMounts:
             - {name: models, mountPath: /tmp}
       volumes:
