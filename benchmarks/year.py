@@ -1,26 +1,33 @@
 """Retrains on a year of small days, and checks that disk use, table sizes and run time level off.
 
 Each day has new items and ids that never recur, and weekends are smaller. The checks, the gate and
-ageing have their default settings.
+ageing have their default settings. Every day is healthy, so each refusal is a false alarm.
+
+It all runs in this process, on the local engine. The report and the status page take longer to draw
+than such a day takes to learn, so they are drawn only with --pages.
 """
 
 import argparse
+import contextlib
 import datetime
 import sys
+import time
+from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
-from harness import cpu_seconds, verdict
+from harness import verdict
 from matplotlib.figure import Figure
-from replay import in_one_process
+from replay import in_one_process, without_reports
 from rigs.days import retrain
 
-from xdeepfm.configs.schema import Spark
-from xdeepfm.pipelines.artifacts.versions import Registry
+from xdeepfm.pipelines.artifacts.versions import PROMOTED, REFUSED, Day, Registry
 from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.features import hashing
+from xdeepfm.pipelines.retraining import status
 from xdeepfm.pipelines.retraining.days import add_days
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
 
@@ -42,6 +49,15 @@ def day_log(day: int, date: str) -> pa.Table:
     return pa.table({"clicked": clicked, "item": items, "slot": slots, "visitor": visitors})
 
 
+def outcome_of(day: Day) -> str:
+    if day.faults:
+        return "refused by the checks"
+    if day.outcome == REFUSED:
+        is_cumulative = day.gate and day.gate.get("is_cumulative")
+        return "refused by the gate" + (", for losses that added up" if is_cumulative else "")
+    return str(day.outcome)
+
+
 def year(folder: Path, ranks: Ranks, count: int) -> tuple[np.ndarray, list[str]]:
     """Returns a (days, MEASURES) array, and each day's outcome."""
     config = load_config(
@@ -58,10 +74,10 @@ def year(folder: Path, ranks: Ranks, count: int) -> tuple[np.ndarray, list[str]]
     for day in range(count):
         date = add_days("2026-01-05", day)
         pyarrow.csv.write_csv(day_log(day, date), folder / f"{date}.csv")
-        start = cpu_seconds()
+        start = time.process_time()
         retrain(config, date, ranks)
-        seconds = cpu_seconds() - start
-        seconds = seconds if seconds > 0 else np.nan  # a worker exited, so its time is lost
+        seconds = time.process_time() - start
+        outcomes.append(outcome_of(registry.day(date)))
         if (current := registry.current_name()) is None:  # a first version has to beat chance
             continue
         fields = registry.dataset(current).fields
@@ -69,9 +85,6 @@ def year(folder: Path, ranks: Ranks, count: int) -> tuple[np.ndarray, list[str]]
         rows = sum(info.table_rows for info in fields.values())
         counted = sum(info.cardinality for info in fields.values())
         measures.append([disk / 1e6, rows, counted, seconds])
-        outcomes.append(
-            "refused by check" if registry.day(date).faults else registry.day(date).outcome
-        )
         print(date, outcomes[-1], np.round(measures[-1], 1).tolist(), flush=True)
     return np.array(measures), outcomes
 
@@ -80,17 +93,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--days", type=int, default=365)
     parser.add_argument("--plot", type=Path, default=Path("docs/year.png"))
+    parser.add_argument("--pages", action="store_true", help="draw the report and the status page")
     arguments = parser.parse_args()
-    with in_one_process(Spark("local[1]")) as (folder, ranks):
+    with in_one_process() as (folder, ranks), contextlib.ExitStack() as skipped:
+        if not arguments.pages:
+            skipped.enter_context(without_reports())
+            skipped.enter_context(mock.patch.object(status, "publish"))
         measures, outcomes = year(folder, ranks, arguments.days)
-    print({outcome: outcomes.count(outcome) for outcome in set(outcomes)})
+    print(dict(Counter(outcomes)))
+    share_refused = 1 - outcomes.count(PROMOTED) / len(outcomes)
+    results = [verdict("share of days not promoted", share_refused, most=0.02)]
 
-    figure, results = Figure(figsize=(10, 2.6), layout="constrained"), []
+    figure = Figure(figsize=(10, 2.6), layout="constrained")
     for axes, name, values in zip(figure.subplots(1, 4), MEASURES, measures.T, strict=True):
         axes.plot(np.arange(1, len(values) + 1), values, lw=1)
         axes.set(title=name, xlabel="day", ylim=(0, None))
         axes.grid(alpha=0.3)
-        _, _, third, last = map(np.nanmedian, np.array_split(values, 4))
+        _, _, third, last = map(np.median, np.array_split(values, 4))
         print(f"{name}: {third:,.1f} in the third quarter, and {last:,.1f} in the last")
         results.append(verdict(f"{name}, last quarter / third quarter", last / third, most=1.1))
     figure.savefig(arguments.plot, dpi=100)

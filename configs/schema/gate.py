@@ -9,22 +9,25 @@ from xdeepfm.configs.schema.option import option
 class Checks:
     marker: str | None = option(
         None,
-        "If set, a day counts as complete only once a file of this name, such as `_SUCCESS`, lies "
-        "beside its data.",
+        "If set, a period counts as complete only once a file of this name, such as `_SUCCESS`, "
+        "lies beside its data.",
     )
     least_size: float = option(
         0.7,
-        "The minimum number of rows, as a share of the usual number for such a day.",
+        "The minimum number of rows, as a share of the usual number for such a period.",
         least=0,
         most=1,
     )
     label_change: float = option(
-        1.5, "The largest allowed factor between a day's positive rate and the usual rate.", least=1
+        1.2,
+        "The factor by which the odds of a positive label may always fall below the usual odds. "
+        "They may rise by its cube. The limits are wider if the log is small or varies much.",
+        least=1,
     )
     unknown_rise: float = option(
         0.25,
-        "The largest allowed rise in a column's share of values that did not occur the day "
-        "before. Set to 1 to disable this check and the swapped-column check.",
+        "The largest allowed rise in a column's share of values that did not occur in the "
+        "period before. Set to 1 to disable this check and the swapped-column check.",
         least=0,
         most=1,
     )
@@ -32,9 +35,9 @@ class Checks:
         0.25, "The largest allowed rise in a column's share of empty cells.", least=0, most=1
     )
     repeat_rise: float = option(
-        0.15,
-        "The largest allowed rise in the share of rows that duplicate another row of that day or "
-        "the day before.",
+        0.03,
+        "The rise that is always allowed in the share of rows that duplicate another row of that "
+        "period or the one before. The limit is wider if the log is small or varies much.",
         least=0,
         most=1,
     )
@@ -65,8 +68,10 @@ class Checks:
 class Gate:
     auc: float = option(
         0.002,
-        "How far the candidate's AUC may be below the current model's. For a first version, it is "
-        "how far the AUC's interval may be below 0.5.",
+        "How far the candidate's AUC may be below the current model's, at once or added up over "
+        "versions. As with the next six keys, a loss that could be chance is allowed too, and a "
+        "negative limit demands a gain. For a first version, it is how far the AUC's interval may "
+        "be below 0.5.",
     )
     logloss: float = option(
         0.002, "How far the candidate's logloss may be above the current model's."

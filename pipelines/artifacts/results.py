@@ -39,6 +39,7 @@ class Metrics(TypedDict, total=False):
 
     # For a regression task.
     rmse: float | None
+    rmse_interval: Interval | None  # only for a difference between two models
     mae: float | None
     r2: float | None
     mean: float | None
@@ -106,11 +107,22 @@ class ComparisonReport(ComparisonResult):
     warnings: list[str]
 
 
+class CumulativeLoss(TypedDict):
+    """How much worse one metric has become along a version's ancestry."""
+
+    loss: float  # the sum of the versions' losses since it was last 0, less an allowance for chance
+    versions: int  # the number of versions in that sum
+    evidence: float  # a like sum in standard errors, which includes refused candidates
+
+
 class GateMetrics(TypedDict):
     """The two models' metrics at the gate. A day's record keeps only the main ones."""
 
     candidate: Metrics
     current: Metrics | None  # None if the candidate would be the first version
+    # By metric, such as "auc" or "like.auc". Absent unless the candidate passed on its own rows.
+    losses: NotRequired[dict[str, CumulativeLoss]]
+    is_cumulative: NotRequired[bool]  # True if those losses refused it
 
 
 class Verdict(GateMetrics):
@@ -118,6 +130,7 @@ class Verdict(GateMetrics):
 
     auc_difference: Interval | None
     reasons: list[str]  # why the candidate is refused; empty if it passed
+    is_deferred: NotRequired[bool]  # True if the only reason is that there were too few rows
     tasks: NotRequired[dict[str, PairedMetrics]]
     # Only gate.json has these two. A version's manifest has them beside its verdict.
     step: NotRequired[int]
@@ -134,7 +147,7 @@ class ColumnHealth(TypedDict, total=False):
     # These compare it with an earlier day.
     known: float  # the share of its cells whose value that day also has
     drift: float  # the total variation distance between the two days' distributions
-    gap: int  # the number of days between the two
+    gap: int  # the number of periods between the two
 
 
 class ColumnSignal(TypedDict):
@@ -159,6 +172,9 @@ class DayHealth(TypedDict, total=False):
     rows: int  # an estimate if the day was sampled
     rows_read: int
     is_sampled: bool
+    groups: int  # among the rows that were read
+    positive_groups: float  # the share of those groups that have a positive row
+    baseline_start: str  # the latest earlier period that was accepted as a lasting change
     unreadable: float  # this and the next four are shares of the rows
     positive_rate: float
     repeated: float  # rows that repeat another row of the day
@@ -179,6 +195,8 @@ class DayHealth(TypedDict, total=False):
     auc: float | None
     gauc: float | None
     logloss: float
+    calibration: float
+    odds_gap: float  # the log odds of the observed positive rate, less those of the predicted one
     model_skill: float  # its AUC - 0.5
     model_skill_margin: float
     model_record: float  # its AUC - 0.5 at its own gate

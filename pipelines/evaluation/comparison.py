@@ -232,7 +232,8 @@ def _task_rows(task: PairedMetrics, tags: Sequence[str]) -> list[list[str]]:
     for tag, metrics in zip(tags, task["metrics"], strict=True):
         rows.append([tag, *(f"{_value_cell(metrics, key)} " for key in titles)])
     for tag, difference in zip(tags[1:], task["differences"], strict=False):
-        rows.append([f"{tag} - A", *(_difference_cell(difference, key) for key in titles)])
+        cells = (_difference_cell(difference, key) if key in difference else "" for key in titles)
+        rows.append([f"{tag} - A", *cells])
     return rows
 
 

@@ -4,16 +4,17 @@ A task is measured on all the rows that have its label. A conditional task is al
 the key `given`, on the rows where its condition happened, using its prediction for that case.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from xdeepfm.pipelines.artifacts.dataset import TaskInfo
 from xdeepfm.pipelines.artifacts.results import Metrics, PairedMetrics
-from xdeepfm.pipelines.evaluation.comparison import Comparison
+from xdeepfm.pipelines.evaluation.comparison import SPILL_FILES, Comparison
 from xdeepfm.pipelines.evaluation.metrics import RegressionErrors, ScoreHistogram
-from xdeepfm.pipelines.evaluation.ranking import describe_ranking
+from xdeepfm.pipelines.evaluation.ranking import GroupMean, GroupSpill, describe_ranking
+from xdeepfm.pipelines.features.hashing import mix
 from xdeepfm.pipelines.features.labels import TaskLabels
 
 TaskKey = tuple[str, bool]  # a task, and whether it is measured only where its condition happened
@@ -82,6 +83,43 @@ def _conditional_scores(
     return log_probability - np.log(-np.expm1(np.minimum(log_probability, -1e-12)))
 
 
+class RegressionComparison:
+    """Gives an interval for each later model's RMSE minus the first's, with groups as the draws."""
+
+    def __init__(self, models: int) -> None:
+        layout = [("group", "i8"), ("weight", "f8"), ("squares", "f8", (models,))]
+        self._spill, self._rows = GroupSpill(np.dtype(layout), SPILL_FILES), 0
+        self._means = [GroupMean() for _ in range(models - 1)]
+
+    def add(
+        self, predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: np.ndarray
+    ) -> None:
+        """Adds (models, B) predictions. A row whose group is 0 is independent of all others."""
+        rows = np.zeros(len(labels), self._spill.dtype)
+        unique_groups = mix(np.arange(self._rows, self._rows + len(rows))).view(np.int64)
+        rows["group"], rows["weight"] = np.where(groups != 0, groups, unique_groups), weights
+        rows["squares"] = np.square(predicted.astype(np.float64) - labels).T
+        self._rows += len(rows)
+        self._spill.add(rows[rows["weight"] > 0])
+
+    def differences(self, metrics: Sequence[Metrics]) -> list[Metrics]:
+        """Returns the differences, given each model's own metrics. Call this only once."""
+        for rows in self._spill.parts():
+            _, group_of_row = np.unique(rows["group"], return_inverse=True)
+            weights = np.bincount(group_of_row, rows["weight"])
+            for model, mean in enumerate(self._means, 1):
+                gaps = (rows["squares"][:, model] - rows["squares"][:, 0]) * rows["weight"]
+                mean.add(np.bincount(group_of_row, gaps) / weights, weights)
+        first, differences = metrics[0]["rmse"], list[Metrics]()
+        for mean, other in zip(self._means, metrics[1:], strict=True):
+            differences.append({"rmse": None, "rmse_interval": None})
+            if first is not None and (rmse := other["rmse"]) is not None:
+                differences[-1]["rmse"] = rmse - first
+                if ends := mean.interval():  # of b² - a², which is (b - a) * (b + a)
+                    differences[-1]["rmse_interval"] = [end / (rmse + first or 1) for end in ends]
+        return differences
+
+
 class TaskComparison:
     """Compares several models on tasks that they all have."""
 
@@ -89,9 +127,11 @@ class TaskComparison:
         self, models: int, labels: TaskLabels, infos: Mapping[str, TaskInfo], top_k: int
     ) -> None:
         self.by_model = [TaskMetrics(labels, infos) for _ in range(models)]
-        self.paired = {
+        self.paired: dict[str, Comparison | RegressionComparison] = {
             name: Comparison(models, labels.data.group is not None, top_k=top_k)
-            for name in self.by_model[0].binary_names()
+            if task.is_binary
+            else RegressionComparison(models)
+            for name, task in labels.tasks.items()
         }
 
     def add(
@@ -108,13 +148,14 @@ class TaskComparison:
             comparison.add(logits, rows.labels, rows.weights, groups[rows.kept])
 
     def result(self) -> dict[str, PairedMetrics]:
-        """Returns each task's metrics. Only a binary task has `differences`."""
         by_model = [model.metrics() for model in self.by_model]
         result: dict[str, PairedMetrics] = {}
-        for name in by_model[0]:
-            metrics, differences = [by_task[name] for by_task in by_model], []
-            if name in self.paired:
-                paired = self.paired[name].result()
+        for name, comparison in self.paired.items():
+            metrics = [by_task[name] for by_task in by_model]
+            if isinstance(comparison, RegressionComparison):
+                differences = comparison.differences(metrics)
+            else:
+                paired = comparison.result()
                 metrics = [a | b for a, b in zip(metrics, paired["metrics"], strict=True)]
                 differences = paired["differences"]
             for model_metrics in metrics:

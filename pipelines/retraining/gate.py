@@ -3,30 +3,29 @@
 import logging
 
 from xdeepfm.configs.errors import RefusedError, UserError
-from xdeepfm.configs.schema import RANKING_METRICS, Gate
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.bundle import find_bundle
 from xdeepfm.pipelines.artifacts.dataset_files import read_moved_groups
-from xdeepfm.pipelines.artifacts.results import (
-    Metrics,
-    PairedMetrics,
-    Verdict,
-    metric_interval,
-    metric_value,
-)
+from xdeepfm.pipelines.artifacts.results import CumulativeLoss, Verdict
 from xdeepfm.pipelines.artifacts.run import RunFolder
-from xdeepfm.pipelines.artifacts.versions import PROMOTED, REFUSED, Day, Plan, Version, timestamp
-from xdeepfm.pipelines.evaluation.comparison import Comparison
-from xdeepfm.pipelines.evaluation.metrics import Z95
+from xdeepfm.pipelines.artifacts.versions import (
+    DEFERRED,
+    PROMOTED,
+    REFUSED,
+    Day,
+    Version,
+    timestamp,
+)
 from xdeepfm.pipelines.evaluation.ranking import describe_ranking
 from xdeepfm.pipelines.evaluation.report import page
 from xdeepfm.pipelines.evaluation.tasks import describe_task
+from xdeepfm.pipelines.evaluation.verdict import carried_losses, judge
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.resume import runs
 from xdeepfm.pipelines.resume.datasets import open_dataset
 from xdeepfm.pipelines.retraining import status, versions
-from xdeepfm.pipelines.retraining.attempt import HELD_OUT, Attempt, require_same_current
-from xdeepfm.pipelines.retraining.measurement import compare_on_day
+from xdeepfm.pipelines.retraining.attempt import Attempt, require_same_current
+from xdeepfm.pipelines.retraining.measurement import compare_on_day, min_class_rows
 from xdeepfm.pipelines.scoring import preflight
 from xdeepfm.pipelines.scoring.compare import CommonTasks
 from xdeepfm.pipelines.scoring.predictor import Predictor
@@ -35,10 +34,14 @@ from xdeepfm.pipelines.tracking.tracker import send_export
 from xdeepfm.pipelines.training.export import export
 
 log = logging.getLogger(__name__)
+_CUMULATIVE_REMEDY = (
+    " Versions are promoted again once candidates stop losing. To undo the losses, roll back or "
+    "add --rebuild. To put up with them, add --accept."
+)
 
 
 def run_gate(attempt: Attempt, lock: Lock) -> None:
-    """Promotes the candidate, or raises RefusedError.
+    """Promotes the candidate, defers it for lack of held-out rows, or raises RefusedError.
 
     Every step can be repeated, so a run that is killed here finishes when it is run again.
     """
@@ -50,30 +53,36 @@ def run_gate(attempt: Attempt, lock: Lock) -> None:
     _log_verdict(verdict)
     _copy_report(RunFolder(registry.folder(name)), RunFolder(registry.output))
     day.reasons, day.gate = verdict["reasons"], status.main_gate_metrics(verdict)
+    if "losses" in verdict:  # the next candidate needs them, even if this one is removed
+        day.gate["losses"] = verdict["losses"]
+        day.gate["is_cumulative"] = verdict.get("is_cumulative", False)
 
     if day.reasons:
         versions.trim_refused(registry, name)
-        day.outcome = REFUSED
+        day.outcome = DEFERRED if verdict.get("is_deferred") else REFUSED
         registry.write_day(day)
         send_export(attempt.config, None, _tracking_tags(day))
-        raise RefusedError(
-            f"The candidate for {day.date} is refused: {'; '.join(day.reasons)}. The current "
-            "model stays."
-        )
+        outcome = f"The candidate for {day.date} is {day.outcome}: {'; '.join(day.reasons)}."
+        if day.outcome == DEFERRED:
+            log.info("%s The current model stays, and a later run learns these rows.", outcome)
+            return
+        remedy = _CUMULATIVE_REMEDY if verdict.get("is_cumulative") else ""
+        raise RefusedError(f"{outcome} The current model stays.{remedy}")
     _promote(attempt, verdict, lock)
     log.info("Promoted %s.", name)
     send_export(attempt.config, registry.output, _tracking_tags(day))
 
 
 def _evaluate_candidate(attempt: Attempt) -> Verdict:
-    """Exports the candidate, judges it on the day's test rows, and writes its report."""
+    """Exports the candidate, judges it on the period's test rows, and writes its report."""
     config, plan, registry = attempt.config, attempt.plan, attempt.registry
     dataset = open_dataset(config)
     last = runs.ConfiguredRun.of(config, dataset).final_checkpoint()
     if last is None:
         raise UserError(f"Training for {plan.date} has not finished. Run `--stage train` first.")
     draft, allow = attempt.lookups(), [config.model.name, *config.retrain.allow]
-    candidate = Predictor(export(config), draft=draft, allow=allow)
+    warm_from = registry.folder(plan.parent) if plan.warm and plan.parent else None
+    candidate = Predictor(export(config, parent=warm_from), draft=draft, allow=allow)
     models = [candidate]
     if plan.parent:
         models.insert(0, Predictor(registry.folder(plan.parent), draft=draft, allow=allow))
@@ -94,114 +103,38 @@ def _evaluate_candidate(attempt: Attempt) -> Verdict:
         top_k=config.train.top_k,
         tasks=tasks,
     )
-    verdict = judge(scored, limits)
-    if by_task := tasks.result().get("tasks"):
-        verdict["tasks"] = by_task
-        for name, task in by_task.items():
-            verdict["reasons"] += (f"for {name}, {fault}" for fault in task_faults(task, limits))
+    parent = registry.existing_version(plan.parent) if plan.parent else None
+    earlier = _earlier_losses(attempt, parent) if parent else {}
+    by_task = tasks.result().get("tasks")
+    verdict = judge(scored, limits, by_task, earlier, min_class_rows(parent, plan.date))
 
     section = page.GateSection(plan, verdict, list(registry.versions().values()))
     page.write_report(config.output, dataset, candidate, section)
-    new_rows = int(_share_of_new_days(plan) * dataset.splits["train"].rows)
+    own_rows = dataset.splits["train"].rows - dataset.rows.get("replayed", 0)
+    new_rows = int(plan.new_share * own_rows)
     verdict["step"] = candidate.bundle.source["step"]
     verdict["rows_seen"] = last.progress.earlier_rows + new_rows
     return verdict
 
 
-def _share_of_new_days(plan: Plan) -> float:
-    """Estimates the share of the training rows that no earlier version has trained on."""
-    return plan.new_days / max(1, sum(part != HELD_OUT for part in plan.days.values()))
+def _earlier_losses(attempt: Attempt, parent: Version) -> dict[str, CumulativeLoss]:
+    """Returns the losses that the candidate's own are added to.
 
-
-def judge(scored: Comparison, limits: Gate) -> Verdict:
-    """Judges the last of the compared models against the first, on the main task.
-
-    A first version is the only model. It has to be calibrated, and better than chance.
+    They are the parent's, so a rollback also takes them back. `--accept` clears them, and so does a
+    cold start that ends a line of warm ones, since it inherits none of their weights.
     """
-    result = scored.result()
-    new, old = result["metrics"][-1], None
-    reasons: list[str] = []
-    verdict = Verdict(candidate=new, current=None, auc_difference=None, reasons=reasons)
-    if new["auc_interval"] is None:
-        reasons.append(f"its {new['rows']:,} held-out rows do not have both labels")
-        return verdict
-    if scored.models > 1:
-        verdict["current"] = old = result["metrics"][0]
-        verdict["auc_difference"] = result["differences"][0]["auc_interval"]
-        reasons += _regressions(new, old, limits)
-    elif new["auc_interval"][0] <= 0.5 - limits.auc:
-        reasons.append(f"its AUC of {new['auc']:.4f} could be chance")
-    relative_error = ((1 - new["positive_rate"]) / scored.positives) ** 0.5
-    if _is_miscalibrated(new, old, limits.calibration + Z95 * relative_error):
-        reasons.append(
-            f"it predicts {new['calibration']:.2f} times the observed positives "
-            "(retrain.gate.calibration)"
-        )
-    return verdict
-
-
-def _regressions(new: Metrics, old: Metrics, limits: Gate) -> list[str]:
-    """Describes each metric that is worse than the current model's by more than its limit."""
-    faults = []
-    for key, title in {"auc": "AUC", "logloss": "logloss", **RANKING_METRICS}.items():
-        if (allowed := getattr(limits, key)) is None:
-            continue
-        value, before = metric_value(new, key), metric_value(old, key)
-        if value is None or before is None:
-            faults.append(f"no group of its held-out rows gives a {title} (retrain.gate.{key})")
-        elif value > before + allowed if key == "logloss" else value < before - allowed:
-            faults.append(
-                f"its {title} is {value:.4f} against {before:.4f} (retrain.gate.{key} allows "
-                f"{allowed:g} {'more' if key == 'logloss' else 'less'})"
-            )
-    return faults
-
-
-def _is_miscalibrated(new: Metrics, old: Metrics | None, allowed: float) -> bool:
-    """Returns whether the calibration is further from 1 than `allowed` and than the old model's."""
-    if old and old["calibration"] is not None:
-        allowed = max(allowed, abs(old["calibration"] - 1))
-    return new["calibration"] is not None and abs(new["calibration"] - 1) > allowed
-
-
-def task_faults(task: PairedMetrics, limits: Gate) -> list[str]:
-    """Returns the reasons to refuse the candidate for a task other than the main one."""
-    new, faults = task["metrics"][-1], []
-    old = task["metrics"][0] if len(task["metrics"]) > 1 else None
-    if new["calibration"] is None:  # the held-out rows cannot measure this task
-        return []
-    rmse, mean = new.get("rmse"), new.get("mean")
-    if rmse is not None and mean:
-        relative_error = rmse / abs(mean) / new["rows"] ** 0.5
-        if old and old["rmse"] is not None and rmse > old["rmse"] * (1 + limits.rmse):
-            faults.append(
-                f"its RMSE is {rmse:.5g} against {old['rmse']:.5g} (retrain.gate.rmse allows "
-                f"{limits.rmse:.1%} more)"
-            )
-    else:
-        relative_error = ((1 - new["positive_rate"]) / new["positive_rate"] / new["rows"]) ** 0.5
-        if old:
-            faults += _significant_regressions(new, old, task["differences"][0], limits)
-    if _is_miscalibrated(new, old, limits.calibration + Z95 * relative_error):
-        faults.append(
-            f"it predicts {new['calibration']:.2f} times what was observed "
-            "(retrain.gate.calibration)"
-        )
-    return faults
-
-
-def _significant_regressions(
-    new: Metrics, old: Metrics, differences: Metrics, limits: Gate
-) -> list[str]:
-    """Describes regressions that are also beyond chance, since other tasks' outcomes are rare."""
-    faults = []
-    for key, title, worse in (("auc", "AUC", -1), ("logloss", "logloss", 1)):
-        difference, interval = metric_value(differences, key), metric_interval(differences, key)
-        is_significant = interval is not None and all(worse * end > 0 for end in interval)
-        if is_significant and difference is not None and worse * difference > getattr(limits, key):
-            value, before = metric_value(new, key), metric_value(old, key)
-            faults.append(f"its {title} is {value:.4f} against {before:.4f} (retrain.gate.{key})")
-    return faults
+    plan, registry = attempt.plan, attempt.registry
+    if attempt.day.is_new_normal or (parent.plan.warm and not plan.warm):
+        return {}
+    inherited = parent.gate.get("losses", {})
+    for date in reversed(registry.dates()):
+        day = registry.day(date) if parent.plan.date < date < plan.date else None
+        if day and day.is_new_normal:
+            return {}
+        if day and day.plan and day.gate and "losses" in day.gate:
+            is_sibling = day.outcome == REFUSED and day.plan.parent == plan.parent
+            return carried_losses(inherited, day.gate["losses"] if is_sibling else {})
+    return inherited
 
 
 def _promote(attempt: Attempt, verdict: Verdict, lock: Lock) -> None:

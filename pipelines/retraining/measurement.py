@@ -1,11 +1,13 @@
-"""Reads a sample of a day's rows, to profile and check them or to compare models on them."""
+"""Reads a sample of a period's rows, to profile and check them or to compare models on them."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
+from xdeepfm.configs.durations import DAY
+from xdeepfm.configs.periods import start_of
 from xdeepfm.configs.schema import Config, Data, Train
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
 from xdeepfm.pipelines.artifacts.results import DayHealth, LabelSignals
@@ -19,6 +21,8 @@ from xdeepfm.pipelines.evaluation.quality.profile import (
     DayProfile,
     extra_profile_columns,
 )
+from xdeepfm.pipelines.evaluation.quality.totals import TotalChecks, log_odds
+from xdeepfm.pipelines.evaluation.verdict import MIN_CLASS_ROWS
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.labels import check_binary
 from xdeepfm.pipelines.lookups.plan import LookupPlan
@@ -31,6 +35,11 @@ if TYPE_CHECKING:  # a Spark machine imports this module, and may have no torch
     from xdeepfm.pipelines.scoring.predictor import Predictor
 
 MAX_SIGNAL_GROWTH = 1.5  # leaks are looked for in at most this many times the usual number of rows
+WANTED_CLASS_ROWS = 10  # with fewer held-out rows of a class, even a broken candidate may pass
+_MODEL_MEASURES = (
+    *("auc", "gauc", "logloss", "calibration", "odds_gap"),
+    *("model_skill", "model_skill_margin", "model_record"),
+)
 
 
 def check_day(
@@ -40,10 +49,75 @@ def check_day(
     version: Version | None,
     draft: StoredLookups | None = None,
 ) -> Day:
-    """Measures and checks a day, stores its value samples, and returns its record.
+    """Measures and checks a period, stores its value samples, and returns its record.
 
-    The version is scored on the day's rows, so it must not have trained on them.
+    The version is scored on the rows only if it is from before them. A later one may have trained
+    on them, so the record then keeps what was measured when the period first came.
     """
+    is_later = version is not None and version.plan.date >= files.name
+    baseline = Baseline(registry, files.name, config.retrain.periods)
+    health, faults, samples = _check(
+        config, files, registry, None if is_later else version, draft, baseline
+    )
+    if is_later and (before := registry.day(files.name)) and not before.faults:
+        kept = {key: value for key, value in before.health.items() if key in _MODEL_MEASURES}
+        health.update(cast(DayHealth, kept))
+    if baseline.start:
+        health["baseline_start"] = baseline.start
+    write_sketches(registry.day_folder(files.name), samples)
+    return Day(files.name, files.fingerprint(), health, [fault.text for fault in faults])
+
+
+def check_late_files(
+    config: Config,
+    late: FileSet,
+    registry: Registry,
+    draft: StoredLookups | None = None,
+    is_repeat: bool = False,
+) -> Day:
+    """Checks files that came after their period was checked, and returns a record, not to be kept.
+
+    They may be any part of the period, so their size is not checked, and the limits are wide. With
+    `is_repeat` they were rewritten, and so may hold rows that the period already had.
+    """
+    # The current model helps to find broken labels, unless its lookups may not reach back so far.
+    version = None if draft or config.data.has_lookups else registry.current()
+    periods = config.retrain.periods
+    baseline = Baseline(registry, late.name, periods, is_partial=True, with_own=not is_repeat)
+    health, faults, _ = _check(config, late, registry, version, draft, baseline)
+    return Day(late.name, late.fingerprint(), health, [fault.text for fault in faults])
+
+
+def min_class_rows(parent: Version | None, date: str) -> int:
+    """Returns how many held-out rows of each class it takes to judge a period's candidate.
+
+    Waiting for more rows costs little while the current version is fresh. After a day the gate
+    makes do with what there is, or a small log would never get a new version.
+    """
+    is_fresh = parent and start_of(date) - start_of(parent.plan.date) < DAY
+    return WANTED_CLASS_ROWS if is_fresh else MIN_CLASS_ROWS
+
+
+def is_too_small(config: Config, day: Day) -> bool:
+    """Returns whether an hour has so few rows of a class that the gate would surely defer it."""
+    if config.retrain.periods.per_day == 1 or "rows" not in day.health:
+        return False
+    rate = day.health["positive_rate"]
+    held_out = day.health["rows"] * min(rate, 1 - rate) * config.data.split.test
+    return held_out < max(
+        MIN_CLASS_ROWS, min_class_rows(Registry(config.output).current(), day.date) / 2
+    )
+
+
+def _check(
+    config: Config,
+    files: FileSet,
+    registry: Registry,
+    version: Version | None,
+    draft: StoredLookups | None,
+    baseline: Baseline,
+) -> tuple[DayHealth, list[Fault], dict[str, ValueSketch]]:
+    """Returns the files' measures, their faults and their value samples."""
     from xdeepfm.pipelines.scoring.predictor import Predictor
 
     data, model = config.data, None
@@ -55,11 +129,11 @@ def check_day(
     profile, scored, share_read = _profile_and_score(raw, model, config.retrain.gate.rows)
     check_binary(profile.negatives, data)
 
-    samples, baseline = profile.samples(), Baseline(registry, files.name)
+    samples = profile.samples()
     references = {
         name: reference
         for name, sample in samples.items()
-        if (reference := baseline.reference_day(name, sample))
+        if (reference := baseline.reference_day(name, sample, or_day_before=name == WHOLE_ROWS))
     }
     health: DayHealth = {
         "bytes": files.size(),
@@ -74,17 +148,20 @@ def check_day(
         _add_model_metrics(health, model, scored, version)
 
     signals = profile.column_signals.measures()
-    if not (faults := _unreadable_rows(profile, data.max_rejected)):
+    limits = config.retrain.checks
+    if not (profile.rows or profile.unreadable) and (baseline.is_hourly or baseline.is_partial):
+        faults = list(map(Fault, TotalChecks(health, baseline, limits).size()))
+    elif not (faults := _unreadable_rows(profile, data.max_rejected)):
         comparable = _signals_at_usual_size(profile, baseline) or signals
-        limits = config.retrain.checks
-        faults = DayChecks(health, comparable, samples, references, baseline, limits).faults()
+        faults = DayChecks(
+            health, comparable, samples, references, baseline, limits, not data.aggregates
+        ).faults()
     # A day with an empty column or broken labels has weak signals. If it were forced and they were
     # stored, the next day would seem to leak.
     if not faults or any(fault.kind == LEAK for fault in faults):
         health["signals"] = signals
     health["faulty_columns"] = {name: fault.kind for fault in faults for name in fault.columns}
-    write_sketches(registry.day_folder(files.name), samples)
-    return Day(files.name, files.fingerprint(), health, [fault.text for fault in faults])
+    return health, faults, samples
 
 
 def _profile_and_score(
@@ -143,7 +220,7 @@ def _add_drift(
             column = health["columns"][name]
             column["known"] = sample.share_in(earlier)
             column["drift"] = max(0.0, 1 - sample.overlap(earlier))
-            column["gap"] = reference.days_ago
+            column["gap"] = reference.periods_ago
 
 
 def _add_model_metrics(
@@ -155,6 +232,10 @@ def _add_model_metrics(
     if "gauc" in metrics:
         health["gauc"] = metrics["gauc"]
     health["logloss"] = metrics["logloss"]
+    if (calibration := metrics["calibration"]) is not None:
+        rate, rows = metrics["positive_rate"], metrics["rows"]
+        health["calibration"] = calibration
+        health["odds_gap"] = log_odds(rate, rows) - log_odds(min(1.0, calibration * rate), rows)
     if auc is not None and interval:
         auc_at_gate = version.gate["candidate"]["auc"]
         assert auc_at_gate is not None  # the gate promotes no candidate without one

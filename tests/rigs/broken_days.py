@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+LOST = "some positives may be lost"
+
 
 @dataclass(frozen=True)
 class Columns:
@@ -33,6 +35,15 @@ def faults(names: Columns) -> dict[str, tuple[Callable[[pa.Table], pa.Table], st
     def one_class(day: pa.Table) -> pa.Table:
         labels = day[names.label].to_numpy()
         return replaced(day, names.label, labels * (draw.random(len(day)) < 0.03))
+
+    def lost_clicks(day: pa.Table) -> np.ndarray:
+        return (day[names.label].to_numpy() == 1) & (draw.random(len(day)) < 0.25)
+
+    def unclicked(day: pa.Table) -> pa.Table:
+        return replaced(day, names.label, day[names.label].to_numpy() * ~lost_clicks(day))
+
+    def partly_repeated(day: pa.Table) -> pa.Table:
+        return pa.concat_tables([day, day.filter(draw.random(len(day)) < 0.1)])
 
     def empty(day: pa.Table) -> pa.Table:
         return replaced(day, names.key, pa.nulls(len(day), day[names.key].type))
@@ -75,4 +86,7 @@ def faults(names: Columns) -> dict[str, tuple[Callable[[pa.Table], pa.Table], st
         "half the rows lost": (lambda day: day[: len(day) // 2], "rows, where"),
         "half the rows unreadable": (unreadable, "rows cannot be read"),
         "every row twice": (lambda day: pa.concat_tables([day, day]), "there twice"),
+        "a quarter of the clicks dropped": (lambda day: day.filter(~lost_clicks(day)), LOST),
+        "a quarter of the clicks unlabelled": (unclicked, LOST),
+        "a tenth of the rows repeated": (partly_repeated, "of its rows repeat another"),
     }

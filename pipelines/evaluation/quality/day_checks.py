@@ -1,6 +1,6 @@
-"""The checks for which a day's data can be refused. Each compares a measure with the baseline.
+"""The checks for which a period's data can be refused. Each compares a measure with the baseline.
 
-docs/checks.md describes them.
+Those on its totals are in totals.py. docs/checks.md describes them all.
 """
 
 import itertools
@@ -9,19 +9,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from xdeepfm.configs.schema import Checks
-from xdeepfm.pipelines.artifacts.manifests import day_size_unit
 from xdeepfm.pipelines.artifacts.results import DayHealth, LabelSignals
 from xdeepfm.pipelines.artifacts.versions import ValueSketch
-from xdeepfm.pipelines.evaluation.metrics import Z95
 from xdeepfm.pipelines.evaluation.quality.baseline import Baseline, ReferenceDay, measure_at
 from xdeepfm.pipelines.evaluation.quality.label_signal import MAIN_LABEL
 from xdeepfm.pipelines.evaluation.quality.profile import WHOLE_ROWS
+from xdeepfm.pipelines.evaluation.quality.totals import FEW_ROWS, SIGMAS, TotalChecks, draws
 
 # The kinds of fault that a column can have. They are stored in a day's record.
 EMPTY, NEW_VALUES, COPIED = "empty", "new_values", "copied"
 SWAPPED, UNIT, LEAK = "swapped", "unit", "leak"
 
-FEW_ROWS = 100  # fewer rows than this may all be empty, or all occur twice, by chance
 MIN_SIGNAL = 0.02  # a usual AUC - 0.5 below this is too weak for a fall to mean anything
 # For each measure of label signal, the number of 95% margins by which a fall is significant. The
 # first two vary more than their margins say, since each half of the rows also scores the other.
@@ -29,6 +27,7 @@ SIGNIFICANT_MARGINS = {"skill": 3.3, "group_skill": 3.3, "model_skill": 2.0}
 # The number of standard errors by which a rise in one column's AUC or R² is significant.
 AUC_ERRORS, R2_ERRORS = 3.0, 4.5
 NEW_COLUMN_LEAK_AUC = 0.95  # the AUC from which a column with no earlier measure may be a leak
+HOURLY_KNOWN_PRIOR = 0.1  # the assumed standard deviation of an hour's share of known values
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Fault:
 
 @dataclass
 class DayChecks:
-    """Runs every check on one day's measures."""
+    """Runs every check on one period's measures."""
 
     health: DayHealth
     signals: Mapping[str, LabelSignals]
@@ -48,74 +47,31 @@ class DayChecks:
     references: Mapping[str, ReferenceDay]
     baseline: Baseline
     limits: Checks
+    trusts_model: bool = True  # False if aggregates may show the model the period's own labels
 
     def faults(self) -> list[Fault]:
-        """Returns the day's faults, without those that are only symptoms of another."""
+        """Returns the period's faults, without those that are only symptoms of another."""
         faults = list(self._swapped_columns())
         swapped = {name for fault in faults for name in fault.columns}
         for name in self.health["columns"]:
             if name not in swapped:
                 fault = self._emptied(name) or self._changed_unit(name) or self._new_values(name)
                 faults += [fault] if fault else []
-        faults += self._positive_rate()
-        duplicates = list(self._duplicates())
+        totals = TotalChecks(self.health, self.baseline, self.limits)
+        faults += map(Fault, totals.labels(self.trusts_model))
+        duplicates = list(self._duplicates(totals))
         # A row's duplicate predicts its label, and a swapped column predicts as the other one did.
         leaks = [] if duplicates and not faults else list(self._leaks(swapped))
         if not faults:  # a broken column or label would also trip these, under the wrong name
             faults += [*duplicates, *self._label_signal()]
-        return [*leaks, *faults, *self._size()]
+        return [*leaks, *faults, *map(Fault, totals.size())]
 
-    def _size(self) -> Iterator[Fault]:
-        unit = day_size_unit(self.baseline.range("rows") is not None)
-        size, usual = measure_at(self.health, unit), self.baseline.range(unit)
-        if size is None or usual is None or not self.limits.least_size:
+    def _duplicates(self, totals: TotalChecks) -> Iterator[Fault]:
+        if self.limits.repeat_rise == 1 or WHOLE_ROWS not in self.samples:
             return
-        share = self.limits.least_size ** (2 if usual.is_guess else 1)
-        if size < min(share * usual.low, usual.low - usual.spread):
-            yield Fault(f"it has {size:,} {unit}, where {usual.low:,.0f} are usual")
-        # If only a sample of the day was read, its duplicates may be in the files that were not.
-        largest = max(usual.high / share**1.5, usual.high + usual.spread)
-        if self.health["is_sampled"] and size > largest:
-            yield Fault(
-                f"it has {size:,} {unit}, where {usual.high:,.0f} are usual, so some may be there "
-                "twice"
-            )
-
-    def _duplicates(self) -> Iterator[Fault]:
-        rise, repeated = self.limits.repeat_rise, self.health["repeated"]
-        if rise == 1 or WHOLE_ROWS not in self.samples:
-            return
-        usual, usually_paired = self.baseline.range("repeated"), self.baseline.range("paired")
-        if self.health["paired"] > 0.95 and len(self.samples[WHOLE_ROWS]) >= FEW_ROWS:
-            if not (usually_paired and usually_paired.high > 0.95):
-                yield Fault("its rows are there twice")
-        elif usual and repeated > usual.high + max(rise, usual.spread):
-            yield Fault(
-                f"{repeated:.0%} of its rows repeat another, where {usual.high:.0%} is usual"
-            )
-
-        # Rows that are equal by chance are about twice as common between days as within one.
-        copied, usual = self.health.get("copied", 0), self.baseline.range("copied")
-        if copied > max(3 * repeated, usual.high + usual.spread if usual else 0) + rise:
-            date = self.references[WHOLE_ROWS].date
-            yield Fault(f"{copied:.0%} of its rows are also in {date}", (WHOLE_ROWS,), COPIED)
-
-    def _positive_rate(self) -> Iterator[Fault]:
-        rate, usual = self.health["positive_rate"], self.baseline.range("positive_rate")
-        if rate in (0, 1):
-            yield Fault("it does not have rows of both labels")
-        elif usual:
-            noise = Z95 * (usual.high * (1 - usual.high) / self.health["rows_read"]) ** 0.5
-            factor = self.limits.label_change
-            lowest = min(usual.low / factor, usual.low - usual.spread)
-            highest = max(usual.high * factor, usual.high + usual.spread)
-            highest = min(highest, 1 - (1 - usual.high) / factor**3)  # if negatives are the rarer
-            if not lowest - noise <= rate <= highest + noise:
-                nearest = usual.low if rate < lowest else usual.high
-                text = f"its positive rate is {rate:.2%}, where {nearest:.2%} is usual"
-                if rate < nearest / 5 or 1 - rate < (1 - nearest) / 5:
-                    text = f"nearly all its labels are of one class: {text}"
-                yield Fault(text)
+        yield from map(Fault, totals.repeats(len(self.samples[WHOLE_ROWS])))
+        if reference := self.references.get(WHOLE_ROWS):
+            yield from (Fault(text, (WHOLE_ROWS,), COPIED) for text in totals.copies(reference))
 
     def _label_signal(self) -> Iterator[Fault]:
         """Finds labels that are inverted, or that the columns no longer predict."""
@@ -129,10 +85,13 @@ class DayChecks:
             )
             return
 
+        # Columns predict less from fewer rows, so they cannot be held to larger periods' signal.
+        rows = self.baseline.range("rows_read")
+        is_smaller = rows and rows.is_rough and health["rows_read"] < 0.7 * rows.low
         usable, fallen, is_significant = 0, [], False
         for key, margins in SIGNIFICANT_MARGINS.items():
             signal, usual = measure_at(health, key), self._usual_signal(key)
-            if signal is None or usual <= MIN_SIGNAL:
+            if signal is None or usual <= MIN_SIGNAL or (is_smaller and key != "model_skill"):
                 continue
             usable += 1
             if signal < share * usual:
@@ -212,8 +171,9 @@ class DayChecks:
         usual = self.baseline.range("columns", name, "missing")
         if usual is None or rise == 1:
             return None
-        is_gone = missing == 1 and (1 - usual.high) * self.health["rows_read"] > FEW_ROWS
-        if is_gone or missing > usual.high + max(rise, usual.spread):
+        count = draws(self.health)
+        is_gone = missing == 1 and (1 - usual.high) * count > FEW_ROWS
+        if is_gone or missing > usual.high + max(rise, usual.spread, _chance(0.5, count, count)):
             text = f"{name} is empty in {missing:.0%} of its rows, where {usual.high:.0%} is usual"
             return Fault(text, (name,), EMPTY)
         return None
@@ -223,7 +183,8 @@ class DayChecks:
         usual = self.baseline.range("columns", name, "log_size")
         if not (usual and "log_size" in column and factor):
             return None
-        allowed = max(math.log(factor), usual.spread) + 4 * column["log_size_error"]
+        error = column["log_size_error"] * (self.health["rows_read"] / draws(self.health)) ** 0.5
+        allowed = max(math.log(factor) * (3 if usual.is_rough else 1), usual.spread) + 4 * error
         change = column["log_size"] - min(max(column["log_size"], usual.low), usual.high)
         if abs(change) > allowed:
             text = (
@@ -241,15 +202,24 @@ class DayChecks:
         usual = self.baseline.range("columns", name, "known")
         usual_gap = self.baseline.range("columns", name, "gap")
         text = f"{1 - known:.0%} of the values of {name} are unknown from {reference.date}"
-        if usual and usual_gap:
-            # Values drop out of use day by day, so fewer are known from an older reference day.
-            expected = usual.low ** max(1, reference.days_ago / usual_gap.low)
-            is_fault = known < expected - max(rise, usual.spread)
-            is_fault |= expected >= 0.1 and known < expected / 10
+        is_respelt = column["spelling"] != _spelling(reference.health, name)
+        if usual and usual_gap and not usual.is_rough:
+            # Values drop out of use over time, so fewer are known from an older reference.
+            expected = usual.low ** max(1, reference.periods_ago / max(1, usual_gap.low))
+            chance = _chance(0.5, draws(self.health), draws(reference.health))
+            if self.baseline.is_hourly:
+                chance = math.hypot(chance, SIGMAS * usual.deviation(HOURLY_KNOWN_PRIOR))
+            is_fault = known < expected - max(rise, usual.spread, chance)
+            if expected >= 0.1 and known < expected / 10:
+                is_fault |= is_respelt or not self.baseline.is_hourly
             text += f", where {1 - expected:.0%} is usual"
-        else:  # this may be a column such as a session id, whose values are all new each day
+        else:
+            # This may be a column such as a session id, whose values are all new each day. Even
+            # one with few values may depend on the time of day.
             is_category = len(self.samples[name]) < min(1000, self.health["rows_read"] / 100)
-            is_fault = known < 0.02 and (is_category or column["spelling"] != reference.spelling)
+            is_fault = known < 0.02 and (
+                is_respelt or (is_category and not self.baseline.is_hourly)
+            )
         hint = ", as if in a new spelling" if known < 0.02 else ""
         return Fault(text + hint, (name,), NEW_VALUES) if is_fault else None
 
@@ -267,9 +237,21 @@ class DayChecks:
         def resembles(name: str, other: str) -> bool:
             overlap = self.samples[name].overlap(self.references[other].sample)
             own = own_overlap[name]
+            counts = draws(self.health), draws(self.references[other].health)
+            if overlap - own < _chance((overlap + own) / 2, *counts):
+                return False
             return overlap > 3 * own + 0.02 or 1 - overlap < (1 - own) / 3
 
         for first, second in itertools.combinations(own_overlap, 2):
             if resembles(first, second) and resembles(second, first):
                 text = f"the columns {first} and {second} seem to be swapped"
                 yield Fault(text, (first, second), SWAPPED)
+
+
+def _chance(share: float, count: int, other_count: int) -> float:
+    """Returns the largest difference that chance explains between two samples' shares."""
+    return SIGMAS * float(max(0.0, share * (1 - share)) * (1 / count + 1 / other_count)) ** 0.5
+
+
+def _spelling(health: DayHealth, column: str) -> str | None:
+    return health.get("columns", {}).get(column, {}).get("spelling")

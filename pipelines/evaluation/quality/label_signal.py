@@ -235,26 +235,25 @@ class CombinedSignalSample:
 
     def __init__(self, is_grouped: bool) -> None:
         self.is_grouped = is_grouped
+        self._rows_seen = 0
         self._parts: list[np.ndarray] = []
         self._sampling_rate = 1.0
 
     def add(
-        self,
-        cell_hashes: Sequence[np.ndarray],
-        labels: np.ndarray,
-        groups: np.ndarray,
-        row_hashes: np.ndarray,
+        self, cell_hashes: Sequence[np.ndarray], labels: np.ndarray, groups: np.ndarray
     ) -> None:
         """Adds a batch of rows. `cell_hashes` has one array for each column."""
         if not (cell_hashes and len(labels)):
             return
         layout = [("label", "i1"), ("group", "i8"), ("draw", "f8"), ("half", "?")]
         rows = np.zeros(len(labels), [*layout, ("values", "i4", (len(cell_hashes),))])
-        # A group's rows stay in one half, as do a row's duplicates, or they would predict each
-        # other. If that leaves too few units to split, each row is a unit.
-        units = np.where(groups != 0, groups.view(np.uint64), row_hashes)
+        # A group's rows stay in one half, or they would predict each other. If that leaves too few
+        # units to split, each row is a unit. The halves must not depend on the labels.
+        positions = hashing.mix(self._rows_seen + np.arange(len(labels)))
+        self._rows_seen += len(labels)
+        units = np.where(groups != 0, groups.view(np.uint64), positions)
         if len(np.unique(units)) < len(units) / 100:
-            units = hashing.combine(units, np.arange(len(units)))
+            units = positions
         rows["label"], rows["group"] = labels, groups
         rows["draw"], rows["half"] = hashing.uniform(hashing.mix(units)), hashing.mix(units) % 2
         rows["values"] = np.stack(cell_hashes, 1) % self.BUCKETS

@@ -92,6 +92,7 @@ class DayProfile:
         self.negatives: Counter[str] = Counter()
         self.columns: dict[str, ColumnProfile] = {}
         self.whole_rows = ValueSketch()
+        self._groups, self._positives = ValueSketch(), ValueSketch()  # rows, by their group
         self.column_signals = ColumnSignalSample(raw.tasks)
         self._combined_signal = CombinedSignalSample(is_grouped=raw.data.group is not None)
 
@@ -118,7 +119,13 @@ class DayProfile:
         row_hashes = row_hashes[readable]
         self.whole_rows.add(row_hashes, np.ones(len(row_hashes), np.int64))
         groups = rows.columns.get("group", np.zeros(len(labels), np.int64))
-        self._combined_signal.add(input_hashes, labels[readable], groups[readable], row_hashes)
+        self._combined_signal.add(input_hashes, labels[readable], groups[readable])
+        in_group = readable & (groups != 0)
+        for sketch, chosen in (
+            (self._groups, in_group),
+            (self._positives, in_group & (labels > 0)),
+        ):
+            sketch.add(hashing.mix(groups[chosen]), np.ones(chosen.sum(), np.int64))
         self.column_signals.add(self._input_views(rows, inputs) | joined, rows.columns, readable)
 
     def samples(self) -> dict[str, ValueSketch]:
@@ -131,8 +138,19 @@ class DayProfile:
         return {
             "positive_rate": self.positives / max(1, self.rows),
             "repeated": 1 - len(counts) / int(counts.sum()) if len(counts) else 0.0,
+            **self._group_measures(),
             **self._combined_signal.measures(),
             "columns": {name: column.measures(self.rows) for name, column in self.columns.items()},
+        }
+
+    def _group_measures(self) -> DayHealth:
+        if not len(self._groups):
+            return {}
+        share_sampled = (int(self._groups.limit) + 1) / 2**64
+        has_positive = np.isin(self._groups.hashes, self._positives.hashes)
+        return {
+            "groups": round(len(self._groups) / share_sampled),
+            "positive_groups": float(has_positive.mean()),
         }
 
     def _input_views(self, rows: LabelledRows, inputs: dict[str, Parsed]) -> ColumnViews:

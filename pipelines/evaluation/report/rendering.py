@@ -65,7 +65,7 @@ class Chart:
         return cls(axes.get_title("left"), f"data:image/svg+xml;base64,{encoded}")
 
 
-def _new_axes(title: str, x_label: str) -> Axes:
+def new_axes(title: str, x_label: str) -> Axes:
     axes = Figure(figsize=(3.7, 2.9), layout="constrained").subplots()
     axes.set_title(title, loc="left", fontsize=11)
     axes.set_xlabel(x_label)
@@ -79,8 +79,8 @@ def learning_curves(training: TrainingRecord, best_epoch: float) -> list[Chart]:
     history, (steps, losses, rows) = training["history"], np.array(training["curve"]).T
     epochs = [entry["epoch"] for entry in history]
     monitored = next((key for key in RANKING_METRICS if f"valid_{key}" in history[-1]), "auc")
-    loss = _new_axes("Logloss", "epoch")
-    score = _new_axes(f"Validation {RANKING_METRICS.get(monitored, 'AUC')}", "epoch")
+    loss = new_axes("Logloss", "epoch")
+    score = new_axes(f"Validation {RANKING_METRICS.get(monitored, 'AUC')}", "epoch")
     training_epochs = steps / training["steps_per_epoch"]
     loss.plot(training_epochs, losses / rows, color=GREY, lw=1, label="training")
     for axes, key in ((loss, "valid_logloss"), (score, f"valid_{monitored}")):
@@ -92,7 +92,7 @@ def learning_curves(training: TrainingRecord, best_epoch: float) -> list[Chart]:
 
 
 def calibration_chart(curve: Sequence[Sequence[float]]) -> Chart:
-    axes = _new_axes("Calibration", "mean prediction")
+    axes = new_axes("Calibration", "mean prediction")
     axes.plot(*np.array(curve).reshape(-1, 2).T, "o-", color=BLUE, ms=4)
     axes.axline((0, 0), slope=1, color=GREY, ls="--", lw=1)
     axes.set_ylabel("share of positives")
@@ -100,7 +100,7 @@ def calibration_chart(curve: Sequence[Sequence[float]]) -> Chart:
 
 
 def versions_chart(gates: Sequence[GateMetrics]) -> Chart:
-    axes = _new_axes("AUC at each version's gate", "version, oldest first")
+    axes = new_axes("AUC at each version's gate", "version, oldest first")
     lines: list[tuple[str, str, Sequence[Metrics | None]]] = [
         ("its parent", GREY, [gate["current"] for gate in gates]),
         ("the version", BLUE, [gate["candidate"] for gate in gates]),
@@ -119,7 +119,7 @@ def daily_chart(
     lines: Mapping[str, Sequence[float | None]],
     refused_dates: Sequence[str],
 ) -> Chart:
-    axes, days = _new_axes(title, ""), np.array(dates, "datetime64[D]").astype(int)
+    axes, days = new_axes(title, ""), np.array(dates, "datetime64[D]").astype(int)
     marker_size = 4 if len(dates) <= 31 else 2
     for (label, values), colour in zip(lines.items(), (BLUE, GREY), strict=False):
         axes.plot(days, np.array(values, float), "o-", color=colour, ms=marker_size, label=label)

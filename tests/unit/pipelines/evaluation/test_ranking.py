@@ -14,9 +14,9 @@ from sklearn.metrics import ndcg_score
 from xdeepfm.configs.schema import Gate
 from xdeepfm.pipelines.evaluation.comparison import Comparison
 from xdeepfm.pipelines.evaluation.ranking import metrics_by_group
+from xdeepfm.pipelines.evaluation.verdict import judge
 from xdeepfm.pipelines.experiments.table import Result, summarise
 from xdeepfm.pipelines.features.bags import MISSING, UNKNOWN
-from xdeepfm.pipelines.retraining.gate import judge
 from xdeepfm.pipelines.training.data.hiding import hidden
 
 slates = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 1)), min_size=1, max_size=5)

@@ -14,12 +14,10 @@ from support import assert_same_weights, read_csv, read_split, read_vocabulary, 
 
 import xdeepfm
 from xdeepfm.configs.errors import UserError
-from xdeepfm.configs.schema import Gate
 from xdeepfm.jobs import cli
 from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.features.bags import Bag, EncodedRows, as_arrow, places_of
 from xdeepfm.pipelines.preprocess.build import preprocess
-from xdeepfm.pipelines.retraining.gate import task_faults
 from xdeepfm.pipelines.scoring.server import endpoints
 from xdeepfm.pipelines.scoring.server.reloading import ServedModel
 from xdeepfm.pipelines.training import stages
@@ -138,23 +136,7 @@ def test_the_report_and_compare_show_each_task(run, outcomes, tmp_path, capsys):
     compared = json.loads((tmp_path / "c.json").read_text())["tasks"]
     for name, key in (("like", "auc"), ("like", "gauc"), ("watch", "rmse"), ("skip", "logloss")):
         assert compared[name]["metrics"][1][key] == pytest.approx(tasks[name][key], rel=1e-4)
-    assert not any(task_faults(task, Gate()) for task in compared.values())
-
-
-def test_the_gate_refuses_a_task_that_is_clearly_worse():
-    old = {"auc": 0.8, "logloss": 0.3, "calibration": 1.0, "positive_rate": 0.1, "rows": 10_000}
-
-    def faults(margin, **new):
-        gaps = {"auc": -0.01, "auc_interval": [-0.01 - margin, -0.01 + margin]}
-        gaps |= {"logloss": 0, "logloss_interval": [-1, 1]}
-        return task_faults({"metrics": [old, old | new], "differences": [gaps]}, Gate())
-
-    assert faults(0.02, auc=0.79) == []
-    assert "AUC is 0.7900 against 0.8000" in faults(0.005, auc=0.79)[0]
-    assert "1.30 times" in faults(0.02, calibration=1.3)[0]
-    old = {"rmse": 10.0, "mean": 5.0, "calibration": 1.0, "rows": 10_000}
-    task = {"metrics": [old, old | {"rmse": 10.5}], "differences": []}
-    assert "RMSE is 10.5 against 10" in task_faults(task, Gate())[0]
+    assert compared["watch"]["differences"] == [{"rmse": 0, "rmse_interval": [0, 0]}]
 
 
 def test_a_run_resumes_exactly_and_a_new_weight_is_another_run(outcomes, one_rank, tmp_path):

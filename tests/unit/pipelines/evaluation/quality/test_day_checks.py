@@ -1,22 +1,26 @@
 """Healthy days pass the checks, and broken ones are refused by name. No model is needed."""
 
 import datetime
+from types import SimpleNamespace
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from rigs.broken_days import Columns, faults, replaced
-from support import config_of
+from rigs.broken_days import LOST, Columns, faults, replaced
+from support import config_of, contents
 
 from xdeepfm.configs.errors import RefusedError
 from xdeepfm.pipelines.artifacts import versions
 from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.preprocess.demo_log import click_log
-from xdeepfm.pipelines.retraining import days, planning
+from xdeepfm.pipelines.readers.files import list_files
+from xdeepfm.pipelines.retraining import days, measurement, planning
 from xdeepfm.pipelines.sources import partitions
+from xdeepfm.pipelines.sources.raw_rows import FileSet
 
 FAULTS = faults(Columns("clicked", "item", "user", "price", "price"))
 MONDAY = "2026-03-02"
@@ -68,11 +72,114 @@ def fortnight(tmp_path_factory):
 
 
 @pytest.mark.parametrize("day", [1, 12, 14])
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", [name for name in FAULTS if FAULTS[name][1] != LOST])
 def test_a_broken_day_is_refused_by_name(fortnight, name, day):
     broken, cause = FAULTS[name]
     assert cause in fortnight.check(day, broken(fortnight.rows(day)))
     assert not fortnight.check(day)
+
+
+class Slates:
+    """A small log of slates that each have one click, checked without a plan."""
+
+    def __init__(self, folder, period="1d", group="slate"):
+        self.folder = folder
+        self.config = config_of(
+            output=f"{folder}/out",
+            data={"train": "{date}", "format": "parquet", "label": "clicked", "group": group},
+            features={"user": {}, "item": {}, "price": {"kind": "numeric"}},
+            retrain={"period": period},
+        )
+        self.registry = Registry(self.config.output)
+
+    def rows(self, seed, slates=1000):
+        draw = np.random.default_rng(seed)
+        items = draw.integers(50, size=(slates, 8))
+        liking = draw.gumbel(size=items.shape) + items % 3
+        columns = {
+            "slate": np.repeat(10**6 * seed + np.arange(slates), 8),
+            "user": np.repeat(draw.integers(2000, size=slates), 8),
+            "item": items.ravel(),
+            "price": draw.lognormal(3, 1, 8 * slates),
+            "clicked": (liking == liking.max(1, keepdims=True)).ravel(),
+        }
+        return pa.table(columns)
+
+    def files(self, number, rows):
+        period = self.config.retrain.periods.shift(MONDAY, number)
+        pq.write_table(rows, path := f"{self.folder}/{period}.parquet")
+        return FileSet(period, "train", list_files([path], period))
+
+    def check(self, number, rows, version=None):
+        day = measurement.check_day(self.config, self.files(number, rows), self.registry, version)
+        self.registry.write_day(day)
+        return "; ".join(day.faults)
+
+    def check_late(self, number, rows, **options):
+        files = self.files(number, rows)
+        day = measurement.check_late_files(self.config, files, self.registry, **options)
+        return "; ".join(day.faults)
+
+
+@pytest.mark.parametrize(("group", "days", "slates"), [("slate", 1, 500), (None, 5, 5000)])
+def test_a_quarter_of_the_clicks_lost(tmp_path, group, days, slates):
+    log = Slates(tmp_path, group=group)
+    assert not any(log.check(day, log.rows(day, slates)) for day in range(days))
+    for broken, cause in FAULTS.values():
+        assert cause != LOST or LOST in log.check(7, broken(log.rows(7, slates)))
+    assert not log.check(7, log.rows(7, slates))
+
+
+@pytest.mark.parametrize("values", [6, 10, 16])
+def test_days_with_few_distinct_rows_are_not_taken_for_shuffled(tmp_path, values):
+    def rows(day):
+        draw = np.random.default_rng(day)
+        users, items = draw.integers(values, size=(2, 6000)) + 3 * day
+        clicked = draw.random(6000) < 0.1 + 0.2 * (items % 2)
+        return pa.table(
+            {"user": users % 20, "item": items % 20, "price": 0 * users, "clicked": clicked}
+        )
+
+    log = Slates(tmp_path, group=None)
+    assert not any("shuffled" in log.check(day, rows(day)) for day in range(6))
+    assert all(log.registry.day(date).health["skill"] > 0.1 for date in log.registry.dates())
+
+
+def test_hours_are_compared_with_the_same_hour_of_earlier_days(tmp_path):
+    def rows(number):
+        return log.rows(number, [3, 400, 900, 60][number % 4])
+
+    log = Slates(tmp_path, "6h")
+    assert [log.check(number, rows(number)) for number in range(10)] == [""] * 10
+    assert "480 rows, where 7,200 are usual" in log.check(10, rows(11))
+    assert "100% of its rows are also in 2026-03-03T12" in log.check(10, rows(6))
+    assert not log.check(10, rows(10)) + log.check(11, rows(11)) + log.check(12, rows(12)[:0])
+    assert measurement.is_too_small(log.config, log.registry.day("2026-03-04T00"))
+    assert not measurement.is_too_small(log.config, log.registry.day("2026-03-04T12"))
+
+
+def test_late_files_are_checked_but_not_for_their_size(tmp_path):
+    log = Slates(tmp_path)
+    assert not log.check(0, log.rows(0)) + log.check(1, log.rows(1))
+    before = contents(log.config.output)
+    assert not any(log.check_late(0, log.rows(5, slates)) for slates in (1, 20, 300))
+    for name in ("a key column empty", "two columns swapped", "a number in another unit"):
+        broken, cause = FAULTS[name]
+        assert cause in log.check_late(0, broken(log.rows(5, 300)))
+    assert "also in 2026-03-02" in log.check_late(0, log.rows(0)[:800])
+    assert not log.check_late(0, log.rows(0)[:800], is_repeat=True)
+    assert contents(log.config.output) == before
+
+
+def test_a_period_is_not_measured_by_a_version_that_may_have_trained_on_it(tmp_path):
+    log = Slates(tmp_path)
+    assert not log.check(0, log.rows(0))
+    day = log.registry.day(MONDAY)
+    day.health["auc"] = 0.663
+    log.registry.write_day(day)
+    assert not log.check(0, log.rows(0, 1200), SimpleNamespace(plan=SimpleNamespace(date=MONDAY)))
+    health = log.registry.day(MONDAY).health
+    assert (health["rows"], health["auc"]) == (9600, 0.663)
 
 
 def with_hint(log, day, told, rows=None):
