@@ -15,17 +15,30 @@ class Retrain:
         "`--date` is given as `2026-03-31T14`.",
     )
     window: int = option(
-        1, "The number of days that a run may train on, ending at its date.", least=1, most=1000
+        1,
+        "The number of periods that a cold start trains on, ending at its date. A warm start "
+        "learns the rows that its ancestors have not, as far back as this or `data.backfill`.",
+        least=1,
+        most=1000,
     )
     repeat_days: bool = option(
         False,
         "Whether a warm start trains again on rows in the window that its parent has already "
         "learned.",
     )
+    replay_rows: int = option(
+        131_072,
+        "The size of each version's sample of the rows that it has learned. A warm start with "
+        "fewer new rows than this adds older ones from the sample. Set to 0 to keep no sample.",
+        least=0,
+    )
+    replay_ratio: float = option(
+        4.0, "The most older rows that a warm start adds for each new row.", least=0
+    )
     warm_steps: int | None = option(
-        256,
-        "A warm start trains for one epoch, and for more epochs if they fit in this many steps. "
-        "If null, it trains as long as a cold start.",
+        128,
+        "A warm start trains for one epoch, and for more epochs if they fit in this many steps a "
+        "day. If null, it trains as long as a cold start.",
         least=1,
     )
     warm_gain: float = option(

@@ -29,6 +29,7 @@ from xdeepfm.pipelines.preprocess.dataset_lookups import (
 )
 from xdeepfm.pipelines.preprocess.inputs import Inputs, inputs_from_config, inputs_from_sets
 from xdeepfm.pipelines.preprocess.job import write_dataset
+from xdeepfm.pipelines.preprocess.replay import Replay
 from xdeepfm.pipelines.readers.files import revisions, stamp
 from xdeepfm.pipelines.resume import datasets
 from xdeepfm.pipelines.sources.raw_rows import FileSet, RawRows
@@ -48,11 +49,13 @@ def preprocess(
     train: "DataFrame | None" = None,
     lookups: StoredLookups | None = None,
     ageing: Ageing | None = None,
+    replay: Replay | None = None,
 ) -> StoredDataset:
     """Builds the config's dataset, and any trees that its model needs, unless they exist.
 
     Retraining passes the days' files as `sets`, its `lookups`, and the `parent` dataset, whose
-    vocabularies grow and age.
+    vocabularies grow and age. With `replay`, the dataset mixes in older rows from the parent's
+    sample, and keeps a sample of its own.
     """
     with contextlib.ExitStack() as stack:
         if get_spark is None:
@@ -64,7 +67,7 @@ def preprocess(
         if sets:
             inputs = inputs_from_sets(config, sets, parent, lookups)
             inputs.ageing = ageing or Ageing()
-            dataset = _reuse_or_build(config, inputs, get_spark)
+            dataset = _reuse_or_build(config, inputs, get_spark, replay)
         elif train is None and _keeps_dataframe_dataset(config):
             dataset = datasets.open_dataset(config)
             say = log.warning if config.data.train else log.info
@@ -88,7 +91,9 @@ def _keeps_dataframe_dataset(config: Config) -> bool:
     return bool(old and old.sources["train"] == [DATAFRAME] and not reads_again)
 
 
-def _reuse_or_build(config: Config, inputs: Inputs, get_spark: GetSpark) -> StoredDataset:
+def _reuse_or_build(
+    config: Config, inputs: Inputs, get_spark: GetSpark, replay: Replay | None = None
+) -> StoredDataset:
     if dataset := _reusable(config, inputs):
         if dataset.encoding_version == encoder.ENCODING_VERSION:
             log.info("The dataset at %s is up to date.", config.dataset_url)
@@ -96,7 +101,7 @@ def _reuse_or_build(config: Config, inputs: Inputs, get_spark: GetSpark) -> Stor
             log.info("The dataset at %s is up to date with its input.", config.dataset_url)
         _remove_leftovers(dataset)
         return dataset
-    return _build(config, inputs, get_spark)
+    return _build(config, inputs, get_spark, replay)
 
 
 def _remove_leftovers(dataset: StoredDataset) -> None:
@@ -155,7 +160,9 @@ def _reusable(config: Config, inputs: Inputs) -> StoredDataset | None:
     raise datasets.mismatch(config.dataset_url, reasons)
 
 
-def _build(config: Config, inputs: Inputs, get_spark: GetSpark) -> StoredDataset:
+def _build(
+    config: Config, inputs: Inputs, get_spark: GetSpark, replay: Replay | None
+) -> StoredDataset:
     """Builds in a folder of its own, so that a failure leaves the existing dataset as it was."""
     url, revisions_before = config.dataset_url, revisions(inputs.files())
     raw = _raw_rows(config, inputs)
@@ -175,7 +182,7 @@ def _build(config: Config, inputs: Inputs, get_spark: GetSpark) -> StoredDataset
             storage.remove_file(storage.join(url, MANIFEST))  # it is incomplete until this ends
 
         files, start = inputs.files(), time.perf_counter()
-        dataset = _run_on_engine(config, inputs, raw, get_spark, build)
+        dataset = _run_on_engine(config, inputs, raw, get_spark, build, replay)
         for number, each in enumerate(inputs.sets):
             if each.staged and each.staged.rejected_before_sql:
                 dataset_files.copy_rejects(posixpath.dirname(each.files[0].url), number, build)
@@ -192,7 +199,12 @@ def _build(config: Config, inputs: Inputs, get_spark: GetSpark) -> StoredDataset
 
 
 def _run_on_engine(
-    config: Config, inputs: Inputs, raw: RawRows, get_spark: GetSpark, build: str
+    config: Config,
+    inputs: Inputs,
+    raw: RawRows,
+    get_spark: GetSpark,
+    build: str,
+    replay: Replay | None,
 ) -> StoredDataset:
     url = config.dataset_url
     marker = storage.absolute(storage.join(url, owned.DATASET.marker))
@@ -203,9 +215,9 @@ def _run_on_engine(
         log.info(f"Reading {inputs.describe()}{where}.")
         if inputs.unstaged:
             inputs.stage(spark_engine(config, get_spark, marker), url)
-            return write_dataset(engine, _raw_rows(config, inputs), inputs, config, build)
+            return write_dataset(engine, _raw_rows(config, inputs), inputs, config, build, replay)
         # The job sets cuts and inferred options in its rows, and it may run twice.
-        return write_dataset(engine, copy.deepcopy(raw), inputs, config, build)
+        return write_dataset(engine, copy.deepcopy(raw), inputs, config, build, replay)
 
     lookup_bytes = lookup_input_size(config, inputs)
     input_bytes = sum(file.size for file in inputs.files()) + (lookup_bytes or 0)
@@ -218,10 +230,16 @@ def _raw_rows(config: Config, inputs: Inputs) -> RawRows:
 
 
 def _report(dataset: StoredDataset, url: str) -> None:
-    parts = [f"{split.rows:,} {name}" for name, split in dataset.splits.items()]
+    replayed = dataset.rows.get("replayed", 0)
+    parts = [
+        f"{split.rows - replayed * (name == 'train'):,} {name}"
+        for name, split in dataset.splits.items()
+    ]
     for key in ("rejected", "sampled_out"):
         if dataset.rows[key]:
             parts.append(f"{dataset.rows[key]:,} {key.replace('_', ' ')}")
     log.info(f"Read {dataset.rows['read']:,} rows: {', '.join(parts)}. The dataset is at {url}")
+    if replayed:
+        log.info(f"Training also gets {replayed:,} older rows, from the parent's sample.")
     if dataset.rows["rejected"] or dataset.rows.get("rejected_before_sql"):
         log.warning("The rejected rows are in %s", storage.join(url, dataset.rejects))

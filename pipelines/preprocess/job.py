@@ -7,26 +7,31 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from xdeepfm.configs.schema import Config
-from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import dataset_files
 from xdeepfm.pipelines.artifacts.dataset import SPLITS, FieldInfo, SplitInfo, StoredDataset
-from xdeepfm.pipelines.engine.base import Engine, Frame, check_visible
+from xdeepfm.pipelines.engine import blobs
+from xdeepfm.pipelines.engine.base import Engine, Frame, Outputs, Result, check_visible
 from xdeepfm.pipelines.features.encoder import ENCODING_VERSION, Encoder
 from xdeepfm.pipelines.features.kinds.base import Fitted, Kind
-from xdeepfm.pipelines.preprocess import counting, data_checks, shards, splitting, vectors
+from xdeepfm.pipelines.preprocess import (
+    counting,
+    data_checks,
+    shards,
+    splitting,
+    vectors,
+    vocabulary,
+    vocabulary_output,
+)
 from xdeepfm.pipelines.preprocess.counting import Summary
 from xdeepfm.pipelines.preprocess.dataset_lookups import enriched_rows
 from xdeepfm.pipelines.preprocess.inputs import Inputs
+from xdeepfm.pipelines.preprocess.replay import Replay, Sampler, WithReplayedRows, rows_to_replay
 from xdeepfm.pipelines.preprocess.shards import ShardSizes, WrittenShard
-from xdeepfm.pipelines.preprocess.vocabulary import (
-    IdLimits,
-    ParentVocabulary,
-    StoredVocabulary,
-    assign_ids,
-)
+from xdeepfm.pipelines.preprocess.vocabulary import IdLimits
+from xdeepfm.pipelines.preprocess.vocabulary_output import NewVocabulary, StoredVocabulary
 from xdeepfm.pipelines.resume import datasets
 from xdeepfm.pipelines.sources import rejects
-from xdeepfm.pipelines.sources.raw_rows import REJECTED, SAMPLED_OUT, FileSet, RawRows
+from xdeepfm.pipelines.sources.raw_rows import REJECTED, SAMPLED_OUT, TRAIN, FileSet, RawRows
 from xdeepfm.pipelines.storage import Json
 
 log = logging.getLogger(__name__)
@@ -39,15 +44,13 @@ class _FirstPass:
     inferred_options: dict[str, Json]  # by feature
 
 
-@dataclass
-class _Vocabulary:
-    span_ids: Frame  # the ids that each span of the log needs
-    stored: StoredVocabulary
-    free_row_paths: dict[str, str]  # by table
-
-
 def write_dataset(
-    engine: Engine, raw: RawRows, inputs: Inputs, config: Config, build: str
+    engine: Engine,
+    raw: RawRows,
+    inputs: Inputs,
+    config: Config,
+    build: str,
+    replay: Replay | None = None,
 ) -> StoredDataset:
     """Writes a dataset's files in the folder `build`. The caller publishes the manifest."""
     parent, folder = inputs.parent, posixpath.dirname(build)
@@ -66,6 +69,11 @@ def write_dataset(
         rejects.check_limit(
             summary.rejects, raw.partitions, raw.data.max_rejected, raw.unit(), build
         )
+        read_rows, sampler = int(summary.rows.sum()), None
+        if replay and config.retrain.replay_rows:
+            sampler = Sampler.of(config.retrain, replay, raw, parent)
+            raw, sampler = stack.enter_context(_with_older_rows(engine, raw, counted, sampler))
+        replayed_rows = int(summary.rows.sum()) - read_rows
         data_checks.check_summary(raw, summary)
         earlier_tasks = parent.task_infos if parent else {}
         task_infos = data_checks.describe_tasks(raw.tasks, summary.label_sums, earlier_tasks)
@@ -82,13 +90,14 @@ def write_dataset(
 
         # Second pass: encode the rows, and shuffle them into shards.
         sizes = ShardSizes.of(summary, config.dataset.shard_rows)
-        encoded = shards.encode(engine, ids.span_ids, raw, fitted, sizes)
+        encoded = shards.encode(engine, ids.span_ids, raw, fitted, sizes, sampler)
         schema = shards.encoded_schema(raw, fitted)
-        written = shards.write(engine, encoded, schema, encoder, sizes, build)
+        written, sample = shards.write(engine, encoded, schema, encoder, sizes, build, sampler)
 
     written_rows = sum(each.shard.rows for each in written)
     data_checks.check_written(written_rows, summary)
-    check_visible(folder, [*ids.stored.files, *(each.shard.path for each in written)])
+    check_visible(folder, [*ids.stored.files, *sample, *(each.shard.path for each in written)])
+    vocabulary_files = vocabulary_output.finish(engine, ids)
     by_split = {split: [each for each in written if each.split == split] for split in SPLITS}
     by_split = {split: own for split, own in by_split.items() if own}
     fields = {}
@@ -103,15 +112,16 @@ def write_dataset(
         settings=datasets.dataset_settings(config),
         sources=inputs.sources,
         rows={
-            "read": int(summary.rows.sum()),
-            "written": written_rows,
+            "read": read_rows,
+            "written": written_rows - replayed_rows,
             "rejected": int(summary.rows[REJECTED]),
             "sampled_out": int(summary.rows[SAMPLED_OUT]),
+            **({"replayed": replayed_rows} if replayed_rows else {}),
             **_rows_before_sql(inputs.sets),
         },
         splits={name: _split_info(name, own, summary, sizes) for name, own in by_split.items()},
         fields=fields,
-        vocabulary=ids.stored.files,
+        vocabulary=vocabulary_files.files,
         vectors=vector_paths,
         rejects=dataset_files.rejects_path(build),
         cuts={files.name: files.cuts for files in raw.sets if files.cuts},
@@ -119,8 +129,10 @@ def write_dataset(
         lookups=lookup_info,
         task_infos=task_infos,
         parent=parent.fingerprint if parent else None,
-        days=parent.days + inputs.ageing.days if parent else 0,
-        freed=ids.free_row_paths,
+        days=inputs.ageing.age_after(parent.days) if parent else 0,
+        freed=vocabulary_files.freed,
+        inherited=vocabulary_files.inherited,
+        replay=sample,
     )
 
 
@@ -157,6 +169,32 @@ def _first_pass(engine: Engine, raw: RawRows, parent: StoredDataset | None) -> I
 
 
 @contextlib.contextmanager
+def _with_older_rows(
+    engine: Engine, raw: RawRows, counted: _FirstPass, sampler: Sampler
+) -> Iterator[tuple[RawRows, Sampler]]:
+    """Yields the rows with the older ones that training replays, and adds those to `counted`."""
+    summary = counted.summary
+    new_rows = int(summary.rows[TRAIN])
+    sampler = sampler.for_log(max(1, new_rows), max(1, summary.values / max(1, summary.rows.sum())))
+    count = rows_to_replay(sampler.settings, new_rows)
+    if not (count and sampler.parent_urls):
+        yield raw, sampler
+        return
+    rows = WithReplayedRows(raw, sampler, count)
+
+    def task(_: int) -> Outputs:
+        older = Summary()
+        yield from counting.count_partition(rows, rows.replayed_partition, older)
+        yield Result(older)
+
+    with engine.cached(engine.generate(1, task, blobs.frame_schema())) as output:
+        (older,) = engine.collect(output)
+        older.present.clear()  # a feature that the new rows lack must still be noticed
+        summary.add(older)
+        counted.output = counted.output.having("blob", ["rows", "blob"]).union(output)
+        yield rows, sampler
+
+
 def _vocabulary(
     engine: Engine,
     counted: _FirstPass,
@@ -164,21 +202,13 @@ def _vocabulary(
     inputs: Inputs,
     limits: IdLimits,
     build: str,
-) -> Iterator[_Vocabulary]:
+) -> contextlib.AbstractContextManager[NewVocabulary]:
     """Writes the vocabulary of the log's values, the pretrained ones, and the parent's."""
     entries, size = counted.output.having("blob", ["rows", "blob"]), counted.summary.entry_bytes
     for name, files in inputs.vector_files.items():
         entries = entries.union(vectors.vocabulary_entries(engine, encoder, name, files))
         size += sum(file.size for file in files)
-    inherited, free_row_paths = None, {}
-    if inputs.parent:
-        inherited = ParentVocabulary.of(inputs.parent, limits.tables, inputs.ageing)
-        free_row_paths = inherited.write_free_rows(engine, inputs.parent.fields, build)
-        for name, path in free_row_paths.items():
-            limits.free_row_urls[name] = storage.join(posixpath.dirname(build), path)
-    with engine.cached(assign_ids(engine, entries, size, limits, inherited, build)) as assigned:
-        stored = StoredVocabulary.joined(engine.collect(assigned), limits)
-        yield _Vocabulary(assigned, stored, free_row_paths)
+    return vocabulary.write(engine, entries, size, limits, inputs.parent, inputs.ageing, build)
 
 
 def _fitted(encoder: Encoder, summary: Summary, parent: StoredDataset | None) -> dict[str, Fitted]:

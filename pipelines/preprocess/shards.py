@@ -1,6 +1,7 @@
 """The second pass over the log: encodes and shuffles the rows, and writes even Parquet shards."""
 
 import functools
+import itertools
 import math
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,7 @@ from xdeepfm.pipelines.features.bags import take_rows
 from xdeepfm.pipelines.features.encoder import Encoder, search
 from xdeepfm.pipelines.features.kinds.base import Counts, Fitted, KeySearch, Learned
 from xdeepfm.pipelines.preprocess.counting import Summary
+from xdeepfm.pipelines.preprocess.replay import Sampler, WithReplayedRows
 from xdeepfm.pipelines.preprocess.vocabulary import KEY_TO_ID
 from xdeepfm.pipelines.sources.raw_rows import REJECTED, LabelledRows, RawRows
 
@@ -62,30 +64,45 @@ class WrittenShard:
 
 
 def encode(
-    engine: Engine, span_ids: Frame, raw: RawRows, fitted: dict[str, Fitted], sizes: ShardSizes
+    engine: Engine,
+    span_ids: Frame,
+    raw: RawRows,
+    fitted: dict[str, Fitted],
+    sizes: ShardSizes,
+    sampler: Sampler | None = None,
 ) -> Frame:
-    """Returns blobs of encoded rows with their `shard`, given the ids that each span needs."""
+    """Returns blobs of encoded rows with their `shard`, given the ids that each span needs.
+
+    The raw rows that are offered to the replay sample travel as one more shard, after the last.
+    """
     slice_starts = np.unique(np.arange(8) * sum(sizes.shards) // 8)
 
-    def encoded_batches(partition: int, batches: Batches) -> Batches:
+    def encoded_batches(partition: int, batches: Batches, offered: list[pa.RecordBatch]) -> Batches:
         spans = ((span, blobs.unpack_all(own, KEY_TO_ID)) for span, own in grouped(batches, "span"))
         learned, next_span = (
             Learned(fitted, _key_search(KEY_TO_ID.empty_table())),
             next(spans, None),
         )
+        period = raw.set_of(partition).name
         for number, rows in enumerate(raw.read(partition)):
             while next_span and next_span[0] <= number:
                 learned, next_span = Learned(fitted, _key_search(next_span[1])), next(spans, None)
+            if sampler and (some := sampler.offered(rows, period)):
+                offered.append(blobs.pack(some, with_schema=True, shard=sum(sizes.shards)))
             yield _with_shard_numbers(_encoded(raw.encoder, rows, learned), rows, sizes)
 
     def task(partition: int, batches: Batches) -> Batches:
-        for buffer in _buffered(encoded_batches(partition, batches)):
+        offered: list[pa.RecordBatch] = []
+        for buffer in _buffered(encoded_batches(partition, batches, offered)):
             for rows in _sorted_slices(buffer, "shard", slice_starts):
                 yield blobs.pack(rows.drop_columns("shard"), shard=rows["shard"].to_numpy())
+            yield from offered
+            offered.clear()
 
     # A partition must be encoded even if none of its values has an id.
     order, schema = ["partition", "span"], blobs.frame_schema("shard")
-    return engine.shuffle(span_ids, order, len(raw.partitions), task, schema, include_empty=True)
+    partitions = len(raw.partitions) + isinstance(raw, WithReplayedRows)
+    return engine.shuffle(span_ids, order, partitions, task, schema, include_empty=True)
 
 
 def encoded_schema(raw: RawRows, fitted: dict[str, Fitted]) -> pa.Schema:
@@ -101,11 +118,13 @@ def write(
     encoder: Encoder,
     sizes: ShardSizes,
     build: str,
-) -> list[WrittenShard]:
+    sampler: Sampler | None = None,
+) -> tuple[list[WrittenShard], list[str]]:
+    """Returns the shards that it has written, and the paths of the replay sample."""
     stored_schema = schema.remove(schema.get_field_index("shuffle"))
     is_weighted = "weight" in schema.names
 
-    def task(number: int, batches: Batches) -> Outputs:
+    def write_shard(number: int, batches: Batches) -> WrittenShard:
         split, number_in_split = sizes.locate(number)
         weights, counts = [], {name: Counts() for name in encoder.kinds}
 
@@ -121,10 +140,20 @@ def write(
         blocks = in_blocks(counted(slices), stored_schema, sizes.block_rows[split])
         name = SPLITS[split]
         shard = dataset_files.write_shard(build, name, number_in_split, stored_schema, blocks)
-        yield Result(WrittenShard(name, shard, float(sum(weights)), counts))
+        return WrittenShard(name, shard, float(sum(weights)), counts)
 
-    written = engine.collect(engine.shuffle(encoded, ["shard"], sum(sizes.shards), task))
-    return sorted(written, key=lambda each: each.shard.path)
+    def task(number: int, batches: Batches) -> Outputs:
+        if sampler and number == sum(sizes.shards):
+            yield Result(sampler.write((rows for _, rows in blobs.unpack_each(batches)), build))
+        elif first := next(filter(len, batches), None):
+            yield Result(write_shard(number, itertools.chain([first], batches)))
+
+    # The parent's sample is carried over even if no new row is offered.
+    groups = sum(sizes.shards) + bool(sampler)
+    results = engine.collect(engine.shuffle(encoded, ["shard"], groups, task, include_empty=True))
+    written = [each for each in results if isinstance(each, WrittenShard)]
+    sample = [path for each in results if isinstance(each, list) for path in each]
+    return sorted(written, key=lambda each: each.shard.path), sample
 
 
 def in_blocks(

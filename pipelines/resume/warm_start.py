@@ -50,7 +50,7 @@ class TrainedModel:
         )
 
     def as_parent(self) -> Parent:
-        rows = self.checkpoint.progress.earlier_rows + self.dataset.splits["train"].rows
+        rows = self.checkpoint.progress.earlier_rows + self.dataset.fresh_rows
         return Parent(self.checkpoint, rows, self.dataset)
 
 

@@ -88,8 +88,18 @@ def format_bytes(count: float) -> str:
     return f"{count / 1000**unit:,.1f} {' kMGT'[unit]}B"
 
 
-def advise(model: str, network: Network, train: Train, dataset: StoredDataset, ranks: int) -> None:
-    """Logs the tables' size, warns of wasteful features, and refuses settings with no effect."""
+def advise(
+    model: str,
+    network: Network,
+    train: Train,
+    dataset: StoredDataset,
+    ranks: int,
+    earlier_rows: int = 0,
+) -> None:
+    """Logs the tables' size, warns of wasteful features, and refuses settings with no effect.
+
+    A warm start's tables also hold the values of the `earlier_rows` that its ancestors learned.
+    """
     if not network.groups:
         raise UserError(
             f"{model} would have no tables: every feature is a scaled number. Use another "
@@ -108,7 +118,7 @@ def advise(model: str, network: Network, train: Train, dataset: StoredDataset, r
         f"{format_bytes(sizes.total() / ranks)} a rank if spread evenly."
     )
     for name, info in dataset.fields.items():
-        values = info.values_per_row * dataset.splits["train"].rows
+        values = info.values_per_row * (earlier_rows + dataset.fresh_rows)
         if name in sizes and min(info.cardinality or 0, info.table_rows) > max(
             100, NEAR_UNIQUE * values
         ):

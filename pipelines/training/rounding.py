@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from xdeepfm.model.network import Network
-from xdeepfm.pipelines.artifacts.bundle import Rounding, StoredTable
+from xdeepfm.pipelines.artifacts.arrays import StoredTable
+from xdeepfm.pipelines.artifacts.bundle import Rounding
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.evaluation.metrics import ScoreHistogram, sigmoid
 from xdeepfm.pipelines.features.forest import Forest

@@ -158,15 +158,17 @@ def _train(
         ranks.from_leader(lambda: RunFolder(config.output).write_config(config))
 
     network = network_for(config, dataset)
-    memory.advise(config.model.name, network, config.train, dataset, ranks.size)
     if config.train.start_from and not (last or parent):
         parent = ranks.from_leader(lambda: _named_parent(config, dataset))
+    progress = last.progress if last else _first_progress(parent)
+    memory.advise(
+        config.model.name, network, config.train, dataset, ranks.size, progress.earlier_rows
+    )
     pretrained = None
     if not (last or parent) and (first := model_spec(config.model.name).pretrained_by):
         fields = [field.name for field in network.groups["deep"].fields]
         pretrained = _pretrain(first, fields, config, dataset, ranks, lock, stop_requested)
 
-    progress = last.progress if last else _first_progress(parent)
     model, batches = build_model(config, dataset, ranks, progress)
     progress.fused = model.fused
     if schedule.is_finished(progress):
@@ -222,9 +224,7 @@ def _first_progress(parent: Parent | None) -> Progress:
 
 def _require_whole(checkpoint: Checkpoint, ranks: Ranks) -> None:
     if damaged := start.DamageFinder(ranks)(checkpoint):
-        raise UserError(
-            f"{checkpoint.url}/{damaged[0]} is damaged or gone. Roll back, or add --rebuild."
-        )
+        raise checkpoint.damage_error(damaged[0])
 
 
 def _remove_after(step: int, checkpoint_set: CheckpointSet, curves: Curves) -> None:

@@ -92,7 +92,7 @@ class ShardedModel:
             )
         _limit_node_groups(train.timeout)
 
-        rows_seen = progress.earlier_rows + split.rows
+        rows_seen = progress.earlier_rows + batches.dataset.fresh_rows
         tables = [
             LocalTables(name, group, lookup, table_settings(train, group), rates, train.average)
             for name, group in network.groups.items()
