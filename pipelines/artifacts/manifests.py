@@ -97,13 +97,53 @@ def _bundle_from_version_2(content: Json) -> Json:
 
 
 def _lookups_from_version_1(content: Json) -> Json:
-    """Version 1 has no checksums, and all its ids are normalised by the legacy encoding."""
+    """Version 1 has no checksums, and all its ids are normalised by the legacy encoding.
+
+    An aggregate has one timeline and a watermark, from which lookups/migration.py continues.
+    """
+    entries = {}
+    for fingerprint, stored in content["entries"].items():
+        entry = stored | {"parts": [[*part, None] for part in stored["parts"]], "ids": [[], True]}
+        marks = {name: entry.pop(name) for name in ("watermark", "refreshed", "days")}
+        if not entry["stamp"]:  # only a join has one
+            entry["watermark"] = rename_keys(marks, {"watermark": "newest"})
+            entry["segments"], entry["parts"] = [[-(2**62), 2**62, entry["parts"]]], []
+            entry["first_row"] = -(2**62)
+        entries[fingerprint] = entry
+    kept = {key: value for key, value in content.items() if key not in ("files_read", "read_by")}
+    return {**kept, "entries": entries}
+
+
+def _plan_from_version_2(plan: Json) -> Json:
+    """Version 2 knows the learned parts of each day, and only its own inputs' fingerprints."""
+    parts, counted, stamps = plan["days"], plan["counted"], plan["stamps"]
+    inputs = [
+        {"period": day, "part": part, "fingerprint": stamps[day], "counted": counted.get(day, [])}
+        for day, part in sorted(parts.items())
+    ]
     entries = {
-        fingerprint: entry
-        | {"parts": [[*part, None] for part in entry["parts"]], "ids": [[], True]}
-        for fingerprint, entry in content["entries"].items()
+        day: {
+            "deliveries": [stamps[day]] if day in parts else [],
+            "is_held": parts.get(day, "body") == "body" and "held" not in counted.get(day, []),
+        }
+        for day in sorted({*counted, *parts})
     }
-    return {**content, "entries": entries}
+    kept = {key: value for key, value in plan.items() if key not in ("days", "counted", "stamps")}
+    return kept | {"inputs": inputs, "ledger": {"entries": entries, "start": min(entries)}}
+
+
+def _version_from_version_2(content: Json) -> Json:
+    return {**content, "plan": _plan_from_version_2(content["plan"])}
+
+
+def _day_from_version_2(content: Json) -> Json:
+    """Version 2 has only a day's latest outcome, and not the time at which that was reached."""
+    plan, history = content["plan"], []
+    if plan and content["outcome"]:
+        event = {key: content.get(key) for key in ("outcome", "reasons", "gate")}
+        event |= {"time": "", "version": plan["name"], "fingerprint": plan["stamps"][plan["date"]]}
+        history.append(event | {"refused_by": "gate" if event["outcome"] == "refused" else None})
+    return {**content, "plan": plan and _plan_from_version_2(plan), "history": history, "late": []}
 
 
 def _unchanged(content: Json) -> Json:
@@ -117,8 +157,8 @@ _UPGRADES: Mapping[str, Mapping[int, Callable[[Json], Json]]] = {
     "bundle": {1: _bundle_from_version_1, 2: _bundle_from_version_2},
     "lookups": {1: _lookups_from_version_1},
     "checkpoint": {1: _unchanged},
-    "version": {1: _unchanged},
-    "day": {1: _unchanged},
+    "version": {1: _unchanged, 2: _version_from_version_2},
+    "day": {1: _unchanged, 2: _day_from_version_2},
 }
 
 

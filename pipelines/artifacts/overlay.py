@@ -46,11 +46,7 @@ class ChangedTable:
     changed: StoredTable
     pages: np.ndarray  # for each page: what to add to an id to find its offset
     offsets: np.ndarray
-
-    @classmethod
-    def among(cls, base: StoredTable, overlay: Arrays, group: str) -> "ChangedTable":
-        changed = StoredTable.among(overlay, f"tables/{group}")
-        return cls(base, changed, overlay[f"pages/{group}"], overlay[f"offsets/{group}"])
+    count: int  # of the rows in all the tables
 
     def take(self, ids: np.ndarray) -> StoredTable:
         places = ids + self.offsets.take(ids + self.pages.take(ids >> PAGE_BITS))
@@ -131,7 +127,11 @@ class BundleArrays:
 
     def table(self, group: str) -> StoredTable | ChangedTable:
         base = StoredTable.among(self.base_tables, group)
-        return base if self.overlay is None else ChangedTable.among(base, self.overlay, group)
+        if self.overlay is None:
+            return base
+        changed = StoredTable.among(self.overlay, f"tables/{group}")
+        pages, offsets = self.overlay[f"pages/{group}"], self.overlay[f"offsets/{group}"]
+        return ChangedTable(base, changed, pages, offsets, sum(self.table_rows[group].values()))
 
     def whole_tables(self) -> dict[str, BlockedArray]:
         """Returns the arrays that a whole bundle's tables file would have."""
@@ -242,7 +242,7 @@ def _index(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns the `pages` and the `offsets` of a `ChangedTable`."""
     page_rows, count, base_count = 2**PAGE_BITS, sum(now.values()), sum(base.values())
-    dtype = np.int32 if base_count + 2 * count < 2**31 - 2**20 else np.int64
+    dtype: np.dtype = np.dtype(np.int32 if base_count + 2 * count < 2**31 - 2**20 else np.int64)
     first, first_in_base = first_rows(now), first_rows(base)
     starts = np.array(list(first.values()), dtype)
     # A table that the whole copy lacks has no unchanged row, so any offset does for it.

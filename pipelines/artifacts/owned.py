@@ -48,6 +48,7 @@ STAGED_SETS = OwnedPaths(
     STAGED_ROWS.under("{train,valid,test}"),
     STAGED_ROWS.under("refresh-{n}"),
     STAGED_ROWS.under("{date}"),
+    STAGED_ROWS.under("{date}-{hex16}"),  # some of a period's rows
 )
 
 # Joins and aggregates.
@@ -149,7 +150,8 @@ VERSION = OwnedPaths(
     "logs/train-rank{n}.log",
 )
 DAY_SAMPLES = OwnedPaths("samples.parquet")
-DAY = OwnedPaths(_manifest("day"), DAY_SAMPLES)
+LISTINGS = OwnedPaths(_manifest("listing"), "part-{n}.parquet").under("{hex16}")
+DAY = OwnedPaths(_manifest("day"), LISTINGS.under("listings"), DAY_SAMPLES)
 DAY_LOGS = OwnedPaths("{date}-{retrain,check,preprocess,train,gate}.log")
 REGISTRY = MarkedFolder(
     "registry",
@@ -167,7 +169,7 @@ REGISTRY = MarkedFolder(
 # These are not among the registry's paths. If someone else has one, retraining goes on without it.
 STATUS = OwnedPaths(
     _page("status.html", section="current"),
-    OwnedPaths("metrics.prom", signature=r"\A# HELP xdeepfm_"),
+    OwnedPaths("{metrics,lookups}.prom", signature=r"\A# HELP xdeepfm_"),
 )
 
 # Sweeps.

@@ -122,7 +122,7 @@ def _remove_versions(registry: Registry, names: list[str], kept: Iterable[str]) 
         return
     for name in names:
         paths = inherited.get(name)
-        registry.remove(name, *([{*paths, owned.RUN.marker}] if paths else []))
+        registry.remove(name, keep={*paths, owned.RUN.marker} if paths else ())
 
 
 def _inherited_paths(registry: Registry, heirs: Iterable[str]) -> dict[str, set[str]]:

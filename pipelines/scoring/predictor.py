@@ -36,6 +36,7 @@ from xdeepfm.pipelines.features.forest import Forest
 from xdeepfm.pipelines.features.kinds.base import Counts, Learned
 from xdeepfm.pipelines.lookups.online import ModelLookups
 from xdeepfm.pipelines.networks.build import build_network, task_specs
+from xdeepfm.pipelines.networks.changed_tables import table_reader
 from xdeepfm.pipelines.networks.pooling import BATCH_ROWS, Pooling
 from xdeepfm.pipelines.readers.records import Records
 from xdeepfm.pipelines.scoring.inputs import ModelInputs
@@ -167,7 +168,9 @@ class Predictor(BasePredictor):
         if kernels is None:
             _build_kernels(self.network)
         self.layout = self.network.input_layout()
-        self._table_readers = {name: self.arrays.table(name).rows for name in self.network.groups}
+        self._table_readers = {
+            name: table_reader(self.arrays.table(name)) for name in self.network.groups
+        }
         self._pooling = Pooling(self.network, self._table_readers)
         self._for_context = functools.lru_cache(MAX_CACHED_CONTEXTS)(self._specialise)
         self.shift = math.log(config.data.keep_negatives)  # corrects logits for down-sampling

@@ -19,7 +19,7 @@ import pyarrow as pa
 from xdeepfm.configs.errors import RefusedError, UserError
 from xdeepfm.configs.models import is_own_model
 from xdeepfm.configs.schema import Data
-from xdeepfm.configs.schema.retrain import Checks
+from xdeepfm.configs.schema.gate import Checks
 from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.artifacts.lookups import Entry, StoredLookups, map_part
 from xdeepfm.pipelines.artifacts.run import read_trial_rows

@@ -39,6 +39,7 @@ from xdeepfm.pipelines.artifacts.run import (
     write_trial_rows,
 )
 from xdeepfm.pipelines.artifacts.tensors import BLOCK_VALUES, TensorPart, TensorReader
+from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.features.bags import FIRST_ID
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.forest import open_forest
@@ -87,6 +88,12 @@ def export(
             remove_other_trial_rows(config.output, dataset.fingerprint)
     log.info("The model is at %s", url)
     return url
+
+
+def is_promoted(output: str) -> bool:
+    """Returns whether a folder is that of a retraining version, which has no encoded rows left."""
+    found = chains.version_of(output)
+    return found is not None and Registry(found[0]).version(found[1]) is not None
 
 
 def _write_bundle(
@@ -138,14 +145,17 @@ def _write_bundle(
         blocks[name] = functools.partial(_group_blocks, content, name)
         tables |= table_arrays(name, shape, blocks[name], dtype)
         float32_size += 4 * math.prod(shape)
-    if dtype != "float32":
+    if is_promoted(config.output):  # its validation rows are gone
+        earlier = old.rounding if (old := Bundle.read(url)) else None
+        bundle.rounding = earlier if earlier and earlier["tables"] == dtype else None
+    elif dtype != "float32":
         freeze(network)
         bundle.rounding = rounding.measure(network, blocks, dtype, dataset, forest)
     whole = {TABLES: tables, VOCABULARY: _vocabulary(dataset)}
     whole_bytes = sum(array.nbytes for arrays in whole.values() for array in arrays.values())
     with contextlib.ExitStack() as stack:
         changes = _inherit(bundle, content, whole_bytes, parent, stack) if parent else None
-        bundle.write({NETWORK: towers} | ({CHANGES: changes} if changes else whole), check)
+        bundle.write({NETWORK: towers, **({CHANGES: changes} if changes else whole)}, check)
     if changes:
         log.info(
             f"The bundle stores only what changed: {bundle.files[CHANGES] / 1e6:,.2f} MB in place "

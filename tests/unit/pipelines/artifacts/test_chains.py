@@ -15,6 +15,7 @@ from xdeepfm.pipelines.artifacts.arrays import BlockedArray, StoredTable, table_
 from xdeepfm.pipelines.artifacts.bundle import CHANGES, NETWORK, TABLES, VOCABULARY, Bundle
 from xdeepfm.pipelines.artifacts.bundle_changes import NewContent, find_changes
 from xdeepfm.pipelines.features.encoder import search
+from xdeepfm.pipelines.networks.changed_tables import table_reader
 
 WIDTHS, UNKNOWN = {"deep": 6, "wide": 1}, 1
 KEYS = np.random.default_rng(0).integers(-(2**63), 2**63, 60)
@@ -94,11 +95,15 @@ def test_a_chain_has_the_bits_of_a_whole_bundle(tmp_path, seed, dtype, store):
         for group, each in tables.items():
             whole = StoredTable.of(np.concatenate(list(each.values())), dtype)
             wanted = np.random.default_rng(number).permutation(len(whole.values))
-            assert content.table(group).rows(wanted).tobytes() == whole.rows(wanted).tobytes()
+            for rows in (content.table(group).rows, table_reader(content.table(group))):
+                assert rows(wanted).tobytes() == whole.rows(wanted).tobytes()
+                assert rows(wanted[:0]).shape == (0, WIDTHS[group])
+            with pytest.raises(IndexError):
+                rows(wanted + 99)
         index = content.vocabulary
         found = index.correct(KEYS, search(index.keys, index.ids, KEYS), UNKNOWN)
         assert found.tolist() == [ids.get(key, UNKNOWN) for key in KEYS.tolist()]
-        del content, index
+        del content, index, rows
 
         expected = write(f"{tmp_path}/whole/{number}", tables, ids, dtype)
         bundle.copy_to(f"{tmp_path}/copy/{number}")
