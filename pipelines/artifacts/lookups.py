@@ -54,14 +54,22 @@ class Snapshot(NamedTuple):
     stamp: str  # the fingerprint of the table's files or rows
 
 
-@dataclass(frozen=True)
-class Watermark:
-    """How far an aggregate has counted a log."""
+class Segment(NamedTuple):
+    """The events of an aggregate in one span of time, which no other segment overlaps."""
 
-    time: int  # the time of the newest row that was counted
-    # The number of rows at exactly that time, by a digest of their content, since more such rows
-    # may arrive. None if there are too many.
-    ties: dict[str, int] | None
+    start: int  # the time of its first event
+    end: int  # all its events are before this time
+    parts: list[Part]  # a power of two of files, each with an equal range of keys
+
+
+class PeriodCounts(NamedTuple):
+    """What the aggregates have made of the rows in one period's files."""
+
+    arrived: int = 0
+    late: int = 0  # they were older than the lookups' time when they arrived
+    counted: int = 0
+    impossible: int = 0  # they were rejected for their time
+    withheld: int = 0  # the checks refused them, so their labels are not counted
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,7 @@ class Entry:
     """One stored join or aggregate."""
 
     name: str  # its config key, for messages
-    parts: list[Part]  # a power of two of files, each with an equal range of keys
+    parts: list[Part]  # of a join: a power of two of files, each with an equal range of keys
     until: int  # it covers what happened before this time
     since: int | None = None  # the events that rows before this time would need have been dropped
     ids: IdRule = field(default_factory=IdRule)
@@ -84,12 +92,19 @@ class Entry:
     snapshots: list[Snapshot] = field(default_factory=list)  # oldest first
 
     # For an aggregate:
-    watermark: Watermark | None = None
-    refreshed: Watermark | None = None  # the watermark as the last `refresh` left it
-    days: list[str] = field(default_factory=list)  # the dates that retraining has counted
+    segments: list[Segment] = field(default_factory=list)  # oldest first
+    ledger: Part | None = None  # the file that lists the inputs which it has counted
+    settled: int | None = None  # events before this time no longer change with their inputs
+    first_row: int | None = None  # the time of the oldest row that it has ever counted
+    withholds: bool = False  # it has left out the inputs that the checks refused
+    watermark: storage.Json | None = None  # how far format 1 had counted; see lookups/migration.py
+
+    def timeline_parts(self) -> list[Part]:
+        """Returns the files that scoring searches."""
+        return [*self.parts, *(part for segment in self.segments for part in segment.parts)]
 
     def size(self) -> int:
-        return sum(part.size for part in self.parts)
+        return sum(part.size for part in self.timeline_parts())
 
     def lacks(self, columns: Iterable[str]) -> list[str]:
         """Returns the given columns of a side table that are not stored."""
@@ -104,8 +119,13 @@ class StoredLookups:
     entries: dict[str, Entry] = field(default_factory=dict)  # by the lookup's fingerprint
     generation: int = 0  # rises by one with each `publish`
     dataset: str | None = None  # the fingerprint of the dataset that they were first built with
-    files_read: list[str] = field(default_factory=list)  # fingerprints of fully counted log files
-    read_by: list[str] = field(default_factory=list)  # fingerprints of the aggregates that did so
+    # Fingerprints of the patterns that name the log itself. Files under any other only add to it.
+    sources: list[str] | None = None
+    # The columns by which a row is recognised in a file that has been moved or copied.
+    row_columns: list[str] | None = None
+    # By input, hashes of the rows that were ahead of the clock. They stay rejected once it passes.
+    early_rows: dict[str, list[int]] = field(default_factory=dict)
+    periods: dict[str, PeriodCounts] = field(default_factory=dict)  # the recent ones of a dated log
 
     @classmethod
     def read(cls, url: str, draft: bool = False) -> "StoredLookups | None":
@@ -122,10 +142,14 @@ class StoredLookups:
             entry["parts"] = list(map(Part._make, entry["parts"]))
             entry["ids"] = IdRule(tuple(entry["ids"][0]), entry["ids"][1])
             entry["snapshots"] = list(map(Snapshot._make, entry.get("snapshots", [])))
-            for mark in ("watermark", "refreshed"):
-                entry[mark] = entry[mark] and Watermark(**entry[mark])
+            entry["segments"] = [
+                Segment(start, end, list(map(Part._make, parts)))
+                for start, end, parts in entry.get("segments", [])
+            ]
+            entry["ledger"] = Part._make(entry["ledger"]) if entry.get("ledger") else None
             content["entries"][fingerprint] = Entry(**entry)
-        return cls(url, **content)
+        periods = {name: PeriodCounts(*each) for name, each in content.pop("periods", {}).items()}
+        return cls(url, **content, periods=periods)
 
     def publish(self, draft: bool = False, keep: Iterable[str] = ()) -> "StoredLookups":
         """Writes the manifest, and removes the files that neither a manifest nor `keep` lists.
@@ -144,7 +168,10 @@ class StoredLookups:
         return dataclasses.replace(self, entries={**self.entries, **entries})
 
     def parts(self) -> list[Part]:
-        return [part for entry in self.entries.values() for part in entry.parts]
+        """Returns all the files in use. Aggregates with the same history share a ledger."""
+        entries = self.entries.values()
+        ledgers = {entry.ledger.name: entry.ledger for entry in entries if entry.ledger}
+        return [*(part for entry in entries for part in entry.timeline_parts()), *ledgers.values()]
 
     def size(self) -> int:
         return sum(part.size for part in self.parts())
@@ -187,6 +214,13 @@ class StoredLookups:
 def folder_in(output: str) -> str:
     """Returns the folder of lookups within a run, a registry or a dataset's build."""
     return storage.absolute(storage.join(output, owned.LOOKUPS_NAME))
+
+
+def counted_rows(output: str) -> tuple[dict[str, PeriodCounts], int | None]:
+    """Returns what an output's aggregates have counted by period, and the newest one's time."""
+    stored = StoredLookups.read(folder_in(output)) or StoredLookups("")
+    times = [entry.until for entry in stored.entries.values() if not entry.stamp]
+    return stored.periods, max(times, default=None)
 
 
 @contextlib.contextmanager

@@ -1,11 +1,12 @@
 """The kinds of aggregate. Each is stored as a timeline of events, by the time they became known.
 
-Events of one key are merged within a step, which is as long as `data.refresh` unless the window
-needs a shorter one. So even a key that fills half the log has no more rows than there are steps.
+Events of one key and one input are merged within a step, which is as long as `data.refresh` unless
+the window needs a shorter one. So even a key that fills half the log has few rows. Each event names
+its input, so that an input can be taken out again after its file has changed or gone.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 import numpy as np
@@ -15,15 +16,16 @@ import pyarrow.compute as pc
 from xdeepfm.configs.durations import SECOND, duration
 from xdeepfm.configs.schema import Aggregate, Data
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts.lookups import Entry
+from xdeepfm.pipelines.artifacts.lookups import Entry, Segment
 from xdeepfm.pipelines.features.labels import canonical
 from xdeepfm.pipelines.lookups import timelines
-from xdeepfm.pipelines.lookups.columns import NO_KEY, NO_TIME, ParsedColumns
-from xdeepfm.pipelines.lookups.timelines import Lookup
+from xdeepfm.pipelines.lookups.columns import LATEST, NO_KEY, NO_TIME, ParsedColumns
+from xdeepfm.pipelines.lookups.timelines import Lookup, OpenPart, Timeline
 
 DEFAULT_REFRESH = "1h"
 # Sums are kept as whole numbers and billionths, so that the order of additions cannot change them.
 BILLION = 10**9
+INPUT = "input"  # the column with the id of each event's input
 
 
 class Aggregation(Lookup):
@@ -56,6 +58,15 @@ class Aggregation(Lookup):
         """Returns how far before its own time a row can see events."""
         return (self.window or self.horizon) + self.delay
 
+    @property
+    def has_memory(self) -> bool:
+        """Whether a key's unbroken history matters however far back it goes."""
+        return self.window is None
+
+    def settled_time(self, since: int) -> int:
+        """Returns the time of the first events that rows from `since` onwards can see directly."""
+        return self.period_start(since - (self.window or self.horizon))
+
     def period_start(self, time: int) -> int:
         """Rounds a time down to a multiple of `data.refresh`."""
         return time // self.refresh * self.refresh
@@ -77,24 +88,62 @@ class Aggregation(Lookup):
             is_event &= parsed.outcomes(self.aggregate.where) > 0
         return is_event
 
-    def events(self, parsed: ParsedColumns, rows: np.ndarray) -> pa.RecordBatch:
+    def events(self, parsed: ParsedColumns, rows: np.ndarray, inputs: np.ndarray) -> pa.RecordBatch:
         """Returns one event for each of the given rows, all of which must pass `is_event`."""
+        keys, known = parsed.keys(self.keys, self.ids)[rows], parsed.times()[rows] + self.delay
+        columns = [keys, *self._event_columns(parsed, rows, known), inputs[rows]]
+        return pa.record_batch(columns, self.schema)
+
+    def _event_columns(
+        self, parsed: ParsedColumns, rows: np.ndarray, known: np.ndarray
+    ) -> list[np.ndarray | pa.Array]:
+        """Returns the columns between the key and the input, given when each row became known."""
         raise NotImplementedError
 
     def merge(self, events: pa.RecordBatch) -> pa.RecordBatch:
-        """Sorts events, and combines them into the fewest that give the same results."""
+        """Sorts events, and combines each input's into the fewest that give the same results."""
         raise NotImplementedError
 
-    def prune(self, events: pa.RecordBatch, since: int) -> pa.RecordBatch:
-        """Drops the merged events that no cutoff time from `since` onwards can see."""
-        raise NotImplementedError
+    def prune(self, events: pa.RecordBatch, settled: int) -> pa.RecordBatch:
+        """Drops the merged events before `settled`, except what later histories build on."""
+        return events.filter(events["time"].to_numpy() >= settled)
 
     def timeline(self, events: pa.RecordBatch) -> pa.RecordBatch:
         """Converts merged events to the form that is stored and searched."""
-        return events
+        raise NotImplementedError
 
     def events_of(self, timeline: pa.RecordBatch) -> pa.RecordBatch:
+        """Undoes `timeline`."""
         return timeline.select(self.schema.names)
+
+    def _visible_segments(self, entry: Entry, cutoff_times: np.ndarray) -> Iterator[Segment]:
+        """Yields the segments that some of these cutoff times can see, newest first."""
+        last = cutoff_times.max(initial=NO_TIME)
+        first = cutoff_times.min(initial=LATEST) - self.window if self.window else NO_TIME
+        return (each for each in entry.segments[::-1] if each.start < last and each.end > first)
+
+    def _key_ranges(
+        self,
+        segment: Segment,
+        open_part: OpenPart,
+        keys: np.ndarray,
+        cutoff_times: np.ndarray,
+        rows: np.ndarray,
+    ) -> Iterator[tuple[Timeline, np.ndarray, np.ndarray, np.ndarray]]:
+        """Yields each part with its share of `rows`, and the ranges of the events that they see.
+
+        A segment that lies wholly within every window needs no search by time.
+        """
+        for number, own in timelines.by_part(len(segment.parts), keys, rows):
+            part, cutoffs = open_part(segment.parts[number]), cutoff_times[own]
+            if not len(part.rows):
+                continue
+            starts, ends = part.key_ranges(keys[own])
+            if cutoffs.min() < segment.end:
+                ends = part.bisect(starts, ends, cutoffs)
+            if self.window and cutoffs.max() - self.window > segment.start:
+                starts = part.bisect(starts, ends, cutoffs - self.window)
+            yield part, own, starts, ends
 
     def _starts_history(self, keys: np.ndarray, first: np.ndarray, last: np.ndarray) -> np.ndarray:
         """Returns whether each event is its key's first, or follows a gap over `horizon`."""
@@ -112,50 +161,41 @@ class Count(Aggregation):
 
     def __init__(self, name: str, aggregate: Aggregate, data: Data) -> None:
         super().__init__(name, aggregate, data)
-        self.schema = pa.schema(dict.fromkeys(["key", "time", *self.totals], pa.int64()))
-        self.window_length = self.window or 0
-        self.step = math.gcd(self.refresh, self.window_length)
+        self.schema = pa.schema(dict.fromkeys(["key", "time", *self.totals, INPUT], pa.int64()))
+        self.step = math.gcd(self.refresh, self.window or 0)
 
-    def events(self, parsed: ParsedColumns, rows: np.ndarray) -> pa.RecordBatch:
-        steps = (parsed.times()[rows] + self.delay) // self.step * self.step
-        return pa.record_batch(
-            [parsed.keys(self.keys, self.ids)[rows], steps, *self._amounts(parsed, rows)],
-            self.schema,
-        )
+    def _event_columns(
+        self, parsed: ParsedColumns, rows: np.ndarray, known: np.ndarray
+    ) -> list[np.ndarray | pa.Array]:
+        return [known // self.step * self.step, *self._amounts(parsed, rows)]
 
     def _amounts(self, parsed: ParsedColumns, rows: np.ndarray) -> list[np.ndarray]:
         return [np.ones(len(rows), np.int64)]
 
     def merge(self, events: pa.RecordBatch) -> pa.RecordBatch:
-        keys, times, *amounts = (column.to_numpy() for column in events.columns)
-        order, starts = timelines.sort_pairs(keys, times)
-        sums = [np.add.reduceat(each[order], starts) for each in amounts]
-        return pa.record_batch([keys[order[starts]], times[order[starts]], *sums], self.schema)
-
-    def prune(self, events: pa.RecordBatch, since: int) -> pa.RecordBatch:
-        return events.filter(events["time"].to_numpy() >= since - self.window_length)
+        return _reduced(events, [np.add] * len(self.totals))
 
     def timeline(self, events: pa.RecordBatch) -> pa.RecordBatch:
         # A total may wrap around, which leaves its differences right.
         totals = [np.cumsum(events[name].to_numpy()) for name in self.totals]
-        return pa.record_batch([events["key"], events["time"], *totals], self.schema)
+        return pa.record_batch([events["key"], events["time"], *totals, events[INPUT]], self.schema)
 
     def events_of(self, timeline: pa.RecordBatch) -> pa.RecordBatch:
         amounts = [np.diff(timeline[name].to_numpy(), prepend=0) for name in self.totals]
-        return pa.record_batch([timeline["key"], timeline["time"], *amounts], self.schema)
+        columns = [timeline["key"], timeline["time"], *amounts, timeline[INPUT]]
+        return pa.record_batch(columns, self.schema)
 
     def search(
-        self, timeline: pa.RecordBatch, keys: np.ndarray, cutoff_times: np.ndarray
+        self, entry: Entry, open_part: OpenPart, keys: np.ndarray, cutoff_times: np.ndarray
     ) -> pa.RecordBatch:
-        starts, ends = timelines.key_ranges(timeline, keys)
-        ends = timelines.bisect_times(timeline, starts, ends, cutoff_times)
-        starts = timelines.bisect_times(timeline, starts, ends, cutoff_times - self.window_length)
-        in_window = [
-            timelines.value_before(timeline, name, ends)
-            - timelines.value_before(timeline, name, starts)
-            for name in self.totals
-        ]
-        return pa.record_batch(in_window, self.totals)
+        totals = {name: np.zeros(len(keys), np.int64) for name in self.totals}
+        rows = np.arange(len(keys))
+        for segment in self._visible_segments(entry, cutoff_times):
+            ranges = self._key_ranges(segment, open_part, keys, cutoff_times, rows)
+            for part, own, starts, ends in ranges:
+                for name, total in totals.items():
+                    total[own] += part.before(name, ends) - part.before(name, starts)
+        return pa.record_batch(totals)
 
     def output_values(
         self,
@@ -210,43 +250,62 @@ class Rate(Sum):
 
 
 class Age(Aggregation):
-    """In each step, `first` is when the key was first seen, and `last` is the step's last event."""
+    """An event has the times of an input's first and last rows in a step.
+
+    The timeline adds `first`, at which the key's history in the segment starts, and `last`, which
+    is the step's last row in any input.
+    """
 
     options = frozenset({"horizon"})
-    schema = pa.schema(dict.fromkeys(["key", "time", "first", "last"], pa.int64()))
+    schema = pa.schema(dict.fromkeys(["key", "time", "own_first", "own_last", INPUT], pa.int64()))
 
-    def events(self, parsed: ParsedColumns, rows: np.ndarray) -> pa.RecordBatch:
-        known = parsed.times()[rows] + self.delay
-        steps = known // self.refresh * self.refresh
-        return pa.record_batch(
-            [parsed.keys(self.keys, self.ids)[rows], steps, known, known], self.schema
-        )
+    def _event_columns(
+        self, parsed: ParsedColumns, rows: np.ndarray, known: np.ndarray
+    ) -> list[np.ndarray | pa.Array]:
+        return [known // self.refresh * self.refresh, known, known]
 
     def merge(self, events: pa.RecordBatch) -> pa.RecordBatch:
-        keys, times, first, last = (column.to_numpy() for column in events.columns)
-        order, starts = timelines.sort_pairs(keys, times)
-        keys, times = keys[order[starts]], times[order[starts]]
-        first, last = (
-            np.minimum.reduceat(first[order], starts),
-            np.maximum.reduceat(last[order], starts),
-        )
-        is_start = self._starts_history(keys, first, last)
-        first = np.minimum.reduceat(first, np.flatnonzero(is_start))[np.cumsum(is_start) - 1]
-        return pa.record_batch([keys, times, first, last], self.schema)
+        return _reduced(events, [np.minimum, np.maximum])
 
-    def prune(self, events: pa.RecordBatch, since: int) -> pa.RecordBatch:
-        keys, times, _, last = (column.to_numpy() for column in events.columns)
-        is_newest_before = np.roll(timelines.is_first(keys, times < since), -1)
-        return events.filter((times >= since) | (is_newest_before & (last >= since - self.horizon)))
+    def prune(self, events: pa.RecordBatch, settled: int) -> pa.RecordBatch:
+        keys, times, own_first, own_last, inputs = (each.to_numpy() for each in events.columns)
+        (first, last), is_settled = self._histories(events), times < settled
+        ends = np.where(is_settled, first, own_first), np.where(is_settled, last, own_last)
+        is_newest = np.roll(timelines.is_first(keys, is_settled), -1)
+        is_kept = ~is_settled | (is_newest & (last >= settled - self.horizon))
+        return pa.record_batch([keys, times, *ends, inputs], self.schema).filter(is_kept)
+
+    def timeline(self, events: pa.RecordBatch) -> pa.RecordBatch:
+        first, last = map(pa.array, self._histories(events))
+        return events.append_column("first", first).append_column("last", last)
+
+    def _histories(self, events: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the timeline's columns `first` and `last`."""
+        keys, times, first, last, _ = (column.to_numpy() for column in events.columns)
+        starts_step = timelines.is_first(keys, times)
+        steps = np.flatnonzero(starts_step)
+        first, last = np.minimum.reduceat(first, steps), np.maximum.reduceat(last, steps)
+        is_start = self._starts_history(keys[steps], first, last)
+        first = np.minimum.reduceat(first, np.flatnonzero(is_start))[np.cumsum(is_start) - 1]
+        step_of_row = np.cumsum(starts_step) - 1
+        return first[step_of_row], last[step_of_row]
 
     def search(
-        self, timeline: pa.RecordBatch, keys: np.ndarray, cutoff_times: np.ndarray
+        self, entry: Entry, open_part: OpenPart, keys: np.ndarray, cutoff_times: np.ndarray
     ) -> pa.RecordBatch:
-        starts, ends = timelines.key_ranges(timeline, keys)
-        ends = timelines.bisect_times(timeline, starts, ends, cutoff_times)
-        is_recent = timelines.value_before(timeline, "last", ends) >= cutoff_times - self.horizon
-        first = timelines.value_before(timeline, "first", ends) - self.delay
-        return pa.record_batch({"first": np.where((ends > starts) & is_recent, first, NO_TIME)})
+        """Follows each key's history back through the segments, until a gap exceeds `horizon`."""
+        reached, rows = cutoff_times.copy(), np.arange(len(keys))
+        for segment in self._visible_segments(entry, cutoff_times):
+            rows = rows[reached[rows] - self.horizon - self.refresh < segment.end]
+            if not len(rows):
+                break
+            ranges = self._key_ranges(segment, open_part, keys, cutoff_times, rows)
+            for part, own, starts, ends in ranges:
+                so_far, newest = reached[own], ends - 1
+                continues = (ends > starts) & (part["last"][newest] >= so_far - self.horizon)
+                reached[own] = np.where(continues, part["first"][newest], so_far)
+        first = np.where(reached < cutoff_times, reached - self.delay, NO_TIME)
+        return pa.record_batch({"first": first})
 
     def output_values(
         self,
@@ -264,7 +323,9 @@ class Last(Aggregation):
 
     options = frozenset({"of", "length", "window", "horizon"})
     required = ("of",)
-    schema = pa.schema({"key": pa.int64(), "time": pa.int64(), "value": pa.string()})
+    schema = pa.schema(
+        {"key": pa.int64(), "time": pa.int64(), "value": pa.string(), INPUT: pa.int64()}
+    )
 
     def id_columns(self) -> list[str]:
         return [*self.keys, str(self.of)]
@@ -272,27 +333,33 @@ class Last(Aggregation):
     def is_event(self, parsed: ParsedColumns) -> np.ndarray:
         return super().is_event(parsed) & (parsed.keys([str(self.of)], self.ids) != NO_KEY)
 
-    def events(self, parsed: ParsedColumns, rows: np.ndarray) -> pa.RecordBatch:
+    def _event_columns(
+        self, parsed: ParsedColumns, rows: np.ndarray, known: np.ndarray
+    ) -> list[np.ndarray | pa.Array]:
         ids = parsed.ids(str(self.of), self.ids)
-        known, values = parsed.times()[rows] + self.delay, ids.values.take(ids.index[rows])
-        return pa.record_batch([parsed.keys(self.keys, self.ids)[rows], known, values], self.schema)
+        return [known, ids.values.take(ids.index[rows])]
 
     def merge(self, events: pa.RecordBatch) -> pa.RecordBatch:
-        """Sorts events, with ties by their text, and keeps the last `length` in each period."""
-        keys, times = events["key"].to_numpy(), events["time"].to_numpy()
+        """Sorts events, with ties by their text. Keeps each input's last `length` in a period."""
+        keys, times, inputs = (events[name].to_numpy() for name in ("key", "time", INPUT))
         coded = events["value"].dictionary_encode()
-        ranks = pc.rank(coded.dictionary).take(coded.indices).to_numpy()
-        order = np.argsort(timelines.pair_ranks(timelines.pair_ranks(keys, times), ranks))
-        later = _rows_until_run_ends(keys[order], times[order] // self.refresh)
-        return events.take(order[later < self.aggregate.length])
+        texts = pc.rank(coded.dictionary).take(coded.indices).to_numpy()
+        ranks = timelines.pair_ranks(timelines.pair_ranks(keys, times), texts)
+        order = np.argsort(_then_by_input(ranks, inputs))
+        places = np.argsort(inputs[order], kind="stable")
+        by_input = order[places]
+        later = _rows_until_run_ends(
+            inputs[by_input], keys[by_input], times[by_input] // self.refresh
+        )
+        return events.take(order[np.sort(places[later < self.aggregate.length])])
 
-    def prune(self, events: pa.RecordBatch, since: int) -> pa.RecordBatch:
+    def prune(self, events: pa.RecordBatch, settled: int) -> pa.RecordBatch:
+        if not self.has_memory:
+            return super().prune(events, settled)
         keys, times = events["key"].to_numpy(), events["time"].to_numpy()
-        later = _rows_until_run_ends(keys, times < since)
-        is_remembered = times[np.arange(len(times)) + later] >= since - self.horizon
-        in_window = times >= (NO_TIME if self.window is None else since - self.window)
-        is_recent = (later < self.aggregate.length) & is_remembered & in_window
-        return events.filter((times >= since) | is_recent)
+        later = _rows_until_run_ends(keys, times < settled)
+        is_remembered = times[np.arange(len(times)) + later] >= settled - self.horizon
+        return events.filter((times >= settled) | ((later < self.aggregate.length) & is_remembered))
 
     def timeline(self, events: pa.RecordBatch) -> pa.RecordBatch:
         keys, times = events["key"].to_numpy(), events["time"].to_numpy()
@@ -300,20 +367,41 @@ class Last(Aggregation):
         return events.append_column("depth", pa.array(depths))
 
     def search(
-        self, timeline: pa.RecordBatch, keys: np.ndarray, cutoff_times: np.ndarray
+        self, entry: Entry, open_part: OpenPart, keys: np.ndarray, cutoff_times: np.ndarray
     ) -> pa.RecordBatch:
-        starts, ends = timelines.key_ranges(timeline, keys)
-        ends = timelines.bisect_times(timeline, starts, ends, cutoff_times)
-        if self.window is not None:
-            starts = timelines.bisect_times(timeline, starts, ends, cutoff_times - self.window)
-        depths = np.minimum(timelines.value_before(timeline, "depth", ends), self.aggregate.length)
-        is_recent = timelines.value_before(timeline, "time", ends) >= cutoff_times - self.horizon
-        lengths = np.minimum(depths, ends - starts) * is_recent
-        offsets = np.append(0, np.cumsum(lengths))
-        positions = np.repeat(ends - offsets[1:], lengths) + np.arange(offsets[-1])
-        values = timeline["value"].take(positions)
+        """Follows each key's history back through the segments, until it is long enough or ends."""
+        reached, rows = cutoff_times.copy(), np.arange(len(keys))
+        lengths = np.zeros(len(keys), np.int64)
+        values, owners, distances = [], [], []  # a distance is counted from the end of the list
+        for segment in self._visible_segments(entry, cutoff_times):
+            is_open = (lengths[rows] < self.aggregate.length) & (
+                reached[rows] - self.horizon < segment.end
+            )
+            if not len(rows := rows[is_open]):
+                break
+            ranges = self._key_ranges(segment, open_part, keys, cutoff_times, rows)
+            for part, own, starts, ends in ranges:
+                so_far, had, times = reached[own], lengths[own], part["time"]
+                counts = np.minimum(part["depth"][ends - 1], ends - starts)
+                counts = np.minimum(counts, self.aggregate.length - had)
+                counts *= times[ends - 1] >= so_far - self.horizon
+                totals = counts.cumsum()
+                back = totals.repeat(counts) - np.arange(totals[-1])
+                values.append(part.rows["value"].take(ends.repeat(counts) - back))
+                owners.append(own.repeat(counts))
+                distances.append(had.repeat(counts) + back)
+                lengths[own] = had + counts
+                reached[own] = np.where(counts, times.take(ends - counts, mode="clip"), so_far)
+
+        offsets = np.append(0, lengths.cumsum())
+        found = pa.concat_arrays(values) if values else pa.array([], pa.string())
+        if len(values) > 1:
+            order = np.empty(len(found), np.int64)
+            places = offsets[1:][np.concatenate(owners)] - np.concatenate(distances)
+            order[places] = np.arange(len(found))
+            found = found.take(order)
         return pa.record_batch(
-            {"values": pa.ListArray.from_arrays(offsets.astype(np.int32), values)}
+            {"values": pa.ListArray.from_arrays(offsets.astype(np.int32), found)}
         )
 
     def output_values(
@@ -334,6 +422,22 @@ AGGREGATES: dict[str, type[Aggregation]] = {
     "age": Age,
     "last": Last,
 }
+
+
+def _reduced(events: pa.RecordBatch, functions: list[np.ufunc]) -> pa.RecordBatch:
+    """Sorts events, and combines those of one key, time and input with a function per column."""
+    keys, times, *values, inputs = (column.to_numpy() for column in events.columns)
+    ranks = _then_by_input(timelines.pair_ranks(keys, times), inputs)
+    order = np.argsort(ranks)
+    starts = np.flatnonzero(timelines.is_first(ranks[order]))
+    reduced = [f.reduceat(each[order], starts) for f, each in zip(functions, values, strict=True)]
+    firsts = order[starts]
+    return pa.record_batch([keys[firsts], times[firsts], *reduced, inputs[firsts]], events.schema)
+
+
+def _then_by_input(ranks: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+    """Breaks ties between the ranks of events by their inputs."""
+    return ranks if (inputs == inputs[:1]).all() else timelines.pair_ranks(ranks, inputs)
 
 
 def _rows_until_run_ends(*columns: np.ndarray) -> np.ndarray:

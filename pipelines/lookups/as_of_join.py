@@ -15,14 +15,15 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
+from xdeepfm.configs.periods import start_of
 from xdeepfm.pipelines.artifacts import added, owned
-from xdeepfm.pipelines.artifacts.lookups import StoredLookups, map_part
+from xdeepfm.pipelines.artifacts.lookups import Entry, Part, StoredLookups, map_part
 from xdeepfm.pipelines.engine import blobs
 from xdeepfm.pipelines.engine.base import Batches, Engine, Outputs, Result
 from xdeepfm.pipelines.lookups import timelines
 from xdeepfm.pipelines.lookups.aggregates import Aggregation, Rate
-from xdeepfm.pipelines.lookups.columns import NO_KEY, NO_TIME, ParsedColumns, start_of
-from xdeepfm.pipelines.lookups.timelines import Lookup
+from xdeepfm.pipelines.lookups.columns import NO_KEY, NO_TIME, ParsedColumns
+from xdeepfm.pipelines.lookups.timelines import Lookup, Timeline
 from xdeepfm.pipelines.lookups.writer import TaskRanges, power_of_two_above
 from xdeepfm.pipelines.readers.records import Records
 from xdeepfm.pipelines.sources.partitions import RowBatch
@@ -57,7 +58,7 @@ class AsOfJoin:
         self.raw, self.lookups, self.url = raw, lookups, store.url
         self.entries = [store.entries[each.fingerprint] for each in lookups]
         min_tasks = power_of_two_above(len(raw.partitions) / (PARTITIONS_PER_TASK + 1))
-        self.tasks = TaskRanges([max(min_tasks, len(entry.parts)) for entry in self.entries])
+        self.tasks = TaskRanges([max(min_tasks, _key_ranges(entry)) for entry in self.entries])
         self.rates = [each for each in lookups if isinstance(each, Rate)]
 
     def run(
@@ -143,12 +144,20 @@ class AsOfJoin:
 
     def _search(self, task: int, batches: Batches) -> Outputs:
         """Step 2. Several tasks share a part if the log is much larger than the timeline."""
-        number, position = self.tasks.locate(task)
-        lookup, parts = self.lookups[number], self.entries[number].parts
-        timeline = map_part(self.url, parts[position * len(parts) // self.tasks.counts[number]])
+        number, _ = self.tasks.locate(task)
+        lookup, entry = self.lookups[number], self.entries[number]
+        opened: dict[str, Timeline] = {}
+
+        def open_part(part: Part) -> Timeline:
+            if part.name not in opened:
+                opened[part.name] = Timeline(map_part(self.url, part))
+            return opened[part.name]
+
         for address, pairs in blobs.unpack_each(batches):
             yield blobs.pack(
-                lookup.search(timeline, pairs["key"].to_numpy(), pairs["cutoff"].to_numpy()),
+                lookup.search(
+                    entry, open_part, pairs["key"].to_numpy(), pairs["cutoff"].to_numpy()
+                ),
                 with_schema=True,
                 partition=address["origin"],
                 batch=address["batch"],
@@ -185,6 +194,11 @@ class AsOfJoin:
         batch = pa.record_batch(columns)
         stats.add(JoinStats(len(batch), batch.nbytes))
         return batch
+
+
+def _key_ranges(entry: Entry) -> int:
+    """Returns the number of tasks with which each needs only one part of any segment."""
+    return max([len(entry.parts), *(len(segment.parts) for segment in entry.segments)])
 
 
 def _distinct_pairs(

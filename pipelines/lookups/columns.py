@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from xdeepfm.configs.durations import DAY, SECOND
+from xdeepfm.configs.durations import SECOND
 from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines.artifacts.lookups import IdRule
 from xdeepfm.pipelines.features import hashing
@@ -34,9 +34,6 @@ class ParsedColumns:
     def __init__(self, records: Records, data: Data) -> None:
         self.records, self.data = records, data
         self._parsed: dict[Hashable, Any] = {}
-        self._legacy_keys: dict[
-            Hashable, bool
-        ] = {}  # whether each key was first read as legacy ids
 
     def __len__(self) -> int:
         return len(self.records)
@@ -75,12 +72,8 @@ class ParsedColumns:
                 is_complete &= text.index >= 0
             return np.where(is_complete, keys.view(np.int64), NO_KEY)
 
-        # Stored watermarks hold `row_digests`, which depend on the order of the cache's keys.
-        exact = (("exact", name) for name in names if name in rule.exact)
-        cache_key: tuple[Hashable, ...] = ("keys", *names, *exact)
-        if self._legacy_keys.setdefault(cache_key, rule.legacy) != rule.legacy:
-            cache_key = (*cache_key, rule.legacy)
-        return self._cached(cache_key, parse)
+        exact = tuple(name for name in names if name in rule.exact)
+        return self._cached(("keys", tuple(names), exact, rule.legacy), parse)
 
     def outcomes(self, name: str) -> np.ndarray:
         """Returns the same as `numbers`, except that a label with a threshold becomes 1 or 0."""
@@ -114,14 +107,13 @@ class ParsedColumns:
 
         return self._cached(("numbers", name), parse)
 
-    def row_digests(self, rows: np.ndarray) -> list[str]:
-        """Returns a hash of each given row, over all keys and numbers parsed so far."""
-        hashes = np.zeros(len(rows), np.uint64)
-        for name in sorted(self._parsed.keys() - {"times"}, key=str):
-            parsed = self._parsed[name]
-            if not isinstance(parsed, Text):
-                hashes = hashing.combine(hashes, parsed[rows].view(np.uint64))
-        return [f"{each:016x}" for each in hashes.tolist()]
+    def parsed_numbers(self) -> dict[Hashable, np.ndarray]:
+        """Returns the keys, labels and numbers that have been parsed so far."""
+        return {
+            name: parsed
+            for name, parsed in self._parsed.items()
+            if name != "times" and not isinstance(parsed, Text)
+        }
 
     def _cached(self, name: Hashable, parse: Callable[[], Value]) -> Value:
         if name not in self._parsed:
@@ -140,16 +132,6 @@ def copy_records(records: Records) -> Records:
 def now() -> int:
     """Returns the current time in microseconds since 1970, the unit of all times in lookups."""
     return time.time_ns() // 1000
-
-
-def start_of(date: str) -> int:
-    """Returns the time at which a date such as 2026-03-31 begins in UTC."""
-    return (datetime.fromisoformat(date) - datetime(1970, 1, 1)) // timedelta(microseconds=1)
-
-
-def date_of(microseconds: int) -> str:
-    """Returns the date in UTC, such as 2026-03-31."""
-    return str(datetime(1970, 1, 1).date() + timedelta(days=microseconds // DAY))
 
 
 def format_time(microseconds: int) -> str:

@@ -1,68 +1,70 @@
-"""Adds a log's new rows to the stored aggregates, and drops events after the retention period."""
+"""Brings the stored aggregates in line with a log, by comparing their ledgers with its listing.
 
-import functools
+New inputs are read and their events added, and the events of inputs that have gone are taken out.
+So the result depends on what the log holds, and not on how it came to hold that. The exception is
+the *settled* past, before the retention period and an aggregate's look-back, which a log may drop.
+"""
+
+import contextlib
 import logging
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
-import pyarrow as pa
 
-from xdeepfm.configs.durations import DAY, SECOND
+from xdeepfm.configs.durations import duration, format_duration
 from xdeepfm.configs.errors import UserError
-from xdeepfm.pipelines.artifacts.lookups import Entry, StoredLookups, Watermark
-from xdeepfm.pipelines.engine.base import Engine, Frame, Outputs, Result
-from xdeepfm.pipelines.features.sketch import Sketch
-from xdeepfm.pipelines.lookups import watermarks, writer
+from xdeepfm.configs.periods import start_of
+from xdeepfm.pipelines import storage
+from xdeepfm.pipelines.artifacts.lookups import Part, PeriodCounts, StoredLookups
+from xdeepfm.pipelines.engine.base import Engine, Frame
+from xdeepfm.pipelines.lookups import ledger, segments, writer
 from xdeepfm.pipelines.lookups.aggregates import Aggregation
-from xdeepfm.pipelines.lookups.columns import LATEST, NO_TIME, ParsedColumns
-from xdeepfm.pipelines.lookups.plan import UpdateOptions
-from xdeepfm.pipelines.lookups.timelines import is_first
+from xdeepfm.pipelines.lookups.columns import NO_TIME
+from xdeepfm.pipelines.lookups.event_scan import (
+    MAX_EARLY_ROWS,
+    MIN_LOG_ROWS,
+    EventScan,
+    FileBounds,
+    LogStats,
+)
+from xdeepfm.pipelines.lookups.ledger import (
+    Departures,
+    Input,
+    Ledger,
+    LedgerChange,
+    LogListing,
+    total_rows,
+)
+from xdeepfm.pipelines.lookups.options import UpdateOptions
+from xdeepfm.pipelines.lookups.plan import LookupPlan
+from xdeepfm.pipelines.lookups.segments import SegmentChange
+from xdeepfm.pipelines.lookups.stored_aggregate import EntryUpdate, StoredAggregate
 from xdeepfm.pipelines.sources.raw_rows import RawRows
-from xdeepfm.pipelines.sources.rejects import MAX_EXAMPLES
+from xdeepfm.pipelines.sources.time_bounds import possible_times
 
 log = logging.getLogger(__name__)
-# A few rows with a wrong clock would move the watermark past all the real rows that are to come,
-# so rows from the future are skipped. Above this share, the log itself is taken to be ahead.
-MAX_FUTURE_SHARE = 0.01
-BUFFER_BYTES = 2**22  # a task collects and merges this much of one aggregate's events at a time
-TIME_POINTS = 128  # the size of the sketch of each set's times
+MAX_PERIODS = 400  # how many periods the manifest has figures for
+MAX_AHEAD_SHARE = 0.2  # if more of its newest rows are ahead of the clock, the log itself is
+_PLAUSIBLE_ARRIVAL = start_of("2001-01-01")  # an archive or a build may give its files a fixed time
 
 
-@dataclass
-class LogStats:
-    """What a scan for events has found in a log. A set is one `FileSet`, by its name."""
+class RecountError(Exception):
+    """These aggregates must be dropped and counted anew, which needs inputs that were not read."""
 
-    rows: Counter[str] = field(default_factory=Counter)  # by set
-    expired: Counter[str] = field(default_factory=Counter)  # rows before the retention, by set
-    new: int = 0  # rows that at least one aggregate had not counted
-    unreadable: int = 0
-    future: int = 0
-    examples: list[str] = field(default_factory=list)  # the first unreadable rows
-    earliest: int = LATEST  # the time of the oldest row that has not expired
-    newest_by_file: dict[str, int] = field(default_factory=dict)
-    times: dict[str, Sketch] = field(default_factory=dict)  # in seconds, by set
-
-    def add(self, other: "LogStats") -> None:
-        self.rows.update(other.rows)
-        self.expired.update(other.expired)
-        self.new += other.new
-        self.unreadable += other.unreadable
-        self.future += other.future
-        self.examples = [*self.examples, *other.examples][:MAX_EXAMPLES]
-        self.earliest = min(self.earliest, other.earliest)
-        for url, time in other.newest_by_file.items():
-            self.newest_by_file[url] = max(time, self.newest_by_file.get(url, time))
-        for name, sketch in other.times.items():
-            self.times.setdefault(name, Sketch()).add(sketch, TIME_POINTS)
+    def __init__(self, fingerprints: Collection[str]) -> None:
+        self.fingerprints = set(fingerprints)
 
 
-@dataclass(frozen=True)
-class _PartitionResult:
-    stats: LogStats
-    event_bytes: list[int]  # by aggregate
-    newest: list[Watermark | None]  # the watermark of the new rows, by aggregate
+def inputs_to_read(
+    store: StoredLookups, aggregates: Iterable[Aggregation], options: UpdateOptions
+) -> set[int]:
+    """Returns the listed inputs that any of the aggregates has to read."""
+    stored = [StoredAggregate.of(store, each, options) for each in aggregates]
+    unknown = (options.log.inputs.keys() - each.ledger.keys() for each in stored)
+    return set[int]().union(*unknown, *(each.lacking(options.log) for each in stored))
 
 
 def count(
@@ -72,196 +74,239 @@ def count(
     store: StoredLookups,
     options: UpdateOptions,
 ) -> tuple[StoredLookups, LogStats]:
-    """Counts the log's new rows. Returns the updated store, which is not yet published."""
-    stored = [store.entries.get(each.fingerprint) for each in aggregates]
-    since = max((old.since for old in stored if old and old.since is not None), default=NO_TIME)
-    scan = _EventScan(
-        raw,
-        aggregates,
-        [_watermarks_by_set(entry, raw, options.by_day) for entry in stored],
-        [_end_time(aggregate, options) for aggregate in aggregates],
-        since,
-        future=options.now + DAY,
-    )
-    while True:
-        step = engine.generate(len(raw.partitions), scan.read_partition, writer.NEW_ROWS)
-        with engine.cached(step) as events:
-            results: list[_PartitionResult] = engine.collect(events)
-            stats = LogStats()
-            for result in results:
-                stats.add(result.stats)
-            if stats.future > MAX_FUTURE_SHARE * stats.rows.total():
-                scan = replace(scan, future=LATEST)
-                continue
-            if stats.future:
-                log.warning(
-                    f"{stats.future:,} rows are over a day in the future, and are not counted."
-                )
+    """Returns the updated store, which is not yet published."""
+    listing, stored = options.log, [StoredAggregate.of(store, each, options) for each in aggregates]
+    if store.row_columns is None:
+        store = replace(store, row_columns=_row_columns(raw))
+    gone = {each.id: each for one in stored for each in ledger.unlisted(one.ledger, listing)}
+    sources = {source for source, _ in listing.searched}
+    sought = [e for e in gone.values() if e.source not in sources or listing.has_searched_for(e)]
 
-            entries, sizes = [], []
-            for number, (aggregate, old) in enumerate(zip(aggregates, stored, strict=True)):
-                newest = watermarks.latest(result.newest[number] for result in results)
-                entries.append(_advance(aggregate, old, newest, stats, options))
-                sizes.append(sum(result.event_bytes[number] for result in results))
-            if stats.new or None in stored:
-                entries = _rewrite(engine, store.url, aggregates, entries, events, sizes)
-            return _with_entries(store, aggregates, entries), stats
+    with contextlib.ExitStack() as stack:
+        stats, events = LogStats(), None
+        if len(raw.partitions):
+            scan = _scan(raw, stored, store, sought, options)
+            step = engine.generate(len(raw.partitions), scan.read_partition, writer.NEW_ROWS)
+            events = stack.enter_context(engine.cached(step))
+            for partition_stats in engine.collect(events):
+                stats.add(partition_stats)
+        _check_times(stats, str(raw.data.time), options.force)
+
+        empty = {key: listing.inputs[key] for key in inputs_to_read(store, aggregates, options)}
+        read = empty | stats.read  # a file with no rows gives no batch
+        departures = Departures.of(list(gone.values()), listing, read, stats.found, store.sources)
+        store = replace(store, sources=departures.sources)
+        # Aggregates with one history share a ledger, which is compared once.
+        ledgers = {each.ledger_name: each.ledger for each in stored}
+        changes = {
+            name: LedgerChange.of(old, listing, read, departures) for name, old in ledgers.items()
+        }
+        updates = [
+            each.updated(changes[each.ledger_name], stats.event_bytes.get(at, {}), options, stats)
+            for at, each in enumerate(stored)
+        ]
+        if stuck := [a.fingerprint for a, u in zip(aggregates, updates, strict=True) if u is None]:
+            raise RecountError(stuck)
+        updated = _written(engine, store, list(filter(None, updates)), events, listing)
+
+    first = next((each for each in stored if each.entry), stored[0])
+    updated = _with_figures(updated, first, changes[first.ledger_name], stats, listing)
+    return updated, stats
 
 
 def prune(
     engine: Engine, aggregates: Sequence[Aggregation], store: StoredLookups, retention: int
 ) -> StoredLookups:
     """Drops the events that only rows from before the retention period could see."""
-    entries = []
+    updates = []
     for aggregate in aggregates:
         entry = store.entries[aggregate.fingerprint]
-        entries.append(replace(entry, since=aggregate.period_start(entry.until - retention)))
-    entries = _rewrite(engine, store.url, aggregates, entries, None, [0] * len(entries))
-    return _with_entries(store, aggregates, entries)
+        since = aggregate.period_start(entry.until - retention)
+        settled = aggregate.settled_time(since)
+        change = SegmentChange(aggregate, entry.segments, {}, (), entry.settled, settled)
+        updates.append(EntryUpdate(replace(entry, since=since, settled=settled), change, None))
+    return _written(engine, store, updates, None, None)
 
 
-@dataclass(frozen=True)
-class _EventScan:
-    """The pass that turns a log's new rows into events. It is sent to every task."""
-
-    raw: RawRows
-    aggregates: Sequence[Aggregation]
-    counted_up_to: list[list[Watermark | None]]  # by aggregate, and then by set
-    end_times: list[int]  # by aggregate: rows from this time on are left for a later update
-    since: int  # the start of the retention period
-    future: int  # rows from this time on are taken to have a wrong clock
-
-    def read_partition(self, partition: int) -> Outputs:
-        raw, data = self.raw, self.raw.data
-        set_number = raw.partitions[partition].set_number
-        filters = [watermarks.NewRowFilter(marks[set_number]) for marks in self.counted_up_to]
-        buffers: list[list[pa.RecordBatch]] = [[] for _ in self.aggregates]
-        stats, event_bytes = LogStats(), [0] * len(self.aggregates)
-
-        def flush() -> Outputs:
-            for number, aggregate in enumerate(self.aggregates):
-                if buffers[number]:
-                    events = aggregate.merge(pa.concat_batches(buffers[number]))
-                    buffers[number].clear()
-                    event_bytes[number] += events.nbytes
-                    yield writer.pack_new_rows(events, number)
-
-        required = {name: each.setting for each in self.aggregates for name in each.input_columns()}
-        required[str(data.time)] = "data.time"
-        tie_breakers = [*data.ids, *filter(None, [data.group])]
-        for batch in raw.batches(partition, required, tie_breakers):
-            parsed = ParsedColumns(batch.records, data)
-            parsed.require_times()
-            is_event = [aggregate.is_event(parsed) for aggregate in self.aggregates]
-            times = parsed.times()
-            is_usable = batch.records.readable() & (times < self.future)
-            stats.add(self._stats_of(parsed, batch.urls, raw.sets[set_number].name))
-            for column in tie_breakers:
-                parsed.keys([column])  # so that `row_digests` tells rows with one time apart
-            is_new_to_any = np.zeros(len(batch), bool)
-            for number, aggregate in enumerate(self.aggregates):
-                is_due = is_usable & (times < self.end_times[number])
-                is_new = filters[number].select(parsed, is_due)
-                rows = np.flatnonzero(is_new & is_event[number])
-                buffers[number].append(aggregate.events(parsed, rows))
-                is_new_to_any |= is_new
-            stats.new += int(is_new_to_any.sum())
-            if max(sum(events.nbytes for events in buffer) for buffer in buffers) > BUFFER_BYTES:
-                yield from flush()
-        yield from flush()
-        yield Result(_PartitionResult(stats, event_bytes, [each.newest for each in filters]))
-
-    def _stats_of(self, parsed: ParsedColumns, urls: np.ndarray, set_name: str) -> LogStats:
-        problems = parsed.records.problems
-        times = parsed.times()[parsed.records.readable()]
-        sample = times[:: len(times) // TIME_POINTS + 1] / SECOND
-        file_starts = np.flatnonzero(is_first(urls))
-        newest = np.maximum.reduceat(parsed.times(), file_starts).tolist()
-        return LogStats(
-            rows=Counter({set_name: len(parsed)}),
-            expired=Counter({set_name: int((times < self.since).sum())}),
-            unreadable=len(problems),
-            future=int((times >= self.future).sum()),
-            examples=[f"{urls[row]}: {problems[row]}" for row in sorted(problems)[:MAX_EXAMPLES]],
-            earliest=int(times[times >= self.since].min(initial=LATEST)),
-            newest_by_file=dict(zip(urls[file_starts], newest, strict=True)),
-            times={set_name: Sketch.of(sample, len(sample))},
-        )
-
-
-def _watermarks_by_set(entry: Entry | None, raw: RawRows, by_day: bool) -> list[Watermark | None]:
-    return [watermarks.watermark_for(entry, files.name if by_day else None) for files in raw.sets]
-
-
-def _end_time(aggregate: Aggregation, options: UpdateOptions) -> int:
-    """Returns the time from which rows are left for later, since their labels may still change."""
-    if options.until is not None:
-        return options.until - aggregate.delay
-    return options.now - aggregate.delay if options.is_live and aggregate.delay else LATEST
-
-
-def _advance(
-    aggregate: Aggregation,
-    old: Entry | None,
-    newest: Watermark | None,
-    stats: LogStats,
-    options: UpdateOptions,
-) -> Entry:
-    """Returns the aggregate's entry with its new times. It still lists the old parts."""
-    entry = old or Entry(aggregate.setting, [], NO_TIME)
-    entry = watermarks.advance(entry, newest, stats.rows.keys() if options.by_day else None)
-
-    if options.until is not None:
-        until = aggregate.period_start(options.until)
-    elif (newest_time := watermarks.newest_time(entry)) is not None:
-        start = aggregate.period_start(newest_time + aggregate.delay)
-        is_current_period = start == aggregate.period_start(options.now)
-        until = start if is_current_period else start + aggregate.refresh
-    else:
-        example = f" For example, {stats.examples[0]}." if stats.examples else ""
-        raise UserError(f"{aggregate.setting}: the log has no row that it can count.{example}")
-    until = max(until, entry.until)
-
-    since = entry.since
-    if options.retention is not None:
-        # The days that retraining reads are about to be looked up, however old they are.
-        needed_from = min(until - options.retention, stats.earliest if options.by_day else LATEST)
-        since = max(aggregate.period_start(needed_from), NO_TIME if since is None else since)
-    return replace(entry, name=aggregate.setting, ids=aggregate.ids, until=until, since=since)
-
-
-def _rewrite(
+def withhold(
     engine: Engine,
-    url: str,
     aggregates: Sequence[Aggregation],
-    entries: Sequence[Entry],
-    events: Frame | None,
-    event_bytes: Sequence[int],
-) -> list[Entry]:
-    """Merges new events into the entries' timelines, and returns entries with the new parts."""
-    specs = [
-        writer.TimelineSpec(
-            aggregate.schema,
-            size,
-            functools.partial(_build_part, aggregate, entry.since),
-            entry.parts,
-            aggregate.events_of,
-        )
-        for aggregate, entry, size in zip(aggregates, entries, event_bytes, strict=True)
-    ]
-    written = writer.write_timelines(engine, url, specs, events)
-    return [replace(entry, parts=parts) for entry, parts in zip(entries, written, strict=True)]
-
-
-def _build_part(
-    aggregate: Aggregation, since: int | None, new: pa.RecordBatch, old: list[pa.RecordBatch]
-) -> pa.RecordBatch:
-    events = aggregate.merge(pa.concat_batches([new, *old]))
-    return aggregate.timeline(events if since is None else aggregate.prune(events, since))
-
-
-def _with_entries(
-    store: StoredLookups, aggregates: Sequence[Aggregation], entries: Sequence[Entry]
+    store: StoredLookups,
+    is_refused: Callable[[Input], bool],
 ) -> StoredLookups:
-    fingerprints = [each.fingerprint for each in aggregates]
-    return store.with_entries(dict(zip(fingerprints, entries, strict=True)))
+    """Takes the refused inputs out of those stored aggregates that read a label."""
+    updates = []
+    for aggregate in aggregates:
+        entry = store.entries.get(aggregate.fingerprint)
+        old = ledger.read_ledger(store.url, entry)
+        refused = [each for each in old.values() if not each.is_withheld and is_refused(each)]
+        if entry and refused:
+            new = {**old, **{each.id: each._replace(is_withheld=True) for each in refused}}
+            dropped, settled = refused if entry.withholds else [], entry.settled
+            change = SegmentChange(aggregate, entry.segments, {}, dropped, settled, settled)
+            updates.append(EntryUpdate(entry, change, new))
+    if not updates:
+        return store
+    store, inputs = _written(engine, store, updates, None, None), updates[0].ledger or {}
+    periods = {each.period for each in inputs.values() if is_refused(each)}
+    return replace(store, periods=_period_counts(store, inputs, periods, Counter()))
+
+
+def _row_columns(raw: RawRows) -> list[str]:
+    data = raw.data
+    keys = {name for each in LookupPlan(data, {}).lookups for name in each.keys}
+    return sorted({*keys, *data.ids, *filter(None, [data.group])} - raw.added.names)
+
+
+def _scan(
+    raw: RawRows,
+    stored: Sequence[StoredAggregate],
+    store: StoredLookups,
+    sought: Sequence[Input],
+    options: UpdateOptions,
+) -> EventScan:
+    listing, backfill = options.log, duration(raw.data.backfill)
+    splits = (
+        each for number in range(len(raw.partitions)) for each in raw.partitions[number].file_splits
+    )
+    urls = sorted({each.url for each in splits})
+
+    def bounds(url: str) -> FileBounds:
+        listed = listing.inputs[listing.ids[url]]
+        arrival = min(options.now, round(storage.modified(url).timestamp() * 1e6))
+        if arrival < _PLAUSIBLE_ARRIVAL:
+            arrival = options.now
+        start = start_of(listed.period) if listed.period else None
+        end = None if start is None else start + listing.period_length
+        anywhere = possible_times(options.now, arrival=arrival)
+        in_period = possible_times(options.now, start, end, backfill, arrival)
+        return FileBounds(listed.id, arrival, anywhere, in_period)
+
+    with ThreadPoolExecutor(32) as pool:
+        files = dict(zip(urls, pool.map(bounds, urls), strict=True))
+    samples = [each.sampled_rows()["hash"] for each in sought]
+    return EventScan(
+        raw,
+        [each.aggregate for each in stored],
+        [np.array(sorted(each.lacking(listing)), np.int64) for each in stored],
+        [each.entry.watermark if each.entry else None for each in stored],
+        files,
+        is_dated=any(start is not None for _, start in listing.searched),
+        row_columns=store.row_columns or [],
+        early_rows={
+            key: store.early_rows[each.name]
+            for key, each in listing.inputs.items()
+            if each.name in store.early_rows
+        },
+        sought=np.unique(np.concatenate([np.zeros(0, np.uint64), *samples])),
+        time=max((each.entry.until for each in stored if each.entry), default=NO_TIME),
+        now=options.now,
+    )
+
+
+def _check_times(stats: LogStats, column: str, force: bool) -> None:
+    """Refuses a log that is ahead of the clock as a whole, and reports single rows that are."""
+    is_ahead = stats.ahead >= max(MIN_LOG_ROWS, MAX_AHEAD_SHARE * (stats.ahead + stats.recent))
+    if is_ahead and not force:
+        raise UserError(
+            f"The log is ahead of the clock: {stats.ahead:,} rows have a {column!r} up to "
+            f"{format_duration(stats.lead)} after their file was written. It is probably in local "
+            "time, and a time with no zone is read as UTC. Write the times in UTC or with their "
+            "zone, or convert them in data.sql with to_utc_timestamp. The lookups stay as they "
+            "were. If only these rows are wrong, add --force to leave them out."
+        )
+    if impossible := sum(each.impossible for each in stats.read.values()):
+        examples = "".join(f"\n  {example}" for example in stats.impossible_examples)
+        log.warning(
+            f"{impossible:,} of the {stats.rows():,} rows read have an impossible time, and are "
+            "not counted. It is after their file was written, far from their period, or in 1970. "
+            f"For example:{examples}"
+        )
+
+
+def _written(
+    engine: Engine,
+    store: StoredLookups,
+    updates: Sequence[EntryUpdate],
+    events: Frame | None,
+    listing: LogListing | None,
+) -> StoredLookups:
+    """Writes the segments and the ledgers that have changed."""
+    new_segments = segments.rewrite(engine, store.url, [each.change for each in updates], events)
+    needed_from = min(
+        NO_TIME if each.entry.settled is None else each.entry.settled - each.change.aggregate.delay
+        for each in updates
+    )
+    files: list[tuple[Ledger, Part | None]] = []
+    entries = {}
+    for update, own_segments in zip(updates, new_segments, strict=True):
+        entry = replace(update.entry, segments=own_segments)
+        if update.ledger is not None:
+            # An input that is settled and no longer listed is forgotten, which bounds the ledger.
+            kept = {
+                key: each
+                for key, each in update.ledger.items()
+                if listing is None or key in listing.inputs or each.latest >= needed_from
+            }
+            files.append((ledger.read_ledger(store.url, entry), entry.ledger))
+            part = next((part for known, part in files if part and known == kept), None)
+            if part is None:
+                files.append((kept, part := ledger.write_ledger(store.url, kept)))
+            entry = replace(entry, ledger=part)
+        entries[update.change.aggregate.fingerprint] = entry
+    return store.with_entries(entries)
+
+
+def _with_figures(
+    store: StoredLookups,
+    before: StoredAggregate,
+    change: LedgerChange,
+    stats: LogStats,
+    listing: LogListing,
+) -> StoredLookups:
+    """Sets the numbers of new and removed rows in `stats`, and records the periods' figures."""
+    settled = store.entries[before.aggregate.fingerprint].settled or NO_TIME
+    gained = total_rows(change.added) - total_rows(change.replaced)
+    gained -= sum(stats.skipped[each.id] for each in change.added)
+    removed = (each for each in change.removed if each.latest >= settled)
+    stats.new, stats.removed = max(0, gained), total_rows(removed)
+    if not stats.skipped:
+        stats.removed += max(0, -gained)
+
+    late = Counter[str]()
+    for each in change.added:
+        late[each.period] += stats.late[each.id]
+    for each in change.replaced:
+        late[each.period] -= each.rows
+    periods = {each.period for each in [*listing.inputs.values(), *change.removed]}
+
+    names = {each.name for each in change.new.values()}
+    early = {name: marks for name, marks in store.early_rows.items() if name in names}
+    early |= {listing.inputs[key].name: stats.early_rows.get(key, []) for key in stats.read}
+    newest = [(name, mark) for name, marks in early.items() for mark in marks][-MAX_EARLY_ROWS:]
+    early = {}
+    for name, mark in newest:
+        early.setdefault(name, []).append(mark)
+    return replace(
+        store, early_rows=early, periods=_period_counts(store, change.new, periods, +late)
+    )
+
+
+def _period_counts(
+    store: StoredLookups, inputs: Ledger, periods: set[str], late: Counter[str]
+) -> dict[str, PeriodCounts]:
+    """Returns the store's figures, with those of these periods taken anew from the ledger."""
+    by_period: dict[str, list[Input]] = {period: [] for period in periods if period}
+    for each in inputs.values():
+        by_period.get(each.period, []).append(each)
+    counts = dict(store.periods)
+    for period, own in by_period.items():
+        rows, impossible = total_rows(own), sum(each.impossible for each in own)
+        counts[period] = PeriodCounts(
+            arrived=rows + impossible + sum(each.unreadable for each in own),
+            late=min(rows, counts.get(period, PeriodCounts()).late + late[period]),
+            counted=rows,
+            impossible=impossible,
+            withheld=total_rows(each for each in own if each.is_withheld),
+        )
+    return dict(sorted(counts.items())[-MAX_PERIODS:])

@@ -1,6 +1,6 @@
 """A join's side table as a timeline. Without `as_of`, each row has the time of its snapshot."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,7 @@ from xdeepfm.pipelines.features.cells import to_mask
 from xdeepfm.pipelines.lookups import timelines
 from xdeepfm.pipelines.lookups.columns import LATEST, NO_TIME, format_time
 from xdeepfm.pipelines.lookups.snapshots import PRESENT
-from xdeepfm.pipelines.lookups.timelines import Lookup
+from xdeepfm.pipelines.lookups.timelines import Lookup, OpenPart, Timeline
 
 EXAMPLES = 3
 KEY_TEXT = "key_text"  # a column with the key as it was written, for messages; it is not stored
@@ -77,10 +77,27 @@ class SideTable(Lookup):
         return starts[np.searchsorted(starts[1:], times, "right")] + 1
 
     def search(
-        self, timeline: pa.RecordBatch, keys: np.ndarray, cutoff_times: np.ndarray
+        self, entry: Entry, open_part: OpenPart, keys: np.ndarray, cutoff_times: np.ndarray
     ) -> pa.RecordBatch:
-        starts, ends = timelines.key_ranges(timeline, keys)
-        positions = timelines.bisect_times(timeline, starts, ends, cutoff_times)
+        parts = entry.parts
+        return self.search_parts(len(parts), lambda at: open_part(parts[at]), keys, cutoff_times)
+
+    def search_parts(
+        self, count: int, part: Callable[[int], Timeline], keys: np.ndarray, times: np.ndarray
+    ) -> pa.RecordBatch:
+        """Searches a table of `count` parts, which `part` returns by their numbers."""
+        groups = list(timelines.by_part(count, keys, np.arange(len(keys))))
+        results = [self._search_part(part(at), keys[rows], times[rows]) for at, rows in groups]
+        if len(results) == 1:
+            return results[0]
+        order = np.concatenate([rows for _, rows in groups])
+        return pa.concat_batches(results).take(np.argsort(order))
+
+    def _search_part(
+        self, part: Timeline, keys: np.ndarray, cutoff_times: np.ndarray
+    ) -> pa.RecordBatch:
+        timeline, (starts, ends) = part.rows, part.key_ranges(keys)
+        positions = part.bisect(starts, ends, cutoff_times)
         newest = pa.array(positions - 1, mask=positions == starts)
         values = {name: timeline[name].take(newest) for name in map(stored_name, self.outputs)}
         matched = positions > starts

@@ -31,8 +31,9 @@ from xdeepfm.pipelines.features.spellings import two_spellings
 from xdeepfm.pipelines.features.values import Values
 from xdeepfm.pipelines.lookups import counting, side_tables
 from xdeepfm.pipelines.lookups.as_of_join import AsOfJoin
-from xdeepfm.pipelines.lookups.counting import LogStats
-from xdeepfm.pipelines.lookups.plan import LookupPlan, UpdateOptions
+from xdeepfm.pipelines.lookups.event_scan import LogStats
+from xdeepfm.pipelines.lookups.options import UpdateOptions
+from xdeepfm.pipelines.lookups.plan import LookupPlan
 from xdeepfm.pipelines.lookups.side_rows import ColumnsInUse
 from xdeepfm.pipelines.lookups.timelines import Lookup
 from xdeepfm.pipelines.readers.records import simplify
@@ -79,7 +80,7 @@ class Update:
 
     store: StoredLookups  # not yet published
     rows: LogRows  # with the joins that counting needed, so that `enrich` need not repeat them
-    stats: LogStats | None  # None if there was no aggregate to count, or no file to read
+    stats: LogStats | None  # None if there was no aggregate to count
 
 
 @contextlib.contextmanager
@@ -104,8 +105,9 @@ def update(
     trained: TrainedInputs | None = None,
     check_tables: Callable[[StoredLookups, LogRows], None] | None = None,
 ) -> Update:
-    """Stores each side table that has changed, and adds the log's new rows to the aggregates.
+    """Stores each side table that has changed, and makes the aggregates count `options.log`.
 
+    `rows` must have at least the inputs that `counting.inputs_to_read` names.
     A lookup that is stored for the first time reads its ids as the `trained` model's features do.
     `check_tables` may refuse the new side tables, before any time is spent on counting.
     """
@@ -197,10 +199,11 @@ def _count(
 ) -> Update:
     distinct = {each.fingerprint: each for each in rows.plan.aggregates}
     aggregates = [each for fingerprint, each in distinct.items() if fingerprint not in skip]
-    if not aggregates or not len(rows.raw.partitions):
+    if not aggregates:
         return Update(store, rows, None)
     inputs = [name for each in aggregates for name in each.input_columns()]
-    rows = _apply(rows, store, rows.plan.dependencies_of(inputs))
+    if len(rows.raw.partitions):
+        rows = _apply(rows, store, rows.plan.dependencies_of(inputs))
     new = [each for each in aggregates if each.fingerprint not in store.entries]
     exact_ids = exact_ids.inferred(rows, new)
     aggregates = [

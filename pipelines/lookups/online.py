@@ -15,7 +15,7 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.bundle import Bundle, registry_of
-from xdeepfm.pipelines.artifacts.lookups import Entry, StoredLookups, folder_in, map_part
+from xdeepfm.pipelines.artifacts.lookups import Entry, Part, StoredLookups, folder_in, map_part
 from xdeepfm.pipelines.features.cells import (
     ColumnContext,
     as_strings,
@@ -36,7 +36,7 @@ from xdeepfm.pipelines.lookups.columns import (
     now,
 )
 from xdeepfm.pipelines.lookups.plan import LookupPlan
-from xdeepfm.pipelines.lookups.timelines import Lookup
+from xdeepfm.pipelines.lookups.timelines import Lookup, Timeline
 from xdeepfm.pipelines.readers.in_memory import from_values
 from xdeepfm.pipelines.readers.records import Records
 from xdeepfm.pipelines.storage import DamagedError
@@ -51,8 +51,11 @@ RETRY_FACTOR = 10  # after a repeated failure, wait this many times as long as t
 @dataclass
 class OpenedLookups:
     stored: StoredLookups
-    timelines: dict[str, pa.RecordBatch]  # by the part's file name
+    timelines: dict[str, Timeline]  # by the part's file name
     has_warned: bool = False
+
+    def timeline(self, part: Part) -> Timeline:
+        return self.timelines[part.name]
 
 
 class ModelLookups:
@@ -145,8 +148,7 @@ class ModelLookups:
             times = np.where(given == NO_TIME, lookup.default_time(entry, clock), given)
             cutoff_times = lookup.cutoff_times(times, entry)
             lookup.reject_expired(keys, cutoff_times, entry, records.problems)
-            parts = [opened.timelines[part.name] for part in entry.parts]
-            results = lookup.search_parts(parts, keys, cutoff_times)
+            results = lookup.search(entry, opened.timeline, keys, cutoff_times)
             found = lookup.output_values(
                 results, keys != NO_KEY, times, self._bundle.lookups.priors
             )
@@ -178,12 +180,12 @@ class ModelLookups:
         stored, details = self._find_store()
         while True:
             entries = (stored.entries.get(each.fingerprint) for each in self.plan.lookups)
-            parts = [part for entry in entries if entry for part in entry.parts]
+            parts = [part for entry in entries if entry for part in entry.timeline_parts()]
             try:
                 timelines = {
                     part.name: earlier[part.name]
                     if part.name in earlier
-                    else map_part(stored.url, part, self._in_place)
+                    else Timeline(map_part(stored.url, part, self._in_place))
                     for part in parts
                 }
             except DamagedError:

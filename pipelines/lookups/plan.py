@@ -1,8 +1,7 @@
-"""A config's joins and aggregates: their validation, their order, and the options of an update."""
+"""A config's joins and aggregates: their validation, and the order in which they run."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 from xdeepfm.configs.checks import check_source, require, require_choice, require_defaults
 from xdeepfm.configs.durations import duration
@@ -16,23 +15,6 @@ from xdeepfm.pipelines.lookups.timelines import Lookup
 from xdeepfm.pipelines.readers import FORMATS, format_names
 
 _OPTIONS_OF_EVERY_AGGREGATE = {"kind", "by", "where", "delay"}
-
-
-@dataclass(frozen=True)
-class UpdateOptions:
-    """What an update reads and keeps. The defaults count a whole log, and drop nothing."""
-
-    now: int
-    retention: int | None = None  # how far before the last update a row can still be looked up
-    until: int | None = None  # later rows are not counted, and the log is complete up to this time
-    is_live: bool = False  # the log is still being written, so its newest labels may change
-    by_day: bool = False  # each set of files is a day, which is counted once and then trained on
-    date: str | None = None  # in a retraining folder, the date that fills in {date}
-    dated: Data | None = None  # the `data` section with that date filled in
-    marker: str | None = None  # the file that marks a side table as finished, if not _SUCCESS
-    force: bool = False  # accept a side table that has lost its marker
-    rebuild: bool = False  # verify the stored side tables, and decide again which ids are exact
-    forget_snapshots: bool = False  # keep only the present state of each side table
 
 
 class LookupPlan:

@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING, cast
 import pyarrow as pa
 
 from xdeepfm.configs.errors import UserError
+from xdeepfm.configs.periods import start_of
 from xdeepfm.configs.schema import CATALOG_FORMAT, Data
 from xdeepfm.configs.secrets import redact
 from xdeepfm.pipelines import readers, storage
 from xdeepfm.pipelines.artifacts.lookups import Entry, Snapshot, StoredLookups, listed_part
 from xdeepfm.pipelines.engine.base import Engine
 from xdeepfm.pipelines.lookups import side_rows, writer
-from xdeepfm.pipelines.lookups.columns import start_of
 from xdeepfm.pipelines.lookups.joins import SideTable, stored_name
-from xdeepfm.pipelines.lookups.plan import LookupPlan, UpdateOptions
+from xdeepfm.pipelines.lookups.options import UpdateOptions
+from xdeepfm.pipelines.lookups.plan import LookupPlan
 from xdeepfm.pipelines.lookups.side_rows import ColumnsInUse
 from xdeepfm.pipelines.lookups.snapshots import SnapshotUpdate
 from xdeepfm.pipelines.readers import files
@@ -102,7 +103,7 @@ def update_table(
 
     is_dated = dated.join != table.join
     seen = options.now
-    if options.date and (is_dated or (options.by_day and not data.time)):
+    if options.date and (is_dated or (options.is_retraining and not data.time)):
         seen = start_of(options.date)
     is_reusable = _is_reusable(old, store.url, dated, verify=options.rebuild)
     history = []
@@ -130,9 +131,9 @@ def update_table(
         dropped = [name for name in [*old.columns, *old.dropped] if name not in columns]
         with reader.read(columns) as (rows, stats):
             build = functools.partial(_build_part, dated, snapshots, dropped, list(in_use.numbers))
-            old_parts = old.parts if len(snapshots.snapshots) > 1 else []
-            spec = writer.TimelineSpec(stats.schema, stats.bytes, build, old_parts)
-            (parts,) = writer.write_timelines(engine, store.url, [spec], rows)
+            earlier = [old.parts] if len(snapshots.snapshots) > 1 else []
+            spec = writer.TimelineSpec(stats.schema, stats.bytes, build, earlier)
+            (written,) = writer.write_timelines(engine, store.url, [spec], rows)
     if not is_table(source) and source_fingerprint(lambda: engine, dated, data) != content:
         raise MissingError(
             f"{table.setting}: the table changed while it was being read. Run again once it is "
@@ -140,7 +141,7 @@ def update_table(
         )
     return Entry(
         table.setting,
-        parts,
+        written.parts,
         options.now,
         ids=dated.ids,
         columns=list(columns),

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from xdeepfm.configs.schema import Data
-from xdeepfm.configs.schema.retrain import Checks
+from xdeepfm.configs.schema.gate import Checks
 from xdeepfm.pipelines.artifacts.lookups import IdRule
 from xdeepfm.pipelines.features.cells import ColumnContext, is_list, to_lists
 from xdeepfm.pipelines.features.encoder import Encoder
@@ -15,6 +15,7 @@ from xdeepfm.pipelines.features.numbers import to_numbers
 from xdeepfm.pipelines.lookups.columns import LATEST, NO_KEY, ParsedColumns
 from xdeepfm.pipelines.lookups.joins import SideTable, stored_name
 from xdeepfm.pipelines.lookups.snapshots import present_keys
+from xdeepfm.pipelines.lookups.timelines import Timeline
 from xdeepfm.pipelines.readers.records import Problems, Records
 
 SAMPLED_KEYS = 4096
@@ -26,7 +27,7 @@ class TableState:
     """The newest state of a stored side table, with a sample of its keys."""
 
     def __init__(self, table: SideTable, timelines: list[pa.RecordBatch]) -> None:
-        self.table, self._timelines = table, timelines
+        self.table, self._timelines = table, list(map(Timeline, timelines))
         self.size, self.sampled_keys = 0, np.zeros(0, np.int64)
         for keys in map(present_keys, timelines):  # keys are hashes, so the first are a sample
             self.size += len(keys)
@@ -35,7 +36,8 @@ class TableState:
         self.match_rate: float | None = None  # set by `join`
 
     def newest_rows(self, keys: np.ndarray) -> pa.RecordBatch:
-        return self.table.search_parts(self._timelines, keys, np.full(len(keys), LATEST))
+        parts, times = self._timelines, np.full(len(keys), LATEST)
+        return self.table.search_parts(len(parts), parts.__getitem__, keys, times)
 
     def share_found(self, keys: np.ndarray) -> float:
         return float(self.newest_rows(keys)["matched"].true_count / max(1, len(keys)))

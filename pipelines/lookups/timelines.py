@@ -2,19 +2,53 @@
 
 A timeline is a batch of rows sorted by the columns `key` and `time`. A large one is stored in
 parts, each with a range of keys. A log row looks up its key at a cutoff time, and sees only the
-timeline's rows from before that time.
+timeline's rows from before that time. An aggregate has one timeline for each segment of time.
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
-from xdeepfm.pipelines.artifacts.lookups import Entry, IdRule
+from xdeepfm.pipelines.artifacts.lookups import Entry, IdRule, Part
 from xdeepfm.pipelines.lookups.columns import NO_KEY, format_time
 from xdeepfm.pipelines.readers.records import Problems
+
+
+class Timeline:
+    """The rows of one part. Each column is converted to NumPy once, and not for each request."""
+
+    def __init__(self, rows: pa.RecordBatch) -> None:
+        self.rows = rows
+        self._columns: dict[str, np.ndarray] = {}
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._columns:
+            self._columns[name] = self.rows[name].to_numpy()
+        return self._columns[name]
+
+    def key_ranges(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the positions at which each key's rows start and end."""
+        stored = self["key"]
+        return stored.searchsorted(keys, "left"), stored.searchsorted(keys, "right")
+
+    def bisect(self, starts: np.ndarray, ends: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """Returns, in each range of rows, the first at or after the time, or else its end."""
+        stored, low = self["time"], starts.copy()
+        for bit in reversed(range(int((ends - starts).max(initial=0)).bit_length())):
+            further = np.minimum(low + (1 << bit), ends)
+            low = np.where(stored[further - 1] < times, further, low)
+        return low
+
+    def before(self, column: str, positions: np.ndarray) -> np.ndarray:
+        """Returns the column's value in the row before each position, or 0 before the first row."""
+        values = self[column]
+        return values[positions - 1] * (positions > 0) if len(values) else np.zeros_like(positions)
+
+
+OpenPart = Callable[[Part], Timeline]
 
 
 class Lookup:
@@ -55,24 +89,10 @@ class Lookup:
         raise NotImplementedError
 
     def search(
-        self, timeline: pa.RecordBatch, keys: np.ndarray, cutoff_times: np.ndarray
+        self, entry: Entry, open_part: OpenPart, keys: np.ndarray, cutoff_times: np.ndarray
     ) -> pa.RecordBatch:
-        """Returns one row of results for each key and cutoff time."""
+        """Returns one row of results for each key and cutoff time. It opens only what it needs."""
         raise NotImplementedError
-
-    def search_parts(
-        self, parts: list[pa.RecordBatch], keys: np.ndarray, cutoff_times: np.ndarray
-    ) -> pa.RecordBatch:
-        """Searches a timeline that is stored in several parts."""
-        if len(parts) == 1 or not len(keys):
-            return self.search(parts[0], keys, cutoff_times)
-        numbers = part_of(keys, len(parts))
-        order = np.argsort(numbers, kind="stable")
-        groups = np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1)
-        results = [
-            self.search(parts[numbers[rows[0]]], keys[rows], cutoff_times[rows]) for rows in groups
-        ]
-        return pa.concat_batches(results).take(np.argsort(order))
 
     def output_values(
         self,
@@ -134,32 +154,14 @@ def places_in_runs(is_start: np.ndarray) -> np.ndarray:
     return places - np.maximum.accumulate(np.where(is_start, places, 0))
 
 
-def key_ranges(timeline: pa.RecordBatch, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the positions at which each key's rows start and end."""
-    stored = timeline["key"].to_numpy()
-    return np.searchsorted(stored, keys, "left"), np.searchsorted(stored, keys, "right")
-
-
-def bisect_times(
-    timeline: pa.RecordBatch, starts: np.ndarray, ends: np.ndarray, times: np.ndarray
-) -> np.ndarray:
-    """Returns, in each range of rows, the first at or after the time, or else the range's end."""
-    stored, low, high = timeline["time"].to_numpy(), starts.copy(), ends.copy()
-    searching = np.flatnonzero(low < high)
-    while len(searching):
-        middle = (low[searching] + high[searching]) >> 1
-        is_before = stored[middle] < times[searching]
-        low[searching[is_before]] = middle[is_before] + 1
-        high[searching[~is_before]] = middle[~is_before]
-        searching = searching[low[searching] < high[searching]]
-    return low
-
-
-def value_before(timeline: pa.RecordBatch, column: str, positions: np.ndarray) -> np.ndarray:
-    """Returns the column's value in the row before each position, or 0 before the first row."""
-    if not len(timeline):
-        return np.zeros(len(positions), np.int64)
-    return np.where(positions > 0, timeline[column].to_numpy()[np.maximum(positions, 1) - 1], 0)
+def by_part(count: int, keys: np.ndarray, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields the number of each part that holds any of these rows' keys, with those rows."""
+    if count == 1 or not len(rows):
+        yield 0, rows
+        return
+    numbers = part_of(keys[rows], count)
+    for number in np.flatnonzero(np.bincount(numbers)).tolist():
+        yield number, rows[numbers == number]
 
 
 def part_of(keys: np.ndarray, parts: int) -> np.ndarray:

@@ -15,15 +15,18 @@ import pyarrow as pa
 from xdeepfm.configs.durations import duration
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Config, Data
+from xdeepfm.configs.tasks import label_columns
 from xdeepfm.pipelines.artifacts.dataset import LookupInfo, StoredDataset
 from xdeepfm.pipelines.artifacts.lookups import Entry, Snapshot, StoredLookups, folder_in
 from xdeepfm.pipelines.engine.base import Engine
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.lookups import offline, side_tables, watermarks
+from xdeepfm.pipelines.lookups import offline, side_tables
 from xdeepfm.pipelines.lookups.columns import format_time, now
-from xdeepfm.pipelines.lookups.counting import LogStats
+from xdeepfm.pipelines.lookups.event_scan import LogStats
+from xdeepfm.pipelines.lookups.ledger import LogListing, source_of
 from xdeepfm.pipelines.lookups.offline import LogRows, Update
-from xdeepfm.pipelines.lookups.plan import LookupPlan, UpdateOptions
+from xdeepfm.pipelines.lookups.options import UpdateOptions
+from xdeepfm.pipelines.lookups.plan import LookupPlan
 from xdeepfm.pipelines.preprocess.data_checks import try_files
 from xdeepfm.pipelines.preprocess.inputs import Inputs
 from xdeepfm.pipelines.readers.records import ColumnRequest, find_columns
@@ -52,14 +55,15 @@ def enriched_rows(
             _require_columns(store, rows)
             updated = Update(store, rows, None)
         else:
-            options = UpdateOptions(now(), rebuild=True)
+            labels = frozenset(label_columns(config.tasks))
+            listing = _listing(data, inputs.sets)
+            options = UpdateOptions(now(), log=listing, labels=labels, rebuild=True)
             updated = offline.update(store, rows, options, inputs.parent, _check_tables)
         _warn_of_unused_lookups(updated.rows)
         _warn_of_leaks(updated)
         rows = offline.enrich(updated.rows, updated.store, priors)
         if not inputs.lookups:
-            store = _with_files_recorded(updated, inputs.sets)
-            offline.prune_large(store, rows, duration(data.backfill)).publish()
+            offline.prune_large(updated.store, rows, duration(data.backfill)).publish()
         yield rows.raw, rows.info()
 
 
@@ -124,12 +128,12 @@ def _initial_store(data: Data, output: str, stamps: Sequence[str], build: str) -
     return StoredLookups(folder_in(build), entries, dataset=posixpath.basename(build))
 
 
-def _with_files_recorded(updated: Update, sets: list[FileSet]) -> StoredLookups:
-    if updated.stats is None:
-        return updated.store
-    files = [file for each in sets if not each.staged for file in each.files]
-    aggregates = {each.fingerprint for each in updated.rows.plan.aggregates}
-    return watermarks.record_files(updated.store, files, aggregates, updated.stats.newest_by_file)
+def _listing(data: Data, sets: list[FileSet]) -> LogListing:
+    """Lists a build's inputs as `refresh` will, so that it does not count them again."""
+    listing = LogListing()
+    for files in sets:
+        listing.add(files, source_of(getattr(data, files.given) or [files.given]))
+    return listing
 
 
 def _check_tables(store: StoredLookups, rows: LogRows) -> None:

@@ -1,34 +1,36 @@
 """Updates the lookups that all the models of an output share, and checks them before serving.
 
-`refresh` updates them from a live log, and retraining from the days that it is about to train on.
+`refresh` updates them from a live log, and retraining from the log up to the period that it runs.
 """
 
 import contextlib
-import dataclasses
-import datetime
 import logging
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from xdeepfm.configs.durations import DAY, duration
-from xdeepfm.configs.errors import UserError
+from xdeepfm.configs.errors import RefusedError, UserError
+from xdeepfm.configs.periods import start_of
 from xdeepfm.configs.schema import Config, Data
+from xdeepfm.configs.tasks import label_columns
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import owned
+from xdeepfm.pipelines.artifacts import dataset_files, owned
 from xdeepfm.pipelines.artifacts.bundle import Bundle
-from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in, locked
+from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in, listed_part, locked
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.engine.base import Engine
 from xdeepfm.pipelines.engine.choice import GetSpark, run_job
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.lookups import offline, side_tables, watermarks
-from xdeepfm.pipelines.lookups.columns import format_time, now
-from xdeepfm.pipelines.lookups.counting import LogStats
-from xdeepfm.pipelines.lookups.plan import LookupPlan, UpdateOptions
+from xdeepfm.pipelines.lookups import counting, offline, side_tables
+from xdeepfm.pipelines.lookups.columns import NO_TIME, format_time, now
+from xdeepfm.pipelines.lookups.event_scan import LogStats
+from xdeepfm.pipelines.lookups.ledger import read_ledger, source_of
+from xdeepfm.pipelines.lookups.options import UpdateOptions
+from xdeepfm.pipelines.lookups.plan import LookupPlan
 from xdeepfm.pipelines.retraining import days
+from xdeepfm.pipelines.retraining.live_log import LiveLog, retention_of
 from xdeepfm.pipelines.scoring import preflight
 from xdeepfm.pipelines.sources.raw_rows import FileSet, RawRows, sample_rows
 from xdeepfm.pipelines.storage import DamagedError
@@ -37,58 +39,139 @@ from xdeepfm.pipelines.storage.lock import Lock
 log = logging.getLogger(__name__)
 # The keys of `data` that define a model's lookups. The other keys say how the log is read.
 _LOOKUP_KEYS = ("joins", "aggregates", "refresh", "label_delay", "time", "missing")
+REVERIFIED_BYTES = 2**24  # each update verifies about this much of the segments that it keeps
 
 
-def checked_update(
-    config: Config,
-    sets: list[FileSet],
-    served: StoredLookups,
-    store: StoredLookups,
-    options: UpdateOptions,
-    get_spark: GetSpark,
-) -> tuple[StoredLookups, LogStats | None]:
-    """Updates the config's lookups in `store`, and any other aggregates of the current model.
+@dataclass(frozen=True)
+class LookupUpdate:
+    """Updates the config's lookups, and any other aggregates of the current model.
 
     Lookups that no model of the output reads are dropped. The update is refused if the current
-    model would do worse with it than with the `served` lookups. The result is not yet published.
+    model would do worse with it than with the `served` lookups.
     """
-    bundle = current_bundle(config.output)
-    current = bundle.settings() if bundle else None
-    configured = _fingerprints(config.data)
 
-    def check_tables(new: StoredLookups, _: offline.LogRows) -> None:
-        if bundle:
-            keys = _sample_keys(config, sets[-1], bundle) if options.by_day else None
-            faults = preflight.table_faults(bundle, served, new, config.retrain.checks, keys)
-            _refuse(faults, options)
+    config: Config
+    live_log: LiveLog
+    served: StoredLookups
+    options: UpdateOptions
+    get_spark: GetSpark
+    own_rows: FileSet | None = None  # the period that retraining runs
 
-    def job(engine: Engine) -> tuple[StoredLookups, LogStats | None]:
-        raw = RawRows(config.data, Encoder(config.features), sets)
-        with offline.open_log(engine, raw, store, store.url) as rows:
-            updated = offline.update(store, rows, options, current, check_tables)
-        if current and _fingerprints(current.data) - configured:
-            settings = {key: getattr(current.data, key) for key in _LOOKUP_KEYS}
-            data = dataclasses.replace(config.data, **settings)
-            raw = RawRows(data, Encoder(current.features), sets)
-            if others := _count_others(engine, raw, updated.store, options, configured):
-                return others.store, updated.stats or others.stats
-        return updated.store, updated.stats
+    def run(self, store: StoredLookups) -> tuple[StoredLookups, LogStats]:
+        """Returns the updated store, which is not yet published.
 
-    dated = options.dated or config.data
-    size = store.size() + sum(files.size() for files in sets) + side_tables.input_bytes(dated)
-    marker = storage.join(store.url, owned.LOOKUPS.marker)
-    new, stats = run_job(job, config, get_spark, size, side_tables.needs_spark(dated), marker)
+        An earlier period that cannot be read is left as it was counted, with a warning.
+        """
+        live_log, config = self.live_log, self.config
+        bundle, labels = current_bundle(config.output), set(label_columns(config.tasks))
+        labels.update(label_columns(bundle.settings().tasks) if bundle else ())
+        if bundle and store.sources is None and any(e.watermark for e in store.entries.values()):
+            trained = bundle.settings().data  # lookups format 1 does not say what its log was
+            splits = filter(None, [trained.train, trained.valid, trained.test])
+            store = replace(store, sources=list(map(source_of, splits)))
+        while True:
+            for period, error in live_log.errors.items():
+                if not self._can_leave_out(period):
+                    raise error
+            listing = live_log.listing(self.own_rows.name if self.own_rows else "")
+            options = replace(self.options, log=listing, labels=frozenset(labels))
+            needed = counting.inputs_to_read(store, live_log.aggregates, options)
+            if live_log.stage(needed):
+                continue
+            sets = listing.sets_of(needed)
+            try:
+                new, stats = self._computed(store, sets, options, bundle)
+                break
+            except counting.RecountError as recount:
+                entries = {k: e for k, e in store.entries.items() if k not in recount.fingerprints}
+                store = replace(store, entries=entries)
+            except UserError as error:
+                culprit = days.day_named_in(error, sets) if options.date else None
+                if culprit is None:
+                    raise
+                live_log.leave_out(culprit.name, error)
 
-    read_by_models = [_fingerprints(each.settings().data) for each in _bundles(config.output)]
-    in_use = configured.union(*read_by_models)
-    entries = {key: entry for key, entry in new.entries.items() if key in in_use}
-    new = dataclasses.replace(new, entries=entries)
-    if bundle and current and _fingerprints(current.data) <= new.entries.keys():
-        _refuse(preflight.lookup_faults(bundle, new), options)
-    elif current and _fingerprints(current.data) <= served.entries.keys():
-        fault = "it would drop lookups that the current model reads, and that the config lacks"
-        _refuse([fault], options)
-    return new, stats
+        for period, reason in live_log.errors.items():
+            days.warn_left_out(period, reason)
+        if stats.removed:
+            log.warning(
+                f"{stats.removed:,} rows that were counted are no longer in the log, and have been "
+                "taken out of the aggregates."
+            )
+        return self._checked(new, bundle), stats
+
+    def _can_leave_out(self, period: str) -> bool:
+        if self.own_rows:
+            return period != self.own_rows.name
+        return period < str(self.options.date) or self.live_log.is_refused(period)
+
+    def _computed(
+        self,
+        store: StoredLookups,
+        sets: list[FileSet],
+        options: UpdateOptions,
+        bundle: Bundle | None,
+    ) -> tuple[StoredLookups, LogStats]:
+        config, current = self.config, bundle.settings() if bundle else None
+        configured = _fingerprints(config.data)
+
+        def check_tables(new: StoredLookups, _: offline.LogRows) -> None:
+            if bundle:
+                keys = _sample_keys(config, self.own_rows, bundle) if self.own_rows else None
+                limits = config.retrain.checks
+                _refuse(preflight.table_faults(bundle, self.served, new, limits, keys), options)
+
+        def job(engine: Engine) -> tuple[StoredLookups, LogStats]:
+            raw = RawRows(config.data, Encoder(config.features), sets)
+            with offline.open_log(engine, raw, store, store.url) as rows:
+                updated = offline.update(store, rows, options, current, check_tables)
+            if current and _fingerprints(current.data) - configured:
+                settings = {key: getattr(current.data, key) for key in _LOOKUP_KEYS}
+                raw = RawRows(replace(config.data, **settings), Encoder(current.features), sets)
+                if others := _count_others(engine, raw, updated.store, options, configured):
+                    periods = (updated if updated.stats else others).store.periods
+                    stats = updated.stats or others.stats or LogStats()
+                    return replace(others.store, periods=periods), stats
+            return updated.store, updated.stats or LogStats()
+
+        # Stored aggregates do not count: the segments that change choose Spark if they are large.
+        dated, tables = options.dated or config.data, [e for e in store.entries.values() if e.stamp]
+        size = sum(entry.size() for entry in tables) + side_tables.input_bytes(dated)
+        size += sum(files.size() for files in sets)
+        needs_spark = side_tables.needs_spark(dated)
+        return run_job(job, config, self.get_spark, size, needs_spark, _marker(store))
+
+    def _checked(self, new: StoredLookups, bundle: Bundle | None) -> StoredLookups:
+        output, served = self.config.output, self.served
+        read_by_models = [_fingerprints(each.settings().data) for each in _bundles(output)]
+        in_use = _fingerprints(self.config.data).union(*read_by_models)
+        new = replace(new, entries={k: entry for k, entry in new.entries.items() if k in in_use})
+        needed = _fingerprints(bundle.settings().data) if bundle else set()
+        unverified = _without_kept_segments(new, served)
+        if bundle and needed <= new.entries.keys():
+            _refuse(preflight.lookup_faults(bundle, unverified), self.options)
+        elif bundle and needed <= served.entries.keys():
+            fault = "it would drop lookups that the current model reads, and that the config lacks"
+            _refuse([fault], self.options)
+        return new
+
+
+def _without_kept_segments(new: StoredLookups, served: StoredLookups) -> StoredLookups:
+    """Leaves out the segments that are already served, and verifies some of those in turn."""
+    known = {part.name for part in served.parts()}
+    entries, kept = {}, []
+    for key, entry in new.entries.items():
+        written = [each for each in entry.segments if each.parts[0].name not in known]
+        kept += [part for each in entry.segments if each not in written for part in each.parts]
+        entries[key] = replace(entry, segments=written)
+    turns = sum(part.size for part in kept) // REVERIFIED_BYTES + 1
+    for part in kept[new.generation % turns :: turns]:
+        listed_part(new.url, part).verify()
+    return replace(new, entries=entries)
+
+
+def _marker(store: StoredLookups) -> str:
+    return storage.join(store.url, owned.LOOKUPS.marker)
 
 
 def current_bundle(output: str) -> Bundle | None:
@@ -117,12 +200,12 @@ def _count_others(
 
 def _refuse(faults: list[str], options: UpdateOptions) -> None:
     """Refuses an update that has any faults, unless it is forced."""
-    subject = f"The update of the lookups{f' for {options.date}' if options.by_day else ''}"
+    subject = f"The update of the lookups{f' for {options.date}' if options.is_retraining else ''}"
     preflight.refuse_faults(faults, subject, "If the change is meant, add --force.", options.force)
 
 
 def _sample_keys(config: Config, day: FileSet, bundle: Bundle) -> pa.RecordBatch | None:
-    """Returns a sample of a day's rows, with the columns that a model's joins use as keys."""
+    """Returns a sample of a period's rows, with the columns that a model's joins use as keys."""
     keys = {name for join in bundle.settings().data.joins.values() for name in join.key or []}
     return sample_rows(RawRows(config.data, Encoder(config.features), [day]), keys)
 
@@ -139,58 +222,64 @@ def _bundles(output: str) -> Iterator[Bundle]:
             yield from filter(None, [Bundle.read(RunFolder(folder).model_url)])
 
 
-@dataclass(frozen=True)
+@dataclass
 class Draft:
-    """The lookups with a new day's rows, which are served only if the day is accepted."""
+    """The lookups with a new period's rows, which are served only if the period is accepted."""
 
     stored: StoredLookups
-    forgotten: set[str]  # the dates from before the retention period
-    unreadable: set[str]  # the earlier dates that could not be counted
+    forgotten: set[str]  # the periods from before the retention period
+    unreadable: set[str]  # the earlier periods that could not be counted
     side_stamps: dict[str, str]  # the fingerprint of each side table, by the join's config key
-    lock: Lock
+    _update: LookupUpdate
+    _refused: set[int]  # the inputs whose labels `stored` leaves out
+    _lock: Lock
 
     def publish(self) -> None:
-        self.lock.check()
-        self.stored.publish()
+        """Serves the draft, without the labels of any period that the checks have since refused."""
+        update, date = self._update, str(self._update.options.date)
+        if _refused_inputs(update.live_log, date) != self._refused:
+            recounted, _ = update.run(self.stored)
+            self._lock.check()
+            self.stored = recounted.publish(draft=True)
+        # Rows that lie past their period's end are trained on as of their own times, but must not
+        # move the time that is served.
+        entries, end = {}, update.config.retrain.periods.end_of(date)
+        for aggregate in update.live_log.aggregates:
+            if entry := self.stored.entries.get(aggregate.fingerprint):
+                served = update.served.entries.get(aggregate.fingerprint)
+                limit = max(aggregate.period_start(end), served.until if served else NO_TIME)
+                limit = max(limit, entry.since or NO_TIME)
+                entries[aggregate.fingerprint] = replace(entry, until=min(entry.until, limit))
+        self._lock.check()
+        self.stored.with_entries(entries).publish()
 
 
 @contextlib.contextmanager
 def drafted(
     config: Config, date: str, sets: Sequence[FileSet], get_spark: GetSpark, force: bool
 ) -> Iterator[Draft]:
-    """Writes a draft of the lookups for a date, and holds their lock until the block ends.
+    """Writes a draft of the lookups for a period, and holds their lock until the block ends.
 
-    `sets` are the days to train on. Any other days since the last counted one are counted too.
+    `sets` are the periods to train on. The rest of the log up to `date` is counted too. If the
+    block refuses the period, any labels that `refresh` has counted of it are taken out.
     """
     with locked(folder_in(config.output)) as (served, lock):
-        by_date = {files.name: files for files in sets}
-        for other in _skipped_dates(config.data, served, date):
-            if other not in by_date and (files := days.fetch_or_skip(config, other, get_spark)):
-                by_date[other] = files
+        live_log = LiveLog(config, current_bundle(config.output), served, get_spark)
+        live_log.search_to_date(date, sets, served)
         options = UpdateOptions(
             now(),
-            retention=max(duration(config.data.backfill), config.retrain.window * DAY),
-            by_day=True,
+            retention_of(config),
+            trains_from=min(start_of(files.name) for files in sets),
             date=date,
             dated=days.with_date(config.data, date),
             marker=config.retrain.checks.marker,
             force=force,
         )
-        unreadable: set[str] = set()
-        while True:
-            in_order = [by_date[name] for name in sorted(by_date.keys() - unreadable)]
-            try:
-                store, stats = checked_update(config, in_order, served, served, options, get_spark)
-                break
-            except UserError as error:
-                culprit = days.day_named_in(error, in_order)
-                if culprit is None or culprit.name == date:
-                    raise
-                days.warn_left_out(culprit.name, error)
-                unreadable.add(culprit.name)
-
-        expired = _expired_dates(stats, config.data.max_rejected) if stats else set()
-        if date in expired:
+        own_rows = next(files for files in sets if files.name == date)
+        update = LookupUpdate(config, live_log, served, options, get_spark, own_rows)
+        store, _ = update.run(served)
+        forgotten = _forgotten_periods(store, config.data, {files.name for files in sets})
+        if date in forgotten:
             since = max(entry.since or 0 for entry in store.entries.values())
             raise UserError(
                 f"The lookups no longer have what was known before {format_time(since)}, which "
@@ -200,24 +289,47 @@ def drafted(
         store = store.publish(draft=True)
         tables = LookupPlan(config.data, {}).joins
         stamps = {each.setting: store.entries[each.fingerprint].stamp for each in tables}
-        yield Draft(store, expired, unreadable, stamps, lock)
+        refused = _refused_inputs(live_log, date)
+        try:
+            yield Draft(store, forgotten, set(live_log.errors), stamps, update, refused, lock)
+        except RefusedError:
+            _withhold_refused(update, lock)
+            raise
+        dataset_files.remove_all_staged(served.url)
 
 
-def _expired_dates(stats: LogStats, max_rejected: float) -> set[str]:
-    """Returns the dates that have too many rows from before the retention period."""
-    return {date for date, rows in stats.rows.items() if stats.expired[date] > max_rejected * rows}
+def _refused_inputs(live_log: LiveLog, accepted: str = "") -> set[int]:
+    return {key for key, each in live_log.listing(accepted).inputs.items() if each.is_withheld}
 
 
-def _skipped_dates(data: Data, store: StoredLookups, date: str) -> list[str]:
-    """Returns the dates since the last counted one, as far back as any aggregate looks.
+def _withhold_refused(update: LookupUpdate, lock: Lock) -> None:
+    """Takes the labels of refused inputs out of the served aggregates, and changes nothing else."""
+    served, listed = (
+        StoredLookups.read(update.served.url),
+        update.live_log.listing().inputs.values(),
+    )
+    refused = {each.name for each in listed if each.is_withheld}
+    if served is None or not refused:
+        return
 
-    A day that was refused or never run still happened, and serving would have counted it.
-    """
-    aggregates = LookupPlan(data, {}).aggregates
-    entries = [store.entries.get(each.fingerprint) for each in aggregates]
-    last_days = list(filter(None, map(watermarks.last_day, entries)))
-    if not last_days:
-        return []
-    gap = (datetime.date.fromisoformat(date) - datetime.date.fromisoformat(min(last_days))).days
-    lookback = max(each.lookback() for each in aggregates) // DAY + 1
-    return [days.add_days(date, -back) for back in range(min(gap - 1, lookback), 0, -1)]
+    def job(engine: Engine) -> StoredLookups:
+        aggregates = update.live_log.aggregates
+        return counting.withhold(engine, aggregates, served, lambda each: each.name in refused)
+
+    store = run_job(job, update.config, update.get_spark, 0, shared_file=_marker(served))
+    if store != served:
+        lock.check()
+        store.publish()
+
+
+def _forgotten_periods(store: StoredLookups, data: Data, periods: Collection[str]) -> set[str]:
+    """Returns the periods that begin, and have rows, before the retention period."""
+    forgotten = set()
+    for aggregate in LookupPlan(data, {}).aggregates:
+        entry = store.entries[aggregate.fingerprint]
+        for each in read_ledger(store.url, entry).values():
+            if each.period in periods and max(each.earliest, start_of(each.period)) < (
+                entry.since or NO_TIME
+            ):
+                forgotten.add(each.period)
+    return forgotten

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from rigs import shop, shop_run
+from rigs import counted, shop, shop_run
 from rigs.shop_run import TEST_DAY, without
 from support import (
     probabilities,
@@ -18,7 +18,8 @@ from xdeepfm import Scorer, UserError
 from xdeepfm.jobs import cli
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, map_part
 from xdeepfm.pipelines.engine.choice import SparkOnDemand
-from xdeepfm.pipelines.lookups import writer
+from xdeepfm.pipelines.lookups import segments, writer
+from xdeepfm.pipelines.lookups.ledger import read_ledger
 from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.retraining.refresh import refresh
 from xdeepfm.pipelines.scoring.server.reloading import CurrentModel
@@ -54,7 +55,7 @@ def test_the_dataset_is_that_of_rows_joined_and_counted_by_hand(run, tmp_path):
     matched = [row["shelf"] is not None for rows in run.by_hand for row in rows]
     assert run.dataset.lookups.match_rates["items"] == pytest.approx(np.mean(matched))
     entries = StoredLookups.read(f"{run.output}/lookups").entries.values()
-    assert max(len(entry.parts) for entry in entries) > 1
+    assert max(len(each.parts) for entry in entries for each in entry.segments) > 1
 
 
 def test_a_day_replayed_through_refresh_scores_as_in_training(run, copy, tmp_path, caplog):
@@ -78,9 +79,7 @@ def test_a_day_replayed_through_refresh_scores_as_in_training(run, copy, tmp_pat
         server.try_reload()
         np.testing.assert_allclose(server.model.score(rows[:5]), run.scores[own[:5]], atol=1e-6)
         if period == 0:
-            delayed = [row for row in shop.DAYS[1] if row["time"] % shop.DAY >= 23 * shop.HOUR]
-            assert xdeepfm.refresh(config).rows == 1 + len(delayed)
-            rows = rows[1:]
+            rows = rows[1:]  # the rebuild has stored the first, though it was not yet to be seen
         if period < 2:
             write_csv(stream / f"{period}.csv", rows)
             assert xdeepfm.refresh(config).rows == len(rows)
@@ -89,7 +88,9 @@ def test_a_day_replayed_through_refresh_scores_as_in_training(run, copy, tmp_pat
     xdeepfm.export(
         shop.config(run.folder, copy, "data.keep_negatives=0.8", f"dataset.url={run.dataset.url}")
     )
-    assert len(list((copy / "lookups/parts").iterdir())) == len(shop.AGGREGATES) + 2
+    assert (
+        len(list((copy / "lookups/parts").iterdir())) == len(shop.AGGREGATES) + 2 + 1
+    )  # with the tables and the ledger
 
     with pytest.raises(UserError, match="no longer have"):
         scorer.score(shop.DAYS[1])
@@ -110,6 +111,7 @@ def test_scoring_on_spark_has_the_trainers_values_and_needs_the_time(run, tmp_pa
 
 def test_refresh_stores_the_same_lookups_on_both_engines(spark, tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "PART_BYTES", shop_run.SMALL_PART_BYTES)
+    monkeypatch.setattr(segments, "SMALL_BYTES", 3 * shop_run.SMALL_PART_BYTES)
     monkeypatch.setattr("xdeepfm.pipelines.retraining.refresh.now", lambda: 2 * 10**15)
     shop.write_files(tmp_path)
     local = SparkOnDemand(lambda: pytest.fail("The job asked for Spark."), is_chosen=False)
@@ -120,9 +122,34 @@ def test_refresh_stores_the_same_lookups_on_both_engines(spark, tmp_path, monkey
             refresh(config, get_spark, None, rebuild=False, force=False, forget_snapshots=False)
         store = StoredLookups.read(f"{tmp_path}/{name}/lookups")
         entries = {
-            key: replace(entry, parts=[map_part(store.url, part) for part in entry.parts])
+            key: replace(
+                entry,
+                parts=[map_part(store.url, part) for part in entry.timeline_parts()],
+                segments=[each[:2] for each in entry.segments],
+                ledger=read_ledger(store.url, entry),
+            )
             for key, entry in store.entries.items()
         }
         found.append(replace(store, url="", entries=entries))
     assert found[0] == found[1]
     assert max(len(entry.parts) for entry in found[0].entries.values()) > 1
+
+
+def test_a_querys_periods_are_counted_again_only_when_their_files_change(
+    spark, tmp_path, monkeypatch, caplog
+):
+    log = counted.CountedLog(tmp_path, monkeypatch, "logs/{date}/*.csv", "1d")
+    log.clock, query = counted.START + 2 * counted.DAY, "data.sql=SELECT * FROM log WHERE watch > 0"
+    starts = [counted.START, counted.START + counted.DAY]
+    first, second = (counted.rows_between(start, start + counted.DAY, 150) for start in starts)
+    log.write("logs/2026-03-01/0.csv", first)
+    log.write("logs/2026-03-02/0.csv", second[::2])
+    log.refresh(query)
+    log.write("logs/2026-03-02/1.csv", second[1::2])
+    kept = [row for row in second if row["watch"]]
+    assert log.refresh(query).rows == sum(row["watch"] > 0 for row in second[1::2])
+    assert f"Of the {len(kept)} rows read" in caplog.text
+
+    log.aggregates["days"] = {"kind": "count", "by": ["item"], "window": 2 * counted.DAY}
+    assert log.refresh(query).rows == 0
+    log.assert_counts([row for row in first if row["watch"]] + kept)

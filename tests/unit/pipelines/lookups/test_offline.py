@@ -31,7 +31,8 @@ from xdeepfm.pipelines.evaluation.metrics import sigmoid
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.lookups import offline
 from xdeepfm.pipelines.lookups.columns import now
-from xdeepfm.pipelines.lookups.plan import UpdateOptions
+from xdeepfm.pipelines.lookups.ledger import LogListing
+from xdeepfm.pipelines.lookups.options import UpdateOptions
 from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.retraining.versions import rollback
 from xdeepfm.pipelines.scoring.predictor import Predictor
@@ -57,8 +58,10 @@ def copy(run, tmp_path):
 def test_update_and_enrich_match_a_plain_loop_and_leave_their_arguments_alone(run, tmp_path):
     config = shop.config(run.folder, tmp_path)
     files = readers.list_files([f"{run.folder}/2026-*.csv"], "data.train", "csv")
-    raw = RawRows(config.data, Encoder(config.features), [FileSet("train", "train", files)])
-    empty, options = StoredLookups(str(tmp_path)), UpdateOptions(now())
+    listing = LogListing()
+    listing.add(FileSet("train", "train", files), "the test")
+    raw = RawRows(config.data, Encoder(config.features), listing.sets)
+    empty, options = StoredLookups(str(tmp_path)), UpdateOptions(now(), log=listing)
     with offline.open_log(LocalEngine(), raw, empty, empty.url) as rows:
         first = offline.update(empty, rows, options)
         before = deepcopy(first.store)

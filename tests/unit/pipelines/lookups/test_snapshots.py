@@ -14,6 +14,7 @@ from xdeepfm.pipelines.lookups.columns import NO_TIME, ParsedColumns
 from xdeepfm.pipelines.lookups.joins import SideTable, stored_name
 from xdeepfm.pipelines.lookups.snapshots import SnapshotUpdate, present_keys
 from xdeepfm.pipelines.lookups.table_checks import TableChange, TableState
+from xdeepfm.pipelines.lookups.timelines import Timeline
 from xdeepfm.pipelines.readers.records import Records
 
 TYPES = {"price": pa.float64(), "tags": pa.list_(pa.string())}
@@ -36,7 +37,7 @@ def found_at(timeline, snapshots, time, names=TYPES):
     cutoff_times = lookup.cutoff_times(
         np.full(len(KEYS), time), Entry("", [], 0, snapshots=snapshots)
     )
-    results = lookup.search(timeline, KEYS, cutoff_times).to_pylist()
+    results = lookup.search_parts(1, lambda _: Timeline(timeline), KEYS, cutoff_times).to_pylist()
     assert all(row["matched"] or not any(row.values()) for row in results)
     return {
         key: {name: row[stored_name(name)] for name in names}

@@ -9,11 +9,11 @@ from rigs import plain_lookups
 
 from xdeepfm.configs.durations import SECOND
 from xdeepfm.configs.schema import Aggregate, Data, Join
-from xdeepfm.pipelines.artifacts.lookups import Entry
-from xdeepfm.pipelines.lookups import watermarks
+from xdeepfm.pipelines.artifacts.lookups import Entry, Part, Segment
 from xdeepfm.pipelines.lookups.aggregates import AGGREGATES
-from xdeepfm.pipelines.lookups.columns import NO_KEY, ParsedColumns
+from xdeepfm.pipelines.lookups.columns import LATEST, NO_KEY, NO_TIME, ParsedColumns
 from xdeepfm.pipelines.lookups.joins import KEY_TEXT, SideTable, stored_name
+from xdeepfm.pipelines.lookups.timelines import Timeline
 from xdeepfm.pipelines.readers.records import Records
 
 START, REFRESH, PRIOR = 1_700_000_040, 60, 0.25
@@ -62,14 +62,17 @@ def parsed_rows(rows, names=COLUMNS):
 
 
 def events_of(lookup, rows):
-    parsed = parsed_rows(rows)
-    return lookup.merge(lookup.events(parsed, np.flatnonzero(lookup.is_event(parsed))))
+    parsed, inputs = parsed_rows(rows), np.arange(len(rows)) % 3
+    return lookup.merge(lookup.events(parsed, np.flatnonzero(lookup.is_event(parsed)), inputs))
 
 
 def values(lookup, timeline, rows, parsed=None):
     parsed = parsed or parsed_rows(rows)
     keys, times = parsed.keys(lookup.keys), parsed.times()
-    results = lookup.search(timeline, keys, lookup.cutoff_times(times, Entry("", [], 2**61)))
+    parts = [Part("", 0, None)]
+    entry = Entry("", parts, 2**61, segments=[Segment(NO_TIME, LATEST, parts)])
+    cutoff_times = lookup.cutoff_times(times, entry)
+    results = lookup.search(entry, lambda _: Timeline(timeline), keys, cutoff_times)
     return lookup.output_values(results, keys != NO_KEY, times, {"x": PRIOR})["x"].to_pylist()
 
 
@@ -91,7 +94,8 @@ def test_an_aggregate_is_its_plain_loop_in_one_pass_or_from_a_pruned_state(kind,
     early = [row for row in log if row["time"] < START + cut]
     late = [row for row in log if row["time"] >= START + cut]
     if early and late:
-        kept = lookup.prune(events_of(lookup, early), lookup.period_start((START + cut) * SECOND))
+        since = lookup.period_start((START + cut) * SECOND)
+        kept = lookup.prune(events_of(lookup, early), lookup.settled_time(since))
         both = pa.concat_batches([lookup.events_of(lookup.timeline(kept)), events_of(lookup, late)])
         timeline = lookup.timeline(lookup.merge(both))
         assert values(lookup, timeline, late) == in_one_pass(lookup, log, late)
@@ -119,17 +123,6 @@ def test_an_as_of_join_is_its_plain_loop(log, versions):
     )
     expected = [plain_lookups.as_of(row, table, "item", "time") for row in log]
     assert values(lookup, timeline, log) == [match and match["x"] for match in expected]
-
-
-@given(log=logs, cuts=st.lists(st.integers(1, 50), min_size=1, max_size=4))
-def test_a_growing_log_counts_each_row_once_however_it_is_cut(log, cuts):
-    log, watermark, counted = sorted(log, key=lambda row: row["time"]), None, 0
-    for cut in [*sorted(cuts), len(log), len(log)]:
-        parsed, new_rows = parsed_rows(log[:cut]), watermarks.NewRowFilter(watermark)
-        parsed.keys(["user"])
-        counted += new_rows.select(parsed, np.ones(len(parsed), bool)).sum()
-        watermark = watermarks.latest([watermark, new_rows.newest])
-        assert counted == len(log[:cut])
 
 
 def test_a_huge_value_of_one_key_does_not_blur_anothers_sum():
