@@ -17,7 +17,7 @@ from xdeepfm.configs.loader import ConfigSource
 from xdeepfm.configs.periods import period_name
 from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines.artifacts import owned
-from xdeepfm.pipelines.artifacts.bundle import Bundle, Rounding
+from xdeepfm.pipelines.artifacts.bundle import Bundle, Rounding, find_bundle
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
 from xdeepfm.pipelines.artifacts.results import RunMetrics, Verdict
 from xdeepfm.pipelines.artifacts.versions import PROMOTED, Registry
@@ -138,9 +138,12 @@ def export(config: Config | ConfigSource, *, force: bool = False) -> ExportResul
         from xdeepfm.pipelines.evaluation.report.page import write_report
         from xdeepfm.pipelines.scoring.predictor import Predictor
         from xdeepfm.pipelines.training.export import export as write_bundle
+        from xdeepfm.pipelines.training.export import is_promoted
 
         require_client(config)
         model = write_bundle(config, functools.partial(_check_export, config, force))
+        if is_promoted(config.output):  # its rows are gone, and it keeps the gate's report
+            return ExportResult(model, None, find_bundle(model).rounding)
         with locked_dataset(config) as dataset:
             predictor = Predictor(model, allow=[config.model.name], in_place=True)
             report = write_report(config.output, dataset, predictor)

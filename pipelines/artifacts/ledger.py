@@ -37,10 +37,11 @@ class Input:
     counted: list[str] = field(default_factory=list)  # the parts that the vocabularies have counted
     delivery: int = 0  # how many deliveries of the period were learned before this one
     hours: int = 24  # the period's length
+    repeated_rows: int = 0  # how many of `rows` an ancestor has already trained on
 
     @property
     def is_new(self) -> bool:
-        """Whether no ancestor has learned any of these rows."""
+        """Whether no ancestor has learned any part of this delivery."""
         return not self.counted
 
     @property

@@ -20,7 +20,7 @@ from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, CheckpointSet
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.dataset_files import open_parquet
-from xdeepfm.pipelines.artifacts.ledger import ALL, Input, Ledger
+from xdeepfm.pipelines.artifacts.ledger import Input, Ledger
 from xdeepfm.pipelines.artifacts.manifests import ManifestFormat, read_record
 from xdeepfm.pipelines.artifacts.results import DayHealth, GateMetrics, Verdict
 from xdeepfm.pipelines.storage import DamagedError, Json, ownership
@@ -96,7 +96,7 @@ class Plan:
     @property
     def new_rows(self) -> int:
         """Estimates the number of training rows that no ancestor has learned."""
-        return sum(each.rows for each in self.inputs if each.is_new or each.part != ALL)
+        return sum(each.rows - each.repeated_rows for each in self.inputs)
 
     @property
     def new_share(self) -> float:

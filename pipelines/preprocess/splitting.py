@@ -44,7 +44,8 @@ def find_cuts(engine: Engine, raw: RawRows, set_number: int) -> None:
     If it needs any of them, this reads all its rows.
     """
     files, split = raw.sets[set_number], raw.split
-    may_divide_groups = split.whole_groups and raw.data.split_column not in (None, raw.data.group)
+    is_by_other_column = raw.data.split_column not in (None, raw.data.group)
+    may_divide_groups = bool(split.whole_groups) and is_by_other_column
     if files.given != "train" or not raw.data.cuts_splits:
         return
     if len({*zip(files.destinations, files.counted, strict=True)}) == 1:

@@ -204,7 +204,7 @@ def _recording_outcome(
 def _preprocess(config: Config, attempt: Attempt, get_spark: GetSpark | None) -> Attempt:
     """Builds the attempt's dataset, and returns the attempt, whose plan may have lost periods.
 
-    The check reads only a sample of a large period, so an earlier one may turn out to be unreadable.
+    The check reads only a sample of a large period, so an earlier one may prove unreadable.
     """
     from xdeepfm.pipelines.preprocess.build import preprocess
     from xdeepfm.pipelines.preprocess.replay import Replay

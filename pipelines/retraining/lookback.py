@@ -108,7 +108,8 @@ class Lookback:
             if period in reached or period <= self.ledger.forgotten:
                 continue
             entry, day = self.ledger.entries.get(period), self.records.get(period)
-            if entry is None and not (day and (day.faults or day.left_out or day.promotion)):
+            is_settled = day and (day.faults or day.left_out or day.promotion or day.learned_rows)
+            if entry is None and not is_settled:
                 is_unseen = self.parent is not None and period >= self.ledger.start
                 if is_staged(data):
                     is_unseen = self.parent is not None and period > self.parent.date

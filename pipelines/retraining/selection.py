@@ -61,6 +61,7 @@ class Selection:
         """Checks whatever is new in these periods, and adds what passes to the inputs."""
         for files in sets:
             period = files.name
+            learned: Learned | None
             try:
                 if entry := self.lookback.ledger.entries.get(period):
                     inputs, learned = self._rest_of(files, copy.deepcopy(entry), checker)
@@ -180,7 +181,9 @@ class Selection:
             learned = listings.select(files, known, inside=True, match=NAME)
             inputs = self._learned_before(learned, entry, deliveries, checker) if learned else []
         is_resized = not files.staged and listings.count(files, deliveries, SIZE) < kept
-        if files.fingerprint() != entry.seen and (is_rewritten or is_resized):
+        if files.staged and not kept and size_of(files) == listed:
+            log.info("The rows of %s have other columns now, and are not learned again.", period)
+        elif files.fingerprint() != entry.seen and (is_rewritten or is_resized):
             self._note_replaced(files, day)
         elif is_unknown and files.fingerprint() != day.fingerprint:
             reason = "its files have changed, and which of them were learned is not recorded"
@@ -222,7 +225,10 @@ class Selection:
             return []
         counted = ([BODY] if is_held else [BODY, HELD_OUT]) if lookback.is_warm else []
         part, rows = (ALL, entry.rows) if is_repeated else (HELD_OUT, entry.held_rows)
-        return [Input(period, part, listings.store(files), rows, counted, hours=entry.hours)]
+        chosen = Input(period, part, listings.store(files), rows, counted, hours=entry.hours)
+        if is_repeated and lookback.is_warm:
+            chosen.repeated_rows = rows - entry.held_rows * is_held
+        return [chosen]
 
     def _can_find_held_out(self, files: FileSet, deliveries: list[Listing]) -> bool:
         """Returns whether a period's rows still fall in the splits that its own run gave them."""

@@ -2,7 +2,7 @@
 
 from xdeepfm.configs.durations import DAY
 
-IMPOSSIBLE = "the time is impossible, or far outside the row's period"
+IMPOSSIBLE = "the time is impossible, or far outside the row's period (see data.backfill)"
 EARLIEST = 365 * DAY  # a clock that was never set, or one read in the wrong unit, gives 1970
 LEEWAY = DAY  # a log may be in local time, and a client's clock may be fast
 CLOCK_SKEW = DAY // 24  # by which a row's time may follow the writing of its file

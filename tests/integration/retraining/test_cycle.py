@@ -33,6 +33,7 @@ SMALL = [
     "train.wide.optimizer=ftrl",
     "dataset.min_count=3",
     "retrain.half_life_days=null",
+    "retrain.warm_steps=400",
 ]
 
 

@@ -9,6 +9,7 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.scoring import query_input
 from xdeepfm.pipelines.scoring.query_input import QueryOptions
+from xdeepfm.pipelines.sources.sql import rewriting
 
 EUROS = "SELECT id, item, cents / 100 AS price, ms > 9 AS label FROM log WHERE day = '{date}'"
 REDEFINED = "SELECT id, item, price / 100 AS price, ms > 9 AS label FROM log"
@@ -118,3 +119,9 @@ def test_compare_takes_a_query_that_suits_every_model(tmp_path):
     assert for_compare(path, None, EUROS).config.data.sql == EUROS
     with pytest.raises(UserError, match="does not give 'price' of model 1"):
         for_compare(path, EUROS, EUROS.replace("100", "1000"))
+
+
+@pytest.mark.parametrize(("date", "hour"), [("2026-03-31", "00"), ("2026-03-31T14", "14")])
+def test_the_date_may_be_an_hour_and_a_bare_placeholder_is_its_day(date, hour):
+    start = QueryOptions.parse(None, date).date
+    assert rewriting._with_date("'{date}', {date:%H}", start) == f"'2026-03-31', {hour}"
