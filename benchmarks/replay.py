@@ -13,6 +13,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +26,7 @@ from xdeepfm.configs.schema import Config, Spark, Train
 from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.engine.session import spark_session
+from xdeepfm.pipelines.evaluation.report import page
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.retraining import days
 from xdeepfm.pipelines.retraining.measurement import compare_on_day
@@ -40,16 +42,21 @@ UNCHECKED = [
 
 @contextlib.contextmanager
 def in_one_process(spark: Spark | None = None) -> Iterator[tuple[Path, Ranks]]:
-    """Yields a temporary folder and the ranks. Spark is running, and this is the only rank."""
+    """Yields a temporary folder and the ranks. This is the only rank. `spark` starts Spark."""
     place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
     os.environ.update(place, MASTER_ADDR="127.0.0.1", MASTER_PORT="0", GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     with (
         tempfile.TemporaryDirectory() as name,
-        spark_session(spark or Spark()),
+        spark_session(spark) if spark else contextlib.nullcontext(),
         join_ranks(Train(device="cpu")) as ranks,
     ):
         yield Path(name), ranks
+
+
+def without_reports() -> contextlib.AbstractContextManager[object]:
+    """Skips each candidate's report, which takes longer to draw than a small period to learn."""
+    return mock.patch.object(page, "write_report")
 
 
 def aucs(
@@ -121,14 +128,15 @@ def movielens(
             own.append(aucs(warm, date, models, held_out))
             if day < 6:
                 following.append(aucs(warm, DATES[day + 1], models, cuts[day + 1]))
-    print(f"Training's CPU seconds a slice, warm and from scratch: {np.mean(seconds, 0).round(1)}")
-    results = []
+    cost = np.mean(seconds, 0)
+    print(f"Training's CPU seconds a slice, warm and from scratch: {cost.round(1)}")
+    results = [verdict("warm over from-scratch cost", cost[0] / cost[1], most=0.25)]
     for name, found in (("its own slice", own), ("the next slice", following)):
         warm_aucs, scratch_aucs, _ = np.array(found).T
         by_slice = (scratch_aucs - warm_aucs).reshape(seeds, -1).mean(0)
         print(f"AUC at the end of {name} ({', '.join(WAYS)}): {np.mean(found, 0).round(4)}")
         print(f"AUC from scratch minus warm, by slice: {by_slice.round(4)}")
-        results.append(verdict(f"AUC from scratch minus warm, {name}", by_slice.mean(), most=0.003))
+        results.append(verdict(f"AUC from scratch minus warm, {name}", by_slice.mean(), most=0.002))
     return all(results)
 
 
@@ -139,7 +147,7 @@ def main() -> None:
     parser.add_argument("--overrides", nargs="*", default=[])
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
-    with in_one_process() as (folder, ranks):
+    with in_one_process() as (folder, ranks), without_reports():
         if arguments.data == "generated":
             passed = generated(folder, ranks, arguments.overrides, arguments.seeds)
         else:
