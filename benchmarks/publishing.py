@@ -5,6 +5,7 @@ Two periods are retrained. The first has each id once, which fills the tables. T
 """
 
 import gc
+import logging
 import os
 import re
 import statistics
@@ -29,7 +30,7 @@ from xdeepfm.pipelines.artifacts.versions import Registry
 FEATURES = [f"id{number}" for number in range(20)]
 DATES = ["2026-03-01", "2026-03-02"]
 HELD_OUT, REPEATED = 0.002, 0.008  # as shares of the table rows
-SECOND_PERIOD = 0.15  # its rows, as a share of the first one's
+SECOND_PERIOD = 0.14  # as a share of the first one's rows. With fewer, older rows are replayed too
 MEASURED_FROM = 5_000_000  # with fewer rows, some parts are too small to be chained by default
 PARTS = {"model": "Bundle", "checkpoints": "Checkpoint", "vocabulary": "Vocabulary"}
 
@@ -56,15 +57,16 @@ def retrain(folder: Path, table_rows: int, width: int) -> pa.Table:
         "train": {"device": "cpu", "nproc": 1, "epochs": 1, "batch_size": 8192},
         "retrain": {"gate": {"auc": 1, "logloss": 9, "calibration": 9}},
     }
-    config["data"]["split"] = {"valid": HELD_OUT / 2, "test": HELD_OUT / 2}
+    config["data"]["split"] = {"valid": HELD_OUT / 4, "test": 3 * HELD_OUT / 4}
     if table_rows < MEASURED_FROM:  # a trial, in which all else shrinks with the tables
         chains.SMALLEST_BYTES = 0
-        config["retrain"]["replay_rows"] = later * 7 // 8
+        config["retrain"]["replay_rows"] = later * 9 // 10
     for date, rows in zip(DATES, periods, strict=True):
         pq.write_table(rows, folder / f"{date}.parquet", row_group_size=2**16)
-        start = time.perf_counter()
+        start = time.perf_counter(), sum(os.times()[:4])
         xdeepfm.retrain(config, date, force=True)
-        print(f"{date}: {len(rows):,} rows in {time.perf_counter() - start:.0f} s", flush=True)
+        clock, cpu = time.perf_counter() - start[0], sum(os.times()[:4]) - start[1]
+        print(f"{date}: {len(rows):,} rows in {clock:.0f} s, and {cpu:.0f} CPU s.", flush=True)
     return periods[1]
 
 
@@ -144,5 +146,6 @@ def main(table_rows: int = 20_000_000, width: int = 4) -> list[Verdict]:
 
 
 if __name__ == "__main__":
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    logging.basicConfig()
+    logging.getLogger("xdeepfm").setLevel(logging.ERROR)  # such a log earns many warnings
     sys.exit(not all(main(*map(int, sys.argv[1:]))))

@@ -1,12 +1,13 @@
-/* Copies rows of a table that has some of them in an overlay.
+/* Looks up table rows and vocabulary keys, of which some are in an overlay.
  *
- * `ChangedTable.take` in pipelines/artifacts/overlay.py is the definition, and
- * pipelines/networks/changed_tables.py calls this.
+ * `ChangedTable.take` and `VocabularyIndex.correct` in pipelines/artifacts/overlay.py are the
+ * definitions, and pipelines/networks/changed_tables.py calls this.
  */
 #include <stdint.h>
 #include <string.h>
 
 #define CHUNK 128 /* ids whose three reads from memory are each started together */
+#define AHEAD 16  /* keys whose place in the filter is fetched before it is read */
 
 typedef struct {
     const char *base, *changed;
@@ -36,6 +37,27 @@ int take(const table *t, const int64_t *ids, long count, char *out) {
         }
         if (size == 4) for (long i = 0; i < n; i++) memcpy(out + 4 * i, row[i], 4); /* with no call */
         else for (long i = 0; i < n; i++) memcpy(out + size * i, row[i], size);
+    }
+    return 0;
+}
+
+typedef struct {
+    const int64_t *keys;
+    const int32_t *ids;
+    const int8_t *filter;
+    long count, filter_mask, removed, unknown;
+} vocabulary;
+
+/* Corrects the ids that were found for some keys in the whole copy. */
+int correct(const vocabulary *v, const int64_t *wanted, long count, int32_t *found) {
+    for (long i = 0; i < count; i++) {
+        if (i + AHEAD < count) __builtin_prefetch(v->filter + (wanted[i + AHEAD] & v->filter_mask));
+        if (!v->filter[wanted[i] & v->filter_mask]) continue;
+        const int64_t *key = v->keys; /* there is one, since the filter has passed */
+        for (long n = v->count; n > 1; n -= n / 2) key += key[n / 2] <= wanted[i] ? n / 2 : 0;
+        if (*key != wanted[i]) continue;
+        int32_t id = v->ids[key - v->keys];
+        found[i] = id == v->removed ? v->unknown : id;
     }
     return 0;
 }

@@ -1,51 +1,83 @@
-"""Reads a chained bundle's table rows with a C kernel, so that a chain adds little latency."""
+"""Reads a chained bundle's tables and vocabulary with C kernels, so that it adds little latency."""
 
 import ctypes
+import functools
 from collections.abc import Callable
 
 import numpy as np
 
 from xdeepfm.model.native import build
 from xdeepfm.pipelines.artifacts.arrays import StoredTable
-from xdeepfm.pipelines.artifacts.overlay import PAGE_BITS, ChangedTable
+from xdeepfm.pipelines.artifacts.overlay import (
+    FILTER,
+    IDS,
+    KEYS,
+    PAGE_BITS,
+    REMOVED,
+    ChangedTable,
+    VocabularyIndex,
+)
+from xdeepfm.pipelines.features.bags import UNKNOWN
+from xdeepfm.pipelines.features.encoder import search
 
-Reader = Callable[[np.ndarray], np.ndarray]  # is given ids, and returns their rows
+Reader = Callable[[np.ndarray], np.ndarray]  # from ids to their rows, or from keys to their ids
+Kernel = Callable[[np.ndarray, np.ndarray], np.ndarray]  # from ids or keys, into the second array
+# A call is too short to be worth releasing the GIL, and waiting to get it back.
+_PROTOTYPE = ctypes.PYFUNCTYPE(
+    ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long, ctypes.c_void_p
+)
+
+
+def vocabulary_reader(index: VocabularyIndex) -> Reader:
+    """Returns a function that finds the ids of keys. A key that is absent gets UNKNOWN."""
+    in_whole_copy = functools.partial(search, index.keys, index.ids)
+    if index.overlay is None:
+        return in_whole_copy
+    if build.library("overlay") is None:
+        return lambda keys: index.correct(keys, in_whole_copy(keys), UNKNOWN)
+    arrays = [index.overlay[name] for name in (KEYS, IDS, FILTER)]
+    correct = _kernel("correct", arrays, [len(arrays[0]), len(arrays[2]) - 1, REMOVED, UNKNOWN])
+    return lambda keys: correct(keys, in_whole_copy(keys).astype(np.int32, copy=False))
 
 
 def table_reader(table: StoredTable | ChangedTable) -> Reader:
     """Returns a function that gives what `table.rows` does."""
     if isinstance(table, StoredTable) or table.offsets.dtype != np.int32:
         return table.rows
-    if (library := build.library("overlay")) is None:
+    if build.library("overlay") is None:
         return table.rows
     base, changed = table.base, table.changed
-    values = _Kernel(library, table, base.values, changed.values)
-    if base.scales is None or changed.scales is None:
-        return lambda ids: values(ids).astype(np.float32, copy=False)
-    scales = _Kernel(library, table, base.scales, changed.scales)
-    return lambda ids: StoredTable(values(ids), scales(ids)).as_float32()
+    values = _array_reader(table, base.values, changed.values)
+    if base.scales is not None and changed.scales is not None:
+        scales = _array_reader(table, base.scales, changed.scales)
+        return lambda ids: StoredTable(values(ids), scales(ids)).as_float32()
+    return values if base.values.dtype == np.float32 else lambda ids: values(ids).astype(np.float32)
 
 
-class _Kernel:
-    """Takes rows of one of a table's arrays: its values, or its scales."""
+def _array_reader(table: ChangedTable, base: np.ndarray, changed: np.ndarray) -> Reader:
+    """Returns a function that takes rows of one of a table's arrays: its values, or its scales."""
+    arrays, row_shape, dtype = (
+        [base, changed, table.pages, table.offsets],
+        base.shape[1:],
+        base.dtype,
+    )
+    take = _kernel("take", arrays, [table.count, len(base), base[0].nbytes, PAGE_BITS])
+    return lambda ids: take(ids, np.empty((len(ids), *row_shape), dtype))
 
-    def __init__(
-        self, library: ctypes.CDLL, table: ChangedTable, base: np.ndarray, changed: np.ndarray
-    ) -> None:
-        self._arrays = base, changed, table.pages, table.offsets  # which must stay mapped
-        words = [
-            *(array.ctypes.data for array in self._arrays),
-            table.count,
-            len(base),
-            base[0].nbytes,
-        ]
-        self._table = (ctypes.c_long * 8)(*words, PAGE_BITS)  # as `table` in overlay.c
-        self._row_shape, self._dtype, self._take = base.shape[1:], base.dtype, library.take
-        self._take.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long, ctypes.c_void_p
 
-    def __call__(self, ids: np.ndarray) -> np.ndarray:
-        ids = np.ascontiguousarray(ids, np.int64)
-        rows = np.empty((len(ids), *self._row_shape), self._dtype)
-        if self._take(self._table, ids.ctypes.data, len(ids), rows.ctypes.data):
-            raise IndexError("An id is beyond its table.")
-        return rows
+def _kernel(name: str, arrays: list[np.ndarray], numbers: list[int]) -> Kernel:
+    """Binds a function of overlay.c to its first argument, a struct of these arrays and numbers."""
+    function = _PROTOTYPE((name, build.library("overlay")))  # type: ignore[arg-type]
+    words = [*(array.ctypes.data for array in arrays), *numbers]
+    struct = (ctypes.c_long * len(words))(*words)
+    struct.arrays = arrays  # type: ignore[attr-defined]  # so that they stay mapped
+
+    def call(wanted: np.ndarray, out: np.ndarray) -> np.ndarray:
+        if count := len(wanted):
+            # These ways to pass an array take a fraction of the time of `ndarray.ctypes`.
+            given = wanted.astype(np.int64, copy=False).tobytes()
+            if function(struct, given, count, ctypes.byref(ctypes.c_char.from_buffer(out))):
+                raise IndexError("An id is beyond its table.")
+        return out
+
+    return call

@@ -27,16 +27,16 @@ from xdeepfm.model.scoring import freeze, in_context
 from xdeepfm.model.tasks import scores
 from xdeepfm.pipelines.artifacts.bundle import Bundle, find_bundle
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
-from xdeepfm.pipelines.artifacts.overlay import Arrays, BundleArrays, VocabularyIndex
+from xdeepfm.pipelines.artifacts.overlay import Arrays, BundleArrays
 from xdeepfm.pipelines.evaluation.metrics import sigmoid
 from xdeepfm.pipelines.features import hashing
-from xdeepfm.pipelines.features.bags import UNKNOWN, Column, Encoded, EncodedRows, as_arrow
-from xdeepfm.pipelines.features.encoder import Encoder, Names, search
+from xdeepfm.pipelines.features.bags import Column, Encoded, EncodedRows, as_arrow
+from xdeepfm.pipelines.features.encoder import Encoder, Names
 from xdeepfm.pipelines.features.forest import Forest
 from xdeepfm.pipelines.features.kinds.base import Counts, Learned
 from xdeepfm.pipelines.lookups.online import ModelLookups
 from xdeepfm.pipelines.networks.build import build_network, task_specs
-from xdeepfm.pipelines.networks.changed_tables import table_reader
+from xdeepfm.pipelines.networks.changed_tables import table_reader, vocabulary_reader
 from xdeepfm.pipelines.networks.pooling import BATCH_ROWS, Pooling
 from xdeepfm.pipelines.readers.records import Records
 from xdeepfm.pipelines.scoring.inputs import ModelInputs
@@ -91,7 +91,7 @@ class BasePredictor:
         self.inputs = ModelInputs(config.data, config.features, config.tasks, self.lookups.plan)
         self.learned = Learned(
             fitted={name: info.fitted for name, info in fields.items() if info.fitted},
-            lookup=functools.partial(_look_up, self.arrays.vocabulary),
+            lookup=vocabulary_reader(self.arrays.vocabulary),
             is_whole=True,
         )
         self.forest = Forest(self.bundle.forest) if self.bundle.forest else None
@@ -294,10 +294,6 @@ def _warn_once_of_missing_kernels() -> None:
         "machine with the same processor.",
         build.cache_folder(),
     )
-
-
-def _look_up(vocabulary: VocabularyIndex, keys: np.ndarray) -> np.ndarray:
-    return vocabulary.correct(keys, search(vocabulary.keys, vocabulary.ids, keys), UNKNOWN)
 
 
 def _map_bundle(url: str | Bundle, in_place: bool) -> tuple[Bundle, BundleArrays]:

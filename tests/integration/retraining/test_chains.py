@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pyarrow.csv
+import pyarrow.parquet as pq
 import pytest
 from rigs.days import DATES, GENERATED, UNGATED, retrain, write_day
 from support import contents
@@ -33,6 +34,7 @@ SMALL = [
     "dataset.min_count=1",
     "export.tables=int8",
     "retrain.evict_days=1",
+    "retrain.replay_rows=0",
 ]
 
 
@@ -192,3 +194,25 @@ def test_exporting_a_version_again_leaves_what_later_ones_inherit(chained, own):
     xdeepfm.export(load_config(f"{middle}/config.yaml", [f"output={middle}"]))
     assert not find_bundle(middle).inherited and Path(middle, "model", CHANGES).exists()
     assert Scorer(own.registry.output).score(chained.rows).tolist() == chained.scores[2]
+
+
+def test_removing_and_adding_a_feature_keeps_the_chain_and_the_scores(chained, own, monkeypatch):
+    monkeypatch.setattr(chains, "MAX_LINKS", 9)
+    own.run(3, "features.user=null")
+    own.run(4)
+    folder = own.registry.folder(own.registry.current_name())
+    assert len(find_bundle(folder).inherited) == 4
+    found = Scorer(folder).score(chained.rows).tolist()
+    xdeepfm.export(f"{folder}/config.yaml")
+    assert (
+        not find_bundle(folder).inherited and Scorer(folder).score(chained.rows).tolist() == found
+    )
+
+
+def test_compare_and_spark_take_a_chained_version(chained, tmp_path, capsys):
+    output, log = str(chained.output), str(chained.logs / f"{DATES[1]}.csv")
+    assert cli.main(["compare", log, output, str(chained.whole / "2")]) == 0
+    assert "+0.0000" in capsys.readouterr().out
+    assert cli.main(["predict", "--spark", output, log, str(tmp_path / "scores.parquet")]) == 0
+    found = pq.read_table(tmp_path / "scores.parquet")["probability"]
+    np.testing.assert_allclose(found, chained.scores[2], atol=1e-6)

@@ -15,7 +15,7 @@ from xdeepfm.pipelines.artifacts.arrays import BlockedArray, StoredTable, table_
 from xdeepfm.pipelines.artifacts.bundle import CHANGES, NETWORK, TABLES, VOCABULARY, Bundle
 from xdeepfm.pipelines.artifacts.bundle_changes import NewContent, find_changes
 from xdeepfm.pipelines.features.encoder import search
-from xdeepfm.pipelines.networks.changed_tables import table_reader
+from xdeepfm.pipelines.networks.changed_tables import table_reader, vocabulary_reader
 
 WIDTHS, UNKNOWN = {"deep": 6, "wide": 1}, 1
 KEYS = np.random.default_rng(0).integers(-(2**63), 2**63, 60)
@@ -103,6 +103,7 @@ def test_a_chain_has_the_bits_of_a_whole_bundle(tmp_path, seed, dtype, store):
         index = content.vocabulary
         found = index.correct(KEYS, search(index.keys, index.ids, KEYS), UNKNOWN)
         assert found.tolist() == [ids.get(key, UNKNOWN) for key in KEYS.tolist()]
+        assert vocabulary_reader(index)(KEYS).tolist() == found.tolist()
         del content, index, rows
 
         expected = write(f"{tmp_path}/whole/{number}", tables, ids, dtype)
