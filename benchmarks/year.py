@@ -4,12 +4,14 @@ Each day has new items and ids that never recur, and weekends are smaller. The c
 ageing have their default settings. Every day is healthy, so each refusal is a false alarm.
 
 It all runs in this process, on the local engine. The report and the status page take longer to draw
-than such a day takes to learn, so they are drawn only with --pages.
+than such a day takes to learn, so they are drawn only with --pages. Only then is the model
+scored again on its training rows, for the report.
 """
 
 import argparse
 import contextlib
 import datetime
+import logging
 import sys
 import time
 from collections import Counter
@@ -29,6 +31,7 @@ from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.retraining import status
 from xdeepfm.pipelines.retraining.days import add_days
+from xdeepfm.pipelines.training import evaluate
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
 
 ROWS, WEEKEND_ROWS, NEW_ITEMS = 3000, 2000, 10
@@ -95,10 +98,12 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("docs/year.png"))
     parser.add_argument("--pages", action="store_true", help="draw the report and the status page")
     arguments = parser.parse_args()
+    logging.getLogger("torchrec").setLevel(logging.ERROR)
     with in_one_process() as (folder, ranks), contextlib.ExitStack() as skipped:
         if not arguments.pages:
             skipped.enter_context(without_reports())
             skipped.enter_context(mock.patch.object(status, "publish"))
+            skipped.enter_context(mock.patch.object(evaluate, "TRAINING_SAMPLE_ROWS", 1))
         measures, outcomes = year(folder, ranks, arguments.days)
     print(dict(Counter(outcomes)))
     share_refused = 1 - outcomes.count(PROMOTED) / len(outcomes)

@@ -110,8 +110,7 @@ def _evaluate_candidate(attempt: Attempt) -> Verdict:
 
     section = page.GateSection(plan, verdict, list(registry.versions().values()))
     page.write_report(config.output, dataset, candidate, section)
-    own_rows = dataset.splits["train"].rows - dataset.rows.get("replayed", 0)
-    new_rows = int(plan.new_share * own_rows)
+    new_rows = int(plan.new_share * dataset.fresh_rows)
     verdict["step"] = candidate.bundle.source["step"]
     verdict["rows_seen"] = last.progress.earlier_rows + new_rows
     return verdict

@@ -63,7 +63,9 @@ class DayChecks:
         # A row's duplicate predicts its label, and a swapped column predicts as the other one did.
         leaks = [] if duplicates and not faults else list(self._leaks(swapped))
         if not faults:  # a broken column or label would also trip these, under the wrong name
-            faults += [*duplicates, *self._label_signal()]
+            # Shuffled labels leave groups without positives too, so they are looked for first.
+            labels = list(self._label_signal()) or map(Fault, totals.groups_without_positives())
+            faults += [*duplicates, *labels]
         return [*leaks, *faults, *map(Fault, totals.size())]
 
     def _duplicates(self, totals: TotalChecks) -> Iterator[Fault]:

@@ -125,8 +125,6 @@ class TotalChecks:
                 yield f"nearly all its labels are of one class: {text}"
             else:
                 yield text + (", so some positives may be lost" if rate < nearest else "")
-        else:
-            yield from self._groups_without_positives()
 
     def _has_risen(self) -> bool:
         odds, usual = _positive_odds(self.health), self.baseline.range_of(_positive_odds)
@@ -150,7 +148,7 @@ class TotalChecks:
         # The rate itself must be down too, so that a stale model cannot refuse a healthy period.
         return fall > least / 2 and unexplained > max(least, self._chance(usual_gap, middle, rows))
 
-    def _groups_without_positives(self) -> Iterator[str]:
+    def groups_without_positives(self) -> Iterator[str]:
         """Finds lost positives in a log that keeps only groups with one, whatever their sizes."""
         share, usual = self.health.get("positive_groups"), self.baseline.range("positive_groups")
         if share is None or usual is None or usual.low < 0.9:

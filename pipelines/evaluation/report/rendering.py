@@ -6,7 +6,7 @@ The templates escape every value. Charts hold only numbers and fixed words, neve
 import base64
 import functools
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
 
@@ -14,7 +14,6 @@ import jinja2
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.dates import DateFormatter
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -110,24 +109,4 @@ def versions_chart(gates: Sequence[GateMetrics]) -> Chart:
         axes.plot(range(1, len(gates) + 1), aucs, "o-", color=colour, ms=4, label=label)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.legend(frameon=False, fontsize=9)
-    return Chart.of(axes)
-
-
-def daily_chart(
-    title: str,
-    dates: Sequence[str],
-    lines: Mapping[str, Sequence[float | None]],
-    refused_dates: Sequence[str],
-) -> Chart:
-    axes, days = new_axes(title, ""), np.array(dates, "datetime64[D]").astype(int)
-    marker_size = 4 if len(dates) <= 31 else 2
-    for (label, values), colour in zip(lines.items(), (BLUE, GREY), strict=False):
-        axes.plot(days, np.array(values, float), "o-", color=colour, ms=marker_size, label=label)
-    for day in np.array(refused_dates, "datetime64[D]").astype(int):
-        axes.axvspan(day - 0.5, day + 0.5, color=RED, alpha=0.15, lw=0)
-    axes.set_xlim(days[0] - 1, days[-1] + 1)
-    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
-    axes.xaxis.set_major_formatter(DateFormatter("%d %b"))
-    if len(lines) > 1:
-        axes.legend(frameon=False, fontsize=9)
     return Chart.of(axes)

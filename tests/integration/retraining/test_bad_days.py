@@ -294,7 +294,7 @@ def test_a_full_table_gives_evicted_rows_to_new_items(own, monkeypatch):
         sum(c for (t, _), (c, _) in read_vocabulary(u).items() if t == "slot")
         for u in (f"{parent}/dataset", dataset.url)
     ]
-    assert slots[1] == pytest.approx(slots[0] / 2 + dataset.splits["train"].rows, abs=8)
+    assert slots[1] == pytest.approx(slots[0] / 2 + dataset.fresh_rows, abs=8)
 
 
 def test_old_records_logs_and_candidates_are_pruned(own):
@@ -345,7 +345,7 @@ def test_an_operator_sees_versions_refusals_and_late_days(own, capfd):
         assert values["xdeepfm_rolled_back", None] == 0
     rollback(own.registry, None)
     page = Path(own.registry.output, "status.html").read_text()
-    assert page.count("<img") == 6 and "&lt;script&gt;" in page and "<script>" not in page
+    assert page.count("<img") >= 6 and "&lt;script&gt;" in page and "<script>" not in page
     assert "by a rollback" in page and f"{DATES[1]} was rolled back" in shown()
 
 

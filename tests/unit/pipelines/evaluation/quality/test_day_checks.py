@@ -127,6 +127,8 @@ def test_a_quarter_of_the_clicks_lost(tmp_path, group, days, slates):
     assert not any(log.check(day, log.rows(day, slates)) for day in range(days))
     for broken, cause in FAULTS.values():
         assert cause != LOST or LOST in log.check(7, broken(log.rows(7, slates)))
+    shuffle, cause = FAULTS["shuffled labels"]
+    assert cause in log.check(7, shuffle(log.rows(7, slates)))
     assert not log.check(7, log.rows(7, slates))
 
 
