@@ -12,7 +12,7 @@ INSTALLED := .venv/installed-$(DEVICE)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo wheel docs lint tools test test-integration test-spark test-gpu test-schedulers
-.PHONY: bench bench-gpu bench-preprocess bench-scale bench-serve
+.PHONY: bench bench-gpu bench-preprocess bench-publishing bench-scale bench-serve
 
 install: $(INSTALLED)
 
@@ -95,6 +95,9 @@ bench-gpu:
 	@nvidia-smi -L >/dev/null 2>&1 || { echo 'There is no GPU here: nvidia-smi finds none. `$(BIN)/python benchmarks/gpu.py --size tiny` runs on a CPU.' >&2; exit 1; }
 	$(MAKE) install .peers/installed DEVICE=cuda
 	$(BIN)/python benchmarks/gpu.py --peers .peers/bin/python
+
+bench-publishing: install
+	$(BIN)/python benchmarks/publishing.py
 
 bench-scale: install
 	$(BIN)/python benchmarks/scale.py

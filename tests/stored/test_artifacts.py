@@ -17,7 +17,7 @@ from stored.history import VERSION_1, VERSION_2
 from support import probabilities, read_csv, write_csv
 
 import xdeepfm
-from xdeepfm.pipelines.artifacts.lookups import StoredLookups
+from xdeepfm.pipelines.artifacts.lookups import counted_rows
 from xdeepfm.pipelines.artifacts.versions import Registry
 
 DATES = ["2026-03-01", "2026-03-02", "2026-03-03"]
@@ -309,8 +309,7 @@ def test_the_next_day_starts_warm_from_its_version(registry, output, today):
     assert child.data.split == parent.data.split
     assert child.data.split.by == ("time" if registry.case.commit == VERSION_1 else "hash")
     if registry.case.has_lookups:
-        entries = StoredLookups.read(str(output / "lookups")).entries.values()
-        assert [each.days for each in entries if each.watermark] == len(logs.AGGREGATES) * [DATES]
+        assert list(counted_rows(str(output))[0]) == DATES
 
     today.run("rollback", output)
     assert f"* {registry.second}" in today.run("versions", output)
