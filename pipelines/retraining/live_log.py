@@ -92,9 +92,10 @@ class LiveLog:
     def search_to_date(self, date: str, sets: Sequence[FileSet], store: StoredLookups) -> None:
         """Lists the periods up to a date. Retraining has already fetched some, as `sets`."""
         for files in sets:
-            self._add(files)
+            if files.files:  # rows that retraining already knows have not been staged
+                self._add(files)
         if self.aggregates:
-            anchor = min([start_of(min(self._found)), *self._times(self._served)])
+            anchor = min([*(start_of(files.name) for files in sets), *self._times(self._served)])
             self._search_back(date, anchor, store)
 
     def search_to_time(self, end: int, is_given: bool, store: StoredLookups) -> None:
