@@ -1,34 +1,63 @@
-"""Renders status.html, which shows retraining's metrics, volumes and drift day by day."""
+"""Renders status.html, which shows retraining's rows, outcomes, metrics and drift by period."""
 
-from collections.abc import Sequence
-from typing import Literal
+import itertools
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
+from matplotlib.dates import DateFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from xdeepfm.pipelines.artifacts.results import DayStatus, RegistryStatus, metric_value
-from xdeepfm.pipelines.artifacts.versions import REFUSED
+from xdeepfm.pipelines.artifacts.results import metric_value
+from xdeepfm.pipelines.artifacts.status import (
+    DayStatus,
+    RegistryStatus,
+    left_out_by_reason,
+    total_rows,
+)
+from xdeepfm.pipelines.artifacts.versions import REFUSED, timestamp
 from xdeepfm.pipelines.evaluation.quality.baseline import measure_at
 from xdeepfm.pipelines.evaluation.report import rendering
 
-DRIFT_TABLE_COLUMNS, DRIFT_TABLE_DAYS = 40, 21
-Series = list[float | None]  # one value for each day
+DRIFT_TABLE_COLUMNS, DRIFT_TABLE_PERIODS = 40, 24
+MAX_CHARTED_HOURS = 96  # with more hourly periods than this, a chart has a point for each day
+Groups = Mapping[str, Sequence[DayStatus]]  # the periods behind each point of a chart, by its date
+Series = list[float | None]  # one value for each point
 
 
 def status_page(status: RegistryStatus) -> str:
-    days = status["days"]
-    recent = [day for day in days[-DRIFT_TABLE_DAYS:] if day["health"].get("columns")]
+    days, is_hourly = status["days"], status["period_hours"] < 24
+    recent = [day for day in days if day["health"].get("columns")][-DRIFT_TABLE_PERIODS:]
     drift = _drift_by_column(recent)
     most_variable = sorted(drift, key=lambda name: -np.ptp(list(drift[name].values())))
+    by_day = {date: list(own) for date, own in itertools.groupby(days, lambda d: d["date"][:10])}
+    is_charted_by_day = is_hourly and len(days) > MAX_CHARTED_HOURS
+    points = by_day if is_charted_by_day else {day["date"]: [day] for day in days}
+    hours = 24 if is_charted_by_day else status["period_hours"]
     return rendering.template("status.html").render(
         **status,
-        plots=_charts(days) if days else [],
+        written=timestamp(),
+        plots=charts(points, hours) if days else [],
+        is_charted_by_day=is_charted_by_day,
+        by_day=by_day if is_hourly else {},
+        left_out=left_out_by_reason(days),
+        first_counted=next((d["date"] for d in days if d["rows"]["counted"] is not None), None),
+        total=total_rows,
+        outcome_counts=lambda own: Counter(day["outcome"] for day in own).most_common(),
+        eventful=[day for day in days if _is_eventful(day)],
         recent=recent,
         drift={name: drift[name] for name in most_variable[:DRIFT_TABLE_COLUMNS]},
     )
 
 
+def _is_eventful(day: DayStatus) -> bool:
+    """Returns whether a period was refused, or has had more than one outcome."""
+    return len(day["history"]) > 1 or day["outcome"] == REFUSED
+
+
 def _drift_by_column(days: Sequence[DayStatus]) -> dict[str, dict[str, float]]:
-    """Returns each column's drift on each date that has one."""
+    """Returns each column's drift in each period that has one."""
     drift: dict[str, dict[str, float]] = {}
     for day in days:
         for name, column in day["health"].get("columns", {}).items():
@@ -37,42 +66,80 @@ def _drift_by_column(days: Sequence[DayStatus]) -> dict[str, dict[str, float]]:
     return drift
 
 
-def _largest_excess_drift(days: Sequence[DayStatus]) -> Series:
-    """Returns, for each day, the most by which any column's drift exceeds that column's median.
+def _largest_excess_drift(days: Sequence[DayStatus]) -> dict[str, float]:
+    """Returns, by period, the most by which any column's drift exceeds that column's median.
 
     A column such as a session id drifts completely every day, so raw drift would say nothing.
     """
-    excess: dict[str, list[float]] = {day["date"]: [] for day in days}
+    largest: dict[str, float] = {}
     for by_date in _drift_by_column(days).values():
         median = float(np.median(list(by_date.values())))
         for date, drift in by_date.items():
-            excess[date].append(drift - median)
-    return [max(values, default=None) for values in excess.values()]
+            largest[date] = max(largest.get(date, -1.0), drift - median)
+    return largest
 
 
-def _charts(days: Sequence[DayStatus]) -> list[rendering.Chart]:
+def charts(points: Groups, hours: int) -> list[rendering.Chart]:
+    """Draws the page's charts. Each point covers this many hours."""
+    days = [day for own in points.values() for day in own]
+
+    def series(value: Callable[[DayStatus], float | None], combine: Any = np.median) -> Series:
+        known = ([v for day in own if (v := value(day)) is not None] for own in points.values())
+        return [float(combine(values)) if values else None for values in known]
+
     def measure(key: str) -> Series:
-        return [measure_at(day["health"], key) for day in days]
+        return series(lambda day: measure_at(day["health"], key))
 
     def at_gate(role: Literal["candidate", "current"], key: str) -> Series:
-        by_day = (day["gate"][role] if day["gate"] else None for day in days)
-        return [metric_value(metrics, key) if metrics else None for metrics in by_day]
+        return series(lambda day: metric_value((day["gate"] or {}).get(role) or {}, key))
 
-    metric = "gauc" if any(measure("gauc")) else "auc"
-    charts = {
+    def rows(*keys: str) -> dict[str, Series]:
+        totals = {key: [total_rows(own, key) for own in points.values()] for key in keys}
+        return {key.replace("_", " "): list(values) for key, values in totals.items()}
+
+    metric, drift = "gauc" if any(measure("gauc")) else "auc", _largest_excess_drift(days)
+    lines = {
+        "Rows": rows("learned", "arrived"),
+        "Rows late or left out": rows("late", "left_out"),
+        "Positive rate": {"": measure("positive_rate")},
         f"{metric.upper()} at the gate": {
             "candidate": at_gate("candidate", metric),
             "its parent": at_gate("current", metric),
         },
-        f"Current model's {metric.upper()} on the new day": {"": measure(metric)},
+        f"Served model's {metric.upper()} on new rows": {"": measure(metric)},
         "Calibration at the gate": {
             "candidate": at_gate("candidate", "calibration"),
             "its parent": at_gate("current", "calibration"),
         },
-        "Rows": {"": measure("rows")},
-        "Positive rate": {"": measure("positive_rate")},
-        "Unusual drift, worst column": {"": _largest_excess_drift(days)},
+        "Unusual drift, worst column": {"": series(lambda day: drift.get(day["date"]), max)},
     }
-    dates = [day["date"] for day in days]
-    refused = [day["date"] for day in days if day["outcome"] == REFUSED]
-    return [rendering.daily_chart(title, dates, lines, refused) for title, lines in charts.items()]
+    return [_chart(title, points, hours, own) for title, own in lines.items()]
+
+
+def _chart(title: str, points: Groups, hours: int, lines: Mapping[str, Series]) -> rendering.Chart:
+    axes, width = rendering.new_axes(title, ""), hours / 24
+    times = np.array(list(points), "datetime64[h]").astype(int) / 24  # matplotlib counts in days
+    size = 4 if len(times) <= 31 else 2
+    styles = zip(lines.items(), (rendering.BLUE, rendering.GREY), (3, 2), strict=False)
+    for (label, values), colour, layer in styles:
+        line = np.array(values, float)
+        axes.plot(times, line, "o-", color=colour, ms=size, lw=size / 3, label=label, zorder=layer)
+    for time, own in zip(times, points.values(), strict=True):
+        if refused := sum(day["outcome"] == REFUSED for day in own):
+            shade = 0.06 + 0.14 * refused / len(own)
+            axes.axvspan(time - width / 2, time + width / 2, color=rendering.RED, alpha=shade, lw=0)
+    axes.set_xlim(times[0] - width, times[-1] + width)
+    shows_hours = hours < 24 and times[-1] - times[0] < 3
+    if shows_hours:
+        axes.set_xticks(times[:: -(-len(times) // 4)])
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+    axes.xaxis.set_major_formatter(DateFormatter("%H:%M\n%d %b" if shows_hours else "%d %b"))
+    if title.startswith("Rows"):
+        axes.set_ylim(0, max(axes.get_ylim()[1], 4) * 1.05)
+        axes.yaxis.set_major_formatter(EngFormatter(sep=""))
+    elif title.endswith("rate"):
+        axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:.4g}%")
+    if len(lines) > 1:
+        axes.figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9)
+    return rendering.Chart.of(axes)
