@@ -76,7 +76,7 @@ def _kernel(name: str, arrays: list[np.ndarray], numbers: list[int]) -> Kernel:
         if count := len(wanted):
             # These ways to pass an array take a fraction of the time of `ndarray.ctypes`.
             given = wanted.astype(np.int64, copy=False).tobytes()
-            if function(struct, given, count, ctypes.byref(ctypes.c_char.from_buffer(out))):
+            if function(struct, given, count, ctypes.byref(ctypes.c_char.from_buffer(out.data))):
                 raise IndexError("An id is beyond its table.")
         return out
 
