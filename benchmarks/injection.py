@@ -23,7 +23,7 @@ VARIABLE = "XDEEPFM_FAULT_FILE"
 # The index of the URL among each function's arguments.
 WRITES = {"publish": 1, "create_new": 0, "remove_file": 0}
 READS = ("details", "read_bytes", "open_file", "open_ranges", "names")
-rival: list[Callable[[], None]] = []  # starts a second run; set only in the main process
+rival: list[Callable[[], object]] = []  # starts a second run; set only in the main process
 
 
 class Killed(BaseException):
@@ -34,7 +34,7 @@ def arm(**fault: Any) -> None:
     """Sets the fault, or clears it if there are no arguments.
 
     A fault has a `kind`, the write `at` which it starts, and the number of operations that it
-    `lasts`.
+    `lasts`. A kill also ends the process `group`, if one is given.
     """
     with _state() as state:
         state.clear()
@@ -80,10 +80,11 @@ def _with_faults(name: str, original: Callable[..., Any], is_worker: bool) -> Ca
         match fault := _due(name, url):
             case {"kind": "two runs"}:
                 rival[0]()
-            case {"kind": "real kill"}:
-                os.killpg(fault["group"], signal.SIGKILL)
-                os.kill(os.getpid(), signal.SIGKILL)  # Spark's workers are in a group of their own
             case {"kind": "kill"}:
+                if "group" in fault:
+                    os.killpg(fault["group"], signal.SIGKILL)
+                os.kill(os.getpid(), signal.SIGKILL)  # Spark's workers are in a group of their own
+            case {"kind": "simulated kill"}:
                 is_main = threading.current_thread() is threading.main_thread()
                 raise Killed if is_main and not is_worker else RuntimeError("killed")
             case {"kind": "full disk"}:

@@ -31,7 +31,7 @@ def main() -> None:
     # With its shared store, torchrun tells the ranks' address only to the nodes of the first round.
     # A node that joins later waits for it in vain, and the whole job then fails.
     os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
-    api.LocalElasticAgent = SavingAgent  # type: ignore[misc]
+    api.LocalElasticAgent = SavingAgent  # type: ignore[attr-defined]
     run.run(arguments)
 
 

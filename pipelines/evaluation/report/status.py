@@ -91,7 +91,7 @@ def charts(points: Groups, hours: int) -> list[rendering.Chart]:
         return series(lambda day: measure_at(day["health"], key))
 
     def at_gate(role: Literal["candidate", "current"], key: str) -> Series:
-        return series(lambda day: metric_value((day["gate"] or {}).get(role) or {}, key))
+        return series(lambda d: metric_value(d["gate"][role] or {}, key) if d["gate"] else None)
 
     def rows(*keys: str) -> dict[str, Series]:
         totals = {key: [total_rows(own, key) for own in points.values()] for key in keys}
