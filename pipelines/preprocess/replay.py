@@ -26,6 +26,8 @@ from xdeepfm.pipelines.artifacts import replay_sample
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.replay_sample import BYTES, HASH, IS_POSITIVE, OWN_COLUMNS, PERIOD
 from xdeepfm.pipelines.features import hashing
+from xdeepfm.pipelines.features.bags import FIRST_ID, IDS, UNKNOWN, flat
+from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.readers.records import Records
 from xdeepfm.pipelines.sources.partitions import RowBatch
 from xdeepfm.pipelines.sources.raw_rows import (
@@ -43,6 +45,7 @@ SET_NAME = "replay"
 MAX_BYTES = 2**25  # of a sample's raw columns in memory
 # The tasks offer this many times the rows that a sample holds, so that it can prefer recent ones.
 OFFERED = 2
+LEAST_OCCURRENCES = 10  # among the replayed rows, for an id to be shown in them
 _PRIORITY, _THINNING = range(2)  # independent uses of a row's hash
 # Rows that are given as a validation set need no time or key to be split by.
 _REPLAYED = FileSet(SET_NAME, "valid", [], destinations=(TRAIN,) * 3, counted=(False,) * 3)
@@ -198,6 +201,27 @@ class WithReplayedRows(RawRows):
         columns = {name: rows[name] for name in self.sampler.columns}
         records = Records(columns, np.arange(len(rows)), len(rows))
         return RowBatch(records, rows[HASH].to_numpy(), np.full(len(rows), SET_NAME, object))
+
+
+def with_rare_ids_hidden(rows: pa.RecordBatch, encoder: Encoder) -> pa.RecordBatch:
+    """Makes the ids unknown that occur only a few times in these encoded, replayed rows.
+
+    A rare id's embedding has memorised the labels of its few rows. If the model saw them again, it
+    would learn to trust such embeddings far more than new rows bear out.
+    """
+    for name, kind in encoder.kinds.items():
+        at = rows.schema.get_field_index(f"{IDS}:{name}")
+        if at < 0 or "hash_buckets" not in kind.options:  # the others' ids are ranges or times
+            continue
+        column, ids = rows[at], flat(rows[at])
+        _, places, counts = np.unique(ids, return_inverse=True, return_counts=True)
+        is_rare = (counts[places] < LEAST_OCCURRENCES) & (ids >= FIRST_ID)
+        values = pa.array(np.where(is_rare, UNKNOWN, ids))
+        if isinstance(column, pa.ListArray):
+            offsets = column.offsets.to_numpy()
+            values = pa.ListArray.from_arrays(offsets - offsets[0], values)
+        rows = rows.set_column(at, rows.schema.field(at), values.cast(column.type))
+    return rows
 
 
 def _usable_urls(parent: StoredDataset, columns: list[str]) -> list[str]:

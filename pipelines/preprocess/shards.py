@@ -18,7 +18,12 @@ from xdeepfm.pipelines.features.bags import take_rows
 from xdeepfm.pipelines.features.encoder import Encoder, search
 from xdeepfm.pipelines.features.kinds.base import Counts, Fitted, KeySearch, Learned
 from xdeepfm.pipelines.preprocess.counting import Summary
-from xdeepfm.pipelines.preprocess.replay import Sampler, WithReplayedRows
+from xdeepfm.pipelines.preprocess.replay import (
+    SET_NAME,
+    Sampler,
+    WithReplayedRows,
+    with_rare_ids_hidden,
+)
 from xdeepfm.pipelines.preprocess.vocabulary import KEY_TO_ID
 from xdeepfm.pipelines.sources.raw_rows import REJECTED, LabelledRows, RawRows
 
@@ -89,7 +94,10 @@ def encode(
                 learned, next_span = Learned(fitted, _key_search(next_span[1])), next(spans, None)
             if sampler and (some := sampler.offered(rows, period)):
                 offered.append(blobs.pack(some, with_schema=True, shard=sum(sizes.shards)))
-            yield _with_shard_numbers(_encoded(raw.encoder, rows, learned), rows, sizes)
+            encoded = _encoded(raw.encoder, rows, learned)
+            if period == SET_NAME:
+                encoded = with_rare_ids_hidden(encoded, raw.encoder)
+            yield _with_shard_numbers(encoded, rows, sizes)
 
     def task(partition: int, batches: Batches) -> Batches:
         offered: list[pa.RecordBatch] = []

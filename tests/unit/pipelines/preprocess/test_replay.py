@@ -122,6 +122,15 @@ def test_replayed_rows_follow_evicted_and_reused_ids(log):
     assert all(row["ids:user"] == ids.get(user_of(int(row["weight"])), 1) for row in rows)
 
 
+@pytest.mark.parametrize("options", [{}, {"hash_buckets": 10**6}, {"kind": "multi"}])
+def test_only_replayed_rows_hide_their_rare_ids(log, options):
+    features = {"user": {}, "rare": {"column": "n", **options}}
+    second = log.build(2, log.build(1, features=features), features=features)
+    rows = read_split(second.url, "train").to_pylist()
+    assert all(row["ids:user"] > 1 for row in rows) and replayed(second, 2)
+    assert all((row["ids:rare"] in (1, [1])) == (row["weight"] < 2 * SPAN) for row in rows)
+
+
 @pytest.mark.parametrize(
     ("given", "days"),
     [(Replay(since="2026-03-02"), {2, 3}), (Replay(withdrawn=("2026-03-02",)), {1, 3})],
