@@ -86,6 +86,7 @@ class ChangingLog(RuleBasedStateMachine):
     def append_or_replace(self, pick, age, kept):
         name = self._pick(pick)
         self.rewritten.add(name)
+        kept = 99 if self.has_removal else kept  # a compacted file's settled rows must not vanish
         self._write(name, self.files[name][:kept] + self._rows(age, 3))
 
     @rule(pick=picks)
@@ -102,6 +103,7 @@ class ChangingLog(RuleBasedStateMachine):
         names = {self._pick(pick, self.files.keys() - self.rewritten) for pick in (first, second)}
         if None not in names:
             self.number, self.has_removal = self.number + 1, True
+            self.rewritten.add(f"{self.number}.csv")
             self._write(f"{self.number}.csv", [r for n in sorted(names) for r in self._unlink(n)])
 
     @precondition(lambda self: not self.has_removal)
