@@ -88,6 +88,16 @@ def flat(column: pa.Array) -> np.ndarray:
     return (column.flatten() if pa.types.is_list(column.type) else column).to_numpy()
 
 
+def with_ids(rows: pa.RecordBatch, field: str, ids: np.ndarray) -> pa.RecordBatch:
+    """Replaces a field's ids, given end to end as `flat` gives them."""
+    at = rows.schema.get_field_index(f"{IDS}:{field}")
+    column, values = rows[at], pa.array(ids)
+    if isinstance(column, pa.ListArray):
+        offsets = column.offsets.to_numpy()
+        values = pa.ListArray.from_arrays(offsets - offsets[0], values)
+    return rows.set_column(at, rows.schema.field(at), values.cast(column.type))
+
+
 def take_rows(rows: pa.RecordBatch, places: np.ndarray) -> pa.RecordBatch:
     """Does what `rows.take(places)` does.
 

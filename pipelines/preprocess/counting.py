@@ -180,7 +180,9 @@ def _entries(
     A value with a count of 0 is listed too, so that the span learns its id.
     """
     table_numbers = {name: number for number, name in enumerate(encoder.vocabularies())}
-    tables, values, counts = [], [], []
+    tables, values, counts, is_seen = [], [], [], []
+    # Rows that are read again only to find their period's held-out rows renew no value.
+    is_used = rows.split != UNUSED
     for name, cells in rows.parsed.items():
         kind = encoder.kinds[name]
         if cells.text is None or not kind.has_vocabulary(name):
@@ -190,13 +192,16 @@ def _entries(
         tables.append(np.full(size, table_numbers[kind.table(name)], np.int32))
         values.append(cells.text.values)
         counts.append(np.bincount(cells.text.index[counted] + 1, minlength=size + 1)[1:])
+        used = is_used if cells.lengths is None else np.repeat(is_used, cells.lengths)
+        is_seen.append(np.bincount(cells.text.index[used] + 1, minlength=size + 1)[1:] > 0)
     if tables:
         table, value = np.concatenate(tables), pa.concat_arrays(values)
         table_hashes = hashing.hash_text(pa.array(list(table_numbers)))[table]
         key = hashing.vocabulary_keys(hashing.hash_text(value), table_hashes)
         count = np.concatenate(counts)
+        idles = np.where(np.concatenate(is_seen), idle, vocabulary.NOT_SEEN)
         yield vocabulary.entry_batch(
-            table, key, value, count, partition=partition, span=span, idle=idle
+            table, key, value, count, partition=partition, span=span, idle=idles
         )
 
 

@@ -26,7 +26,7 @@ from xdeepfm.pipelines.artifacts import replay_sample
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.replay_sample import BYTES, HASH, IS_POSITIVE, OWN_COLUMNS, PERIOD
 from xdeepfm.pipelines.features import hashing
-from xdeepfm.pipelines.features.bags import FIRST_ID, IDS, UNKNOWN, flat
+from xdeepfm.pipelines.features.bags import FIRST_ID, IDS, UNKNOWN, flat, with_ids
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.readers.records import Records
 from xdeepfm.pipelines.sources.partitions import RowBatch
@@ -46,6 +46,7 @@ MAX_BYTES = 2**25  # of a sample's raw columns in memory
 # The tasks offer this many times the rows that a sample holds, so that it can prefer recent ones.
 OFFERED = 2
 LEAST_OCCURRENCES = 10  # among the replayed rows, for an id to be shown in them
+_MARKED = -1  # stands for a rarer id, until its shard is written
 _PRIORITY, _THINNING = range(2)  # independent uses of a row's hash
 # Rows that are given as a validation set need no time or key to be split by.
 _REPLAYED = FileSet(SET_NAME, "valid", [], destinations=(TRAIN,) * 3, counted=(False,) * 3)
@@ -203,25 +204,32 @@ class WithReplayedRows(RawRows):
         return RowBatch(records, rows[HASH].to_numpy(), np.full(len(rows), SET_NAME, object))
 
 
-def with_rare_ids_hidden(rows: pa.RecordBatch, encoder: Encoder) -> pa.RecordBatch:
-    """Makes the ids unknown that occur only a few times in these encoded, replayed rows.
+def with_rare_ids_marked(rows: pa.RecordBatch, encoder: Encoder) -> pa.RecordBatch:
+    """Marks the ids that occur only a few times in these encoded, replayed rows, to be hidden.
 
     A rare id's embedding has memorised the labels of its few rows. If the model saw them again, it
     would learn to trust such embeddings far more than new rows bear out.
     """
-    for name, kind in encoder.kinds.items():
-        at = rows.schema.get_field_index(f"{IDS}:{name}")
-        if at < 0 or "hash_buckets" not in kind.options:  # the others' ids are ranges or times
-            continue
-        column, ids = rows[at], flat(rows[at])
+    for name, ids in _ids_by_feature(rows, encoder):
         _, places, counts = np.unique(ids, return_inverse=True, return_counts=True)
         is_rare = (counts[places] < LEAST_OCCURRENCES) & (ids >= FIRST_ID)
-        values = pa.array(np.where(is_rare, UNKNOWN, ids))
-        if isinstance(column, pa.ListArray):
-            offsets = column.offsets.to_numpy()
-            values = pa.ListArray.from_arrays(offsets - offsets[0], values)
-        rows = rows.set_column(at, rows.schema.field(at), values.cast(column.type))
+        rows = with_ids(rows, name, np.where(is_rare, _MARKED, ids))
     return rows
+
+
+def with_marked_ids_hidden(rows: pa.RecordBatch, encoder: Encoder) -> pa.RecordBatch:
+    """Makes the marked ids unknown. Until then they do not count toward the unknown rate."""
+    for name, ids in _ids_by_feature(rows, encoder):
+        if ids.min(initial=0) == _MARKED:
+            rows = with_ids(rows, name, np.where(ids == _MARKED, UNKNOWN, ids))
+    return rows
+
+
+def _ids_by_feature(rows: pa.RecordBatch, encoder: Encoder) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields the ids of each feature, except those whose ids stand for ranges or times."""
+    for name, kind in encoder.kinds.items():
+        if "hash_buckets" in kind.options:
+            yield name, flat(rows[f"{IDS}:{name}"])
 
 
 def _usable_urls(parent: StoredDataset, columns: list[str]) -> list[str]:

@@ -22,7 +22,8 @@ from xdeepfm.pipelines.preprocess.replay import (
     SET_NAME,
     Sampler,
     WithReplayedRows,
-    with_rare_ids_hidden,
+    with_marked_ids_hidden,
+    with_rare_ids_marked,
 )
 from xdeepfm.pipelines.preprocess.vocabulary import KEY_TO_ID
 from xdeepfm.pipelines.sources.raw_rows import REJECTED, LabelledRows, RawRows
@@ -96,7 +97,7 @@ def encode(
                 offered.append(blobs.pack(some, with_schema=True, shard=sum(sizes.shards)))
             encoded = _encoded(raw.encoder, rows, learned)
             if period == SET_NAME:
-                encoded = with_rare_ids_hidden(encoded, raw.encoder)
+                encoded = with_rare_ids_marked(encoded, raw.encoder)
             yield _with_shard_numbers(encoded, rows, sizes)
 
     def task(partition: int, batches: Batches) -> Batches:
@@ -142,6 +143,7 @@ def write(
                 weights.append(weight)
                 for name, kind in encoder.kinds.items():
                     counts[name].add(kind.count(name, rows))
+                rows = with_marked_ids_hidden(rows, encoder) if sampler else rows
                 yield rows.drop_columns("shuffle")
 
         slices = _shuffled((blobs.unpack(batch, schema) for batch in batches), schema, sizes.slices)

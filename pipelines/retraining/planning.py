@@ -227,8 +227,9 @@ def _draft_lookups(
         except FaultsError as error:
             # The day's own rows may be sound. Empty fingerprints make a later run check them.
             day = registry.day(date) or Day(date, "", {}, [], hours=days.hours_of(config))
-            day.fingerprint, day.source, day.faults = "", "", error.faults
-            registry.write_day(day)
+            if not (day.faults and day.fingerprint):  # or else its own refusal must stand
+                day.fingerprint, day.source, day.faults = "", "", error.faults
+                registry.write_day(day)
             raise
         yield draft
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 from xdeepfm.configs.schema import Train
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.features import hashing
-from xdeepfm.pipelines.features.bags import FIRST_ID, IDS, UNKNOWN, flat
+from xdeepfm.pipelines.features.bags import FIRST_ID, IDS, UNKNOWN, flat, with_ids
 from xdeepfm.pipelines.features.encoder import Encoder
 
 # Rare ids make the unknown share of other rows up to about twice that of the training rows.
@@ -39,16 +39,10 @@ def hidden(
     """
     draws = hashing.combine(places, seed)
     for name, share in shares.items():
-        at = rows.schema.get_field_index(f"{IDS}:{name}")
-        column, own = rows[at], hashing.combine(draws, hashing.hash_name(name))
-        ids, is_bag = flat(column), isinstance(column, pa.ListArray)
-        if is_bag:
-            offsets = column.offsets.to_numpy()
-            own = hashing.combine(np.repeat(own, np.diff(offsets)), ids)
-        values = pa.array(
-            np.where((hashing.uniform(own) < share) & (ids >= FIRST_ID), UNKNOWN, ids)
-        )
-        if is_bag:
-            values = pa.ListArray.from_arrays(offsets - offsets[0], values)
-        rows = rows.set_column(at, rows.schema.names[at], values)
+        column, own = rows[f"{IDS}:{name}"], hashing.combine(draws, hashing.hash_name(name))
+        ids = flat(column)
+        if isinstance(column, pa.ListArray):
+            own = hashing.combine(np.repeat(own, np.diff(column.offsets.to_numpy())), ids)
+        is_hidden = (hashing.uniform(own) < share) & (ids >= FIRST_ID)
+        rows = with_ids(rows, name, np.where(is_hidden, UNKNOWN, ids))
     return rows

@@ -129,6 +129,7 @@ def test_only_replayed_rows_hide_their_rare_ids(log, options):
     rows = read_split(second.url, "train").to_pylist()
     assert all(row["ids:user"] > 1 for row in rows) and replayed(second, 2)
     assert all((row["ids:rare"] in (1, [1])) == (row["weight"] < 2 * SPAN) for row in rows)
+    assert second.fields["rare"].unknown_rate["train"] == 0  # hidden ids are not unknown ones
 
 
 @pytest.mark.parametrize(
