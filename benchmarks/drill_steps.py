@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import io
 import json
 import os
 import re
@@ -43,7 +44,7 @@ from xdeepfm.pipelines.training.distributed.ranks import Ranks, join_ranks
 
 ROWS, START = 1000, 1_772_323_200  # rows per period, and the first period's Unix time
 # Faults are injected into Spark's workers too.
-SPARK = Spark("local[1]", {"spark.python.daemon.module": "injection"})
+SPARK = Spark("local[1]", {"spark.python.daemon.module": "injection", "spark.log.level": "OFF"})
 Action = Callable[[], object]
 
 
@@ -289,9 +290,11 @@ def run_steps(folder: Path) -> list[Step]:
         xdeepfm.export(story.config())
 
     def command(weight: float, *words: object) -> Step:
-        return story.step(
-            str(words[0]), lambda: cli.dispatch(cli.parse([*map(str, words)])), weight
-        )
+        def quietly() -> None:
+            with contextlib.redirect_stdout(io.StringIO()):
+                cli.dispatch(cli.parse([*map(str, words)]))
+
+        return story.step(str(words[0]), quietly, weight)
 
     return [
         story.step("a run", first_run, 0),
