@@ -509,7 +509,7 @@ def test_zero_beside_another_negative_is_not_guessed_to_be_one():
 )
 def test_any_spelling_of_a_number_or_a_time_is_read_under_any_format(layout, cells):
     values = Values(pa.array(cells), ColumnContext("x", Data(), Problems()))
-    assert values.times(layout).tolist() == [1709602200] * len(cells), values.source.problems
+    assert values.times(layout).tolist() == [1709602200] * len(cells), values.context.problems
 
 
 @pytest.mark.parametrize(
@@ -524,4 +524,4 @@ def test_any_spelling_of_a_number_or_a_time_is_read_under_any_format(layout, cel
 def test_a_time_that_could_be_another_is_refused(layout, cell, reason):
     values = Values(pa.array([cell]), ColumnContext("x", Data(), Problems()))
     values.times(layout)
-    assert reason in values.source.problems[0]
+    assert reason in values.context.problems[0]
