@@ -275,7 +275,11 @@ def test_its_versions_score_the_same(registry, today, tmp_path):
 
 
 def test_its_versions_are_listed_and_rolled_back(registry, output, today):
-    first, second = today.run("versions", output).splitlines()[1:]
+    versions, periods = today.run("versions", output).split("\n\n")
+    first, second = versions.splitlines()[1:]
+    assert [line.split()[:2] for line in periods.splitlines()[1:]] == [
+        [date, "promoted"] for date in DATES[:2]
+    ]
     assert first.split()[:2] == [registry.first, "cold"]
     assert second.split()[:3] == ["*", registry.second, "warm"] and registry.first in second
     assert json.loads(today.run("versions", output, "--json"))["rolled_back_at"] is None
