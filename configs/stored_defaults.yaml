@@ -15,6 +15,7 @@ data:
   threshold: null
   weight: null
   group: null
+  position: null
   ids: []
   separator: null
   columns: null
@@ -79,6 +80,7 @@ train:
   eval_steps: null
   monitor: auc
   top_k: 10
+  ranking_loss: 0.0
   hide_ids: 0.0
   hide_features: null
   least_gain: 0.0

@@ -149,6 +149,11 @@ class Config:
     data: Data = option(Data())
     features: dict[str, Feature] = option({})
     tasks: dict[str, Task] = option({})
+    blend: dict[str, float] = option(
+        {},
+        "The weight of each task's prediction in the score that rows are ranked by. The main "
+        "task's name is `probability`. If empty, rows are ranked by that alone.",
+    )
     dataset: Dataset = option(Dataset())
     model: Model = option(Model())
     train: Train = option(Train())

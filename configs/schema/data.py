@@ -177,6 +177,11 @@ class Data(Source):
     group: str | None = option(
         None, "A column, such as a request id, that marks the rows that are ranked together."
     )
+    position: str | None = option(
+        None,
+        "A column that says where the row was shown. The model learns its effect apart from the "
+        "row's own, and scoring does not need it.",
+    )
     ids: list[str] = option([], "The columns that `predict` copies to its result.")
     max_rejected: float = option(
         0.01,

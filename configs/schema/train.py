@@ -149,6 +149,11 @@ class Train:
     top_k: int = option(
         10, "The number of top positions in a group that NDCG and the hit rate count.", least=1
     )
+    ranking_loss: float = option(
+        0.0,
+        "The weight of a listwise loss within `data.group`, beside the pointwise loss.",
+        least=0,
+    )
     hide_ids: float | None = option(
         None,
         "The share of ids that training treats as unknown. If null, it is chosen for each feature "
