@@ -1,6 +1,7 @@
 """Holds the CIN's parameters, and chooses how to evaluate them."""
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,7 +11,7 @@ from torch.nn.functional import pad
 from xdeepfm.configs.schema import Cin
 from xdeepfm.model import devices
 from xdeepfm.model.axes import FieldAxis, of_fields, of_no_field
-from xdeepfm.model.cin import compiled, fallback, folded, tiled
+from xdeepfm.model.cin import compiled, fallback, folded, moments, tiled
 from xdeepfm.model.cin.context import InContext
 from xdeepfm.model.cin.definition import Layer, outer_product_form, pooled_maps
 from xdeepfm.model.cin.kernels import TORCH, TRACEABLE, Evaluate, Kernels
@@ -156,13 +157,36 @@ class CIN(nn.Module):
     def logits(self, x: Tensor, heads: Tensor) -> Tensor:
         """Returns (B, T) logits for (T, len(head)) heads.
 
-        With deep layers and few heads, a fold for each head costs less than the pooled maps do.
+        It takes the cheapest of three ways: the pooled maps, a fold for each head, or, when
+        training two layers on a CPU, the moments of moments.py.
         """
-        rows, sizes = 4096, [self.num_fields, *self._passed[:-1]]
+        x, rows, sizes = self._checked(x), 4096, [self.num_fields, *self._passed[:-1]]
         costs = folded.multiply_adds(sizes, rows * x.shape[2])
-        if self._folds and len(heads) * min(costs.values()) < costs["top"]:
-            return torch.stack([self._logit(self._checked(x), head, None) for head in heads], 1)
+        each = len(heads) * min(costs.values())
+        if self._folds and "cubic" in costs and self._can_use_moments(x):
+            cost = rows * moments.multiply_adds(self.num_fields, x.shape[2], len(heads))
+            if cost < min(each, costs["top"]):
+                return self._logits_by_moments(x, heads)
+        if self._folds and each < costs["top"]:
+            return torch.stack([self._logit(x, head, None) for head in heads], 1)
         return self.pooled(x) @ heads.T
+
+    def _can_use_moments(self, x: Tensor) -> bool:
+        if not torch.is_grad_enabled() or needs_plain_operators([x, *self.parameters()]):
+            return False
+        return self._kernels(x.dtype)[0].cubic is not None and moments.is_built()
+
+    def _logits_by_moments(self, x: Tensor, heads: Tensor) -> Tensor:
+        by_head = [self.layers(head) for head in heads]
+        with torch.autocast("cpu", enabled=False):
+            cubics = torch.stack([folded.polynomial(folded.chain(layers)) for layers in by_head])
+            values = moments.cubics(cubics.float(), pad(x, (0, 0, 0, 1), value=1).float())
+        definition = functools.partial(outer_product_form, activation=self.activation)
+        logits = [
+            fallback.with_any_derivative(value, definition, x, layers) + self._pooled_input(x, head)
+            for value, layers, head in zip(values.to(x.dtype).T, by_head, heads, strict=True)
+        ]
+        return torch.stack(logits, 1)
 
     def _checked(self, x: Tensor) -> Tensor:
         if not torch.jit.is_tracing() and (x.dim() != 3 or x.shape[1] != self.num_fields):
