@@ -120,7 +120,9 @@ def _quote_last_output(output: str) -> str:
     """Quotes an uncaught C++ exception, or else the last line before Python's dump of the stack."""
     output = output.partition("Fatal Python error")[0]
     lines = re.findall(r"what\(\): *(.+)", output) or output.strip().splitlines()
-    if not lines or _ROUTINE_LOG_LINE.search(lines[-1]):
+    # An indented line belongs to the message above it, as a Python warning's line of source does.
+    starts = [line for line in lines if not line[:1].isspace()]
+    if not starts or _ROUTINE_LOG_LINE.search(starts[-1]):
         return ""
     return f' Its last output was "{lines[-1].strip()[:MAX_QUOTED_CHARACTERS]}".'
 

@@ -21,6 +21,10 @@ def leave():
     os.write(2, b"libgomp: Thread creation failed\\n")
     os._exit(7)
 
+def warn():
+    os.write(2, b"model.py:9: FutureWarning: Going away.\\n  DistributedDataParallel(\\n")
+    os.abort()
+
 def stop():
     while not os.path.exists(url.rpartition("://")[2] + ".waiting"):
         time.sleep(0.01)
@@ -29,7 +33,7 @@ def stop():
 
 kill = lambda: os.kill(os.getpid(), signal.SIGKILL)
 deaths = dict(abort=abort, crash=lambda: ctypes.string_at(0), leave=leave, kill=kill, oom=kill)
-for name, die in (deaths | {"stop": stop, "finish": lambda: None}).items():
+for name, die in (deaths | {"warn": warn, "stop": stop, "finish": lambda: None}).items():
     if os.fork():
         os.wait()
         continue
@@ -76,6 +80,11 @@ def test_the_cause_is_told_and_the_log_is_uploaded(deaths, name, words):
     assert status == 1 and all(each in message for each in words), message
     assert ("memory" in message.partition("The details")[0]) == (name == "oom")
     assert message.endswith(f"/{name}.log") and log.startswith("started") and words[0] in log
+
+
+def test_a_warning_is_not_quoted_as_the_cause(deaths):
+    _, message, log = deaths["warn"]
+    assert "FutureWarning" in log and "signal 6" in message and "last output" not in message
 
 
 def test_a_rank_that_ends_or_is_told_to_stop_is_no_failure_of_its_own(deaths):
