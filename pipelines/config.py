@@ -6,7 +6,7 @@ from xdeepfm.configs import checks, own_models
 from xdeepfm.configs.loader import ConfigSource, read_config
 from xdeepfm.configs.periods import Periods
 from xdeepfm.configs.schema import Config, Mlflow, Report, Train
-from xdeepfm.configs.tasks import check_tasks
+from xdeepfm.configs.tasks import check_blend, check_tasks, label_columns
 from xdeepfm.configs.validation import check_limits
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.features.encoder import Encoder
@@ -50,8 +50,10 @@ def check_config(config: Config) -> None:
     checks.check_data(config.data)
     checks.check_feature_count(len(config.features))
     check_tasks(config.tasks, config.data)
+    check_blend(config)
     encoder = Encoder(config.features, config.tasks)
     encoder.check(config.data.label)
+    checks.check_position(config.data, encoder.columns() | label_columns(config.tasks))
     check_lookups(config.data, encoder)
     checks.check_model(config.model, config.features)
     checks.check_sharing(config.model, bool(config.tasks))
@@ -59,7 +61,7 @@ def check_config(config: Config) -> None:
         own_models.read_options(_import_own_model(config.model.name), config.model.options)
     owners = {name: kind.table(name) for name, kind in encoder.kinds.items()}
     checks.check_training(config.train, owners)
-    checks.check_ranking(config.data, config.train.monitor, config.retrain.gate)
+    checks.check_ranking(config.data, config.train, config.retrain.gate)
     Periods.of(config.retrain.period)  # refuses a period that does not divide a day
     _check_hidden_features(config.train, encoder)
     _check_slices(config.report, encoder)

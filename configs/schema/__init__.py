@@ -168,7 +168,8 @@ class Config:
 
     sweep: list[Any] = option(
         [],
-        "The grid for `xdeepfm sweep`, as `dotted.key: [values]` pairs, or a list of such grids.",
+        "What `xdeepfm sweep` varies, as `dotted.key: [values]` or `dotted.key: LOW..HIGH` pairs, "
+        "or a list of such grids.",
     )
 
     def __post_init__(self) -> None:

@@ -178,11 +178,20 @@ SWEEP = MarkedFolder(
     OwnedPaths(
         OwnedPaths("results.csv", signature="runs,valid_auc,valid_auc_sd"),
         OwnedPaths("results.md", signature=r"\| +runs +\| +valid auc"),
+        OwnedPaths("trials.json", signature='"searches"'),
         OwnedPaths("{results,factors}.png", signature="Matplotlib"),
         _with_marker(RUN).under("runs/{any}-{hex6}"),
         _OUTPUT_LOCKS,
     ),
     recognised_by=_IDENTIFY_AN_OUTPUT,
+)
+
+# Feature selection. Its two runs, `all` and `trial`, are marked folders of their own.
+SELECTION_NAME = "select"
+SELECTION = MarkedFolder(
+    "selection",
+    OwnedPaths("trials/{hex16}.json", ".lock/select/{hex}"),
+    may_hold=(".*", "logs"),
 )
 
 # Scores that Spark writes.

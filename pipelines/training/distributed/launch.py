@@ -26,6 +26,7 @@ from xdeepfm.pipelines.artifacts.versions import Parent
 from xdeepfm.pipelines.features.forest import open_forest
 from xdeepfm.pipelines.resume import runs
 from xdeepfm.pipelines.resume.datasets import open_dataset
+from xdeepfm.pipelines.resume.schedule import Cutoffs
 from xdeepfm.pipelines.runtime import logs
 
 log = logging.getLogger(__name__)
@@ -49,6 +50,7 @@ class RankTask:
     logs_warnings: bool = True  # those on the model; or else the caller does, when it has finished
     import_root: str | None = None  # where the caller found a user's own model
     store_file: str | None = None  # where the ranks meet, in place of torchrun's TCP store
+    cutoffs: Cutoffs = ()  # a search sets them, to stop a poor trial early
 
 
 def launch(task: RankTask, needed_next: Sequence[str] = ()) -> RunMetrics:

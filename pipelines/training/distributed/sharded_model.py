@@ -19,6 +19,7 @@ from xdeepfm.model.network import Network
 from xdeepfm.model.tasks import scores
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
 from xdeepfm.pipelines.artifacts.tensors import TensorParts
+from xdeepfm.pipelines.features.positions import TaskScores
 from xdeepfm.pipelines.training import precision
 from xdeepfm.pipelines.training.data.batch import Batch, Batches
 from xdeepfm.pipelines.training.data.loader import RankRows
@@ -107,6 +108,7 @@ class ShardedModel:
         batch_weight = batches.mean_weight * min(train.batch_size, split.rows)
         model.towers.loss_scale = ranks.size / batch_weight
         model.towers.shift = math.log(batches.dataset.data.keep_negatives)
+        model.towers.ranking_loss = train.ranking_loss
         self.module.train()
 
     def train_step(self, batches: Iterator[Batch], rate: float) -> Tensor:
@@ -135,6 +137,13 @@ class ShardedModel:
         """Returns this rank's next (B, T) scores, as model/tasks.py defines them, and the rows."""
         _, outputs, batch = self._pipeline.progress(batches)
         return scores(outputs, self.network.tasks, shift).cpu().numpy(), batch.rows
+
+    def scores_step(self, batches: Iterator[Batch], shift: float) -> tuple[TaskScores, RankRows]:
+        """Returns this rank's next rows, and their scores at the top and at the logged position."""
+        _, outputs, batch = self._pipeline.progress(batches)
+        both = outputs, self.network.at_positions(outputs, batch.positions)
+        found = (scores(each, self.network.tasks, shift).cpu().numpy() for each in both)
+        return TaskScores(*found), batch.rows
 
     def parts(self) -> TensorParts:
         """Returns this rank's part of every tensor that a checkpoint holds."""
