@@ -1,4 +1,7 @@
-"""The `xdeepfm` command: its arguments and help texts. commands.py has what each command does."""
+"""The `xdeepfm` command: its arguments and help texts.
+
+commands.py has what each command does, and scoring_commands.py has the commands that score rows.
+"""
 
 import argparse
 import sys
@@ -7,15 +10,19 @@ from importlib.metadata import version
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.periods import period_name
-from xdeepfm.jobs import commands
+from xdeepfm.jobs import commands, scoring_commands
 from xdeepfm.jobs.console import (
+    MODEL_FOLDER,
+    RUN_FOLDER,
+    Parser,
+    add_allow,
     add_config_arguments,
+    add_format,
     exit_status,
     show_progress,
     sigterm_as_interrupt,
 )
 
-Parser = argparse.ArgumentParser
 _STAGES = {
     "run": "Preprocess, train, evaluate and export. Finished stages are not run again.",
     "preprocess": "Turn raw logs into vocabularies and Parquet shards.",
@@ -23,8 +30,6 @@ _STAGES = {
     "evaluate": "Write the best checkpoint's metrics to OUTPUT/metrics.json.",
     "export": "Write the best checkpoint as a bundle that scores raw rows, and write report.html.",
 }
-_MODEL_FOLDER = "The output folder of a run or of retraining, or a bundle."
-_RUN_FOLDER = "The output folder of a run or of retraining."
 _RETRAINING_FOLDER = "The output folder of retraining, which is the config's `output`."
 
 
@@ -78,26 +83,32 @@ def build_parser() -> Parser:
     )
     add(
         "predict",
-        commands.predict,
-        _add_predict_arguments,
+        scoring_commands.predict,
+        scoring_commands.add_predict_arguments,
         "Score raw rows, and write one result row for each input row, in order.",
     )
     add(
+        "explain",
+        scoring_commands.explain,
+        scoring_commands.add_explain_arguments,
+        "Show each feature's value and its share of a row's logit.",
+    )
+    add(
         "compare",
-        commands.compare,
-        _add_compare_arguments,
+        scoring_commands.compare,
+        scoring_commands.add_compare_arguments,
         "Measure one or more models on labelled raw rows.",
     )
     add(
         "serve",
-        commands.serve,
-        _add_serve_arguments,
-        "Answer POST /score and POST /rank with the current model.",
+        scoring_commands.serve,
+        scoring_commands.add_serve_arguments,
+        "Answer POST /score, /rank and /explain with the current model.",
     )
     add(
         "onnx",
-        commands.onnx,
-        _add_onnx_arguments,
+        scoring_commands.onnx,
+        scoring_commands.add_onnx_arguments,
         "Write a model's tables and towers as an ONNX graph.",
     )
     add(
@@ -154,105 +165,17 @@ def build_parser() -> Parser:
         add_config_arguments,
         "Train a grid, as in model.dim=8,16 seed=0,1,2, and export the best run.",
     )
+    add(
+        "select",
+        commands.select,
+        add_config_arguments,
+        "Print the config without the features that no task needs, confirmed by training.",
+    )
     return parser
 
 
-def _add_predict_arguments(parser: Parser) -> None:
-    add = parser.add_argument
-    add("output", metavar="OUTPUT_DIR", help=_MODEL_FOLDER)
-    add(
-        "input",
-        metavar="INPUT",
-        help="The file, folder, glob or table to score. It needs no labels.",
-    )
-    add("result", metavar="RESULT", help="The .csv or .parquet file to write.")
-    add("--spark", action="store_true", help="Score with Spark. RESULT is then a folder of files.")
-    _add_input_options(parser)
-    _add_allow(parser)
-
-
-def _add_compare_arguments(parser: Parser) -> None:
-    add = parser.add_argument
-    add("input", metavar="INPUT", help="The file, folder, glob or table of labelled rows.")
-    add(
-        "outputs",
-        nargs="+",
-        metavar="OUTPUT_DIR",
-        help="A run's output folder, a version's folder or a bundle. The first is the baseline.",
-    )
-    add(
-        "--versions",
-        nargs="*",
-        metavar="VERSION",
-        help="Compare these versions of one OUTPUT_DIR, or all of its versions if none is named.",
-    )
-    add("--slices", nargs="*", metavar="NAME", help="Features or columns to slice the metrics by.")
-    add("--group", metavar="COLUMN", help="Use this column instead of the models' data.group.")
-    add(
-        "--top-k",
-        type=int,
-        default=10,
-        metavar="K",
-        help="Number of top positions that NDCG and the hit rate count (default: 10).",
-    )
-    add("--json", metavar="FILE", help="Also write the result to this JSON file.")
-    _add_input_options(parser)
-    _add_allow(parser)
-
-
-def _add_serve_arguments(parser: Parser) -> None:
-    parser.epilog = "If XDEEPFM_TOKEN is set, requests must send it as a bearer token."
-    add = parser.add_argument
-    add("output", metavar="OUTPUT_DIR", help=_RUN_FOLDER)
-    add("--host", default="127.0.0.1", help="Address to listen on (default: 127.0.0.1).")
-    add(
-        "--port",
-        type=int,
-        default=8080,
-        help="Port to listen on, or 0 for any free port (default: 8080).",
-    )
-    add(
-        "--threads",
-        type=int,
-        metavar="N",
-        help="Number of scoring threads (default: one for each core, up to 4).",
-    )
-    add(
-        "--max-requests",
-        type=int,
-        default=32,
-        metavar="N",
-        help="Maximum number of requests in flight; more get status 503 (default: 32).",
-    )
-    add(
-        "--max-body",
-        type=float,
-        default=8,
-        metavar="MB",
-        help="Maximum size of a request's body, in megabytes (default: 8).",
-    )
-    add(
-        "--poll",
-        type=float,
-        metavar="SECONDS",
-        help="Seconds between checks for a new model (default: 1, or 10 in an object store).",
-    )
-    add(
-        "--wait",
-        action="store_true",
-        help="Start even if there is no model yet, and become ready once there is one.",
-    )
-    _add_allow(parser)
-
-
-def _add_onnx_arguments(parser: Parser) -> None:
-    parser.add_argument("output", metavar="OUTPUT_DIR", help=_MODEL_FOLDER)
-    parser.add_argument("file", metavar="FILE", help="The .onnx file to write.")
-    _add_allow(parser)
-
-
 def _add_embeddings_arguments(parser: Parser) -> None:
-    parser.add_argument("output", metavar="OUTPUT_DIR", help=_RUN_FOLDER)
+    parser.add_argument("output", metavar="OUTPUT_DIR", help=RUN_FOLDER)
     parser.add_argument("feature", metavar="FEATURE", help="A feature that has a vocabulary.")
     parser.add_argument("file", metavar="FILE", help="The .parquet file to write.")
 
@@ -285,7 +208,7 @@ def _add_init_arguments(parser: Parser) -> None:
         metavar="QUERY",
         help="A query to use as data.sql. The config is inferred from its result.",
     )
-    _add_format(parser)
+    add_format(parser)
 
 
 def _add_plan_arguments(parser: Parser) -> None:
@@ -379,7 +302,7 @@ def _add_versions_arguments(parser: Parser) -> None:
 
 def _add_copy_arguments(parser: Parser) -> None:
     add = parser.add_argument
-    add("output", metavar="OUTPUT_DIR", help=_MODEL_FOLDER)
+    add("output", metavar="OUTPUT_DIR", help=MODEL_FOLDER)
     add("folder", metavar="FOLDER", help="The folder to write, which must not hold a model.")
 
 
@@ -396,40 +319,7 @@ def _add_rollback_arguments(parser: Parser) -> None:
         action="store_true",
         help="Roll back even if a side table has lost a column that the version reads.",
     )
-    _add_allow(parser)
-
-
-def _add_input_options(parser: Parser) -> None:
-    add = parser.add_argument
-    add(
-        "--sql",
-        action=argparse.BooleanOptionalAction,
-        help="Run data.sql over INPUT, with Spark. By default it runs if INPUT lacks its outputs.",
-    )
-    add("--date", metavar="YYYY-MM-DD[THH]", help="The period that replaces {date} in data.sql.")
-    add(
-        "--max-rejected",
-        type=float,
-        metavar="SHARE",
-        help="Maximum share of rows that may be unreadable (default: the run's data.max_rejected).",
-    )
-    _add_format(parser)
-
-
-def _add_format(parser: Parser) -> None:
-    parser.add_argument(
-        "--format", help="The input's format, as in data.format, if its name does not show it."
-    )
-
-
-def _add_allow(parser: Parser) -> None:
-    parser.add_argument(
-        "--allow",
-        action="append",
-        default=[],
-        metavar="MODULE:CLASS",
-        help="Allow this class of your own model to be imported. The option can be repeated.",
-    )
+    add_allow(parser)
 
 
 def _parse_date(text: str) -> str:

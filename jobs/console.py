@@ -1,4 +1,4 @@
-"""The console side of every entry point: the config's arguments, messages, logs and exit status.
+"""The console side of every entry point: shared arguments, messages, logs and exit status.
 
 Progress goes to stdout, warnings and errors go to stderr, and everything else goes to a log file.
 """
@@ -16,6 +16,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
+from xdeepfm.configs.checks import require_choice
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.configs.loader import preset_names
 from xdeepfm.configs.secrets import redact
@@ -26,8 +27,12 @@ from xdeepfm.pipelines.runtime.logs import ConsoleHandler, log_file
 from xdeepfm.pipelines.storage import naming_full_disks
 from xdeepfm.pipelines.storage.ownership import MarkedFolder
 
+Parser = argparse.ArgumentParser
+MODEL_FOLDER = "The output folder of a run or of retraining, or a bundle."
+RUN_FOLDER = "The output folder of a run or of retraining."
 
-def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+
+def add_config_arguments(parser: Parser) -> None:
     presets = ", ".join(preset_names())
     parser.add_argument(
         "config", metavar="CONFIG", help=f"A YAML file, or one of these presets: {presets}."
@@ -41,6 +46,30 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_format(parser: Parser) -> None:
+    parser.add_argument(
+        "--format", help="The input's format, as in data.format, if its name does not show it."
+    )
+
+
+def add_allow(parser: Parser) -> None:
+    parser.add_argument(
+        "--allow",
+        action="append",
+        default=[],
+        metavar="MODULE:CLASS",
+        help="Allow this class of your own model to be imported. The option can be repeated.",
+    )
+
+
+def format_option(arguments: argparse.Namespace) -> str | None:
+    from xdeepfm.pipelines.readers import format_names
+
+    if arguments.format:
+        require_choice(arguments.format, "--format", format_names())
+    return arguments.format
+
+
 def show_progress(level: int = logging.INFO, warnings: TextIO | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
@@ -49,6 +78,20 @@ def show_progress(level: int = logging.INFO, warnings: TextIO | None = None) -> 
     logger = logging.getLogger("xdeepfm")
     logger.handlers, logger.propagate = [ConsoleHandler(warnings)], False
     logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def progress_on_stderr() -> Iterator[None]:
+    """Sends progress to stderr, including the ranks', for a command whose stdout is its result."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
 
 
 def show_error(error: UserError) -> None:

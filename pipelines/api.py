@@ -20,6 +20,7 @@ from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.bundle import Bundle, Rounding, find_bundle
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
 from xdeepfm.pipelines.artifacts.results import RunMetrics, Verdict
+from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.artifacts.versions import PROMOTED, Registry
 from xdeepfm.pipelines.config import check_config, config_to_run
 from xdeepfm.pipelines.features.times import parse_time
@@ -181,8 +182,23 @@ def run(config: Config | ConfigSource, *, spark: "SparkSession | None" = None) -
                 f"logloss {best['logloss']:.4f}"
             )
         exported = export(config)
+        metrics = RunFolder(config.output).read_metrics() or metrics  # the export adds importance
         log_warnings(metrics["warnings"])
     return RunResult(config.output, dataset, metrics, exported.model, exported.report)
+
+
+def select(config: Config | ConfigSource, *, spark: "SparkSession | None" = None) -> str:
+    """Returns the config as YAML, without the features that no task needs.
+
+    Its trainings are in `OUTPUT/select`, so a run in `OUTPUT` stays as it is.
+    """
+    with _user_messages():
+        from xdeepfm.pipelines.engine.session import JobNeeds, spark_on_demand
+        from xdeepfm.pipelines.experiments.selection import select_features
+
+        config = config_to_run(config)
+        with spark_on_demand(config.spark, spark, JobNeeds.of(config)) as get_spark:
+            return select_features(config, get_spark)
 
 
 def retrain(
