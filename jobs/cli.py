@@ -162,8 +162,9 @@ def build_parser() -> Parser:
     add(
         "sweep",
         commands.sweep,
-        add_config_arguments,
-        "Train a grid, as in model.dim=8,16 seed=0,1,2, and export the best run.",
+        _add_sweep_arguments,
+        "Train a grid, as in model.dim=8,16, or search ranges, as in train.deep.lr=log:0.01..1, "
+        "and export the best run.",
     )
     add(
         "select",
@@ -183,13 +184,35 @@ def _add_embeddings_arguments(parser: Parser) -> None:
 def _add_init_arguments(parser: Parser) -> None:
     add = parser.add_argument
     add("file", metavar="FILE", help="The file, folder, glob or table of raw rows.")
-    add("--label", required=True, metavar="COLUMN", help="The column to predict.")
-    add("--positive", metavar="VALUE", help="The label value that means a click.")
-    add("--threshold", type=float, metavar="X", help="Count a label of at least X as a click.")
+    add(
+        "overrides",
+        metavar="key=value",
+        nargs="*",
+        default=[],
+        help="Settings that init should not infer, such as data.joins.users.key=buyer_id.",
+    )
+    add(
+        "--label",
+        action="append",
+        required=True,
+        metavar="COLUMN",
+        help="The column to predict. Repeat the option for more tasks; the first is the main one.",
+    )
+    add(
+        "--join",
+        action="append",
+        default=[],
+        metavar="TABLE",
+        help="A side table to join to the rows, such as users.csv. The option can be repeated.",
+    )
+    add("--positive", metavar="VALUE", help="The value of the first label that means a click.")
+    add(
+        "--threshold", type=float, metavar="X", help="Count a first label of at least X as a click."
+    )
     add(
         "--no-header",
         action="store_true",
-        help="The CSV file has no header. Its columns are named c1, c2 and so on.",
+        help="FILE is a CSV file with no header. Its columns are named c1, c2 and so on.",
     )
     add(
         "--separator",
@@ -202,13 +225,29 @@ def _add_init_arguments(parser: Parser) -> None:
         metavar="MARK",
         help="The decimal mark, a point or a comma, if the file is ambiguous.",
     )
-    add("--encoding", default="utf-8", help="The encoding of a text file (default: utf-8).")
+    add("--encoding", default="utf-8", help="The encoding of text files (default: utf-8).")
     add(
         "--sql",
         metavar="QUERY",
         help="A query to use as data.sql. The config is inferred from its result.",
     )
     add_format(parser)
+
+
+def _add_sweep_arguments(parser: Parser) -> None:
+    add_config_arguments(parser)
+    add = parser.add_argument
+    add(
+        "--trials",
+        type=int,
+        metavar="N",
+        help="Search N settings with Optuna (default: 20, if there is a range and no --time).",
+    )
+    add(
+        "--time",
+        metavar="DURATION",
+        help="Search with Optuna, and start no trial after this long, such as 90m.",
+    )
 
 
 def _add_plan_arguments(parser: Parser) -> None:

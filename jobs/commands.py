@@ -11,7 +11,7 @@ import os
 import re
 from argparse import Namespace
 
-from xdeepfm.configs.checks import check_data, require
+from xdeepfm.configs.checks import require
 from xdeepfm.configs.schema import Config, Data
 from xdeepfm.jobs.console import (
     format_option,
@@ -29,9 +29,10 @@ from xdeepfm.pipelines.runtime.extras import check_fbgemm
 def init(arguments: Namespace) -> None:
     from xdeepfm.pipelines import readers
     from xdeepfm.pipelines.autoconfig.inference import infer_config
+    from xdeepfm.pipelines.autoconfig.options import declare
 
     data = Data(
-        label=arguments.label,
+        label=arguments.label[0],
         sql=arguments.sql,
         positive=[arguments.positive] if arguments.positive else None,
         threshold=arguments.threshold,
@@ -39,10 +40,10 @@ def init(arguments: Namespace) -> None:
         decimal=arguments.decimal,
         separator=_unescape(arguments.separator),
     )
-    check_data(data)
+    data, declared = declare(data, arguments.label[1:], arguments.join, arguments.overrides)
     format = format_option(arguments) or readers.table_format(arguments.file)
-    with temporary_log("init") if format or data.sql else contextlib.nullcontext():
-        text = infer_config(arguments.file, data, arguments.no_header, format)
+    with temporary_log("init") if format or data.sql or data.joins else contextlib.nullcontext():
+        text = infer_config(arguments.file, data, arguments.no_header, format, declared)
     print(text)
 
 
@@ -89,11 +90,11 @@ def plan(arguments: Namespace) -> None:
 
 def sweep(arguments: Namespace) -> None:
     from xdeepfm.pipelines import api
-    from xdeepfm.pipelines.experiments.sweep import plan_trials, run_trials
+    from xdeepfm.pipelines.experiments.search import plan_sweep
 
-    base, trials = plan_trials(arguments.config, arguments.overrides)
-    with log_to_output(base.output, owned.SWEEP, "sweep"):
-        run_trials(base, trials, api.export)
+    search = plan_sweep(arguments.config, arguments.overrides, arguments.trials, arguments.time)
+    with log_to_output(search.base.output, owned.SWEEP, "sweep"):
+        search.run(api.export)
 
 
 def select(arguments: Namespace) -> None:

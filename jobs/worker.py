@@ -110,7 +110,7 @@ def _run_stage(task: RankTask) -> None:
             stop = threading.Event()
             for number in (signal.SIGTERM, signal.SIGINT):  # until now there is nothing to save
                 signal.signal(number, lambda *_: stop.set())
-            metrics = stages.train(task.config, ranks, stop.is_set, task.parent)
+            metrics = stages.train(task.config, ranks, stop.is_set, task.parent, task.cutoffs)
     if task.logs_warnings:
         log_warnings(metrics["warnings"])
 

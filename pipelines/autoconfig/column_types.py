@@ -111,7 +111,7 @@ def _profile_scalars(
         return ColumnProfile.left_out("it is empty")
     if distinct == 1 and present == len(column):
         return ColumnProfile.left_out("it is constant")
-    if profile := _profile_times(name, column, text, data):
+    if profile := profile_times(name, column, text, data):
         return profile
 
     context = new_context(name, data)
@@ -183,7 +183,7 @@ def _row_id(text: Text) -> ColumnProfile:
     return ColumnProfile(notes=[note], is_row_id=not is_free_text)
 
 
-def _profile_times(name: str, column: pa.Array, text: Text, data: Data) -> ColumnProfile | None:
+def profile_times(name: str, column: pa.Array, text: Text, data: Data) -> ColumnProfile | None:
     """Returns None if the column does not hold times."""
     looks_numeric = (
         share_matching(text, r"^[\d.]+$") > 0.9 and share_matching(text, r"\..*\.") < 0.9
@@ -201,12 +201,12 @@ def _profile_times(name: str, column: pa.Array, text: Text, data: Data) -> Colum
         seconds = None if name in ID_NAMES or len(text.values) < 20 else parse(None)
         if seconds is None or not _are_plausible_event_times(seconds):
             return None
-        profile = _time_features(name, seconds, None)
+        profile = time_features(name, seconds, None)
         profile.notes.append("close call: these numbers are taken for times")
         return profile
 
     if (seconds := parse(None)) is not None:
-        return _time_features(name, seconds, None)
+        return time_features(name, seconds, None)
     formats = _TIME_FORMATS
     if looks_numeric:
         formats = [
@@ -222,7 +222,7 @@ def _profile_times(name: str, column: pa.Array, text: Text, data: Data) -> Colum
             "as data.time with data.time_format if it says when each row happened"
         )
     format, seconds = fitting.popitem()
-    return _time_features(name, seconds, format)
+    return time_features(name, seconds, format)
 
 
 def _are_plausible_event_times(seconds: np.ndarray) -> bool:
@@ -243,7 +243,7 @@ def _try_times(
     return seconds
 
 
-def _time_features(name: str, seconds: np.ndarray, format: str | None) -> ColumnProfile:
+def time_features(name: str, seconds: np.ndarray, format: str | None) -> ColumnProfile:
     """Proposes a feature for each part of the time that varies over a long enough span."""
     known = seconds[~np.isnan(seconds)]
     options = FeatureOptions(kind="time", column=name)

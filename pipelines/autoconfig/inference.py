@@ -1,27 +1,49 @@
 """Infers a config step by step, tries it on the sample, and writes it as commented YAML."""
 
-import json
 import math
-import re
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from xdeepfm.configs.errors import UserError
-from xdeepfm.configs.loader import non_default_values
 from xdeepfm.configs.schema import MAX_FIELDS, Data
-from xdeepfm.configs.syntax import escape_references
+from xdeepfm.configs.tasks import check_tasks, label_columns
 from xdeepfm.pipelines import readers
-from xdeepfm.pipelines.autoconfig.column_types import detect_decimal_mark, profile_column
-from xdeepfm.pipelines.autoconfig.leaks import leave_out_leaks
-from xdeepfm.pipelines.autoconfig.profiles import Profiles, rejects_too_many, to_feature
-from xdeepfm.pipelines.autoconfig.roles import assign_time_and_group, leave_out_ranker_choices
-from xdeepfm.pipelines.autoconfig.sampling import choose_positive_class, draw_sample, read_labels
-from xdeepfm.pipelines.autoconfig.settings import Setting, choose_sizes, propose_aggregates
+from xdeepfm.pipelines.autoconfig.column_types import (
+    detect_decimal_mark,
+    profile_column,
+    time_features,
+)
+from xdeepfm.pipelines.autoconfig.config_text import config_text
+from xdeepfm.pipelines.autoconfig.joins import JoinedTable, join_tables, profile_added_columns
+from xdeepfm.pipelines.autoconfig.leaks import leave_out_leaks, leave_out_totals
+from xdeepfm.pipelines.autoconfig.options import Declared
+from xdeepfm.pipelines.autoconfig.profiles import (
+    MAX_UNREADABLE,
+    Profiles,
+    first_problem,
+    new_context,
+    rejects_too_many,
+    to_feature,
+)
+from xdeepfm.pipelines.autoconfig.ranker_choices import leave_out_ranker_choices
+from xdeepfm.pipelines.autoconfig.roles import assign_time_and_group
+from xdeepfm.pipelines.autoconfig.sampling import (
+    RowSample,
+    choose_positive_class,
+    draw_sample,
+    find_label,
+    read_labels,
+)
+from xdeepfm.pipelines.autoconfig.settings import choose_sizes, propose_aggregates
+from xdeepfm.pipelines.autoconfig.tasks import infer_tasks
 from xdeepfm.pipelines.features.cells import is_list, to_lists
 from xdeepfm.pipelines.features.classes import FEWEST_REJECTED
 from xdeepfm.pipelines.features.encoder import Encoder
+from xdeepfm.pipelines.features.values import Values
+from xdeepfm.pipelines.lookups.plan import check_lookups, check_reading
 from xdeepfm.pipelines.readers.records import Records
 from xdeepfm.pipelines.sources.raw_rows import TEST, TRAIN, VALID, FileSet, RawRows, is_staged
 
@@ -30,9 +52,14 @@ MAX_SPLIT_SEEDS = 20
 
 
 def infer_config(
-    pattern: str, data: Data, no_header: bool = False, format: str | None = None
+    pattern: str,
+    data: Data,
+    no_header: bool = False,
+    format: str | None = None,
+    declared: Declared | None = None,
 ) -> str:
     """Returns the text of a config. `data` holds the user's flags, and is filled in on the way."""
+    declared = declared or Declared()
     sample = draw_sample(pattern, data, no_header, format)
     _check_feature_count(len(sample.columns), pattern)
     has_decimal_option = not data.in_catalog and "decimal" in readers.FORMATS[data.format].options
@@ -40,32 +67,47 @@ def infer_config(
         data.decimal = None if data.sql else detect_decimal_mark(sample.columns, data)
     comments = {"positive": choose_positive_class(sample.columns[data.label], data)}
     labels, is_labelled = read_labels(sample.columns[data.label], data)
-    columns = {name: column.filter(is_labelled) for name, column in sample.columns.items()}
+    sample.columns = {name: cells.filter(is_labelled) for name, cells in sample.columns.items()}
+    tasks = infer_tasks(declared, sample.columns, labels, data)
+    task_labels = {name: task.values for name, task in tasks.items()}
+    comments |= {f"tasks.{name}": "; ".join(task.notes) for name, task in tasks.items()}
 
-    sampled_share = len(is_labelled) / sample.total_rows
+    outcomes = {data.label, *label_columns(declared.tasks)}
     profiles = {
-        name: profile_column(name, column, labels, data, sampled_share)
-        for name, column in columns.items()
-        if name != data.label
+        name: profile_column(name, column, labels, data, sample.sampled_share)
+        for name, column in sample.columns.items()
+        if name not in outcomes
     }
-    leave_out_leaks(profiles, labels)
-    comments |= assign_time_and_group(profiles, labels, data)
-    leave_out_ranker_choices(profiles, labels, data)
-    sizes = choose_sizes(profiles, sample.total_rows, sampled_share)
-    is_unreadable = _try_features(profiles, columns, labels, data)
+    _read_declared_roles(profiles, sample, labels, data)
+    leave_out_leaks(profiles, labels, task_labels)
+    comments |= assign_time_and_group(profiles, labels, data, declared.keys)
+
+    # A join may need the log's time. The added columns may leak alone, or with the log's own.
+    tables = join_tables(sample, outcomes, data)
+    for table in tables:
+        added = profile_added_columns(table, sample, labels, profiles)
+        leave_out_totals(added, table.rows, [labels.astype(float), *task_labels.values()])
+        comments[f"joins.{table.name}"] = "; ".join(table.notes)
+    if tables:
+        leave_out_leaks(profiles, labels, task_labels)
+    comments |= leave_out_ranker_choices(profiles, labels, data, declared.keys)
+    sizes = choose_sizes(profiles, sample.total_rows, sample.sampled_share)
+    is_unreadable = _try_features(profiles, sample.columns, labels, data, tables)
+    for task in tasks.values():
+        is_unreadable |= task.is_unreadable
 
     left_out = [
         f"{name!r}: {'; '.join(profile.notes)}"
         for name, profile in profiles.items()
         if not profile.features
     ]
-    left_out += sample.notes
+    left_out += sample.notes + _drop_unused_joins(tables, profiles, data)
     feature_count = sum(len(profile.features) for profile in profiles.values())
     if not feature_count:
         raise UserError(f"No column of {pattern} can be a feature. {'; '.join(left_out[:8])}")
     _check_feature_count(feature_count, pattern)
     _choose_split_seed(profiles, sample.total_rows, data)
-    comments |= propose_aggregates(profiles, sample.total_rows, data)
+    comments |= propose_aggregates(profiles, sample.names, sample.total_rows, data)
     comments |= _allow_rejects(sample.rejected_share, is_labelled, is_unreadable, labels, data)
     row_ids = [name for name, each in profiles.items() if each.is_row_id and name != "probability"]
     data.ids = row_ids[:1]
@@ -74,8 +116,43 @@ def infer_config(
         "label": f"{labels.mean():.1%} of the sample is positive",
         "ids": "`predict` copies these to its result",
     }
+    check_reading(data, "data")  # what the user has declared may contradict the rest
+    check_tasks(declared.tasks, data)
+    check_lookups(data, Encoder({}, declared.tasks))
     title = f"# Inferred from {len(labels):,} rows. Train with: xdeepfm run THIS_FILE"
-    return f"{title}\n{_config_text(data, comments, profiles, left_out, sizes)}"
+    return f"{title}\n{config_text(data, declared.tasks, comments, profiles, left_out, sizes)}"
+
+
+def _read_declared_roles(
+    profiles: Profiles, sample: RowSample, labels: np.ndarray, data: Data
+) -> None:
+    """Finds the columns that the user has named as the time, the group and the position."""
+    for role in ("time", "group", "position"):
+        if name := getattr(data, role):
+            subject = f"data.{role}: besides its labels, the log"
+            setattr(data, role, find_label(name, list(profiles), subject))
+    if data.time:
+        context = new_context(data.time, data)
+        seconds = Values(sample.columns[data.time], context).times(data.time_format)
+        if rejects_too_many(np.isnan(seconds), labels):
+            reason = first_problem(context) if context.problems else "it is empty"
+            raise UserError(
+                f"data.time: {np.isnan(seconds).mean():.1%} of the rows have no readable time in "
+                f"{data.time!r}. In the first, {reason}."
+            )
+        profiles[data.time] = time_features(data.time, seconds, data.time_format)
+
+
+def _drop_unused_joins(tables: list[JoinedTable], profiles: Profiles, data: Data) -> list[str]:
+    """Drops the joins that add neither a feature nor a key, and returns notes on the tables."""
+    notes = []
+    for table in reversed(tables):
+        notes += [f"In {table.name}, {note}" for note in table.sample.notes]
+        keys = data.lookup_columns()
+        if not any(profiles[name].features or name in keys for name in table.added):
+            del data.joins[table.name]
+            notes.append(f"The table {table.name}: none of its columns can be a feature")
+    return notes
 
 
 def _check_feature_count(count: int, pattern: str) -> None:
@@ -87,7 +164,11 @@ def _check_feature_count(count: int, pattern: str) -> None:
 
 
 def _try_features(
-    profiles: Profiles, columns: dict[str, pa.Array], labels: np.ndarray, data: Data
+    profiles: Profiles,
+    columns: dict[str, pa.Array],
+    labels: np.ndarray,
+    data: Data,
+    tables: list[JoinedTable],
 ) -> np.ndarray:
     """Parses the sample as preprocessing will, and leaves out the features that it would refuse.
 
@@ -101,10 +182,15 @@ def _try_features(
             if _other_fields_use(index_columns, name, columns):
                 profile.leave_out("it holds numbers under indexes that other fields use too")
             continue
+        table = next((each for each in tables if each.name == profile.join), None)
+        # A join parses the columns that are read only as numbers, with its table's own options.
+        options = table.source if table and profile.kinds() == {"numeric"} else data
         records = Records(columns, np.arange(count), count)
         try:
             encoder.check(data.label)
-            parsed = encoder.parse(records, data)
+            if table:
+                _require_readable(name, table, encoder, options)
+            parsed = encoder.parse(records, options)
         except UserError as error:
             profile.leave_out(str(error).rstrip("."))
             continue
@@ -121,6 +207,16 @@ def _try_features(
     return rejected
 
 
+def _require_readable(name: str, table: JoinedTable, encoder: Encoder, options: Data) -> None:
+    """Tries a column on its table's rows, since a join refuses even those that no log row uses."""
+    cells = table.sample.columns[table.added[name]]
+    records = Records({name: cells}, np.arange(len(cells)), len(cells))
+    encoder.parse(records, options)
+    if (share := len(records.problems) / len(cells)) > MAX_UNREADABLE:
+        reason = next(iter(records.problems.values())).removeprefix(f"column {name!r}: ")
+        raise UserError(f"it cannot be read in {share:.1%} of its table's rows: {reason!r}")
+
+
 def _other_fields_use(index_columns: set[str], field: str, columns: dict[str, pa.Array]) -> bool:
     """Returns whether another field has one of the indexes, which `index_7` would read as well."""
     indexes = pa.array([name.removeprefix("index_") for name in index_columns])
@@ -135,12 +231,13 @@ def _choose_split_seed(profiles: Profiles, total_rows: float, data: Data) -> Non
     features = {
         name: to_feature(options)
         for profile in profiles.values()
+        if not profile.join
         for name, options in profile.features.items()
     }
     files = FileSet("train", "train", readers.list_files(data.train or [], "FILE", data.format))
     for seed in range(MAX_SPLIT_SEEDS):
         data.split.seed = seed
-        raw = RawRows(data, Encoder(features), [files])
+        raw = RawRows(replace(data, joins={}), Encoder(features), [files])
         batches = [batch for number in range(len(raw.partitions)) for batch in raw.read(number)]
         splits = np.concatenate([batch.split for batch in batches])
         labels = np.concatenate([batch.columns["label"] for batch in batches])
@@ -166,80 +263,9 @@ def _allow_rejects(
     share = max(overall, in_worst_class)
     if share <= 0.7 * data.max_rejected:
         return {}
-    data.max_rejected = min(1.0, math.ceil(130 * share + 0.5) / 100)
+    data.max_rejected = max(data.max_rejected, min(1.0, math.ceil(130 * share + 0.5) / 100))
     cause = "have no label" if is_labelled.mean() < 1 - overall / 2 else "cannot be read"
     comment = f"{overall:.1%} of the sample's rows {cause}, and are left out"
     if in_worst_class > overall:
         comment += f"; they are {in_worst_class:.1%} of one class"
     return {"max_rejected": comment}
-
-
-def _config_text(
-    data: Data,
-    data_comments: dict[str, str],
-    profiles: Profiles,
-    left_out: list[str],
-    other_settings: list[Setting],
-) -> str:
-    """Writes the YAML by hand, since PyYAML cannot write comments."""
-    (pattern,) = data.train or []
-    settings = {"format": data.format, "train": pattern, "label": data.label}
-    for key, value in non_default_values(data).items():
-        if key != "aggregates":
-            settings.setdefault(key, value)
-    lines = [f"output: runs/{_run_name(pattern, data.in_catalog)}", "data:"]
-    lines += [_line(key, value, data_comments.get(key, "")) for key, value in settings.items()]
-    if data.aggregates:
-        lines.append(f"  aggregates:  # {data_comments['aggregates']}")
-        for name, aggregate in data.aggregates.items():
-            options = {"kind": aggregate.kind, **non_default_values(aggregate)}
-            lines.append(f"  {_line(name, options, '')}")
-    lines += _features_section(profiles)
-    if left_out:
-        lines += ["# Left out:", *(f"#   {_on_one_line(note)}" for note in left_out)]
-    for setting in other_settings:
-        lines += [f"{setting.section}:", _line(setting.key, setting.value, setting.comment)]
-    return "\n".join(lines)
-
-
-def _run_name(pattern: str, in_catalog: bool) -> str:
-    name = pattern.rstrip("/").rsplit("/", 1)[-1]
-    stem = name if in_catalog else name.split(".")[0]
-    return re.sub(r"\W+", "_", stem).strip("_") or "model"
-
-
-def _features_section(profiles: Profiles) -> list[str]:
-    lines, taken = ["features:"], set(profiles)
-    for column, profile in profiles.items():
-        comment = "; ".join(profile.notes)
-        for proposed_name, options in profile.features.items():
-            name = proposed_name
-            while name != column and name in taken:  # the log may have a `seen_hour` beside `seen`
-                name, options = f"{name}_", {"column": proposed_name, **options}
-            taken.add(name)
-            lines.append(_line(name, options, comment))
-            comment = ""
-    return lines
-
-
-def _on_one_line(comment: str) -> str:
-    """Escapes control characters, so that a line break in a quoted cell cannot end a comment."""
-    return comment if comment.isprintable() else repr(comment)[1:-1]
-
-
-def _line(key: str, value: object, comment: str) -> str:
-    line = f"  {_flow_yaml(key)}: {_flow_yaml(escape_references(value))}"
-    return f"{line}  # {_on_one_line(comment)}" if comment else line
-
-
-def _flow_yaml(value: object) -> str:
-    """Writes a value on one line, with quotes only where YAML might read it as something else."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_flow_yaml(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_flow_yaml, value))}]"
-    text = str(value)
-    is_keyword = re.fullmatch("null|true|false|yes|no|on|off", text, re.IGNORECASE)
-    if re.fullmatch(r"[A-Za-z_/][\w./*-]*", text) and not is_keyword:
-        return text
-    return json.dumps(value, ensure_ascii=not text.isprintable())

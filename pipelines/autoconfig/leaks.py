@@ -8,7 +8,7 @@ sets that pass are measured on the whole sample.
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,7 @@ from xdeepfm.pipelines.autoconfig.profiles import (
     ID_NAMES,
     OUTCOME_FLAG_NAMES,
     OUTCOME_MEASURE_NAMES,
+    OUTCOME_TOTAL_NAMES,
     OUTCOME_WORDS,
     PAST_WORDS,
     ColumnProfile,
@@ -35,6 +36,8 @@ from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.cells import Text
 
 LEAK_AUC, SUSPICIOUS_AUC = 0.98, 0.8
+# A further task may be easy, as marital status is given age, and every task would lose the column.
+TASK_LEAK_AUC = 0.995
 MAX_P_VALUE = 1e-6  # a pattern counts as a rule if it is less likely than this to be chance
 # A rule tolerates this share of the exceptions that chance would give, and more in a close call.
 MAX_EXCEPTIONS, MAX_EXCEPTIONS_IN_CLOSE_CALL = 0.02, 0.1
@@ -46,6 +49,7 @@ MIN_ERROR_REDUCTION = 5  # a leaking set misorders this many times fewer pairs t
 MIN_CLASS_ROWS, SCREENED_CLASS_ROWS = 30, 4000
 SCREENING_AUC, SCREENING_ERROR_REDUCTION = 0.9, 4  # lower bars, since few rows reveal less
 MAX_COLUMNS_BY_SET_SIZE = {2: 80, 3: 24}  # sets are drawn from this many of the strongest columns
+MIN_GROUPS_FOR_TOTALS = 50
 
 _FALSE_VALUES = ("0", "false", "no", "n", "f")
 _ADVICE = "Add it if it is known beforehand"
@@ -53,14 +57,87 @@ _ADVICE = "Add it if it is known beforehand"
 ColumnSet = tuple[str, ...]
 
 
-def leave_out_leaks(profiles: Profiles, labels: np.ndarray) -> None:
+def leave_out_leaks(profiles: Profiles, labels: np.ndarray, tasks: dict[str, np.ndarray]) -> None:
+    """Checks the columns against the main label, and then against each other task's label."""
+    outcomes = {name: ColumnProfile(numbers=values) for name, values in tasks.items()}
+    _leave_out_leaks_of(labels, profiles, outcomes, LEAK_AUC)
+    for task, values in tasks.items():
+        has_label = ~np.isnan(values)
+        known = values[has_label]
+        median = np.median(known)  # a regression's label is split into two classes there
+        classes = known > median if known.max() > median else known == median
+        copies = {name: each.in_rows(has_label) for name, each in profiles.items() if each.features}
+        _leave_out_leaks_of(classes, copies, {}, TASK_LEAK_AUC)
+        for name, copy in copies.items():
+            notes = [
+                f"for {task!r}, {note}" for note in copy.notes if note not in profiles[name].notes
+            ]
+            if copy.features:
+                profiles[name].notes += notes
+            else:
+                profiles[name].leave_out(f"for {task!r}, {copy.notes[0]}")
+
+
+def leave_out_totals(
+    profiles: Profiles, table_rows: np.ndarray, labels: Iterable[np.ndarray]
+) -> None:
+    """Leaves out a side table's statistics of the log's own labels, such as an item's click rate.
+
+    `profiles` are the table's columns, and `table_rows` is the row that each log row is joined to.
+    """
+    numeric = {
+        name: each for name, each in profiles.items() if each.features and each.numbers is not None
+    }
+    totals = [
+        name
+        for values in labels
+        for name, each in numeric.items()
+        if each.numbers is not None and _has_seen_labels(each.numbers, table_rows, values)
+    ]
+    for name, profile in numeric.items():
+        if name in totals:
+            profile.leave_out(
+                "it was computed from these rows' labels; an aggregate would not leak"
+            )
+        elif name in OUTCOME_TOTAL_NAMES and totals:
+            profile.leave_out(
+                f"close call: it is a total of outcomes, like {totals[0]!r}. {_ADVICE}"
+            )
+        elif name in OUTCOME_TOTAL_NAMES:
+            profile.notes.append("a total of outcomes: was it counted before the log's rows?")
+
+
+def _has_seen_labels(numbers: np.ndarray, groups: np.ndarray, labels: np.ndarray) -> bool:
+    """Returns whether a number explains each group's mean label better than the true rate could.
+
+    Even the true rate misses a group's mean by the sampling error. Only a rate or a count that was
+    computed from the same labels misses it by far less.
+    """
+    usable = (groups >= 0) & np.isfinite(numbers) & ~np.isnan(labels)
+    _, first, codes, sizes = np.unique(groups[usable], True, True, True)
+    sums, squares = (np.bincount(codes, labels[usable] ** power) for power in (1, 2))
+    kept = sizes > 1
+    sizes, means, numbers = sizes[kept], (sums / sizes)[kept], numbers[usable][first][kept]
+    variances = (squares[kept] - sizes * means**2) / (sizes - 1)
+    # A few groups may hold nearly all the variance, and then count as a few.
+    if variances.sum() ** 2 <= MIN_GROUPS_FOR_TOTALS * np.square(variances).sum():
+        return False
+    weights = np.sqrt(sizes)
+    terms = np.stack([weights, weights * numbers, numbers / weights], 1)
+    errors = terms @ np.linalg.lstsq(terms, weights * means)[0] - weights * means
+    return bool(np.square(errors).sum() < 0.5 * variances.sum())
+
+
+def _leave_out_leaks_of(
+    labels: np.ndarray, profiles: Profiles, outcomes: Profiles, leak_auc: float
+) -> None:
     candidates = {name: profile for name, profile in profiles.items() if profile.features}
     aucs = dict.fromkeys(candidates, 0.5)
     if min(labels.sum(), (~labels).sum()) >= 5:
         ids = {name: profile.ids for name, profile in candidates.items() if profile.ids}
         for name, profile in candidates.items():
             aucs[name] = column_signal(profile.codings(), labels).auc
-            if aucs[name] >= LEAK_AUC:
+            if aucs[name] >= leak_auc:
                 profile.leave_out(f"it gives away the label (AUC {aucs[name]:.2f} alone)")
             elif reason := (
                 _implies_label(profile, labels) or _lists_clicked_items(profile, ids, labels)
@@ -74,8 +151,8 @@ def leave_out_leaks(profiles: Profiles, labels: np.ndarray) -> None:
                 profile.notes.append(f"like an outcome, but it is the same for each {entity!r}")
             else:
                 profile.leave_out(f"close call: {reason}. {_ADVICE}")
-    _leave_out_leaking_sets(profiles, labels, aucs, entities)
-    _leave_out_later_events(candidates, labels, entities)
+    _leave_out_leaking_sets(profiles, labels, aucs, entities, leak_auc)
+    _leave_out_later_events(outcomes | candidates, labels, entities)
     for name, profile in candidates.items():
         if profile.features and aucs[name] >= SUSPICIOUS_AUC:
             profile.notes.append(f"AUC {aucs[name]:.2f} alone: is it known before the outcome?")
@@ -227,7 +304,11 @@ class _Operand:
 
 
 def _leave_out_leaking_sets(
-    profiles: Profiles, labels: np.ndarray, single_aucs: dict[str, float], entities: EntityIds
+    profiles: Profiles,
+    labels: np.ndarray,
+    single_aucs: dict[str, float],
+    entities: EntityIds,
+    leak_auc: float,
 ) -> None:
     """Leaves out the columns of each leaking pair or triple, but for those known beforehand."""
     if min(labels.sum(), (~labels).sum()) < MIN_CLASS_ROWS:
@@ -244,6 +325,8 @@ def _leave_out_leaking_sets(
         if not all(profiles[name].features for name in names):
             continue
         known = [name for name in names if _is_known_beforehand(name, names, profiles, entities)]
+        if auc < leak_auc:
+            known = list(names)
         for name in names:
             others = " and ".join(repr(other) for other in names if other != name)
             reason = f"together with {others} it gives away the label (AUC {auc:.2f})"

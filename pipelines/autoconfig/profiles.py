@@ -1,7 +1,7 @@
 """What is known about one column of the sample: its profile, and what its name suggests."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Required, TypedDict
 
 import numpy as np
@@ -16,6 +16,7 @@ from xdeepfm.pipelines.readers.records import Problems
 HOUR, DAY, YEAR = 3600, 86400, 365 * 86400  # in seconds
 MAX_UNREADABLE = 0.005  # the share of a column's cells that may fail to parse as its kind
 MAX_UNREADABLE_IN_CLASS = 0.05  # the same share among the positive rows, or the negative ones
+PREFIX_END = "__"  # ends the prefix that a join gets for its columns
 
 
 class FeatureOptions(TypedDict, total=False):
@@ -53,6 +54,7 @@ class ColumnProfile:
     seconds: np.ndarray | None = None  # since the epoch
     time_format: str | None = None
     items: tuple[Text, np.ndarray] | None = None  # the items of all the lists, and each one's row
+    join: str | None = None  # the join that adds the column, unless it is the log's own
 
     @classmethod
     def left_out(cls, reason: str) -> "ColumnProfile":
@@ -60,6 +62,18 @@ class ColumnProfile:
 
     def leave_out(self, reason: str) -> None:
         self.features, self.notes = {}, [reason]
+
+    def in_rows(self, mask: np.ndarray) -> "ColumnProfile":
+        """Returns a copy with only some of the rows, and with no notes."""
+        copy = replace(self, notes=[])
+        copy.ids = self.ids and Text(self.ids.values, self.ids.index[mask])
+        copy.numbers = None if self.numbers is None else self.numbers[mask]
+        copy.seconds = None if self.seconds is None else self.seconds[mask]
+        if self.items:
+            items, rows = self.items
+            kept = mask[rows]
+            copy.items = Text(items.values, items.index[kept]), (np.cumsum(mask) - 1)[rows[kept]]
+        return copy
 
     def kinds(self) -> set[str]:
         return {feature["kind"] for feature in self.features.values()}
@@ -119,14 +133,15 @@ def snake_case(name: str) -> str:
 class NamePattern:
     """A regex for column names in snake case, in which a space stands for an optional underscore.
 
-    `name in pattern` tests a name.
+    `name in pattern` tests a name, both with and without a join's prefix.
     """
 
     def __init__(self, pattern: str) -> None:
         self._pattern = re.compile(pattern.replace(" ", "_?"))
 
     def __contains__(self, name: str) -> bool:
-        return self._pattern.search(snake_case(name)) is not None
+        spellings = {name, name.rpartition(PREFIX_END)[2]}
+        return any(self._pattern.search(snake_case(each)) for each in spellings)
 
 
 _ENTITY = (
@@ -172,6 +187,10 @@ OUTCOME_WORDS = NamePattern(
 PAST_WORDS = NamePattern(
     "(^|_)(last|prev|previous|past|before|ever|hist|history|avg|mean|total|count|cnt|num|n|rate"
     r"|ratio|user|item|id|ids|\d+[dh])(_|$)"
+)
+OUTCOME_TOTAL_NAMES = NamePattern(
+    "(^|_)(c[tv]r|(click|like|play|view|share|comment|order|purchase|conversion|rating)"
+    "(s| (user )?(cnt|count|num|rate))|(avg|mean|average) rating)$"
 )
 # These match whole names: the first those of numbers, and the second those of two-valued columns.
 OUTCOME_MEASURE_NAMES = NamePattern(

@@ -1,35 +1,24 @@
-"""Finds the columns that have a role in the log, besides or instead of being features.
+"""Finds the log's event time, its request id, and the ids of its users and items."""
 
-These are the event time, the request id, the ids of users and items, and what the ranker that
-wrote the log chose: positions, propensities and scores. The ranker's choices predict clicks well,
-but a new ranker does not have them when it scores its candidates, so they are left out.
-"""
-
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
+from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data, Split
 from xdeepfm.pipelines.autoconfig.profiles import (
     DAY,
     ENTITY_ID_NAMES,
     ID_NAMES,
     OUTCOME_MEASURE_NAMES,
-    PAST_WORDS,
-    POSITION_NAMES,
-    PREDICTION_WORDS,
-    RANKER_OUTPUT_NAMES,
-    SLOT_NAMES,
     YEAR,
     ColumnProfile,
     NamePattern,
     Profiles,
     rejects_too_many,
     request_name_rank,
-    share_matching,
-    snake_case,
 )
-from xdeepfm.pipelines.evaluation.metrics import auc_of
 from xdeepfm.pipelines.features.cells import Text
 from xdeepfm.pipelines.features.times import time_part
 
@@ -37,16 +26,9 @@ MIN_GROUPS, MAX_GROUP_ROWS = 20, 1000
 SAME_TIME_SECONDS = 2
 MIN_ENTITY_IDS = 20
 MAX_ID_COLUMNS = 30  # the most id columns against which each other column is tested
-MAX_ACTIONS = 1000  # the most distinct items for which a propensity can be recognised
-MIN_PAIRS = 50  # the fewest pairs of rows within requests from which anything is concluded
-NEARLY_ALL = 0.95
 _ATTRIBUTE_TIME_NAMES = NamePattern(
     "birth|sign up|regist|releas|publish|upload|launch|expir|join|last_"
 )
-_POSITION_VALUES = (
-    r"(?i)^([a-z]{0,8}[ _-]?\d+|top|middle|bottom|left|cent(er|re)|right|first|second|third)$"
-)
-_CHOSEN_BY_RANKER = "the old ranker chose it, so it is unknown when scoring"
 
 RowPairs = tuple[np.ndarray, np.ndarray]  # the first row of each pair, and the second
 
@@ -96,12 +78,12 @@ class EntityIds:
             if profile.ids and profile.is_categorical(name) and _is_entity_id(name, profile.ids)
         }
         likeliest = sorted(ids, key=lambda name: name not in ID_NAMES)[:MAX_ID_COLUMNS]
-        self._pairs = {name: _pairs_within(ids[name].index) for name in likeliest}
+        self._pairs = {name: pairs_within(ids[name].index) for name in likeliest}
 
     def described_by(self, name: str, profile: ColumnProfile) -> str | None:
         """Returns an id column for each of whose values this column is constant, if any."""
         for entity, pairs in self._pairs.items():
-            if entity != name and profile.ids and _is_constant_within(profile.ids.index, pairs):
+            if entity != name and profile.ids and is_constant_within(profile.ids.index, pairs):
                 return entity
         return None
 
@@ -116,32 +98,27 @@ def _is_entity_id(name: str, ids: Text) -> bool:
     return name in ENTITY_ID_NAMES or not _Grouping.of(name, ids).is_contiguous()
 
 
-def _pairs_within(groups: np.ndarray) -> RowPairs:
+def pairs_within(groups: np.ndarray) -> RowPairs:
     """Pairs each row with the next row of its group. A group of -1 means none."""
     order = np.argsort(groups, kind="stable")
     is_pair = (np.diff(groups[order]) == 0) & (groups[order[1:]] >= 0)
     return order[:-1][is_pair], order[1:][is_pair]
 
 
-def _pairs_in_order(groups: np.ndarray, keys: np.ndarray) -> RowPairs:
-    """Pairs each row with the next row of its group, in the order of the keys."""
-    order = np.argsort(keys, kind="stable")
-    first, second = _pairs_within(groups[order])
-    return order[first], order[second]
-
-
-def _is_constant_within(codes: np.ndarray, pairs: RowPairs) -> bool:
+def is_constant_within(codes: np.ndarray, pairs: RowPairs) -> bool:
     """Returns whether the rows of a pair almost never differ, where many would by chance."""
     first, second = pairs
     by_chance = len(first) * (1 - np.square(np.bincount(codes + 1) / len(codes)).sum())
     return bool(by_chance >= 10 and (codes[first] != codes[second]).sum() <= 0.02 * by_chance)
 
 
-def assign_time_and_group(profiles: Profiles, labels: np.ndarray, data: Data) -> dict[str, str]:
+def assign_time_and_group(
+    profiles: Profiles, labels: np.ndarray, data: Data, declared: Collection[str]
+) -> dict[str, str]:
     """Sets `data.time` and `data.group`, and leaves out the features that those rule out.
 
     It changes `data.split` only if the default would leave a split unusable. Returns the comments
-    for the keys that it sets.
+    for the keys that it sets. The keys in `declared` keep the user's values.
     """
     groupings = [
         grouping
@@ -151,11 +128,15 @@ def assign_time_and_group(profiles: Profiles, labels: np.ndarray, data: Data) ->
     ]
     comments = {}
     times = _event_time_columns(profiles, groupings, labels)
+    if "data.time" in declared:
+        times = [data.time] if data.time else []
     seconds = profiles[times[0]].seconds if times else None
     requests = _request_columns(groupings, seconds, labels)
     for name, _ in requests:
         profiles[name].leave_out("it names a request or a session, which never comes again")
-    if requests:
+    if data.group:
+        profiles[data.group].leave_out("it is data.group")
+    elif requests and "data.group" not in declared:
         data.group, evidence = requests[0]
         comments["group"] = f"{evidence}, so GAUC ranks within each"
     if seconds is None:
@@ -167,6 +148,8 @@ def assign_time_and_group(profiles: Profiles, labels: np.ndarray, data: Data) ->
     elif data.group and (split := _split_by_time(seconds, labels)):
         split.whole_groups = False
         comments["split"] = "the groups last too long to be held out whole"
+    elif data.time:
+        raise UserError(f"data.time: no split by {data.time!r} gives each part both classes.")
     else:
         return comments
     data.time, data.time_format, data.split = times[0], profiles[times[0]].time_format, split
@@ -299,135 +282,3 @@ def _request_columns(
             found.append((2, each, "close call: its rows come together, with one positive"))
     found.sort(key=lambda entry: (entry[0], -len(entry[1].sizes)))
     return [(each.name, evidence) for _, each, evidence in found]
-
-
-def leave_out_ranker_choices(profiles: Profiles, labels: np.ndarray, data: Data) -> None:
-    """Leaves out positions, propensities and scores. `assign_time_and_group` must have run."""
-    requests, entities = _request_codes(profiles, data, len(labels)), EntityIds(profiles)
-    scalars = {name: each for name, each in profiles.items() if each.features and each.ids}
-    positions = {}
-    for name, profile in scalars.items():
-        if evidence := _position_evidence(name, profile, labels, requests, entities):
-            profile.leave_out(f"{_CHOSEN_BY_RANKER}: {evidence}")
-            positions[name] = profile
-
-    numbered = (each.numbers for each in positions.values() if each.numbers is not None)
-    neighbours = _pairs_in_order(requests, next(numbered, np.arange(len(labels))))
-    at_same_position = {
-        name: _pairs_within(each.ids.index) for name, each in positions.items() if each.ids
-    }
-    actions = _action_columns(scalars)
-    for name, profile in scalars.items():
-        if not profile.features or profile.numbers is None or profile.ids is None:
-            continue
-        evidence = _score_evidence(name, profile.numbers, labels, actions)
-        for position, pairs in at_same_position.items():
-            if _is_constant_within(profile.ids.index, pairs):
-                evidence = evidence or f"it follows from {position!r}"
-        if (
-            profile.is_numeric()
-            and _decreases_within(profile.numbers, neighbours)
-            and not entities.described_by(name, profile)
-        ):
-            evidence = evidence or "each request's rows are sorted by it"
-        if evidence:
-            profile.leave_out(f"{_CHOSEN_BY_RANKER}: {evidence}")
-
-
-def _request_codes(profiles: Profiles, data: Data, rows: int) -> np.ndarray:
-    """Returns a code for each row's request, or else for its time. A row with neither gets -1."""
-    if data.group and (ids := profiles[data.group].ids):
-        return ids.index
-    if data.time and (seconds := profiles[data.time].seconds) is not None:
-        return np.where(np.isnan(seconds), -1, np.unique(seconds, return_inverse=True)[1])
-    return np.full(rows, -1)
-
-
-def _action_columns(profiles: Profiles) -> dict[str, np.ndarray]:
-    """Returns the codes of the columns that could identify the item which the ranker showed."""
-    codes = {
-        name: profile.ids.index + 1
-        for name, profile in profiles.items()
-        if profile.ids and 1 < len(profile.ids.values) <= MAX_ACTIONS
-        if profile.features and not profile.is_numeric()
-    }
-    likeliest = sorted(codes, key=lambda name: name not in ID_NAMES)[:MAX_ID_COLUMNS]
-    return {name: codes[name] for name in likeliest}
-
-
-def _position_evidence(
-    name: str, profile: ColumnProfile, labels: np.ndarray, requests: np.ndarray, entities: EntityIds
-) -> str | None:
-    ids, numbers = profile.ids, profile.numbers
-    assert ids is not None
-    if numbers is not None and name not in ID_NAMES and _enumerates_rows(numbers, requests):
-        return "it numbers the rows of each request"
-    if name in POSITION_NAMES and (
-        numbers is not None or share_matching(ids, _POSITION_VALUES) > NEARLY_ALL
-    ):
-        is_sales_rank = "rank" in snake_case(name) and entities.described_by(name, profile)
-        return None if is_sales_rank else "it is named like a position"
-    if name in SLOT_NAMES:
-        first, second = (ids.index[rows] for rows in _pairs_within(requests))
-        if len(first) >= MIN_PAIRS and not (first == second).any():
-            return "each of a request's rows has another slot"
-        if numbers is not None and _label_rate_falls_with(numbers, labels):
-            return "later slots get fewer clicks"
-    return None
-
-
-def _enumerates_rows(numbers: np.ndarray, requests: np.ndarray) -> bool:
-    """Returns whether nearly every request's rows are 0, 1, 2... or 1, 2, 3..., in any order."""
-    start = np.nanmin(numbers)
-    if start not in (0, 1) or requests.max() < 0:
-        return False
-    first, second = _pairs_in_order(requests, numbers)
-    if len(first) < MIN_PAIRS or (numbers[second] - numbers[first] == 1).mean() < NEARLY_ALL:
-        return False
-    return bool((numbers[np.setdiff1d(first, second)] == start).mean() > 0.5)
-
-
-def _label_rate_falls_with(numbers: np.ndarray, labels: np.ndarray) -> bool:
-    standard_error = ((1 / labels.sum() + 1 / (~labels).sum()) / 12) ** 0.5
-    return bool(auc_of(np.nan_to_num(numbers), labels) < 0.5 - 3 * standard_error)
-
-
-def _decreases_within(numbers: np.ndarray, pairs: RowPairs) -> bool:
-    """Returns whether the second row of a pair nearly always has the smaller number."""
-    first, second = pairs
-    return len(first) >= MIN_PAIRS and bool((numbers[first] > numbers[second]).mean() > NEARLY_ALL)
-
-
-def _score_evidence(
-    name: str, numbers: np.ndarray, labels: np.ndarray, actions: dict[str, np.ndarray]
-) -> str | None:
-    if name in RANKER_OUTPUT_NAMES:
-        return "it is named like a propensity or a model's score"
-    if not ((numbers > 0) & (numbers <= 1)).all():
-        return None
-    for action, codes in actions.items():
-        if _is_propensity(numbers, codes):
-            return f"it is the chance with which each {action!r} was shown"
-    if name in PREDICTION_WORDS and name not in PAST_WORDS and _is_calibrated(numbers, labels):
-        return "it is a prediction of the label"
-    return None
-
-
-def _is_propensity(probabilities: np.ndarray, actions: np.ndarray) -> bool:
-    """Returns whether inverse weighting gives each action as many rows as the whole log has."""
-    counts = np.bincount(actions)
-    common = counts >= 20
-    if common.sum() < 3:
-        return False
-    log_ratios = np.log(np.bincount(actions, 1 / probabilities)[common] / len(actions))
-    error, unevenness = np.sqrt(np.square(log_ratios).mean()), np.log(counts[common]).std()
-    return bool(error < min(0.4, unevenness / 2) and abs(np.median(log_ratios)) < 0.15)
-
-
-def _is_calibrated(probabilities: np.ndarray, labels: np.ndarray) -> bool:
-    """Returns whether each quartile of the rows is about as often positive as predicted."""
-    quartiles = np.array_split(np.argsort(probabilities, kind="stable"), 4)
-    expected = np.array([probabilities[rows].sum() for rows in quartiles])
-    observed = np.array([labels[rows].sum() for rows in quartiles])
-    is_close = np.abs(observed - expected) < 0.1 * expected + 3 * np.sqrt(expected)
-    return bool(is_close.all() and expected[-1] - expected[0] > 10 * np.sqrt(expected[-1]))

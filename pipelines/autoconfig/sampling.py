@@ -6,8 +6,9 @@ The functions here record what they detect in the `Data` section that they are g
 import contextlib
 import itertools
 import math
+import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -21,13 +22,14 @@ from xdeepfm.pipelines.features.classes import ClassCounts
 from xdeepfm.pipelines.features.labels import canonical, check_binary, to_labels
 from xdeepfm.pipelines.readers.arrow_types import SPARK_VECTOR, flattened, is_spark_vector
 from xdeepfm.pipelines.readers.files import list_files
-from xdeepfm.pipelines.readers.records import ColumnRequest, Records, find_column
+from xdeepfm.pipelines.readers.records import ColumnRequest, Records, find_column, simplify
 from xdeepfm.pipelines.readers.text_types import NOT_AVAILABLE
 from xdeepfm.pipelines.sources.raw_rows import is_table
 from xdeepfm.pipelines.storage import File
 
 SAMPLE_BYTES = 2**24
 MAX_SAMPLED_FILES = 8
+HEADER_TEST_ROWS = 200
 MAX_SPLITS_PER_FILE = 8
 MAX_REJECTED = 0.05  # if more of its rows are rejected, a file is being read with wrong options
 
@@ -38,10 +40,16 @@ class RowSample:
     notes: list[str]  # why each other column is unusable
     total_rows: float  # an estimate for the whole input
     rejected_share: float = 0  # of the drawn rows, those that could not be split into cells
+    first_problem: str = ""  # why the first of them could not
+    names: list[str] = field(default_factory=list)  # of all the columns, usable or not
+    sampled_share: float = 1
 
 
 def draw_sample(pattern: str, data: Data, no_header: bool, format: str | None = None) -> RowSample:
-    """Returns a sample. Sets `data`'s files, format and options, and the label's exact spelling."""
+    """Returns a sample. Sets `data`'s files, format and options, and the label's exact spelling.
+
+    A side table's `data.label` is a name by which its header can be found, or else empty.
+    """
     data.train = [pattern]
     all_files = [] if format == CATALOG_FORMAT else _non_empty_files(pattern, format)
     files = all_files[:: max(1, math.ceil(len(all_files) / MAX_SAMPLED_FILES))]
@@ -52,6 +60,7 @@ def draw_sample(pattern: str, data: Data, no_header: bool, format: str | None = 
     if (no_header or data.separator) and not is_delimited:
         flag = "--no-header" if no_header else "--separator"
         raise UserError(f"{flag} applies only to delimited text, and {pattern} is {data.format}.")
+    no_header = no_header and not data.columns
     if data.in_catalog or data.sql:
         if no_header:  # this call sets `data.columns`
             readers.FORMATS[data.format].column_names(files[0].url, data, no_header)
@@ -60,7 +69,7 @@ def draw_sample(pattern: str, data: Data, no_header: bool, format: str | None = 
     reader = readers.FORMATS[data.format]
     url = pattern if is_table(data) else files[0].url
     names = reader.column_names(url, data, no_header)
-    data.label = _find_label(data.label, names, url, is_delimited, no_header)
+    data.label = data.label and find_label(data.label, names, url, is_delimited, no_header)
     usable, notes = _usable_columns(names)
     request = ColumnRequest(dict.fromkeys(usable, "the first file"), data.label)
     bytes_per_file = SAMPLE_BYTES // len(files)
@@ -74,23 +83,67 @@ def draw_sample(pattern: str, data: Data, no_header: bool, format: str | None = 
     if len(reasons) > MAX_REJECTED * drawn:
         if is_delimited and data.quoted and "data.quoted" in reasons[0]:
             with contextlib.suppress(UserError):  # the quotes may be ordinary characters
-                data.quoted, data.columns = False, None
+                data.quoted = False
                 return draw_sample(pattern, data, no_header, format)
         raise UserError(
             f"{len(reasons):,} of the {drawn:,} rows drawn from {pattern} cannot be read. In the "
             f"first, {reasons[0]}."
         )
     columns = {
-        name: _concatenate([batch.columns[name].filter(batch.readable()) for batch in batches])
+        name: concatenate([batch.columns[name].filter(batch.readable()) for batch in batches])
         for name in usable
     }
     estimate = sum(reader.estimate_rows(file, data) for file in files)
     estimate *= sum(file.size for file in all_files) / sum(file.size for file in files)
     total_rows = drawn if estimate < 1.2 * drawn else estimate
-    return RowSample(_without_vector_members(columns), notes, total_rows, len(reasons) / drawn)
+    sample = RowSample(_without_vector_members(columns), notes, total_rows, names=names)
+    sample.rejected_share, sample.first_problem = len(reasons) / drawn, "".join(reasons[:1])
+    sample.sampled_share = (drawn - len(reasons)) / total_rows
+    return sample
 
 
-def choose_positive_class(column: pa.Array, data: Data) -> str:
+def draw_table_sample(url: str, source: Data, format: str | None, known: set[str]) -> RowSample:
+    """Samples a side table as `draw_sample` does, and finds out whether it has a header.
+
+    `known` are column names that show a line to be the header, in their simplified spelling.
+    """
+    source.label = ""
+    if not format:
+        format = readers.recognise(_non_empty_files(url, None)[0].url, source.encoding) or "csv"
+    if format != "csv" or source.columns:
+        return draw_sample(url, source, False, format)
+    probe = replace(source, sql=None)
+    cells = draw_sample(url, probe, True, format).columns
+    top = [cells[name][:HEADER_TEST_ROWS].fill_null("").to_pylist() for name in probe.columns or []]
+    name = _name_in_header([[cell.strip() for cell in column] for column in top], known)
+    source.label, source.separator = name or "", probe.separator
+    return draw_sample(url, source, not name, format)
+
+
+def _name_in_header(columns: list[list[str]], known: set[str]) -> str | None:
+    """Returns a name from the first full row if that row is a header, and otherwise None.
+
+    A header has a known name, or a word above a column of numbers or of ids with digits. A row of
+    data has a number, or a value that comes again.
+    """
+    filled = [sum(map(bool, row)) for row in zip(*columns, strict=True)]
+    start = next((at for at, count in enumerate(filled) if count > len(columns) / 2), 0)
+    tops = [(each[start], list(filter(None, each[start + 1 :]))) for each in columns if each[start]]
+    names = [top for top, _ in tops]
+    if found := [name for name in names if simplify(name) in known]:
+        return found[0]
+    for pattern in (r"^[-+]?[\d.,]+$", r"\d"):
+        for top, below in tops:
+            matching = sum(bool(re.search(pattern, cell)) for cell in below)
+            if matching > 0.9 * len(below) and not re.search(pattern, top) and top not in below:
+                return top
+    is_data = any(top in below or top[-1].isdigit() for top, below in tops)
+    return None if is_data or not names else names[0]
+
+
+def choose_positive_class(
+    column: pa.Array, data: Data, advice: str = "--positive VALUE or --threshold X"
+) -> str:
     """Sets `data.positive` or `data.negative` if the label needs it, and returns a comment."""
     context = new_context(data.label, data)
     to_labels(column, context)
@@ -98,14 +151,14 @@ def choose_positive_class(column: pa.Array, data: Data) -> str:
     missing = len(column) - counts.total()
     unreadable = len(context.problems) - missing
     if data.positive:
-        if len(counts) > 2:
-            positive = canonical(data.positive[0])
-            data.negative = [value for value, _ in counts.most_common(100) if value != positive]
+        if len(counts) > 2 and not data.negative:
+            positive = set(map(canonical, data.positive))
+            data.negative = [value for value, _ in counts.most_common(100) if value not in positive]
     elif data.threshold is None and unreadable > 0.01 * len(column):
         if len(counts) != 2:
             raise UserError(
                 f"The label {data.label!r} is not binary: it holds {_list_commonest(counts)}. "
-                "Add --positive VALUE or --threshold X."
+                f"Add {advice}."
             )
         rarer, _ = counts.most_common()[1]
         data.positive = [rarer]
@@ -154,10 +207,12 @@ def _draw_with_spark(pattern: str, data: Data) -> RowSample:
     drawn, total_rows = tables.sample(data, SAMPLE_BYTES)
     rows = flattened(drawn)
     source = "The result of --sql" if data.sql else pattern
-    data.label = _find_label(data.label, rows.column_names, source)
+    data.label = data.label and find_label(data.label, rows.column_names, source)
     usable, notes = _usable_columns(rows.column_names)
     columns = {name: rows[name].combine_chunks() for name in usable}
-    return RowSample(_without_vector_members(columns), notes, total_rows)
+    sample = RowSample(_without_vector_members(columns), notes, total_rows, names=rows.column_names)
+    sample.sampled_share = len(rows) / total_rows
+    return sample
 
 
 def _without_vector_members(columns: dict[str, pa.Array]) -> dict[str, pa.Array]:
@@ -180,7 +235,7 @@ def _usable_columns(names: list[str]) -> tuple[list[str], list[str]]:
     return usable, notes
 
 
-def _find_label(
+def find_label(
     label: str, names: list[str], source: str, is_delimited: bool = False, no_header: bool = False
 ) -> str:
     """Returns the label column's name as the input spells it."""
@@ -197,7 +252,7 @@ def _find_label(
     return names[index]
 
 
-def _concatenate(parts: list[pa.Array]) -> pa.Array:
+def concatenate(parts: list[pa.Array]) -> pa.Array:
     """Joins parts whose types may differ between files, in the type of the most informative one."""
     best = max(parts, key=lambda part: (pa.types.is_nested(part.type), len(part) - part.null_count))
     return pa.concat_arrays([_cast_or_null(part, best.type) for part in parts])

@@ -29,7 +29,9 @@ class Setting(NamedTuple):
     comment: str
 
 
-def propose_aggregates(profiles: Profiles, total_rows: float, data: Data) -> dict[str, str]:
+def propose_aggregates(
+    profiles: Profiles, other_columns: list[str], total_rows: float, data: Data
+) -> dict[str, str]:
     """Adds aggregates of the two id columns with the most turnover, if the log has a time.
 
     They go into `data`, and their features into `profiles`. Returns the comments for `data`'s keys.
@@ -41,7 +43,7 @@ def propose_aggregates(profiles: Profiles, total_rows: float, data: Data) -> dic
     turnovers = {
         name: _turnover(profile.ids, seconds)
         for name, profile in profiles.items()
-        if profile.ids and profile.is_categorical(name)
+        if profile.ids and profile.is_categorical(name) and not profile.join
         if MIN_KEY_IDS <= len(profile.ids.values) <= total_rows / MIN_ROWS_PER_ID
     }
     if not turnovers or not (durations := _refresh_and_windows(seconds, total_rows)):
@@ -49,7 +51,7 @@ def propose_aggregates(profiles: Profiles, total_rows: float, data: Data) -> dic
     data.refresh, short_window, long_window = durations
 
     feature_names = [name for profile in profiles.values() for name in profile.features]
-    taken = set(map(simplify, [data.label, *profiles, *feature_names]))
+    taken = set(map(simplify, [*other_columns, *profiles, *feature_names]))
     # Training rows would see the labels of the old rows that are held out with their groups.
     rates_are_safe = share_in_straddling_groups(profiles, data) <= MAX_STRADDLING_SHARE
     kinds = ("count", "rate") if rates_are_safe else ("count",)
