@@ -11,17 +11,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NotRequired, TypedDict
 
+import numpy as np
+
 from xdeepfm.configs.schema import Data, Feature, Task
 from xdeepfm.configs.stored import stored_data, with_stored_defaults
 from xdeepfm.configs.syntax import Tree
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import chains, owned
 from xdeepfm.pipelines.artifacts.manifests import ManifestFormat
+from xdeepfm.pipelines.artifacts.positions import PositionInfo
 from xdeepfm.pipelines.storage import MANIFEST, Json, ownership
 
 FORMAT = ManifestFormat("dataset", 3, stored_keys={"inferred_options": "settled"})
 SPLITS = ("train", "valid", "test")
 HOURS_PER_DAY = 24
+MAX_GROUP_ROWS = 256  # a larger group may reach the listwise loss in parts
 DATAFRAME = "the DataFrame"  # stands in `sources` for a DataFrame given in place of `data.train`
 
 
@@ -34,6 +38,7 @@ class DatasetSettings(TypedDict):
     dataset: Tree
     task_order: NotRequired[list[str]]
     tasks: NotRequired[dict[str, Tree]]
+    grouped: NotRequired[bool]  # whether the training shards keep each group's rows together
 
 
 class PretrainedInfo(TypedDict):
@@ -59,6 +64,13 @@ class SplitInfo:
     weight: float  # summed over the rows
     block_rows: int  # in each Parquet row group except a file's last
     shards: list[ShardFile]
+    # If this is not 0, a group's rows are consecutive, and a block may end early to keep it whole.
+    longest_group: int = 0
+
+
+def group_starts(groups: np.ndarray) -> np.ndarray:
+    """Marks the first row of each run of one group. A row with no group is a run of its own."""
+    return np.append(True, groups[1:] != groups[:-1]) | (groups == 0)
 
 
 @dataclass
@@ -141,6 +153,7 @@ class StoredDataset:
     replay: list[str] = field(default_factory=list)
     # The earlier versions' vocabulary files, if `vocabulary` holds only the changes to them.
     inherited: list[chains.Link] = field(default_factory=list)
+    positions: list[PositionInfo] = field(default_factory=list)  # of `data.position`
 
     @classmethod
     def read(cls, url: str) -> "StoredDataset | None":
@@ -157,7 +170,7 @@ class StoredDataset:
         """Points the manifest at this build, and then removes every other build."""
         content = dataclasses.asdict(self)
         del content["url"]
-        for name in ("replay", "inherited"):  # only retraining has these
+        for name in ("replay", "inherited", "positions"):  # most datasets have none of these
             if not content[name]:
                 del content[name]
         FORMAT.write(self.url, content)

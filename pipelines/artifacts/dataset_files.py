@@ -160,11 +160,19 @@ class ShardReader:
         self._columns: list[str] | None = None
 
     def block(self, number: int) -> pa.RecordBatch:
-        try:
-            file = self._open()
-            rows = file.read_row_group(number, self._columns, use_threads=False)
-            batches = rows.to_batches()
+        with self._opened() as file:
+            batches = file.read_row_group(number, self._columns, use_threads=False).to_batches()
             return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+
+    def block_sizes(self) -> list[int]:
+        with self._opened() as file:
+            footer = file.metadata
+            return [footer.row_group(number).num_rows for number in range(footer.num_row_groups)]
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[pq.ParquetFile]:
+        try:
+            yield self._open()
         except (OSError, ValueError, IndexError, pa.ArrowException) as error:
             raise _damaged(self.url, error, REBUILD) from None
 

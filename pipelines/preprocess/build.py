@@ -149,9 +149,8 @@ def _reusable(config: Config, inputs: Inputs) -> StoredDataset | None:
             raise DamagedError(f"{damage} Restore it, or build the dataset again: overwrite=true.")
         datasets.warn_of_encoding(old)
         return old
-    settings = datasets.dataset_settings(config)
     reasons = (
-        differences(old.settings, settings)
+        datasets.settings_differences(old, config)
         or differences({"data": old.sources}, {"data": inputs.sources})
         or [f"the input {'rows' if inputs.unstaged else 'files'} have changed"]
     )

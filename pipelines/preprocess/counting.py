@@ -17,8 +17,10 @@ from xdeepfm.pipelines.features.classes import ClassCounts
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.kinds.base import Observations
 from xdeepfm.pipelines.features.labels import TaskLabels
+from xdeepfm.pipelines.features.positions import PositionCounts
 from xdeepfm.pipelines.features.sketch import POINTS, Sketch
 from xdeepfm.pipelines.preprocess import replay, vocabulary
+from xdeepfm.pipelines.preprocess.groups import GroupSizes
 from xdeepfm.pipelines.sources import rejects
 from xdeepfm.pipelines.sources.raw_rows import TRAIN, UNUSED, FileSet, LabelledRows, RawRows
 from xdeepfm.pipelines.sources.rejects import RejectCounts
@@ -68,6 +70,8 @@ class Summary:
     values: int = 0  # how many numbers the rows will hold once they are encoded
     entry_bytes: int = 0  # the size of the vocabulary entries that the pass has put out
     rejects: RejectCounts = field(default_factory=RejectCounts)
+    positions: PositionCounts = field(default_factory=PositionCounts)
+    groups: GroupSizes = field(default_factory=GroupSizes)  # only for `train.ranking_loss`
 
     def add(self, other: "Summary") -> None:
         self.rows += other.rows
@@ -82,6 +86,8 @@ class Summary:
         self.values += other.values
         self.entry_bytes += other.entry_bytes
         self.rejects.add(other.rejects)
+        self.positions.add(other.positions)
+        self.groups.add(other.groups)
         for name, sketch in other.sketches.items():
             own = self.sketches.setdefault(name, Sketch())
             own.add(sketch, int(np.clip(SKETCH_POINTS // len(self.sketches), 2048, 32 * POINTS)))
@@ -125,12 +131,12 @@ class SummaryTree:
         )
 
 
-def count_values(engine: Engine, raw: RawRows, tree: SummaryTree) -> Frame:
+def count_values(engine: Engine, raw: RawRows, tree: SummaryTree, grouped: bool = False) -> Frame:
     """Returns the step that puts out vocabulary entries, rejected rows and summaries."""
 
     def task(partition: int) -> Outputs:
         summary = Summary()
-        yield from count_partition(raw, partition, summary)
+        yield from count_partition(raw, partition, summary, grouped)
         if partition == 0:
             yield from map(blobs.pack, _fixed_entries(raw.encoder))
         yield tree.send(summary, partition)
@@ -138,7 +144,9 @@ def count_values(engine: Engine, raw: RawRows, tree: SummaryTree) -> Frame:
     return engine.generate(len(raw.partitions), task, _OUTPUT_SCHEMA)
 
 
-def count_partition(raw: RawRows, partition: int, summary: Summary) -> Batches:
+def count_partition(
+    raw: RawRows, partition: int, summary: Summary, grouped: bool = False
+) -> Batches:
     """Yields a partition's entries and rejected rows, and adds its rows to `summary`.
 
     A span of batches gives one entry for each distinct value in it, so a value that fills half the
@@ -162,6 +170,8 @@ def count_partition(raw: RawRows, partition: int, summary: Summary) -> Batches:
             reject_parts += 1
             yield part
         summary.add(_summarise(rows, raw))
+        if grouped:
+            summary.groups.add(GroupSizes.of(rows))
         classes = ClassCounts.of(rows.records, raw.data, raw.encoder.tasks)
         read, lines = len(rows.split), rows.records.line_count
         summary.rejects.add(RejectCounts.of(files.given, partition, read, lines, rejected, classes))
@@ -214,6 +224,7 @@ def _fixed_entries(encoder: Encoder) -> Iterator[pa.RecordBatch]:
 
 def _summarise(rows: LabelledRows, raw: RawRows) -> Summary:
     summary = Summary(negatives=rows.negatives, values=int(rows.sizes.sum()))
+    summary.positions = rows.positions
     summary.label_sums = _label_sums(raw.tasks, rows)
     is_positive, is_training = rows.columns["label"] == 1, rows.split == TRAIN
     summary.rows += np.bincount(rows.split, minlength=UNUSED)[:UNUSED]

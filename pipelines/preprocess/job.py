@@ -54,6 +54,8 @@ def write_dataset(
 ) -> StoredDataset:
     """Writes a dataset's files in the folder `build`. The caller publishes the manifest."""
     parent, folder = inputs.parent, posixpath.dirname(build)
+    settings = datasets.dataset_settings(config)
+    grouped = "grouped" in settings
     with contextlib.ExitStack() as stack:
         # Each column has a fixed cost in each batch, so many features need more blobs at a time.
         stack.enter_context(engine.batch_rows(max(64, len(config.features) // 4)))
@@ -63,7 +65,7 @@ def write_dataset(
         raw, lookup_info = stack.enter_context(enriched_rows(engine, raw, inputs, config, build))
 
         # First pass: count the values, and check the rows.
-        counted = stack.enter_context(_first_pass(engine, raw, parent))
+        counted = stack.enter_context(_first_pass(engine, raw, parent, grouped))
         summary, encoder = counted.summary, raw.encoder
         rejects.write(engine, counted.output, summary.rejects, raw.partitions, build)
         rejects.check_limit(
@@ -77,6 +79,7 @@ def write_dataset(
         data_checks.check_summary(raw, summary)
         earlier_tasks = parent.task_infos if parent else {}
         task_infos = data_checks.describe_tasks(raw.tasks, summary.label_sums, earlier_tasks)
+        positions = summary.positions.positions(raw.data)
 
         # Turn the counts into ids, and the sketches into scalers and bucket edges.
         limits = IdLimits.of(encoder, config.dataset, config.retrain, parent)
@@ -89,9 +92,9 @@ def write_dataset(
         fitted = _fitted(encoder, summary, parent)
 
         # Second pass: encode the rows, and shuffle them into shards.
-        sizes = ShardSizes.of(summary, config.dataset.shard_rows)
+        sizes = ShardSizes.of(summary, config.dataset.shard_rows, grouped)
         encoded = shards.encode(engine, ids.span_ids, raw, fitted, sizes, sampler)
-        schema = shards.encoded_schema(raw, fitted)
+        schema = shards.encoded_schema(raw, fitted, sizes)
         written, sample = shards.write(engine, encoded, schema, encoder, sizes, build, sampler)
 
     written_rows = sum(each.shard.rows for each in written)
@@ -109,7 +112,7 @@ def write_dataset(
         url=folder,
         fingerprint=posixpath.basename(build),
         encoding_version=ENCODING_VERSION,
-        settings=datasets.dataset_settings(config),
+        settings=settings,
         sources=inputs.sources,
         rows={
             "read": read_rows,
@@ -133,11 +136,14 @@ def write_dataset(
         freed=vocabulary_files.freed,
         inherited=vocabulary_files.inherited,
         replay=sample,
+        positions=positions,
     )
 
 
 @contextlib.contextmanager
-def _first_pass(engine: Engine, raw: RawRows, parent: StoredDataset | None) -> Iterator[_FirstPass]:
+def _first_pass(
+    engine: Engine, raw: RawRows, parent: StoredDataset | None, grouped: bool
+) -> Iterator[_FirstPass]:
     """Counts the values, and sets in `raw.encoder` the options that the config leaves to the data.
 
     In the rare case that an option changes how rows are parsed, the pass is repeated. A feature
@@ -149,7 +155,7 @@ def _first_pass(engine: Engine, raw: RawRows, parent: StoredDataset | None) -> I
     raw.encoder = raw.encoder.with_options(options)
     tree = counting.SummaryTree(len(raw.partitions))
     while True:
-        with engine.cached(counting.count_values(engine, raw, tree)) as output:
+        with engine.cached(counting.count_values(engine, raw, tree, grouped)) as output:
             summary, must_repeat = tree.total(engine, output), False
             for name, observed in summary.observations.items():
                 kind = raw.encoder.kinds[name]
@@ -249,6 +255,7 @@ def _split_info(
         weight=sum(each.weight for each in written),
         block_rows=sizes.block_rows[number],
         shards=[each.shard for each in written],
+        longest_group=max(each.longest_group for each in written),
     )
 
 

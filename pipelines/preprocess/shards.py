@@ -11,13 +11,14 @@ import numpy as np
 import pyarrow as pa
 
 from xdeepfm.pipelines.artifacts import dataset_files
-from xdeepfm.pipelines.artifacts.dataset import SPLITS, ShardFile
+from xdeepfm.pipelines.artifacts.dataset import MAX_GROUP_ROWS, SPLITS, ShardFile, group_starts
 from xdeepfm.pipelines.engine import blobs
 from xdeepfm.pipelines.engine.base import Batches, Engine, Frame, Outputs, Result, grouped
 from xdeepfm.pipelines.features.bags import take_rows
 from xdeepfm.pipelines.features.encoder import Encoder, search
 from xdeepfm.pipelines.features.kinds.base import Counts, Fitted, KeySearch, Learned
 from xdeepfm.pipelines.preprocess.counting import Summary
+from xdeepfm.pipelines.preprocess.groups import GroupSizes
 from xdeepfm.pipelines.preprocess.replay import (
     SET_NAME,
     Sampler,
@@ -26,12 +27,13 @@ from xdeepfm.pipelines.preprocess.replay import (
     with_rare_ids_marked,
 )
 from xdeepfm.pipelines.preprocess.vocabulary import KEY_TO_ID
-from xdeepfm.pipelines.sources.raw_rows import REJECTED, LabelledRows, RawRows
+from xdeepfm.pipelines.sources.raw_rows import REJECTED, TRAIN, LabelledRows, RawRows
 
 SHARD_VALUES = 24_000_000  # the most numbers in a shard
 BLOCK_VALUES = 500_000  # the most numbers in a block, of which a loader holds many
 BUFFER_BYTES = 24 * 2**20  # a task sorts this many bytes of encoded rows at once
 SLICE_VALUES = 1_000_000  # a shard is put in its final order this many numbers at a time
+_IN_GROUP = "in_group"  # a column of hashes that order the rows with one `shuffle` key
 
 
 @dataclass
@@ -41,18 +43,23 @@ class ShardSizes:
     shards: list[int]  # by split
     block_rows: list[int]  # by split
     slices: int  # in each shard
+    groups: GroupSizes | None = None  # if the training shards keep groups together
 
     @classmethod
-    def of(cls, summary: Summary, max_shard_rows: int) -> "ShardSizes":
+    def of(cls, summary: Summary, max_shard_rows: int, grouped: bool = False) -> "ShardSizes":
         values_per_row = max(1, summary.values / summary.rows.sum())
         shard_rows = max(1, min(max_shard_rows, int(SHARD_VALUES / values_per_row)))
         split_rows = [int(rows) for rows in summary.rows[: len(SPLITS)]]
         # A small split gets small blocks, so that it still has enough of them to shuffle and share.
         max_block_rows = max(16, min(8192, int(BLOCK_VALUES / values_per_row)))
+        block_rows = [min(max_block_rows, max(256, rows // 128)) for rows in split_rows]
+        if grouped:
+            block_rows[TRAIN] = max(block_rows[TRAIN], MAX_GROUP_ROWS)
         return cls(
             shards=[-(-rows // shard_rows) for rows in split_rows],
-            block_rows=[min(max_block_rows, max(256, rows // 128)) for rows in split_rows],
+            block_rows=block_rows,
             slices=math.ceil(min(shard_rows, max(split_rows)) * values_per_row / SLICE_VALUES),
+            groups=summary.groups if grouped else None,
         )
 
     def locate(self, shard: int) -> tuple[int, int]:
@@ -67,6 +74,7 @@ class WrittenShard:
     shard: ShardFile
     weight: float  # the sum over its rows
     counts: dict[str, Counts]  # by feature
+    longest_group: int  # 0 if its groups are not kept together
 
 
 def encode(
@@ -95,7 +103,7 @@ def encode(
                 learned, next_span = Learned(fitted, _key_search(next_span[1])), next(spans, None)
             if sampler and (some := sampler.offered(rows, period)):
                 offered.append(blobs.pack(some, with_schema=True, shard=sum(sizes.shards)))
-            encoded = _encoded(raw.encoder, rows, learned)
+            encoded = _encoded(raw.encoder, rows, learned, sizes)
             if period == SET_NAME:
                 encoded = with_rare_ids_marked(encoded, raw.encoder)
             yield _with_shard_numbers(encoded, rows, sizes)
@@ -114,10 +122,10 @@ def encode(
     return engine.shuffle(span_ids, order, partitions, task, schema, include_empty=True)
 
 
-def encoded_schema(raw: RawRows, fitted: dict[str, Fitted]) -> pa.Schema:
+def encoded_schema(raw: RawRows, fitted: dict[str, Fitted], sizes: ShardSizes) -> pa.Schema:
     """Returns the schema of the rows in the blobs that `encode` makes."""
     learned = Learned(fitted, _key_search(KEY_TO_ID.empty_table()))
-    return _encoded(raw.encoder, raw.empty_batch(), learned).schema
+    return _encoded(raw.encoder, raw.empty_batch(), learned, sizes).schema
 
 
 def write(
@@ -130,12 +138,13 @@ def write(
     sampler: Sampler | None = None,
 ) -> tuple[list[WrittenShard], list[str]]:
     """Returns the shards that it has written, and the paths of the replay sample."""
-    stored_schema = schema.remove(schema.get_field_index("shuffle"))
+    stored_schema = pa.schema(each for each in schema if each.name not in ("shuffle", _IN_GROUP))
     is_weighted = "weight" in schema.names
 
     def write_shard(number: int, batches: Batches) -> WrittenShard:
         split, number_in_split = sizes.locate(number)
         weights, counts = [], {name: Counts() for name in encoder.kinds}
+        grouped, longest = sizes.groups is not None and split == TRAIN, [0]
 
         def counted(slices: Batches) -> Batches:
             for rows in slices:
@@ -143,14 +152,16 @@ def write(
                 weights.append(weight)
                 for name, kind in encoder.kinds.items():
                     counts[name].add(kind.count(name, rows))
+                if grouped and len(rows):  # a slice holds all rows of its keys
+                    longest.append(int(np.unique(rows["shuffle"], return_counts=True)[1].max()))
                 rows = with_marked_ids_hidden(rows, encoder) if sampler else rows
-                yield rows.drop_columns("shuffle")
+                yield rows.select(stored_schema.names)
 
         slices = _shuffled((blobs.unpack(batch, schema) for batch in batches), schema, sizes.slices)
-        blocks = in_blocks(counted(slices), stored_schema, sizes.block_rows[split])
+        blocks = in_blocks(counted(slices), stored_schema, sizes.block_rows[split], grouped)
         name = SPLITS[split]
         shard = dataset_files.write_shard(build, name, number_in_split, stored_schema, blocks)
-        return WrittenShard(name, shard, float(sum(weights)), counts)
+        return WrittenShard(name, shard, float(sum(weights)), counts, max(longest))
 
     def task(number: int, batches: Batches) -> Outputs:
         if sampler and number == sum(sizes.shards):
@@ -167,15 +178,18 @@ def write(
 
 
 def in_blocks(
-    batches: Iterable[pa.RecordBatch], schema: pa.Schema, block_rows: int
+    batches: Iterable[pa.RecordBatch], schema: pa.Schema, block_rows: int, grouped: bool = False
 ) -> Iterator[pa.Table]:
-    """Yields the rows in blocks of equal length. Only the last block may be shorter."""
+    """Yields blocks of this length. The last may be shorter, as may one that ends with a group."""
     rest = schema.empty_table()
     for batch in batches:
         rest = pa.concat_tables([rest, pa.table(batch)])
-        while len(rest) >= block_rows:
-            yield rest[:block_rows].combine_chunks()
-            rest = rest[block_rows:]
+        while len(rest) > block_rows:
+            end = block_rows
+            if grouped:
+                end = np.flatnonzero(group_starts(rest["group"][: end + 1].to_numpy()))[-1] or end
+            yield rest[:end].combine_chunks()
+            rest = rest[end:]
     if len(rest):
         yield rest.combine_chunks()
 
@@ -186,8 +200,16 @@ def _key_search(known: pa.Table) -> KeySearch:
     return functools.partial(search, keys[order], ids[order])
 
 
-def _encoded(encoder: Encoder, rows: LabelledRows, learned: Learned) -> pa.RecordBatch:
-    return pa.record_batch({**rows.columns, **encoder.encode(rows.parsed, learned)})
+def _encoded(
+    encoder: Encoder, rows: LabelledRows, learned: Learned, sizes: ShardSizes
+) -> pa.RecordBatch:
+    columns = rows.columns
+    if sizes.groups:
+        columns = columns | {
+            "shuffle": sizes.groups.shuffle_keys(rows),
+            _IN_GROUP: columns["shuffle"],
+        }
+    return pa.record_batch({**columns, **encoder.encode(rows.parsed, learned)})
 
 
 def _with_shard_numbers(
@@ -196,9 +218,9 @@ def _with_shard_numbers(
     """Drops the rows that are in no split, and gives each other row a shard by its hash."""
     is_kept = rows.split < REJECTED
     counts, split = np.array(sizes.shards), rows.split[is_kept]
-    in_split = rows.columns["shuffle"][is_kept] % np.maximum(1, counts[split]).astype(np.uint64)
-    shards = (np.cumsum(counts) - counts)[split] + in_split.astype(np.int64)
     encoded = encoded if is_kept.all() else encoded.filter(is_kept)
+    in_split = encoded["shuffle"].to_numpy() % np.maximum(1, counts[split]).astype(np.uint64)
+    shards = (np.cumsum(counts) - counts)[split] + in_split.astype(np.int64)
     return encoded.append_column("shard", pa.array(shards.astype(np.int32)))
 
 
@@ -224,7 +246,8 @@ def _sorted_slices(buffer: list[pa.RecordBatch], column: str, starts: np.ndarray
     rows = pa.concat_batches(buffer)
     buffer.clear()
     values = rows[column].to_numpy()
-    order = np.argsort(values, kind="stable")
+    has_ties = column == "shuffle" and _IN_GROUP in rows.schema.names
+    order = np.lexsort((rows[_IN_GROUP].to_numpy(), values) if has_ties else (values,))
     for positions in np.split(order, np.searchsorted(values[order], starts[1:])):
         yield take_rows(rows, positions)
 

@@ -44,9 +44,8 @@ def training_rows(engine: SparkEngine, dataset: StoredDataset, inputs: list[Json
     url, split = dataset.url, dataset.splits["train"]
 
     def read(number: int) -> Batches:
-        shard = split.shards[number]
-        reader = dataset_files.ShardReader(url, shard)
-        for block in range(-(-shard.rows // split.block_rows)):
+        reader = dataset_files.ShardReader(url, split.shards[number])
+        for block in range(len(reader.block_sizes())):
             rows = reader.block(block)
             matrix = forest.input_matrix(rows, inputs)
             values = pa.FixedSizeListArray.from_arrays(matrix.ravel(), len(inputs))

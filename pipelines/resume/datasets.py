@@ -48,7 +48,22 @@ def dataset_settings(config: Config) -> DatasetSettings:
             name: without_keys(without_stored_defaults(task, "task"), "weight")
             for name, task in config.tasks.items()
         }
+    if config.train.ranking_loss:
+        settings["grouped"] = True
     return settings
+
+
+def settings_differences(dataset: StoredDataset, config: Config) -> list[str]:
+    """Returns a phrase for each setting in which a stored dataset differs from a config's."""
+    stored, wanted = dict(dataset.settings), dict(dataset_settings(config))
+    was_grouped, is_grouped = stored.pop("grouped", False), wanted.pop("grouped", False)
+    reasons = differences(stored, wanted)
+    if was_grouped != is_grouped:
+        reasons.append(
+            f"train.ranking_loss is {'above 0' if was_grouped else 0} there and "
+            f"{config.train.ranking_loss:g} here, which changes how its rows are shuffled"
+        )
+    return reasons
 
 
 def without_keys(settings: Tree, *keys: str) -> Tree:
@@ -72,7 +87,7 @@ def open_dataset(config: Config) -> StoredDataset:
         raise UserError(
             f"There is no finished dataset at {config.dataset_url}. Run `xdeepfm preprocess` first."
         )
-    reasons = differences(dataset.settings, dataset_settings(config))
+    reasons = settings_differences(dataset, config)
     if not config.data.generate:
         reasons += _source_differences(dataset, config.data)
     if reasons:

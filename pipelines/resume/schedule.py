@@ -8,11 +8,14 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import RANKING_METRICS, Train
 from xdeepfm.pipelines.artifacts.checkpoint import Progress, Validation
 
+Cutoffs = tuple[tuple[float, float], ...]  # pairs of an epoch and the least best score from then on
+
 
 @dataclass(frozen=True)
 class Schedule:
     train: Train
     rows: int  # training rows in one epoch
+    cutoffs: Cutoffs = ()  # a search sets them, to stop a poor trial early
 
     @property
     def steps_per_epoch(self) -> int:
@@ -71,7 +74,12 @@ class Schedule:
             progress.rate *= self.train.plateau_factor
 
     def is_finished(self, progress: Progress) -> bool:
-        return progress.step >= self.last_step or progress.misses >= self.train.patience
+        is_behind = progress.best_score is not None and any(
+            progress.history[-1]["epoch"] >= epoch and progress.best_score < least
+            for epoch, least in self.cutoffs
+        )
+        has_stalled = progress.misses >= self.train.patience
+        return progress.step >= self.last_step or has_stalled or is_behind
 
 
 def validation_score(entry: Validation, monitor: str) -> float:

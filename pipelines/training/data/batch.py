@@ -20,6 +20,7 @@ from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.features.bags import VALUE, dense_values
 from xdeepfm.pipelines.features.forest import Forest
 from xdeepfm.pipelines.features.labels import TaskLabels
+from xdeepfm.pipelines.features.positions import POSITION, position_indices
 from xdeepfm.pipelines.training.data import hiding
 from xdeepfm.pipelines.training.data.loader import Loader, RankRows
 from xdeepfm.pipelines.training.data.sparse import CompactBags
@@ -38,6 +39,8 @@ class Batch(Pipelineable):  # type: ignore[misc]
     weights: Tensor
     rows: RankRows  # stays on the host, for the metrics
     tasks: Tensor | None = None  # (2, B, T - 1): the other tasks' labels, and their weights
+    groups: Tensor | None = None  # (B,), for a listwise loss: see `RankRows`
+    positions: Tensor | None = None  # (B,) indices among the dataset's positions
 
     @classmethod
     def of(
@@ -46,9 +49,10 @@ class Batch(Pipelineable):  # type: ignore[misc]
         layout: InputLayout,
         tasks: np.ndarray | None = None,
         pinned: bool = False,
+        positions: np.ndarray | None = None,
     ) -> "Batch":
-        def tensor(values: np.ndarray) -> Tensor:
-            made = torch.from_numpy(values.astype(np.float32, order="C", copy=False))
+        def tensor(values: np.ndarray, dtype: type = np.float32) -> Tensor:
+            made = torch.from_numpy(values.astype(dtype, order="C", copy=False))
             return made.pin_memory() if pinned else made
 
         numbers = rows.rows.columns([f"{VALUE}:{name}" for name in layout.dense_widths])
@@ -59,20 +63,18 @@ class Batch(Pipelineable):  # type: ignore[misc]
             tensor(rows.weights()),
             rows,
             None if tasks is None else tensor(tasks),
+            None if rows.groups is None else tensor(rows.groups, np.int32),
+            None if positions is None else tensor(positions, np.int64),
         )
 
     def to(self, device: torch.device, non_blocking: bool) -> "Batch":
-        def send(part: Tensor) -> Tensor:
-            return part.to(device, non_blocking=non_blocking)
-
-        sparse, tasks = self.sparse.to(device, non_blocking), self.tasks
-        dense, labels, weights = map(send, (self.dense, self.labels, self.weights))
-        return Batch(
-            sparse, dense, labels, weights, self.rows, None if tasks is None else send(tasks)
-        )
+        tensors = {name: part for name, part in vars(self).items() if isinstance(part, Tensor)}
+        sparse = self.sparse.to(device, non_blocking)
+        sent = {name: part.to(device, non_blocking=non_blocking) for name, part in tensors.items()}
+        return Batch(sparse, rows=self.rows, **sent)
 
     def record_stream(self, stream: torch.Stream) -> None:
-        for part in (self.sparse, self.dense, self.labels, self.weights, self.tasks):
+        for part in vars(self).values():
             if isinstance(part, Tensor | KeyedJaggedTensor):
                 part.record_stream(stream)
 
@@ -96,6 +98,9 @@ class Batches:
             for name, split in dataset.splits.items()
         }
         training = dataset.splits["train"]
+        self._training = Loader(
+            dataset.url, training, batch_size, ranks.rank, ranks.size, training.longest_group > 0
+        )
         self.mean_weight = (training.weight or 1.0) / training.rows  # of a training row
         self.hidden: Mapping[str, float] = {}  # by feature: the share of training ids to hide
         self._waited = 0.0
@@ -105,7 +110,7 @@ class Batches:
 
     def training_rows(self) -> int:
         """Returns the rows in each of this rank's batches. A short batch is padded to that size."""
-        return len(self._loaders["train"].slots)
+        return len(self._training.slots)
 
     def training(self, first_step: int, last_step: int) -> Generator[Batch, None, None]:
         """Yields the training batches, epoch after epoch, each epoch in an order of its own."""
@@ -114,14 +119,15 @@ class Batches:
         def epochs() -> Iterator[RankRows]:
             first_epoch, start = divmod(first_step, self.steps("train"))
             for epoch in range(first_epoch, last_step // self.steps("train")):
-                yield from self._loaders["train"].read((self.seed, epoch), start, unread)
+                yield from self._training.read((self.seed, epoch), start, unread)
                 start = 0
 
         def batch(step: int, rows: RankRows) -> Batch:
             if self.hidden:
-                places = step * MOST_BATCH_ROWS + self._loaders["train"].slots
-                table = hiding.hidden(rows.table, self.hidden, self.seed, places)
-                rows = RankRows.of(table, rows.real)
+                slots = self._training.slots if rows.groups is None else rows.groups
+                places, grouped = step * MOST_BATCH_ROWS + slots, rows.groups is not None
+                table = hiding.hidden(rows.table, self.hidden, self.seed, places, grouped)
+                rows = rows.with_table(table)
             return self._batch(rows)
 
         jobs = (partial(batch, step, rows) for step, rows in enumerate(epochs(), first_step))
@@ -146,9 +152,11 @@ class Batches:
 
     def _batch(self, rows: RankRows) -> Batch:
         if self.forest:
-            rows = RankRows.of(self.forest.leaves(rows.table), rows.real)
+            rows = rows.with_table(self.forest.leaves(rows.table))
         tasks = self._task_targets(rows) if self.tasks.tasks else None
-        return Batch.of(rows, self._layout, tasks, pinned=self.ranks.device.type == "cuda")
+        known = self.dataset.positions
+        positions = position_indices(known, rows.column(POSITION)) if known else None
+        return Batch.of(rows, self._layout, tasks, self.ranks.device.type == "cuda", positions)
 
     def _task_targets(self, rows: RankRows) -> np.ndarray:
         """Returns the other tasks' labels and weights.

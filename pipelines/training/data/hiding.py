@@ -31,11 +31,16 @@ def shares(train: Train, dataset: StoredDataset) -> dict[str, float]:
 
 
 def hidden(
-    rows: pa.RecordBatch, shares: Mapping[str, float], seed: int, places: np.ndarray
+    rows: pa.RecordBatch,
+    shares: Mapping[str, float],
+    seed: int,
+    places: np.ndarray,
+    grouped: bool = False,
 ) -> pa.RecordBatch:
     """Hides ids at random.
 
-    A draw depends only on a row's position in training, not on ranks or restarts.
+    A draw depends only on a row's position in training, not on ranks or restarts. If `grouped`, a
+    group's rows have one position, so an id that they share is hidden in all or in none.
     """
     draws = hashing.combine(places, seed)
     for name, share in shares.items():
@@ -43,6 +48,8 @@ def hidden(
         ids = flat(column)
         if isinstance(column, pa.ListArray):
             own = hashing.combine(np.repeat(own, np.diff(column.offsets.to_numpy())), ids)
+        elif grouped:
+            own = hashing.combine(own, ids)
         is_hidden = (hashing.uniform(own) < share) & (ids >= FIRST_ID)
         rows = with_ids(rows, name, np.where(is_hidden, UNKNOWN, ids))
     return rows

@@ -1,15 +1,17 @@
 """Joins a network to its tables and its loss, as for one device. sharding.py spreads it out."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torchrec.modules.embedding_configs import DataType, EmbeddingBagConfig
 from torchrec.modules.embedding_modules import EmbeddingBagCollection
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
-from xdeepfm.model import tasks
+from xdeepfm.model import listwise, tasks
 from xdeepfm.model.fields import DENSE, Inputs, select_fields
 from xdeepfm.model.network import Network
 from xdeepfm.pipelines.training.data.batch import Batch
@@ -28,6 +30,7 @@ class TowersAndLoss(nn.Module):
         self.network, self.padded = network, dict(padded)
         self.bags = {name: list(group.bags()) for name, group in network.groups.items()}
         self.loss_scale = 1.0
+        self.ranking_loss = 0.0  # the weight of the listwise loss
         self.shift = 0.0  # undoes the down-sampling
         self.trains_in_bfloat16 = False
         self.graphed: Callable[[Inputs], Tensor] | None = None  # `network.outputs`, for training
@@ -46,14 +49,30 @@ class TowersAndLoss(nn.Module):
         else:
             with torch.autocast(batch.dense.device.type, torch.bfloat16, in_bfloat16):
                 outputs = self.network.outputs(inputs).float()
+        shown = self.network.at_positions(outputs, batch.positions)
         loss = binary_cross_entropy_with_logits(
-            outputs[:, 0], batch.labels, batch.weights, reduction="sum"
+            shown[:, 0], batch.labels, batch.weights, reduction="sum"
         )
-        total = loss
+        total, targets = loss, [(shown[:, :1], batch.labels[:, None], batch.weights[:, None])]
         if batch.tasks is not None:
-            predicted = tasks.scores(outputs, self.network.tasks, self.shift)[:, 1:]
+            predicted = tasks.scores(shown, self.network.tasks, self.shift)[:, 1:]
             total = loss + tasks.loss(predicted, batch.tasks[0], batch.tasks[1], self.network.tasks)
+            targets.append((predicted, batch.tasks[0], batch.tasks[1]))
+        if batch.groups is not None:
+            scores, labels, weights = (torch.cat(parts, 1) for parts in zip(*targets, strict=True))
+            specs = [tasks.TaskSpec("main"), *self.network.tasks]
+            sums = partial(_group_sums, batch.groups)
+            total = total + self.ranking_loss * listwise.loss(scores, labels, weights, specs, sums)
         return total * self.loss_scale, (loss.detach(), outputs.detach(), batch)
+
+
+def _group_sums(groups: Tensor, values: Tensor) -> Tensor:
+    """Returns, for each row, the sum of the values of its group's rows on all ranks."""
+    ranks = dist.get_world_size()
+    sums = values.new_zeros(ranks * len(groups), *values.shape[1:]).index_add_(0, groups, values)
+    if ranks > 1:
+        dist.all_reduce(sums)
+    return sums.index_select(0, groups)
 
 
 class TrainingModel(nn.Module):

@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 
 from xdeepfm.model.fields import InputLayout
 from xdeepfm.pipelines.artifacts.dataset import ShardFile, SplitInfo
-from xdeepfm.pipelines.artifacts.dataset_files import ShardReader
-from xdeepfm.pipelines.features.bags import bags_of, joined, places_of
+from xdeepfm.pipelines.artifacts.dataset_files import ShardReader, write_shard
+from xdeepfm.pipelines.features.bags import UNKNOWN, bags_of, joined, places_of
+from xdeepfm.pipelines.preprocess.shards import in_blocks
+from xdeepfm.pipelines.training.data import hiding, loader
 from xdeepfm.pipelines.training.data.batch import prefetched
 from xdeepfm.pipelines.training.data.loader import Loader
 from xdeepfm.pipelines.training.data.sparse import CompactBags
@@ -68,6 +70,72 @@ def test_a_step_has_the_same_rows_on_any_ranks_from_any_start(
         global_batches(folder, split, batch_size, ranks, seed, len(alone) // 2)
         == alone[len(alone) // 2 :]
     )
+
+
+def grouped_split(folder, sizes, block_rows):
+    """Writes two shards with groups of these sizes. The rows of every fifth group have none."""
+    numbers = np.arange(1, len(sizes) + 1)
+    groups = np.repeat(np.where(numbers % 5, numbers, 0), sizes)
+    rows = pa.record_batch({"n": np.arange(len(groups)), "group": groups})
+    cut, shards = sum(sizes[: len(sizes) // 2]), []
+    for number, part in enumerate(filter(len, [rows[:cut], rows[cut:]])):
+        blocks = in_blocks([part], rows.schema, block_rows, grouped=True)
+        shards.append(write_shard(str(folder), "train", number, rows.schema, blocks))
+    return SplitInfo(len(groups), 0, 0, block_rows, shards, max(sizes)), groups
+
+
+def global_groups(folder, split, batch_size, ranks, seed, start=0):
+    """Returns each step's groups, as the loss gets them."""
+    loaders = (Loader(str(folder.parent), split, batch_size, r, ranks, True) for r in range(ranks))
+    steps, sizes = [], set()
+    for parts in zip(*(each.read(seed, start) for each in loaders), strict=True):
+        by_number = {}
+        for part in parts:
+            sizes.add(len(part.table))
+            assert part.groups.max() < ranks * len(part.table)
+            for number, n in zip(part.groups[part.real], part.column("n")[part.real], strict=True):
+                by_number.setdefault(number, []).append(int(n))
+        steps.append(list(by_number.values()))
+    assert len(sizes) == 1
+    return steps
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_step_has_the_same_whole_groups_on_any_ranks_from_any_start(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(loader, "OVERLAPS_IN_LANE", 1)  # so that small batches have several lanes
+    monkeypatch.setattr(loader, "MAX_GROUP_ROWS", 12)
+    draw = np.random.default_rng(seed)
+    sizes = draw.integers(1, draw.choice([2, 6, 13, 40]), draw.choice([1, 3, 40, 150])).tolist()
+    batch_size, ranks = int(draw.choice([7, 30, 61, 200])), int(draw.integers(2, 6))
+    split, groups = grouped_split(tmp_path, sizes, 14)
+    alone = global_groups(tmp_path, split, batch_size, 1, (seed, 0))
+    found = [group for step in alone for group in step]
+    assert sorted(n for group in found for n in group) == list(range(len(groups)))
+    for group in found:
+        (name,) = set(groups[group])
+        size = sizes[name - 1] if name else 1
+        assert len(group) == size or size > min(12, batch_size) or len(sizes) == 1
+    assert global_groups(tmp_path, split, batch_size, ranks, (seed, 0)) == alone
+    middle = len(alone) // 2
+    assert global_groups(tmp_path, split, batch_size, ranks, (seed, 0), middle) == alone[middle:]
+
+
+def test_each_epoch_puts_other_groups_together(tmp_path):
+    split, _ = grouped_split(tmp_path, [5] * 400, 500)
+    first, second = (
+        {group[0] for group in global_groups(tmp_path, split, 250, 1, (0, epoch))[0]}
+        for epoch in (0, 1)
+    )
+    assert len(first & second) < 0.7 * len(first)
+
+
+def test_an_id_that_a_group_shares_is_hidden_in_all_its_rows_or_in_none():
+    groups, ids = np.arange(200).repeat(10), np.arange(2000, dtype=np.int32)
+    rows = pa.record_batch({"ids:user": ids // 10 + 5, "ids:item": ids + 5})
+    rows = hiding.hidden(rows, {"user": 0.3, "item": 0.3}, 0, groups, grouped=True)
+    users, items = ((each.to_numpy() == UNKNOWN).reshape(200, 10).sum(1) for each in rows.columns)
+    assert set(users) == {0, 10} and 2 < users.mean() < 4
+    assert items.max() < 10 and 2.5 < items.mean() < 3.5
 
 
 def test_files_of_10_10_and_1_rows_on_two_ranks(tmp_path):
