@@ -30,7 +30,7 @@ from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.evaluation.comparison import Comparison
 from xdeepfm.pipelines.readers.records import Records
 from xdeepfm.pipelines.retraining import days, measurement
-from xdeepfm.pipelines.scoring.compare import main_logits, score_together
+from xdeepfm.pipelines.scoring.compare import score_together
 from xdeepfm.pipelines.scoring.predictor import Predictor
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
 
@@ -58,7 +58,7 @@ def add_scores(
     models = [Predictor(version, draft=lookups) for version in versions]
     columns = {name: rows[name].combine_chunks() for name in rows.column_names}
     records = Records(columns, np.arange(len(rows)), len(rows))
-    logits = main_logits(score_together(models, records, config.data), np.ones(len(rows), bool))
+    logits = np.stack([each.ranking[:, 0] for each in score_together(models, records, config.data)])
     assert not records.problems
     for comparison in comparisons:
         comparison.add(logits, rows["clicked"].to_numpy(), 1, rows["impression_id"].to_numpy())

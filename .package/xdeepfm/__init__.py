@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         refresh,
         retrain,
         run,
+        select,
         train,
     )
     from xdeepfm.pipelines.config import load_config
@@ -42,6 +43,7 @@ __all__ = [
     "refresh",
     "retrain",
     "run",
+    "select",
     "train",
 ]
 _OUTSIDE_THE_API_MODULE = {
