@@ -15,18 +15,16 @@ from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, CheckpointSet, Progress
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
-from xdeepfm.pipelines.artifacts.results import Metrics, RunMetrics
+from xdeepfm.pipelines.artifacts.results import RunMetrics
 from xdeepfm.pipelines.artifacts.run import RunFolder, TrainingRecord
 from xdeepfm.pipelines.artifacts.versions import Parent
 from xdeepfm.pipelines.config import check_config
-from xdeepfm.pipelines.evaluation.slices import default_slices
-from xdeepfm.pipelines.evaluation.tasks import describe_task
-from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.forest import open_forest
 from xdeepfm.pipelines.networks.build import network_for
 from xdeepfm.pipelines.resume import runs, warm_start
 from xdeepfm.pipelines.resume.datasets import locked_dataset, mismatch
-from xdeepfm.pipelines.resume.schedule import Schedule
+from xdeepfm.pipelines.resume.schedule import Cutoffs, Schedule
+from xdeepfm.pipelines.storage import DamagedError
 from xdeepfm.pipelines.storage.lock import Lock
 from xdeepfm.pipelines.tracking.tracker import Tracker, require_client
 from xdeepfm.pipelines.training import memory, start, trainer
@@ -35,15 +33,10 @@ from xdeepfm.pipelines.training.data.batch import Batches
 from xdeepfm.pipelines.training.distributed import limits, sharding
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
 from xdeepfm.pipelines.training.distributed.sharded_model import ShardedModel
-from xdeepfm.pipelines.training.evaluate import (
-    evaluate_split,
-    evaluate_training_sample,
-    find_warnings,
-)
+from xdeepfm.pipelines.training.evaluate import evaluate_run, find_warnings
 from xdeepfm.pipelines.training.monitor import (
     Curves,
     Monitor,
-    describe_metrics,
     describe_model,
     profiled,
 )
@@ -72,6 +65,7 @@ def train(
     ranks: Ranks,
     stop_requested: Callable[[], bool] = never,
     parent: Parent | None = None,
+    cutoffs: Cutoffs = (),
 ) -> RunMetrics:
     """Trains, or continues to, and evaluates the best checkpoint. A parent gives a warm start."""
     config = ranks.from_leader(lambda: runs.resumed_config(config, check_config))
@@ -88,12 +82,12 @@ def train(
             run = storage.fingerprint(runs.ConfiguredRun.of(config, dataset).settings)
             tracker = held.enter_context(Tracker(config, run).running())
 
-        trained = _train(config, dataset, ranks, lock, stop_requested, parent, tracker)
+        trained = _train(config, dataset, ranks, lock, stop_requested, parent, tracker, cutoffs)
         metrics = _evaluate(trained.model, trained.batches, trained.best, trained.last, config)
 
         def finish() -> None:
             lock.check()
-            RunFolder(config.output).write_metrics(metrics, trained.best.run)
+            _write_metrics(config.output, metrics, trained.best)
             _replace_earlier_training(config, trained)
 
         ranks.from_leader(finish)
@@ -117,7 +111,7 @@ def evaluate(config: Config, ranks: Ranks) -> RunMetrics:
         )
         model, batches = build_model(config, dataset, ranks, best.progress)
         metrics = _evaluate(model, batches, best, checkpoints[0].progress, config)
-        ranks.from_leader(lambda: RunFolder(config.output).write_metrics(metrics, best.run))
+        ranks.from_leader(lambda: _write_metrics(config.output, metrics, best))
     return metrics
 
 
@@ -140,12 +134,13 @@ def _train(
     stop_requested: Callable[[], bool],
     parent: Parent | None,
     tracker: Tracker | None = None,
+    cutoffs: Cutoffs = (),
 ) -> Trained:
     if not dataset.splits["train"].weight:  # only a dataset of format version 1 can be so
         raise UserError(f"Every training row has the weight 0 in {dataset.data.weight!r}.")
     room = limits.USABLE * min(ranks.gather(limits.rank_bytes(sharding.topology_of(ranks))))
     memory.refuse_large_towers(lambda: network_for(config, dataset), config.train, room)
-    schedule = Schedule(config.train, dataset.splits["train"].rows)
+    schedule = Schedule(config.train, dataset.splits["train"].rows, cutoffs=cutoffs)
     checkpoint_set = ranks.from_leader(
         lambda: runs.ConfiguredRun.of(config, dataset).checkpoints_to_train()
     )
@@ -265,26 +260,23 @@ def _evaluate(
 ) -> RunMetrics:
     start.resume(model, best)
     model.ranks.wait_for_slowest()
-    dataset, sliced_by = batches.dataset, config.report.slices
-    if sliced_by is None:
-        sliced_by = default_slices(Encoder(dataset.features), dataset.fields)
     epoch = best.step / batches.steps("train")
-    results: dict[str, Metrics] = {}
-    for split in ("valid", "test"):
-        if split in dataset.splits:
-            results[split] = metrics = evaluate_split(
-                model, batches, split, config.train.top_k, sliced_by
-            )
-            log.info(
-                f"{split}: {describe_metrics(metrics)} on {metrics['rows']:,} rows, with the "
-                f"weights of epoch {epoch:.3g}"
-            )
-            for name, own in metrics.get("tasks", {}).items():
-                log.info(f"  {name}: {describe_task(own)} on {own['rows']:,} rows")
-    results["train_sample"] = evaluate_training_sample(model, batches)
-    warnings = model.ranks.from_leader(lambda: find_warnings(dataset, results, config.train, last))
+    results = evaluate_run(model, batches, config, epoch)
+    warnings = model.ranks.from_leader(
+        lambda: find_warnings(batches.dataset, results, config.train, last)
+    )
     summary = {"best_step": best.step, "best_epoch": epoch, "warnings": warnings}
     return cast(RunMetrics, results | summary)
+
+
+def _write_metrics(output: str, metrics: RunMetrics, best: Checkpoint) -> None:
+    """Writes metrics.json, and keeps the importance that an export measured for these weights."""
+    folder = RunFolder(output)
+    with contextlib.suppress(DamagedError):  # training again is the remedy for a damaged file
+        earlier = folder.read_metrics(best.run)
+        if earlier and earlier["best_step"] == best.step and "importance" in earlier:
+            metrics = metrics | {"importance": earlier["importance"]}
+    folder.write_metrics(metrics, best.run)
 
 
 def _record(model: ShardedModel, schedule: Schedule, progress: Progress) -> TrainingRecord:

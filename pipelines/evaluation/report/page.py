@@ -3,18 +3,20 @@
 import time
 from dataclasses import dataclass
 
-import pyarrow as pa
-
 from xdeepfm.configs.secrets import redact
+from xdeepfm.configs.tasks import PROBABILITY
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
-from xdeepfm.pipelines.artifacts.dataset_files import ShardReader, read_rejects, read_seconds
+from xdeepfm.pipelines.artifacts.dataset_files import read_rejects, read_seconds
 from xdeepfm.pipelines.artifacts.results import Verdict, metrics_by_split
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.artifacts.versions import Plan, Version
+from xdeepfm.pipelines.evaluation.diagnosis import MAX_CALIBRATION_FACTOR
+from xdeepfm.pipelines.evaluation.importance import LoadedModel
 from xdeepfm.pipelines.evaluation.ranking import ranking_titles
-from xdeepfm.pipelines.evaluation.report import explain, rendering
+from xdeepfm.pipelines.evaluation.report import learned, rendering
+from xdeepfm.pipelines.networks.positions import describe_effects
 from xdeepfm.pipelines.storage import ownership
 
 REJECTS_SHOWN = 10
@@ -32,10 +34,13 @@ class GateSection:
 def write_report(
     output: str,
     dataset: StoredDataset,
-    model: explain.LoadedModel,
+    model: LoadedModel,
     retraining: GateSection | None = None,
 ) -> str | None:
-    """Writes the report and returns its URL. Returns None if the model's training is unfinished."""
+    """Writes the report, adds the importance to metrics.json, and returns the report's URL.
+
+    Returns None if the model's training is unfinished.
+    """
     folder, source = RunFolder(output), model.bundle.source
     metrics, training = folder.read_metrics(source["run"]), folder.read_training(source["run"])
     if not (metrics and training and metrics["best_step"] == source["step"]):
@@ -43,11 +48,12 @@ def write_report(
         return None
 
     started = time.perf_counter()
-    rows = _validation_sample(dataset, explain.sample_size(len(dataset.fields)))
-    explanation = explain.explain(model, rows)
+    reliance = learned.measure_reliance(model, dataset)
+    if folder.read_metrics(source["run"]) == metrics:  # or else another job has trained on since
+        folder.write_metrics(metrics | {"importance": reliance.importance}, source["run"])
     seconds = read_seconds(dataset) | training["seconds"]
     seconds["training"] -= seconds.get("waiting_for_data", 0)
-    seconds["explaining_the_model"] = time.perf_counter() - started
+    seconds["measuring_importance"] = time.perf_counter() - started
 
     split = "test" if "test" in metrics else "valid"
     headline = metrics_by_split(metrics)[split]
@@ -58,6 +64,8 @@ def write_report(
         for name, task in headline.get("tasks", {}).items()
         if task.get("calibration_curve")
     }
+    keep_negatives = model.config.data.keep_negatives
+    positions = describe_effects(model.network, model.bundle.positions, keep_negatives)
     versions_chart = None
     if retraining:
         earlier = [version.gate for version in retraining.versions]
@@ -71,27 +79,22 @@ def write_report(
         metrics=metrics,
         split=split,
         training=training,
-        learned=explanation,
+        learned=reliance,
         rounding=model.bundle.rounding,
-        aggregated=explain.aggregated_features(model),
+        aggregated=learned.aggregated_features(model),
         spent=seconds,
         plots=charts,
         task_plots=task_charts,
+        positions=positions,
+        position_plot=rendering.position_chart(
+            {each["name"]: (each["learned"][PROBABILITY], each["observed"]) for each in positions}
+        ),
+        blend_plots=rendering.blend_charts(metrics["blend"]) if "blend" in metrics else {},
+        calibration_limit=MAX_CALIBRATION_FACTOR,
+        colours=rendering.TASK_COLOURS,
         versions_plot=versions_chart,
         retraining=retraining,
         rejects=read_rejects(dataset, REJECTS_SHOWN),
     )
     storage.write_text(folder.report_url, page)
     return folder.report_url
-
-
-def _validation_sample(dataset: StoredDataset, size: int) -> pa.RecordBatch:
-    """Returns the first validation rows, which are a random sample as the shards are shuffled."""
-    split, blocks = dataset.splits["valid"], list[pa.RecordBatch]()
-    for shard in split.shards:
-        reader = ShardReader(dataset.url, shard)
-        for number in range(-(-shard.rows // split.block_rows)):
-            blocks.append(reader.block(number))
-            if sum(map(len, blocks)) >= size:
-                return pa.concat_batches(blocks).slice(0, size)
-    return pa.concat_batches(blocks)

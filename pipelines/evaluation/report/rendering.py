@@ -6,7 +6,9 @@ The templates escape every value. Charts hold only numbers and fixed words, neve
 import base64
 import functools
 import io
-from collections.abc import Sequence
+import itertools
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 
@@ -18,10 +20,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from xdeepfm.configs.schema import RANKING_METRICS
-from xdeepfm.pipelines.artifacts.results import GateMetrics, Metrics
+from xdeepfm.pipelines.artifacts.results import BlendTradeoffs, GateMetrics, Metrics
 from xdeepfm.pipelines.artifacts.run import TrainingRecord
 
 BLUE, ORANGE, GREY, RED = "#2b6cb0", "#d9730d", "#8a94a0", "#b3261e"
+TASK_COLOURS = (BLUE, ORANGE, "#17703c", "#8e44ad", RED, "#0f9bb0", "#8c6d31", "#d6589f", GREY)
 
 
 @functools.cache
@@ -96,6 +99,45 @@ def calibration_chart(curve: Sequence[Sequence[float]]) -> Chart:
     axes.axline((0, 0), slope=1, color=GREY, ls="--", lw=1)
     axes.set_ylabel("share of positives")
     return Chart.of(axes)
+
+
+def position_chart(positions: Mapping[str, tuple[float, float]]) -> Chart | None:
+    """Draws the learned and the logged rate at each position whose name is a number or a range."""
+    numbered = {
+        match[1]: rates
+        for name, rates in positions.items()
+        if (match := re.fullmatch(r"(-?[\d.,]+)( to \S+)?", name))
+    }
+    if len(numbered) < 2:
+        return None
+    axes, places = new_axes("Rate beside the top position's", "position"), range(len(numbered))
+    learned, logged = np.array(list(numbered.values())).T
+    size, step = 4 if len(places) <= 31 else 2, -(-len(places) // 8)
+    axes.plot(places, learned, "o-", color=BLUE, ms=size, label="learned, for the same row")
+    axes.plot(places, logged, "o-", color=GREY, ms=size, lw=1, label="in the log", zorder=1)
+    axes.set_xticks(places[::step], list(numbered)[::step])
+    axes.set_ylim(bottom=0)
+    axes.legend(frameon=False, fontsize=9)
+    return Chart.of(axes)
+
+
+def blend_charts(blend: BlendTradeoffs) -> dict[str, Chart]:
+    """Draws, for each weight of the blend, how every task's ranking changes as the weight moves."""
+    charts = {}
+    for moved, points in blend["curves"].items():
+        axes = new_axes(f"Change in {blend['metric'].upper()}", "weight")
+        weights, places = [point["weight"] for point in points], range(len(points))
+        for task, colour in zip(blend["base"], itertools.cycle(TASK_COLOURS)):
+            changes = np.array([point["changes"][task] for point in points], float)
+            ends = np.array([point["intervals"][task] or [None, None] for point in points], float)
+            axes.plot(places, changes, "o-", color=colour, ms=4)
+            axes.fill_between(places, ends[:, 0], ends[:, 1], color=colour, alpha=0.15, lw=0)
+        present = np.abs(np.subtract(weights, blend["weights"].get(moved, 0))).argmin()
+        axes.axvline(float(present), color=GREY, ls="--", lw=1)
+        axes.axhline(0, color=GREY, lw=1, zorder=1)
+        axes.set_xticks(places, [f"{weight:.3g}" for weight in weights], fontsize=8)
+        charts[moved] = Chart.of(axes)
+    return charts
 
 
 def versions_chart(gates: Sequence[GateMetrics]) -> Chart:
