@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from xdeepfm.configs.schema import Data
 from xdeepfm.configs.secrets import redact
+from xdeepfm.configs.tasks import with_score
 from xdeepfm.pipelines.features.cells import ColumnContext, as_strings, single
 from xdeepfm.pipelines.readers.records import FileSplit, Records
 from xdeepfm.pipelines.scoring import inputs, results
@@ -33,7 +34,7 @@ def predict(
     model = open_model_for_result(model_url, result, files, format, allow)
     data = model.config.data
     batches = inputs.read_files(files, format, data, model.inputs.columns_for_predict)
-    with results.result_writer(result, results.result_schema(data.ids, model.tasks)) as write:
+    with results.result_writer(result, results.result_schema(model.config)) as write:
         summary = score_batches(model, batches, write)
         summary.check_rejected(results.rejection_limit(data, max_rejected))
     if not summary.rows:
@@ -88,8 +89,8 @@ def _result_table(model: Predictor, records: Records, data: Data, with_input_row
     for name in data.ids:
         ids, _ = single(records.columns[name], ColumnContext(name, data, records.problems))
         columns.append(as_strings(ids, name))
-    predictions = model.predictions(model.encode(records, data))
+    predictions = with_score(model.predictions(model.encode(records, data)), model.config)
     values, readable = np.zeros((len(predictions), len(records))), records.readable()
     values[:, readable] = list(predictions.values())
     columns += [pa.array(task_values, mask=~readable) for task_values in values]
-    return pa.table(columns, results.result_schema(data.ids, model.tasks, with_input_row))
+    return pa.table(columns, results.result_schema(model.config, with_input_row))

@@ -109,12 +109,12 @@ class ModelInputs:
         aggregates, data = self._label_aggregates, self.data
         if not aggregates:
             return
-        has_time = _has_value(records, str(data.time), data.missing)
+        has_time = has_value(records, str(data.time), data.missing)
         has_label = np.logical_or.reduce(
-            [_has_value(records, name, data.missing) for name in self.aggregated_labels]
+            [has_value(records, name, data.missing) for name in self.aggregated_labels]
         )
         has_own_aggregates = np.logical_and.reduce(
-            [_has_value(records, name, data.missing) for name in aggregates]
+            [has_value(records, name, data.missing) for name in aggregates]
         )
         leaks = has_label & ~has_time & ~has_own_aggregates & records.readable()
         would_hold = f"data.aggregates.{aggregates[0]} would hold"
@@ -127,16 +127,17 @@ class ModelInputs:
         records.problems.add(np.flatnonzero(leaks), reason)
 
 
-def _has_value(records: Records, name: str, missing: Sequence[str]) -> np.ndarray:
-    has_value = np.zeros(len(records), bool)
+def has_value(records: Records, name: str, missing: Sequence[str]) -> np.ndarray:
+    """Returns which rows have a value in a column, which may be absent."""
+    found = np.zeros(len(records), bool)
     text, lists = text_and_lists(records.columns.get(name, pa.nulls(len(records), pa.string())))
     if lists is not None:
-        has_value |= to_mask(lists.is_valid())
+        found |= to_mask(lists.is_valid())
     if text is not None:
         cells = to_text(text, name, missing)
         means_missing = [value.lower() in NOT_AVAILABLE for value in cells.values.to_pylist()]
-        has_value |= cells.spread(~np.array(means_missing, bool), False)
-    return has_value
+        found |= cells.spread(~np.array(means_missing, bool), False)
+    return found
 
 
 def input_format(model_url: str, source: str) -> str | None:

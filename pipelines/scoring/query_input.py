@@ -170,7 +170,8 @@ def query_for_compare(
     group = next(filter(None, (model.data.group for model in models)), None)
     task_labels = [name for model in models for name in label_columns(model.tasks)]
     outputs = [*filter(None, [first.label, first.weight, group]), *itertools.chain(*columns)]
-    outputs += _computable(lineage, [*extra_columns, *task_labels], schema)
+    positions = filter(None, (model.data.position for model in models))
+    outputs += _computable(lineage, [*extra_columns, *task_labels, *positions], schema)
     query = for_scoring(lineage, outputs, options.date)
     if not _should_run(lineage, outputs, query, schema, options):
         return None

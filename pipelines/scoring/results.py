@@ -17,8 +17,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from xdeepfm.configs.errors import UserError
-from xdeepfm.configs.schema import Data
-from xdeepfm.configs.tasks import PROBABILITY
+from xdeepfm.configs.schema import Config, Data
+from xdeepfm.configs.tasks import PROBABILITY, SCORE, output_names
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.dataset import FieldInfo
@@ -142,7 +142,10 @@ def refuse_overwriting_other_file(url: str, tasks: Iterable[str]) -> None:
 
 
 def _is_replaceable(url: str, prediction_columns: list[str]) -> bool:
-    """Recognises a result by its last columns: this model's predictions, or a probability."""
+    """Recognises a result by its last columns: this model's predictions, or a probability.
+
+    A `score` may follow them, since the blend may have been added or removed since.
+    """
     if not storage.is_file(url):
         return False
     if storage.size(url) == 0:
@@ -156,15 +159,14 @@ def _is_replaceable(url: str, prediction_columns: list[str]) -> bool:
                 names = pq.read_schema(file).names
             except pa.ArrowInvalid:
                 return False
-    return names[-1:] == [PROBABILITY] or names[-len(prediction_columns) :] == prediction_columns
+    endings = [[PROBABILITY], prediction_columns]
+    return any(names[-len(end) :] == end for own in endings for end in (own, [*own, SCORE]))
 
 
-def result_schema(
-    ids: Iterable[str], tasks: Iterable[str], with_input_row: bool = False
-) -> pa.Schema:
+def result_schema(config: Config, with_input_row: bool = False) -> pa.Schema:
     fields = [(INPUT_ROW, pa.int64())] if with_input_row else []
-    fields += [(name, pa.string()) for name in ids]
-    fields += [(name, pa.float64()) for name in (PROBABILITY, *tasks)]
+    fields += [(name, pa.string()) for name in config.data.ids]
+    fields += [(name, pa.float64()) for name in output_names(config)]
     return pa.schema(fields)
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import difflib
 import functools
 import logging
-import numbers
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -13,19 +12,25 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from xdeepfm.configs.errors import UserError, nearest
-from xdeepfm.configs.tasks import PROBABILITY
+from xdeepfm.configs.errors import UserError
+from xdeepfm.configs.tasks import (
+    PROBABILITY,
+    blended_score,
+    check_weights,
+    output_names,
+    with_score,
+)
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.dataset import FieldInfo
 from xdeepfm.pipelines.evaluation.quality.coverage import describe_gaps, gaps_at_scoring
 from xdeepfm.pipelines.features.bags import IDS, Column, EncodedRows
 from xdeepfm.pipelines.features.cells import FEW
 from xdeepfm.pipelines.features.kinds.base import Counts, Kind
-from xdeepfm.pipelines.features.numbers import LARGEST
 from xdeepfm.pipelines.lookups.online import STALE, UNTIMED, OpenedLookups
 from xdeepfm.pipelines.readers.in_memory import Columns, columns_of
 from xdeepfm.pipelines.readers.records import Records
 from xdeepfm.pipelines.runtime.extras import naming_missing_extras
+from xdeepfm.pipelines.scoring.explainer import Explainer, Explanation, explanation_cost
 from xdeepfm.pipelines.scoring.inputs import settings_for_format
 from xdeepfm.pipelines.scoring.onnx import OnnxPredictor, graph_inputs
 from xdeepfm.pipelines.scoring.predictor import (
@@ -63,6 +68,7 @@ class SizeLimits(NamedTuple):
 
     values: int  # in all the rows together
     repeated_bytes: int  # a context column's size times the number of candidates
+    explained_values: int  # in all the rows that are scored to explain a request's
 
 
 class Scorer:
@@ -76,6 +82,7 @@ class Scorer:
     """
 
     _limits: SizeLimits | None = None  # only the server sets limits
+    _null = "None"  # how the caller spells a missing value
 
     def __init__(
         self, url: object, *, allow: AllowedClasses | str | type = (), onnx: object = None
@@ -129,13 +136,26 @@ class Scorer:
         return self.predict(rows)[PROBABILITY]
 
     def predict(self, rows: Any) -> Predictions:
-        """Returns each row's `probability`, and its prediction for each other task."""
+        """Returns each row's `probability`, other tasks' predictions and any blend's `score`."""
         columns = self._to_columns(rows, "rows")
         self._refresh_lookups()
         if not columns.count:
-            return {name: np.zeros(0) for name in (PROBABILITY, *self.tasks)}
+            return {name: np.zeros(0) for name in output_names(self._model.config)}
         encoded = self._encode(columns)
-        return equalise_duplicates(self._model.predictions(encoded), encoded)
+        predictions = equalise_duplicates(self._model.predictions(encoded), encoded)
+        return with_score(predictions, self._model.config)
+
+    def explain(self, rows: Any) -> list[Explanation]:
+        """Returns each row's looked-up values, and each feature's share of each prediction."""
+        columns = self._to_columns(rows, "rows")
+        self._refresh_lookups()
+        if not columns.count:
+            return []
+        cost = explanation_cost(self._model)
+        most_values = self._limits.explained_values // cost if self._limits else None
+        self._encode(columns, most_values=most_values)  # raises the errors that scoring would
+        records, _ = self._gather_columns(columns, None, None, in_arrow=True)
+        return [self._explainer.explain(records, self._data, row) for row in range(columns.count)]
 
     def rank(
         self,
@@ -144,11 +164,17 @@ class Scorer:
         top_k: int | None = None,
         blend: Mapping[str, float] | None = None,
     ) -> list[Ranked] | list[Blended]:
-        """Returns the candidates, the likeliest first. `context` holds the columns they share.
+        """Returns the candidates, the best first. `context` holds the columns they share.
 
-        `blend` has weights for some of `predict`'s results, whose weighted sum then sets the order.
+        `blend` has weights for some of the tasks' predictions, whose weighted sum then sets the
+        order. It defaults to the model's own. With neither, the probability sets the order.
         """
-        weights = None if blend is None else self._blend_weights(blend)
+        if blend is None:
+            blend = self._model.config.blend
+        elif isinstance(blend, Mapping) and blend:
+            check_weights(blend, self.tasks, self._data.label)
+        else:
+            raise UserError('blend must give tasks their weights, as in {"probability": 1}.')
         if top_k is not None and top_k < 0:
             raise UserError(f"top_k cannot be {top_k}.")
         if not isinstance(context, Mapping):
@@ -160,10 +186,10 @@ class Scorer:
         self._refresh_lookups()
         predictions = self._predict_in_context(candidate_columns, context_columns)
         probabilities = predictions[PROBABILITY]
-        if weights is None:
+        if not blend:
             best = np.argsort(-probabilities, kind="stable")[:top_k]
             return list(map(Ranked, best.tolist(), probabilities[best].tolist()))
-        scores = np.sum([weight * predictions[name] for name, weight in weights], 0)
+        scores = blended_score(predictions, blend, self._data.label)
         return [
             Blended(
                 index,
@@ -179,17 +205,9 @@ class Scorer:
         self._refresh_lookups()
         return graph_inputs(self._model, self._encode(self._to_columns(rows, "rows")))
 
-    def _blend_weights(self, blend: Mapping[str, float]) -> list[tuple[str, float]]:
-        """Validates a blend, in which the main task is named `probability` or by its label."""
-        if not (isinstance(blend, Mapping) and blend):
-            raise UserError("blend must be a dict of weights, as in {'probability': 1, 'like': 2}.")
-        names = {self._data.label: PROBABILITY} | {n: n for n in (PROBABILITY, *self.tasks)}
-        for name, weight in blend.items():
-            if name not in names:
-                raise UserError(f"blend: there is no task {name!r}. {nearest(str(name), names)}")
-            if not (isinstance(weight, numbers.Real) and abs(weight) <= LARGEST):
-                raise UserError(f"blend: the weight of {name!r} must be a number, not {weight!r}.")
-        return [(names[name], float(weight)) for name, weight in blend.items()]
+    @functools.cached_property
+    def _explainer(self) -> Explainer:
+        return Explainer(self._model)
 
     def _to_columns(self, rows: Any, argument: str) -> Columns:
         return columns_of(rows, argument, self._nested_columns, self._input_columns)
@@ -219,6 +237,7 @@ class Scorer:
         features: Sequence[str] | None = None,
         context: Columns | None = None,
         lookups: OpenedLookups | None = None,
+        most_values: int | None = None,
     ) -> EncodedRows:
         """Encodes the named features, or all. Raises UserError if any row cannot be read."""
         sources = [given, context] if context else [given]
@@ -237,10 +256,11 @@ class Scorer:
             )
         if self._limits:
             values = self._encoder.row_sizes(parsed, given.count, features).sum()
-            if values > self._limits.values:
+            limit = self._limits.values if most_values is None else most_values
+            if values > limit:
                 raise UserError(
                     f"The {given.label} have {values:,} values, counting those of crosses, and "
-                    f"the limit is {self._limits.values:,}. Send fewer, or shorter lists."
+                    f"the limit is {limit:,}. Send fewer, or shorter lists."
                 )
         columns = self._encoder.encode_in_numpy(parsed, self._model.learned, features)
         rows = EncodedRows(columns, given.count)
@@ -248,7 +268,11 @@ class Scorer:
         return rows
 
     def _gather_columns(
-        self, given: Columns, features: Sequence[str] | None, context: Columns | None
+        self,
+        given: Columns,
+        features: Sequence[str] | None,
+        context: Columns | None,
+        in_arrow: bool = False,
     ) -> tuple[Records, dict[str, list[Any]]]:
         """Returns the columns that the features read, in Arrow or as lists of Python values.
 
@@ -258,10 +282,10 @@ class Scorer:
         records = Records({}, np.arange(given.count), given.count)
         sources = [given, context] if context else [given]
         chosen = self._features if features is None else features
-        python_values = {}
+        python_values, is_few = {}, given.count <= FEW and not in_arrow
         for name in {column: None for each in chosen for column in self._feature_inputs[each]}:
             found = given.find(name)
-            if found and given.values and given.count <= FEW and name not in self._lookup_columns:
+            if found and given.values and is_few and name not in self._lookup_columns:
                 python_values[name] = given.values(found)
             elif found:
                 records.columns[name] = given.convert(found, records.problems)
@@ -301,7 +325,7 @@ class Scorer:
                 f"{message} The model was trained on the result of data.sql, which cannot run "
                 "here, so give the columns that it puts out."
             )
-        return UserError(f"{message} Give a missing value as null, or in Python as None.")
+        return UserError(f"{message} Give a missing value as {self._null}.")
 
     def _inputs_of(self, feature: str) -> list[str]:
         """Returns a feature's columns, and the keys and the time by which they are looked up."""

@@ -61,7 +61,7 @@ def predict(
         inputs.warn_if_unordered(data, format)
         stack.enter_context(folder.writing())
         stack.enter_context(task_errors())
-        schema = results.result_schema(data.ids, config.tasks, with_input_row)
+        schema = results.result_schema(config, with_input_row)
         scorer = _PartScorer(
             bundle.url, _fingerprint(bundle), tuple(allow), folder.write_url, extension, schema
         )
@@ -102,7 +102,7 @@ def predict_on_driver(
     model = files.open_model_for_result(model_url, result, input_files, format, allow)
     data, with_input_row = model.config.data, bool(chosen and chosen.adds_input_row)
     limit = results.rejection_limit(data, max_rejected)
-    schema = results.result_schema(data.ids, model.tasks, with_input_row)
+    schema = results.result_schema(model.config, with_input_row)
     with (
         _open_rows(source, model.config, chosen, model.inputs.columns_for_predict, limit) as rows,
         results.result_writer(result, schema) as write,
@@ -112,6 +112,15 @@ def predict_on_driver(
         _check_summary(summary, limit, source, chosen)
     log.info(f"Wrote {summary.rows:,} rows to {result}")
     summary.log_feature_coverage(model.bundle.fields)
+
+
+def read_on_driver(
+    model: Predictor, source: str, chosen: ChosenQuery | None, max_rejected: float | None
+) -> Iterator[InputBatch]:
+    """Yields the rows that `predict_on_driver` would score, for `explain`."""
+    limit = results.rejection_limit(model.config.data, max_rejected)
+    with _open_rows(source, model.config, chosen, model.inputs.columns_for_predict, limit) as rows:
+        yield from _as_input(model, rows.streamed(), source)
 
 
 class SparkInputReader:
@@ -193,20 +202,19 @@ def _score_rows(
 def _score_arrow(
     model: Predictor, write: WriteTable, batches: Batches, source: str, with_input_row: bool
 ) -> ScoringSummary:
-    """Scores the Arrow batches of a catalog table or of a query's result."""
-    data = inputs.settings_for_format(model.config.data, CATALOG_FORMAT)
+    return files.score_batches(model, _as_input(model, batches, source), write, with_input_row)
 
-    def to_input(batch: pa.RecordBatch) -> InputBatch:
+
+def _as_input(model: Predictor, batches: Batches, source: str) -> Iterator[InputBatch]:
+    """Converts the Arrow batches of a catalog table or of a query's result."""
+    data = inputs.settings_for_format(model.config.data, CATALOG_FORMAT)
+    for batch in batches:
         records = to_records(batch, model.inputs.columns_for_predict, source)
-        if (
-            tables.OUTPUT_ORDER in batch.schema.names
-        ):  # each row carries the number of its input row
+        if tables.OUTPUT_ORDER in batch.schema.names:  # each row has its input row's number
             records.lines, records.line_count = batch[ROW].to_numpy(), 0
             is_filtered_out = to_mask(batch[tables.OUTPUT_ORDER].is_null())
             records.problems.add(np.flatnonzero(is_filtered_out), results.FILTERED_OUT)
-        return InputBatch(source, data, records)
-
-    return files.score_batches(model, map(to_input, batches), write, with_input_row)
+        yield InputBatch(source, data, records)
 
 
 @contextlib.contextmanager
@@ -274,4 +282,4 @@ def _cached_predictor(url: str, fingerprint: str, allow: tuple[str, ...]) -> Pre
 
 
 def _fingerprint(bundle: Bundle) -> str:
-    return storage.fingerprint(bundle.source)
+    return storage.fingerprint([bundle.source, bundle.config.get("blend")])

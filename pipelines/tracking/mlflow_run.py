@@ -72,7 +72,7 @@ class MlflowRun:
 
     def send_model(self, bundle: Bundle, output: str) -> None:
         """Uploads the bundle as a model. `output` is the folder that holds its lookups."""
-        fingerprint = storage.fingerprint([bundle.source, bundle.files])
+        fingerprint = storage.fingerprint([bundle.source, bundle.files, bundle.config.get("blend")])
         if self._tags.get(MODEL_TAG) != fingerprint:
             with tempfile.TemporaryDirectory(prefix="xdeepfm-mlflow-") as folder:
                 pyfunc.save(bundle, output, os.path.join(folder, "model"))

@@ -17,7 +17,7 @@ from mlflow.models import ModelSignature
 from mlflow.types.schema import AnyType, ColSpec, Schema
 
 from xdeepfm.configs.schema import Config
-from xdeepfm.configs.tasks import PROBABILITY
+from xdeepfm.configs.tasks import output_names
 from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.artifacts.copying import copy_with_lookups
 from xdeepfm.pipelines.features.encoder import Encoder
@@ -97,7 +97,7 @@ def _signature(bundle: Bundle) -> ModelSignature:
         ColSpec("string" if name in text_columns else AnyType(), name, required)
         for name, required in is_required.items()
     ]
-    outputs = [ColSpec("double", name) for name in (PROBABILITY, *config.tasks)]
+    outputs = [ColSpec("double", name) for name in output_names(config)]
     return ModelSignature(Schema(inputs), Schema(outputs))
 
 

@@ -112,6 +112,7 @@ class Routes:
         routes = [
             Route("/score", self.score, methods=["POST"]),
             Route("/rank", self.rank, methods=["POST"]),
+            Route("/explain", self.explain, methods=["POST"]),
             Route("/health", self.health),
             Route("/ready", self.ready),
             Route("/metrics", self.metrics),
@@ -124,6 +125,9 @@ class Routes:
 
     async def rank(self, request: Request) -> Response:
         return await self._handle("rank", request, endpoints.rank)
+
+    async def explain(self, request: Request) -> Response:
+        return await self._handle("explain", request, endpoints.explain)
 
     async def health(self, request: Request) -> Response:
         return _json_response({"status": "ok"})

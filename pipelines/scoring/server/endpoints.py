@@ -1,10 +1,11 @@
-"""The bodies that `/score` and `/rank` take and return, and their OpenAPI description.
+"""The bodies that `/score`, `/rank` and `/explain` take and return, and their OpenAPI description.
 
 Nothing here depends on HTTP. A bad request raises UserError.
 """
 
 import copy
 import functools
+import json
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any, NotRequired, TypedDict
@@ -12,12 +13,14 @@ from typing import Any, NotRequired, TypedDict
 import yaml
 
 from xdeepfm.configs.errors import UserError, nearest
-from xdeepfm.configs.tasks import PROBABILITY
+from xdeepfm.configs.tasks import PROBABILITY, SCORE, output_names
 from xdeepfm.pipelines.features.kinds.base import Kind
+from xdeepfm.pipelines.scoring.explainer import Explanation, explanation_cost
 from xdeepfm.pipelines.scoring.predictor import BasePredictor
 from xdeepfm.pipelines.scoring.server.reloading import ServedModel
 
 MAX_ROWS = 10_000  # openapi.yaml states this too
+MAX_MIXED_ROWS = 50_000  # that are scored for one request to /explain, unless it has a single row
 MAX_COLUMNS = 5_000  # the distinct keys in all the rows, whether or not the model reads them
 
 RequestBody = Mapping[str, Any]  # as the client sent it, so nothing about it is known yet
@@ -26,12 +29,18 @@ RequestBody = Mapping[str, Any]  # as the client sent it, so nothing about it is
 class ScoreResponse(TypedDict):
     version: str
     probability: list[float]
+    score: NotRequired[list[float]]
     tasks: NotRequired[dict[str, list[float]]]
 
 
 class RankResponse(TypedDict):
     version: str
     ranking: list[dict[str, object]]  # the fields of `Ranked` or of `Blended`
+
+
+class ExplainResponse(TypedDict):
+    version: str
+    explanations: list[Explanation]
 
 
 class ColumnSchema(TypedDict):
@@ -44,6 +53,8 @@ def score(model: ServedModel, request: RequestBody) -> ScoreResponse:
     predictions = model.predict(_rows(request, "rows"))
     by_task = {name: values.tolist() for name, values in predictions.items()}
     response = ScoreResponse(version=model.version, probability=by_task.pop(PROBABILITY))
+    if model.predictor.config.blend:
+        response["score"] = by_task.pop(SCORE)
     if by_task:
         response["tasks"] = by_task
     return response
@@ -53,12 +64,22 @@ def rank(model: ServedModel, request: RequestBody) -> RankResponse:
     _refuse_unknown_keys(request, ["context", "candidates", "top_k", "blend"])
     context, top_k = request.get("context", {}), request.get("top_k")
     if top_k is not None and type(top_k) is not int:
-        raise UserError(f"top_k must be a whole number, not {top_k!r}.")
+        raise UserError(f"top_k must be a whole number, not {json.dumps(top_k)[:60]}.")
     if not isinstance(context, dict):
         raise UserError("context must be an object of the columns that the candidates share.")
     _check_column_count([context], "context")
     ranked = model.rank(context, _rows(request, "candidates"), top_k, request.get("blend"))
     return RankResponse(version=model.version, ranking=[entry._asdict() for entry in ranked])
+
+
+def explain(model: ServedModel, request: RequestBody) -> ExplainResponse:
+    _refuse_unknown_keys(request, ["rows"])
+    rows = _rows(request, "rows", _most_explained_rows(model))
+    return ExplainResponse(version=model.version, explanations=model.explain(rows))
+
+
+def _most_explained_rows(model: ServedModel) -> int:
+    return max(1, MAX_MIXED_ROWS // explanation_cost(model.predictor))
 
 
 def _refuse_unknown_keys(request: RequestBody, known: Sequence[str]) -> None:
@@ -67,12 +88,12 @@ def _refuse_unknown_keys(request: RequestBody, known: Sequence[str]) -> None:
             raise UserError(f"The request has the unknown key {key[:60]!r}. {nearest(key, known)}")
 
 
-def _rows(request: RequestBody, key: str) -> list[dict[str, object]]:
+def _rows(request: RequestBody, key: str, limit: int = MAX_ROWS) -> list[dict[str, object]]:
     rows = request.get(key)
     if not isinstance(rows, list):
         raise UserError(f"The request needs {key!r}: an array with an object for each row.")
-    if len(rows) > MAX_ROWS:
-        raise UserError(f"There are {len(rows):,} {key}, and the limit is {MAX_ROWS:,}.")
+    if len(rows) > limit:
+        raise UserError(f"There are {len(rows):,} {key}, and the limit is {limit:,}.")
     for index, row in enumerate(rows):
         if not isinstance(row, dict):
             raise UserError(f"Row {index} of {key} must be an object, with a key for each column.")
@@ -101,14 +122,19 @@ def describe_api(model: ServedModel, needs_token: bool) -> Mapping[str, Any]:
     shared["task_arrays"]["properties"] = dict.fromkeys(model.tasks, numbers)
     shared["task_numbers"]["properties"] = dict.fromkeys(model.tasks, number)
     shared["blend"]["properties"] = dict.fromkeys([PROBABILITY, *model.tasks], number)
-    responses = {path: document["paths"][path]["post"]["responses"] for path in ("/score", "/rank")}
-    if not model.tasks:
-        scores = responses["/score"]["200"]["content"]["application/json"]["schema"]
-        del scores["properties"]["tasks"]
-        scores["required"].remove("tasks")
+    shared["explained_rows"]["maxItems"] = _most_explained_rows(model)
+    attribution = {"$ref": "#/components/schemas/Attribution"}
+    shared["attributions"]["properties"] = dict.fromkeys(
+        output_names(predictor.config), attribution
+    )
+    for key, is_given in (("tasks", model.tasks), (SCORE, predictor.config.blend)):
+        if not is_given:
+            del shared["scores"]["properties"][key]
+            shared["scores"]["required"].remove(key)
     if not needs_token:
         del document["security"], document["components"]["securitySchemes"]
-        del responses["/score"]["401"], responses["/rank"]["401"]
+        for path in ("/score", "/rank", "/explain"):
+            del document["paths"][path]["post"]["responses"]["401"]
     return document
 
 

@@ -7,6 +7,16 @@ x-shared:
   task_arrays: &task_arrays {type: object, properties: {}, required: []}
   task_numbers: &task_numbers {type: object, properties: {}, required: []}
   blend: &blend {type: object, properties: {}, required: []}
+  scores: &scores
+    type: object
+    properties:
+      version: {type: string}
+      probability: {type: array, items: {type: number}}
+      score: {type: array, items: {type: number}, description: The model's blend of the predictions.}
+      tasks: *task_arrays
+    required: [version, probability, score, tasks]
+  explained_rows: &explained_rows {type: array, items: {$ref: "#/components/schemas/Row"}, maxItems: null}
+  attributions: &attributions {type: object, properties: {}, required: [probability]}
   error: &error
     content: {application/json: {schema: {$ref: "#/components/schemas/Error"}}}
   errors: &errors
@@ -39,18 +49,12 @@ paths:
           description: *score
           content:
             application/json:
-              schema:
-                type: object
-                properties:
-                  version: {type: string}
-                  probability: {type: array, items: {type: number}}
-                  tasks: *task_arrays
-                required: [version, probability, tasks]
+              schema: *scores
         <<: *errors
   /rank:
     post:
       operationId: rank
-      summary: &rank The likeliest candidates first. Give each column in the context or in the candidates.
+      summary: &rank The best candidates first, by the request's blend, the model's blend or the probability. Give each column in the context or in the candidates.
       requestBody:
         required: true
         content:
@@ -85,6 +89,39 @@ paths:
                       required: [candidate, probability]
                 required: [version, ranking]
         <<: *errors
+  /explain:
+    post:
+      operationId: explain
+      summary: &explain Each row's looked-up values, and each feature's share of each prediction.
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              properties: {rows: *explained_rows}
+              required: [rows]
+              additionalProperties: false
+      responses:
+        "200":
+          description: *explain
+          content:
+            application/json:
+              schema:
+                type: object
+                properties:
+                  version: {type: string}
+                  explanations:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        looked_up: {type: object, description: The columns that joins and aggregates added.}
+                        features: {type: object, additionalProperties: {$ref: "#/components/schemas/Reading"}}
+                        predictions: *attributions
+                      required: [looked_up, features, predictions]
+                required: [version, explanations]
+        <<: *errors
   /health:
     get:
       summary: &health The process is running.
@@ -104,6 +141,23 @@ components:
   schemas:
     Row: {type: object, properties: {}, required: null}
     Columns: {type: object, properties: {}, required: []}
+    Reading:
+      type: object
+      properties:
+        value: {type: [string, number, array, "null"], description: What the feature was read as. Null is missing.}
+        unknown: {type: array, items: {type: [string, number]}, description: Its values that the vocabulary lacks.}
+      required: [value, unknown]
+    Attribution:
+      type: object
+      properties:
+        prediction: {type: number}
+        total: {type: number, description: "A probability's logit, or else the prediction itself."}
+        base: {type: number, description: The mean total of the background rows.}
+        shares:
+          type: object
+          additionalProperties: {type: number}
+          description: By feature. With the base they add up to the total.
+      required: [prediction, total, base, shares]
     Error: {type: object, properties: {error: {type: string}}, required: [error]}
   securitySchemes:
     token: {type: http, scheme: bearer}

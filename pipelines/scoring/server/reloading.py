@@ -29,7 +29,8 @@ def version_of(bundle: Bundle) -> str:
 class ServedModel(Scorer):
     """A Scorer with size limits that has scored its trial rows, so no request waits for a file."""
 
-    _limits = SizeLimits(values=5_000_000, repeated_bytes=32_000_000)
+    _limits = SizeLimits(values=5_000_000, repeated_bytes=32_000_000, explained_values=50_000_000)
+    _null = "null"
 
     def __init__(self, url: str, allow: AllowedClasses) -> None:
         super().__init__(url, allow=allow)
