@@ -74,6 +74,26 @@ def check_data(data: Data) -> None:
     _check_split(data)
 
 
+def check_position(data: Data, read: Mapping[str, str]) -> None:
+    """Refuses other uses of the position. `read` maps the features' and tasks' columns to keys."""
+    if data.position is None:
+        return
+    require(data.position != "", "data.position is empty. Name a column, or leave it out.")
+    roles = {"label": data.label, "weight": data.weight, "group": data.group, "time": data.time}
+    keys = [f"data.{key}" for key, column in roles.items() if column == data.position]
+    keys += [read[data.position]] if data.position in read else []
+    for name, join in data.joins.items():
+        keys += [f"data.joins.{name}.key"] if data.position in (join.key or []) else []
+    for name, aggregate in data.aggregates.items():
+        keys += [f"data.aggregates.{name}.by"] if data.position in (aggregate.by or []) else []
+    require(
+        not keys,
+        f"data.position is the column {data.position!r}, so {' and '.join(keys)} cannot read it: "
+        "the model learns the position's effect apart from the row's, and scores without it. "
+        "Remove one or the other.",
+    )
+
+
 def _check_split(data: Data) -> None:
     split = data.effective_split
     if data.valid and data.test:
@@ -135,8 +155,14 @@ def check_sharing(model: Model, has_tasks: bool) -> None:
         require_defaults(model.experts, ["own", "levels"], "model.experts", "applies only to ple")
 
 
-def check_ranking(data: Data, monitor: str, gate: Gate) -> None:
+def check_ranking(data: Data, train: Train, gate: Gate) -> None:
     if data.group is None:
+        require(
+            not train.ranking_loss,
+            "train.ranking_loss needs data.group, the column that says which rows are ranked "
+            "together.",
+        )
+        monitor = train.monitor
         require(monitor not in RANKING_METRICS, f"train.monitor={monitor} needs data.group.")
         require_defaults(gate, RANKING_METRICS, "retrain.gate", "needs data.group")
 

@@ -16,6 +16,7 @@ from xdeepfm.model.heads import Heads, Towers, main_logits
 from xdeepfm.model.layers.attention import TargetAttention
 from xdeepfm.model.layers.gains import Gains
 from xdeepfm.model.layers.projection import Projection
+from xdeepfm.model.positions import PositionEffects
 from xdeepfm.model.tasks import TaskSpec
 
 PROJECTED_DEVIATION = {"wide": 0.0, "deep": 0.01}  # at the start, as a table's rows have
@@ -42,6 +43,7 @@ class Network(nn.Module):
         self.options: Any = read_options(type(self), config.options)
         self.bias = nn.Parameter(torch.zeros(1 + len(tasks)))
         self.embedding_dropout = nn.Dropout(config.embedding_dropout)
+        self.position_effects: PositionEffects | None = None  # added for `data.position`
         self.build(config)
         self.dense_widths = dict.fromkeys(self.dense_fields, 1)
         self.projections, self.sequence_attention = nn.ModuleDict(), nn.ModuleDict()
@@ -124,6 +126,12 @@ class Network(nn.Module):
     def outputs(self, inputs: Inputs) -> Tensor:
         """Returns the (B, T) outputs of all tasks. tasks.py turns them into scores."""
         return sum(self.tower_logits(inputs).values(), self.bias)
+
+    def at_positions(self, outputs: Tensor, positions: Tensor | None) -> Tensor:
+        """Moves `outputs`, which hold at the top position, to these (B,) indices of positions."""
+        if self.position_effects is None or positions is None:
+            return outputs
+        return self.position_effects(outputs, positions)
 
     def tower_logits(self, inputs: Inputs) -> dict[str, Tensor]:
         """Returns each tower's (B, T) logits."""

@@ -141,9 +141,9 @@ class Split:
 
 
 @key_order(
-    "format train valid test sql label positive negative threshold weight group ids separator "
-    "columns quoted encoding decimal missing max_rejected keep_negatives split generate time "
-    "time_format"
+    "format train valid test sql label positive negative threshold weight group position ids "
+    "separator columns quoted encoding decimal missing max_rejected keep_negatives split generate "
+    "time time_format"
 )
 @dataclass(repr=False)
 class Data(Source):
@@ -179,8 +179,9 @@ class Data(Source):
     )
     position: str | None = option(
         None,
-        "A column that says where the row was shown. The model learns its effect apart from the "
-        "row's own, and scoring does not need it.",
+        "A column that says where the row was shown, as a number or a name. The model learns "
+        "its effect apart from the row's own. Scoring does not read it, and predicts for the top "
+        "position.",
     )
     ids: list[str] = option([], "The columns that `predict` copies to its result.")
     max_rejected: float = option(

@@ -31,6 +31,7 @@ from xdeepfm.pipelines.artifacts.overlay import (
     VocabularyIndex,
     merge,
 )
+from xdeepfm.pipelines.artifacts.positions import PositionInfo
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.artifacts.verified import ListedFile
 from xdeepfm.pipelines.artifacts.versions import Registry
@@ -64,7 +65,7 @@ class Rounding(TypedDict):
 class Bundle:
     url: str  # the folder that holds the manifest
     source: BundleSource
-    config: Tree  # the config's `data`, `features` and `model` sections, and any `tasks`
+    config: Tree  # the config's `data`, `features` and `model`, and any `tasks` and `blend`
     fields: dict[str, FieldInfo]
     forest: Json | None  # boosted trees, if the model needs them: see features/forest.py
     lookups: LookupInfo = field(default_factory=LookupInfo)
@@ -72,6 +73,7 @@ class Bundle:
     checksums: dict[str, list[int]] = field(default_factory=dict)  # by file name: see verified.py
     generation: int = 1
     task_infos: dict[str, TaskInfo] = field(default_factory=dict)
+    positions: list[PositionInfo] = field(default_factory=list)
     rounding: Rounding | None = None
     table_rows: TableRows = field(default_factory=dict)  # empty if an earlier format stored it
     inherited: list[chains.Link] = field(default_factory=list)  # empty if the bundle is whole
@@ -148,6 +150,10 @@ class Bundle:
             self.table_rows,
             overlay,
         )
+
+    def network_arrays(self) -> Arrays:
+        """Reads the network's file alone, which works even if an inherited file is damaged."""
+        return _arrays(self._listed_files()[0], in_place=True)
 
     def copy_to(self, url: str) -> None:
         """Writes a whole bundle with the same content."""

@@ -14,9 +14,11 @@ from xdeepfm.configs.stored import with_stored_defaults
 from xdeepfm.configs.tasks import task_conditions
 from xdeepfm.model.fields import Field, InputLayout, TableGroup, place_names
 from xdeepfm.model.network import Network
+from xdeepfm.model.positions import PositionEffects
 from xdeepfm.model.registry import network_class
 from xdeepfm.model.tasks import TaskSpec
 from xdeepfm.pipelines.artifacts.dataset import FieldInfo, StoredDataset, TaskInfo
+from xdeepfm.pipelines.artifacts.positions import PositionInfo
 from xdeepfm.pipelines.artifacts.versions import Parent
 from xdeepfm.pipelines.features.bags import Bags, Encoded, bags_of, joined, places_of
 from xdeepfm.pipelines.features.encoder import Encoder
@@ -27,7 +29,9 @@ if TYPE_CHECKING:  # scoring imports this file, and reads no checkpoints
 
 def network_for(config: Config, dataset: StoredDataset) -> Network:
     tasks = task_specs(config, dataset.task_infos)
-    return build_network(config.model, dataset.features, dataset.fields, config.seed, tasks)
+    return build_network(
+        config.model, dataset.features, dataset.fields, config.seed, tasks, dataset.positions
+    )
 
 
 def earlier_network(config: Config, parent: Parent) -> Network:
@@ -41,7 +45,9 @@ def earlier_network(config: Config, parent: Parent) -> Network:
             if hasattr(section, key):
                 setattr(section, key, stored[name][key])
     dataset, tasks = parent.dataset, task_specs(config, parent.dataset.task_infos)
-    return build_network(model, dataset.features, dataset.fields, config.seed, tasks)
+    return build_network(
+        model, dataset.features, dataset.fields, config.seed, tasks, dataset.positions
+    )
 
 
 def task_specs(config: Config, infos: Mapping[str, TaskInfo]) -> list[TaskSpec]:
@@ -59,6 +65,7 @@ def build_network(
     infos: Mapping[str, FieldInfo],
     seed: int = 0,
     tasks: Sequence[TaskSpec] = (),
+    positions: Sequence[PositionInfo] = (),
 ) -> Network:
     """Builds a seeded network, and leaves the caller's random state as it was."""
     fields = []
@@ -80,7 +87,11 @@ def build_network(
         )
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
-        return network_class(model.name)(model, fields, tasks)
+        network = network_class(model.name)(model, fields, tasks)
+    if positions:
+        rows = [each["rows"] for each in positions]
+        network.position_effects = PositionEffects(rows, len(network.bias))
+    return network
 
 
 def require_same_towers(network: Network, reader: "TensorReader") -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from xdeepfm.configs.errors import JobError, UserError
-from xdeepfm.configs.tasks import PROBABILITY
+from xdeepfm.configs.tasks import PROBABILITY, output_names, with_score
 from xdeepfm.model.cin.kernels import TRACEABLE
 from xdeepfm.model.fields import DENSE, Field, InputLayout
 from xdeepfm.model.tasks import scores
@@ -85,8 +85,9 @@ class OnnxPredictor(BasePredictor):
     def predictions(self, rows: Encoded) -> Predictions:
         table, starts = as_arrow(rows), range(0, len(rows), BATCH_ROWS)
         feeds = (graph_inputs(self, table.slice(start, BATCH_ROWS)) for start in starts)
-        values = np.concatenate([self._session.run(None, feed) for feed in feeds], 1, dtype=float)
-        return dict(zip([PROBABILITY, *self.tasks], values, strict=True))
+        names = [PROBABILITY, *self.tasks]
+        values = np.concatenate([self._session.run(names, feed) for feed in feeds], 1, dtype=float)
+        return dict(zip(names, values, strict=True))
 
 
 class _Graph(nn.Module):
@@ -95,6 +96,7 @@ class _Graph(nn.Module):
     def __init__(self, model: Predictor, names: list[str]) -> None:
         super().__init__()
         self.network, self.names, self.shift = model.network, names, model.shift
+        self.config = model.config
         self.first_rows = {name: first_rows(group) for name, group in self.network.groups.items()}
         tables = model.tables
         for group in self.network.groups:
@@ -123,10 +125,12 @@ class _Graph(nn.Module):
         }
         task_scores = scores(self.network.outputs(feed | pooled), tasks, self.shift)
         binary = [True, *(task.is_binary for task in tasks)]
-        return tuple(
+        values = (
             task_scores[:, index].sigmoid() if is_binary else task_scores[:, index]
             for index, is_binary in enumerate(binary)
         )
+        predictions = dict(zip([PROBABILITY, *self.config.tasks], values, strict=True))
+        return tuple(with_score(predictions, self.config).values())
 
 
 def _example_inputs(layout: InputLayout) -> dict[str, tuple[Tensor, dict[int, str]]]:
@@ -149,7 +153,7 @@ def write_onnx(model_url: str, url: str, allow: AllowedClasses = ()) -> None:
 
     model = Predictor(model_url, TRACEABLE, allow=allow)
     examples = _example_inputs(model.layout)
-    names, outputs = list(examples), [PROBABILITY, *model.tasks]
+    names, outputs = list(examples), output_names(model.config)
     for name in set(names) & set(outputs):
         raise UserError(f"tasks.{name} has the name of an input of the graph. Rename the task.")
     tensors, dynamic_axes = zip(*examples.values(), strict=True)
@@ -171,6 +175,8 @@ def write_onnx(model_url: str, url: str, allow: AllowedClasses = ()) -> None:
         scored = session.run(None, {key: tensor.numpy() for key, (tensor, _) in examples.items()})
         tasks = model.network.tasks
         scales = [1, *(1 if task.is_binary else abs(task.mean) + task.deviation for task in tasks)]
+        if blend := model.config.blend:
+            scales.append(max(scales) * sum(map(abs, blend.values())))
         if not (np.abs(scored - expected) <= 1e-5 * np.array(scales)[:, None]).all():
             raise JobError(f"onnxruntime gives {scored} where PyTorch gives {expected}.")
         for file in sorted(os.listdir(scratch), reverse=True):  # the graph follows its weights

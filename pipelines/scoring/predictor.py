@@ -29,16 +29,22 @@ from xdeepfm.pipelines.artifacts.bundle import Bundle, find_bundle
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
 from xdeepfm.pipelines.artifacts.overlay import Arrays, BundleArrays
 from xdeepfm.pipelines.evaluation.metrics import sigmoid
-from xdeepfm.pipelines.features import hashing
+from xdeepfm.pipelines.features import background, hashing
 from xdeepfm.pipelines.features.bags import Column, Encoded, EncodedRows, as_arrow
 from xdeepfm.pipelines.features.encoder import Encoder, Names
 from xdeepfm.pipelines.features.forest import Forest
 from xdeepfm.pipelines.features.kinds.base import Counts, Learned
+from xdeepfm.pipelines.features.positions import TaskScores, position_indices, read_positions
 from xdeepfm.pipelines.lookups.online import ModelLookups
 from xdeepfm.pipelines.networks.build import build_network, task_specs
 from xdeepfm.pipelines.networks.changed_tables import table_reader, vocabulary_reader
 from xdeepfm.pipelines.networks.pooling import BATCH_ROWS, Pooling
-from xdeepfm.pipelines.readers.records import Records
+from xdeepfm.pipelines.networks.positions import (
+    PositionEffect,
+    at_logged_positions,
+    describe_effects,
+)
+from xdeepfm.pipelines.readers.records import Problems, Records
 from xdeepfm.pipelines.scoring.inputs import ModelInputs
 from xdeepfm.pipelines.storage import DamagedError
 
@@ -154,8 +160,14 @@ class Predictor(BasePredictor):
         super().__init__(url, draft, in_place)
         require_allowed_class(self.bundle, allow)
         config, tasks = self.config, task_specs(self.config, self.bundle.task_infos)
-        self.network = build_network(config.model, config.features, self.bundle.fields, 0, tasks)
-        weights = {name: torch.tensor(values) for name, values in self.arrays.network.items()}
+        self.network = build_network(
+            config.model, config.features, self.bundle.fields, 0, tasks, self.bundle.positions
+        )
+        weights = {
+            name: torch.tensor(values)
+            for name, values in self.arrays.network.items()
+            if not name.startswith(background.PREFIX)
+        }
         try:
             self.network.load_state_dict(weights)
         except RuntimeError as error:
@@ -201,6 +213,36 @@ class Predictor(BasePredictor):
         """Returns each task's logit or predicted number, (B, T), as model/tasks.py defines them."""
         return self._run(self.network, self.batches(rows))
 
+    def scores_as_logged(self, rows: Encoded, records: Records, data: Data) -> TaskScores:
+        """Scores the rows that `encode` has just made of the records, at both positions.
+
+        A position that is absent or cannot be read is unknown, and rejects no row.
+        """
+        column, positions = self.config.data.position, self.bundle.positions
+        if not column:
+            return TaskScores(*[self.scores(rows)] * 2)
+        indices = np.full(len(records), len(positions))
+        if column in records.columns:
+            own = dataclasses.replace(records, problems=Problems())
+            data = dataclasses.replace(self.with_model_settings(data), position=column)
+            keys, _ = read_positions(own, data)
+            indices = np.where(own.readable(), position_indices(positions, keys), indices)
+        with torch.inference_mode():
+            outputs = _outputs(self.network, self.batches(rows))
+            shown = self.network.at_positions(outputs, torch.tensor(indices[records.readable()]))
+            tasks = self.network.tasks
+            return TaskScores(
+                *(scores(each, tasks, self.shift).numpy() for each in (outputs, shown))
+            )
+
+    def at_logged_positions(self, rows: pa.RecordBatch, outputs: Tensor) -> Tensor:
+        """Moves the network's outputs for a shard's rows to the positions where they were shown."""
+        return at_logged_positions(self.network, self.bundle.positions, rows, outputs)
+
+    def position_effects(self) -> list[PositionEffect]:
+        keep_negatives = self.config.data.keep_negatives
+        return describe_effects(self.network, self.bundle.positions, keep_negatives)
+
     def batches(self, rows: Encoded) -> Iterator[dict[str, Tensor]]:
         """Yields the network's inputs for encoded rows."""
         if not self.forest:
@@ -211,9 +253,7 @@ class Predictor(BasePredictor):
 
     def _run(self, network: Network, batches: Iterable[Inputs]) -> np.ndarray:
         with torch.inference_mode():
-            parts = list(map(network.outputs, batches)) or [torch.zeros(0, len(network.bias))]
-            outputs = parts[0] if len(parts) == 1 else torch.cat(parts)
-            return scores(outputs, network.tasks, self.shift).numpy()
+            return scores(_outputs(network, batches), network.tasks, self.shift).numpy()
 
     def _to_predictions(self, task_scores: np.ndarray) -> Predictions:
         predictions = {PROBABILITY: sigmoid(task_scores[:, 0])}
@@ -227,6 +267,11 @@ class Predictor(BasePredictor):
     def _specialise(self, shared: frozenset[str]) -> tuple[Network, Pooling]:
         """Returns a network and a pooling that do the shared features' work only once."""
         return in_context(self.network, shared), Pooling(self.network, self._table_readers, shared)
+
+
+def _outputs(network: Network, batches: Iterable[Inputs]) -> Tensor:
+    parts = list(map(network.outputs, batches)) or [torch.zeros(0, len(network.bias))]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def equalise_duplicates(predictions: Predictions, rows: EncodedRows) -> Predictions:

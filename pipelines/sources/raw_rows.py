@@ -23,6 +23,7 @@ from xdeepfm.pipelines.features.cells import ColumnContext
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.kinds.base import Parsed
 from xdeepfm.pipelines.features.labels import TaskLabels, TaskNotes, to_labels, to_weights
+from xdeepfm.pipelines.features.positions import POSITION, PositionCounts, read_positions
 from xdeepfm.pipelines.features.values import Values
 from xdeepfm.pipelines.readers.files import stamp
 from xdeepfm.pipelines.readers.records import ColumnRequest, FileSplit, Records
@@ -83,9 +84,10 @@ class LabelledRows:
     sizes: np.ndarray  # the number of values in each row
     split: np.ndarray
     counted: np.ndarray  # training rows that are new to the vocabularies
-    columns: dict[str, np.ndarray]  # label, shuffle, and any weight, group and tasks
+    columns: dict[str, np.ndarray]  # label, shuffle, and any weight, group, position and tasks
     negatives: Counter[str]  # the label's values that counted as negative, for messages
     task_notes: dict[str, TaskNotes]
+    positions: PositionCounts = field(default_factory=PositionCounts)  # of the training rows
 
 
 def is_table(data: Data) -> bool:
@@ -100,6 +102,7 @@ def is_staged(data: Data) -> bool:
 def needed_columns(data: Data, encoder: Encoder, given: str) -> dict[str, str]:
     """Returns the columns that a split must have, each with the config key that needs it."""
     by_key = {"label": data.label, "weight": data.weight, "group": data.group}
+    by_key["position"] = data.position
     if given == "train":
         by_key["split.column" if data.split.column else "time"] = data.split_column
     roles = {column: f"data.{key}" for key, column in by_key.items() if column}
@@ -278,6 +281,8 @@ class RawRows:
             columns["weight"] = to_weights(records.columns[data.weight], context)
         if data.group:
             columns["group"] = hash_column(data.group, records, data).view(np.int64)
+        if data.position:
+            columns[POSITION], position_names = read_positions(records, data)
         task_columns, notes = self.tasks.read(records, data, labels)
         columns |= task_columns
         parsed = self.encoder.parse(records, data)
@@ -290,9 +295,13 @@ class RawRows:
         split[~records.readable()] = REJECTED
         counted = (split == TRAIN) & np.array(files.counted)[falls_in]
         sizes = self.encoder.row_sizes(parsed, len(records))
-        return LabelledRows(
+        rows = LabelledRows(
             records, batch.urls, parsed, sizes, split, counted, columns, negatives, notes
         )
+        if data.position:
+            keys, trained_on = columns[POSITION], split == TRAIN
+            rows.positions = PositionCounts.of(keys[trained_on], labels[trained_on], position_names)
+        return rows
 
     def _falls_in(self, batch: RowBatch, files: FileSet) -> np.ndarray:
         """Returns `TRAIN`, `VALID` or `TEST` for each row, before `destinations` applies."""

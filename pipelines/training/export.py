@@ -31,7 +31,7 @@ from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint
 from xdeepfm.pipelines.artifacts.dataset import SPLITS, StoredDataset
 from xdeepfm.pipelines.artifacts.dataset_files import vocabulary_parts
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
-from xdeepfm.pipelines.artifacts.overlay import KeysAndIds
+from xdeepfm.pipelines.artifacts.overlay import Arrays, KeysAndIds
 from xdeepfm.pipelines.artifacts.run import (
     RunFolder,
     read_trial_rows,
@@ -40,6 +40,7 @@ from xdeepfm.pipelines.artifacts.run import (
 )
 from xdeepfm.pipelines.artifacts.tensors import BLOCK_VALUES, TensorPart, TensorReader
 from xdeepfm.pipelines.artifacts.versions import Registry
+from xdeepfm.pipelines.features import background
 from xdeepfm.pipelines.features.bags import FIRST_ID
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.forest import open_forest
@@ -117,6 +118,8 @@ def _write_bundle(
     }
     if config.tasks:
         settings["tasks"] = {name: dataclasses.asdict(task) for name, task in config.tasks.items()}
+    if config.blend:
+        settings["blend"] = dict(config.blend)
     if data.sql and (options := overridden_options(config.spark.conf)):
         settings["spark"] = {"conf": options}  # so that `predict` runs the query in the same way
     for join in settings["data"]["joins"].values():
@@ -126,7 +129,9 @@ def _write_bundle(
     reader = TensorReader(checkpoint.url)
     bundle = Bundle(url, source, settings, dataset.fields, forest.description if forest else None)
     bundle.lookups, bundle.task_infos = dataset.lookups, dataset.task_infos
+    bundle.positions = dataset.positions
     towers, dtype = _towers(reader, network), config.export.tables
+    towers |= _background(url, dataset, config.output)
     bundle.table_rows = {
         name: {table: members[0].rows for table, members in group.tables().items()}
         for name, group in network.groups.items()
@@ -204,6 +209,20 @@ def _towers(reader: TensorReader, network: Network) -> dict[str, BlockedArray]:
         ]
     )
     return {name: BlockedArray.of(value.numpy()) for name, value in values.items()}
+
+
+def _background(url: str, dataset: StoredDataset, output: str) -> dict[str, BlockedArray]:
+    """Draws explanations' background. A promoted version has no rows left, and keeps its own."""
+    if not is_promoted(output):
+        return background.draw(dataset)
+    arrays: Arrays = {}
+    with contextlib.suppress(DamagedError):
+        arrays = old.network_arrays() if (old := Bundle.read(url)) else {}
+    return {
+        name: BlockedArray.of(array)
+        for name, array in arrays.items()
+        if name.startswith(background.PREFIX)
+    }
 
 
 def _table_blocks(

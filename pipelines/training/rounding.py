@@ -13,6 +13,7 @@ from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.evaluation.metrics import ScoreHistogram, sigmoid
 from xdeepfm.pipelines.features.forest import Forest
 from xdeepfm.pipelines.networks.pooling import Pooling, Tables, table_places
+from xdeepfm.pipelines.networks.positions import at_logged_positions
 from xdeepfm.pipelines.training.data.loader import Loader
 
 MOST_ROWS = 100_000
@@ -49,7 +50,8 @@ def measure(
 
     def score(tables: Tables) -> tuple[dict[str, float | None], np.ndarray]:
         with torch.inference_mode():
-            logits = torch.cat(list(map(network, Pooling(network, tables).batches(rows)))).numpy()
+            outputs = torch.cat(list(map(network.outputs, Pooling(network, tables).batches(rows))))
+            logits = at_logged_positions(network, dataset.positions, rows, outputs)[:, 0].numpy()
         logits, scores = logits + math.log(dataset.data.keep_negatives), ScoreHistogram()
         scores.add(logits, labels, weights)
         metrics = scores.metrics()

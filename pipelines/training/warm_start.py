@@ -13,12 +13,14 @@ from xdeepfm.configs.schema import Config
 from xdeepfm.model.axes import Label
 from xdeepfm.model.fields import TableGroup
 from xdeepfm.model.network import Network
+from xdeepfm.model.positions import PositionEffects
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.dataset_files import read_freed, read_vectors
 from xdeepfm.pipelines.artifacts.tensors import TensorPart, TensorParts, TensorReader
 from xdeepfm.pipelines.artifacts.versions import Parent
 from xdeepfm.pipelines.features.bags import UNKNOWN
+from xdeepfm.pipelines.features.positions import position_indices
 from xdeepfm.pipelines.networks.build import earlier_network, require_same_towers
 from xdeepfm.pipelines.training.distributed.sharded_model import ShardedModel
 from xdeepfm.pipelines.training.optim import initial
@@ -26,6 +28,8 @@ from xdeepfm.pipelines.training.optim import initial
 log = logging.getLogger(__name__)
 Axes = Mapping[int, Sequence[Label]]  # of one weight, by dimension
 _SQUARES = ("exp_avg_sq", "sum")  # Adam's and AdaGrad's
+_BIAS = ("network/bias/weight", "network/bias/average")
+_EFFECTS = "network/position_effects.weight"
 
 
 def start_warm(
@@ -40,17 +44,52 @@ def start_warm(
     model.clear_tables()
     parts = model.parts()
     towers = [(name, part) for name, part in parts if name.startswith("network/")]
+    towers = [(name, part) for name, part in towers if not name.startswith(_EFFECTS)]
     carry_towers(towers, model.network, earlier, reader)
     # Sampling negatives at another rate moves the odds that training sees.
     shift = math.log(parent.dataset.data.keep_negatives / dataset.data.keep_negatives)
     for name, part in towers:
-        if name in ("network/bias/weight", "network/bias/average"):
+        if name in _BIAS:
             part.tensor[0] += shift
+    if earlier.position_effects:
+        _carry_positions(model, earlier.position_effects, reader, parent.dataset, dataset)
     tables = [(name, part) for name, part in parts if name.startswith("tables/")]
     TableCarrier(model.network, earlier, reader, dataset, config).carry(tables)
     if half_life := config.retrain.half_life_days:
         _age_sums(model, 0.5 ** ((dataset.days - parent.dataset.days) / half_life))
     model.optimizer.set_position(progress)
+
+
+def _carry_positions(
+    model: ShardedModel,
+    earlier: PositionEffects,
+    reader: TensorReader,
+    parent: StoredDataset,
+    dataset: StoredDataset,
+) -> None:
+    """Gives each position the effect that the parent gave it, so that no prediction moves.
+
+    A model that drops `data.position` starts as the parent at its mean effect.
+    """
+    weight, squares = earlier.weight.detach(), torch.empty(earlier.weight.shape)
+    reader.load(
+        [
+            (reader.exported(_EFFECTS), TensorPart.whole(weight)),
+            (f"{_EFFECTS}/exp_avg_sq", TensorPart.whole(squares)),
+        ]
+    )
+    keys = np.array([each["key"] for each in dataset.positions])
+    indices = position_indices(parent.positions, keys) if len(keys) else [len(parent.positions)]
+    effects = earlier.effects().detach()[indices]
+    for name, part in model.parts():
+        if name in _BIAS:  # it holds the top position's effect
+            part.tensor.add_(effects[0].to(part.tensor))
+        elif name in (f"{_EFFECTS}/weight", f"{_EFFECTS}/average"):
+            part.tensor.copy_(effects - effects[0])
+        elif name == f"{_EFFECTS}/exp_avg_sq":
+            part.tensor.copy_(torch.cat([squares, squares.mean(0, keepdim=True)])[indices])
+        elif name == f"{_EFFECTS}/step":
+            reader.load([(name, part)])
 
 
 def _age_sums(model: ShardedModel, share: float) -> None:

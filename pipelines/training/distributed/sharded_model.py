@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -127,16 +126,11 @@ class ShardedModel:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Makes `score_step` use the weights that would be exported."""
+        """Makes `scores_step` use the weights that would be exported."""
         self.module.eval()
         with torch.no_grad(), self.optimizer.exported_weights():
             yield
         self.module.train()
-
-    def score_step(self, batches: Iterator[Batch], shift: float) -> tuple[np.ndarray, RankRows]:
-        """Returns this rank's next (B, T) scores, as model/tasks.py defines them, and the rows."""
-        _, outputs, batch = self._pipeline.progress(batches)
-        return scores(outputs, self.network.tasks, shift).cpu().numpy(), batch.rows
 
     def scores_step(self, batches: Iterator[Batch], shift: float) -> tuple[TaskScores, RankRows]:
         """Returns this rank's next rows, and their scores at the top and at the logged position."""

@@ -14,6 +14,10 @@ from xdeepfm.pipelines.artifacts.checkpoint import Progress
 from xdeepfm.pipelines.artifacts.tensors import TensorPart
 from xdeepfm.pipelines.training.optim.tables import LocalTables
 
+# The effects of positions are few, and may be far from where they start. At the towers' rate they
+# would take hundreds of steps to get there, while the embeddings learned the difference instead.
+POSITION_LR = 0.02
+
 
 def _dense_optimizer(
     parameters: list[torch.nn.Parameter], settings: DenseOptimizer
@@ -40,7 +44,13 @@ class Optimizer:
     def __init__(self, network: Network, tables: list[LocalTables], train: Train) -> None:
         self.network, self.tables, self.train = network, tables, train
         self._parameters = dict(network.named_parameters())
-        self.dense = _dense_optimizer(list(self._parameters.values()), train.dense)
+        effects = network.position_effects.weight if network.position_effects else None
+        towers = [each for each in self._parameters.values() if each is not effects]
+        self.dense = _dense_optimizer(towers, train.dense)
+        self._rates = {self.dense: train.dense.lr}  # by optimiser
+        if effects is not None:
+            settings = DenseOptimizer("adam", POSITION_LR, l2=0.0)
+            self._rates[_dense_optimizer([effects], settings)] = settings.lr
         self._values = {name: value.detach() for name, value in network.state_dict().items()}
         self._floats = {
             name: value for name, value in self._values.items() if value.is_floating_point()
@@ -61,13 +71,15 @@ class Optimizer:
         if scale == self._rate:
             return
         self._rate = scale
-        for group in self.dense.param_groups:
-            group["lr"] = self.train.dense.lr * scale
+        for optimizer, lr in self._rates.items():
+            for group in optimizer.param_groups:
+                group["lr"] = lr * scale
         for tables in self.tables:
             tables.set_rate(scale)
 
     def zero_grad(self) -> None:
-        self.dense.zero_grad()
+        for optimizer in self._rates:
+            optimizer.zero_grad()
 
     def step(self) -> None:
         # The towers alone are clipped: which tables have a gradient depends on the plan.
@@ -75,7 +87,10 @@ class Optimizer:
             torch.nn.utils.clip_grad_norm_(
                 self._parameters.values(), self.train.clip_norm, foreach=True
             )
-        self.dense.step()
+        for optimizer in self._rates:
+            optimizer.step()
+        if self.network.position_effects:
+            self.network.position_effects.move_top_into(self.network.bias)
         for tables in self.tables:
             tables.finish_step()
         self.steps += 1
@@ -108,10 +123,10 @@ class Optimizer:
         """Returns this rank's part of every tensor that a checkpoint holds."""
         whole = {f"network/{name}/weight": value for name, value in self._values.items()}
         whole |= {f"network/{name}/average": value for name, value in self._average.items()}
+        states = {each: state for own in self._rates for each, state in own.state.items()}
         for name, parameter in self._parameters.items():
-            whole |= {
-                f"network/{name}/{key}": value for key, value in self.dense.state[parameter].items()
-            }
+            state = states.get(parameter, {})
+            whole |= {f"network/{name}/{key}": value for key, value in state.items()}
         parts = [
             (name, TensorPart.whole(value, copy=dist.get_rank() > 0))
             for name, value in whole.items()
