@@ -1,19 +1,16 @@
-"""Expands a grid into trials, trains the unfinished ones, and ranks all runs in the folder.
+"""Trains a sweep's unfinished runs, and ranks all the runs in its folder.
 
 A run is identified by its settings, not by the grid that asked for it, so a later sweep with
 another grid reuses it.
 """
 
 import dataclasses
-import itertools
 import json
 import logging
-import math
 import posixpath
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import yaml
 
@@ -31,17 +28,17 @@ from xdeepfm.pipelines.artifacts.results import RunMetrics
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.config import check_config, load_config
 from xdeepfm.pipelines.engine.session import JobNeeds, spark_on_demand
-from xdeepfm.pipelines.experiments import plots, table
+from xdeepfm.pipelines.experiments import plots, space, table
+from xdeepfm.pipelines.experiments.space import Point
 from xdeepfm.pipelines.preprocess import demo_log
 from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.resume import datasets, runs
 from xdeepfm.pipelines.resume.datasets import with_stored_split
+from xdeepfm.pipelines.resume.schedule import Cutoffs
 from xdeepfm.pipelines.storage.lock import Lock
 from xdeepfm.pipelines.training.distributed.launch import RankTask, launch
 
 log = logging.getLogger(__name__)
-Point = dict[str, str]  # one point of a grid: the text of each varied key's value
-MAX_RUNS = 10_000
 _RESULT_SECTIONS = ("seed", "data", "features", "tasks", "dataset", "model", "train")
 _KEYS_WITHOUT_EFFECT = (
     "dataset.url",
@@ -53,7 +50,7 @@ _KEYS_WITHOUT_EFFECT = (
 
 
 @dataclass
-class Trial:
+class PlannedRun:
     point: Point
     config: Config
 
@@ -112,59 +109,131 @@ class SavedRun:
             return None
         return RunFolder(self.folder).read_metrics()
 
+    def stopped_early(self) -> bool:
+        """Returns whether a search ended the run before its epochs or its patience did."""
+        folder, train = RunFolder(self.folder), self.saved["train"]
+        training, metrics = folder.read_training(), folder.read_metrics()
+        if not (training and metrics):
+            return False
+        misses = sum(entry["step"] > metrics["best_step"] for entry in training["history"])
+        return training["history"][-1]["epoch"] < train["epochs"] and misses < train["patience"]
+
     def parameter_count(self) -> int | None:
         training = RunFolder(self.folder).read_training()
         return training.get("parameters") if training else None
 
 
-def plan_trials(source: str, overrides: Sequence[str]) -> tuple[Config, list[Trial]]:
-    """Returns the sweep's own config and its trials. Every trial's config is checked."""
-    fixed, varied = split_overrides(overrides)
-    base = load_config(source, [*fixed, *(f"{key}={values[0]}" for key, values in varied.items())])
-    storage.configure(base.storage)
-    earlier = _saved_runs(base.output)
-    trials: list[Trial] = []
-    for point in grid_points(base.sweep, varied, {text.partition("=")[0] for text in fixed}):
-        if "output" in point or "dataset.url" in point:
-            raise UserError(
-                "A sweep chooses its runs' output and dataset.url, so they cannot be varied."
-            )
-        point_overrides = [f"{key}={value}" for key, value in point.items()]
-        config = load_config(source, [*fixed, "sweep=[]", *point_overrides])
+class Sweep:
+    """What a grid and a search share. Each chooses its own runs, in `_train_all`."""
+
+    def __init__(self, source: str, overrides: Sequence[str]) -> None:
+        self._source = source
+        self._fixed, varied = space.split_overrides(overrides)
+        first = space.as_overrides(space.first_point(varied))
+        self.base = load_config(source, [*self._fixed, *first])
+        storage.configure(self.base.storage)
+        self.grids = space.read_grids(self.base.sweep, self._fixed, varied)
+        self.runs: list[PlannedRun] = []
+        self.failed: list[str] = []  # the folders of the runs that failed
+        self._earlier: list[SavedRun] = []
+        self._preprocessed: set[tuple[str, str | None]] = set()
+
+    def config_at(self, point: Point) -> Config:
+        return load_config(self._source, [*self._fixed, "sweep=[]", *space.as_overrides(point)])
+
+    def run(self, export: Callable[[Config], object]) -> None:
+        """Trains the unfinished runs, writes the results, and calls `export` for the best run."""
+        output = self.base.output
+        owned.SWEEP.take(output)
+        with Lock(output, "sweep"):
+            self._earlier = _saved_runs(output)
+            if self.base.data.generate:
+                demo_log.write_log(output, self.base.data.generate)
+            self._train_all()
+            if rows := _summary_rows(self.base, self.runs, self.failed):
+                log.info("\n%s", table.write_tables(output, rows))
+                plots.plot_settings(output, rows)
+                self._report(rows)
+                log.info("The best run is in %s", best := storage.join(output, rows[0].folder))
+                log.info(
+                    f"The table and the plots are in {output}: results.csv, results.md, "
+                    "results.png and factors.png"
+                )
+                _export_best(best, self.runs, export)
+
+    def _train_all(self) -> None:
+        raise NotImplementedError
+
+    def _report(self, rows: Sequence[table.SummaryRow]) -> None:
+        """Shows how the score depends on each varied key."""
+        raise NotImplementedError
+
+    def _add_run(self, point: Point) -> PlannedRun:
+        """Gives a point its folder and its dataset, which earlier runs may have filled."""
+        base, config = self.base, self.config_at(point)
         config.output = storage.join(base.output, "runs", _folder_name(point))
-        if earlier and not config.overwrite:  # so that all runs in the table have the same split
-            config = with_stored_split(config, earlier[0].data(), None if trials else base.output)
+        if self._earlier and not config.overwrite:  # so that all runs have the same split
+            data = self._earlier[0].data()
+            config = with_stored_split(config, data, None if self.runs else base.output)
         config.dataset.url = storage.join(base.dataset_url, _dataset_name(config))
-        trials.append(Trial(point, config))
-    return base, trials
+        wanted = SavedRun.of(config, point)
+        folders = [run.folder for run in self._earlier if run.is_same_run(wanted)]
+        if folders and config.output not in folders:
+            config.output = folders[0]
+        self.runs.append(PlannedRun(point, runs.resumed_config(config, check_config)))
+        return self.runs[-1]
+
+    def _preprocess(self, planned: Sequence[PlannedRun]) -> None:
+        with spark_on_demand(self.base.spark, needs=JobNeeds.of(self.base)) as get_spark:
+            for config in (run.config for run in planned):
+                needs_trees = model_spec(config.model.name).needs_trees
+                key = config.dataset_url, str(config.model.trees) if needs_trees else None
+                if key not in self._preprocessed:
+                    preprocess(config, get_spark)
+                    self._preprocessed.add(key)
+
+    def _train(self, run: PlannedRun, cutoffs: Cutoffs = (), tolerant: bool = False) -> bool:
+        """Returns False if the run failed. Unless `tolerant`, an error in its config is raised."""
+        try:
+            self._preprocess([run])
+            stored = runs.ConfiguredRun.of(run.config, datasets.open_dataset(run.config))
+            schedule = dataclasses.replace(stored.schedule, cutoffs=cutoffs)
+            if not dataclasses.replace(stored, schedule=schedule).finished_metrics():
+                launch(RankTask("train", run.config, cutoffs=cutoffs))
+        except UserError as error:
+            if not (tolerant or isinstance(error, JobError)):
+                raise
+            log.warning("That run failed: %s", error)
+            self.failed.append(run.config.output)
+            return False
+        return True
 
 
-def run_trials(base: Config, trials: list[Trial], export: Callable[[Config], object]) -> None:
-    """Trains the unfinished trials, writes the results, and calls `export` for the best run."""
-    owned.SWEEP.take(base.output)
-    with Lock(base.output, "sweep"):
-        earlier = _saved_runs(base.output)
-        for trial in trials:
-            trial.config = runs.resumed_config(_with_existing_folder(trial, earlier), check_config)
-        if base.data.generate:
-            demo_log.write_log(base.output, base.data.generate)
-        _preprocess(base, [trial.config for trial in trials])
+class GridSweep(Sweep):
+    """Trains every combination of the listed values."""
 
-        failed = []
-        for number, trial in enumerate(trials, 1):
-            point = " ".join(f"{key}={value}" for key, value in trial.point.items())
-            log.info("Run %d of %d: %s", number, len(trials), point)
-            try:
-                dataset = datasets.open_dataset(trial.config)
-                if not runs.ConfiguredRun.of(trial.config, dataset).finished_metrics():
-                    launch(RankTask("train", trial.config))
-            except JobError as error:
-                log.warning("That run failed: %s", error)
-                failed.append(trial.config.output)
-        if best := _write_results(base, trials, failed):
-            _export_best(best, trials, export)
-    if failed:
-        raise JobError(f"{len(failed)} of the {len(trials)} runs failed, and are not in the table.")
+    def __init__(self, source: str, overrides: Sequence[str]) -> None:
+        super().__init__(source, overrides)
+        self.points = space.grid_points(self.grids)
+        for point in self.points:  # Every config is checked before anything trains.
+            self.config_at(point)
+
+    def run(self, export: Callable[[Config], object]) -> None:
+        super().run(export)
+        if self.failed:
+            raise JobError(
+                f"{len(self.failed)} of the {len(self.runs)} runs failed, and are not in the table."
+            )
+
+    def _train_all(self) -> None:
+        self._preprocess([self._add_run(point) for point in self.points])
+        for number, run in enumerate(self.runs, 1):
+            point = " ".join(space.as_overrides(run.point))
+            log.info("Run %d of %d: %s", number, len(self.runs), point)
+            self._train(run)
+
+    def _report(self, rows: Sequence[table.SummaryRow]) -> None:
+        plots.plot_factors(self.base.output, rows, self.base.train.monitor)
 
 
 def _folder_name(point: Point) -> str:
@@ -180,37 +249,18 @@ def _dataset_name(config: Config) -> str:
     return storage.fingerprint([settings, datasets.sources(config.data), *start])
 
 
-def _with_existing_folder(trial: Trial, earlier: list[SavedRun]) -> Config:
-    """Points the trial at the folder of an earlier run with the same settings, if any."""
-    wanted = SavedRun.of(trial.config, trial.point)
-    folders = [run.folder for run in earlier if run.is_same_run(wanted)]
-    if folders and trial.config.output not in folders:
-        trial.config.output = folders[0]
-    return trial.config
-
-
-def _preprocess(base: Config, configs: list[Config]) -> None:
-    distinct = {}
-    for config in configs:
-        trees = str(config.model.trees) if model_spec(config.model.name).needs_trees else None
-        distinct[config.dataset_url, trees] = config
-    with spark_on_demand(base.spark, needs=JobNeeds.of(base)) as get_spark:
-        for config in distinct.values():
-            preprocess(config, get_spark)
-
-
-def _write_results(base: Config, trials: list[Trial], failed: list[str]) -> str | None:
-    """Writes the tables and plots of all finished runs, and returns the best run's folder."""
+def _summary_rows(
+    base: Config, planned: list[PlannedRun], failed: list[str]
+) -> list[table.SummaryRow]:
+    """Returns the table's rows, best first, for all the folder's runs that have scores."""
     saved_runs = {run.folder: run for run in _saved_runs(base.output)}
-    saved_runs |= {trial.config.output: SavedRun.of(trial.config, trial.point) for trial in trials}
+    saved_runs |= {run.config.output: SavedRun.of(run.config, run.point) for run in planned}
     finished = [
         (run, metrics)
         for run in saved_runs.values()
         if run.folder not in failed and (metrics := run.metrics())
     ]
-    if not finished:
-        return None
-    wanted = [*table.earlier_keys(base.output), *(key for trial in trials for key in trial.point)]
+    wanted = [*table.earlier_keys(base.output), *(key for run in planned for key in run.point)]
     keys = _table_keys([run for run, _ in finished], wanted)
     results = [
         table.Result(
@@ -218,23 +268,16 @@ def _write_results(base: Config, trials: list[Trial], failed: list[str]) -> str 
             metrics,
             f"runs/{posixpath.basename(run.folder)}",
             run.parameter_count(),
+            run.stopped_early(),
         )
         for run, metrics in finished
     ]
-    rows = table.summarise(results, base.train.monitor)
-    text = table.write_tables(base.output, rows)
-    plots.write_plots(base.output, rows, base.train.monitor)
-    best = storage.join(base.output, rows[0].folder)
-    log.info("\n%s", text)
-    log.info("The best run is in %s", best)
-    log.info(
-        "The table and the plots are in %s: results.csv, results.md, results.png and factors.png",
-        base.output,
-    )
-    return best
+    return table.summarise(results, base.train.monitor)
 
 
-def _export_best(folder: str, trials: list[Trial], export: Callable[[Config], object]) -> None:
+def _export_best(
+    folder: str, planned: list[PlannedRun], export: Callable[[Config], object]
+) -> None:
     """Exports the best run, so that `predict`, `compare` and `serve` find a model in its folder.
 
     A run of an earlier grid is not exported: its saved config lacks secrets, and may name a model
@@ -242,10 +285,10 @@ def _export_best(folder: str, trials: list[Trial], export: Callable[[Config], ob
     """
     run_folder, name = RunFolder(folder), posixpath.basename(folder)
     advice = f"To export it, run `xdeepfm export {run_folder.config_url}`."
-    configs = {posixpath.basename(trial.config.output): trial.config for trial in trials}
+    configs = {posixpath.basename(run.config.output): run.config for run in planned}
     if name not in configs:
         if Bundle.read(run_folder.model_url) is None:
-            log.info("The best run belongs to an earlier grid, and has no model yet. %s", advice)
+            log.info("The best run belongs to an earlier sweep, and has no model yet. %s", advice)
         return
     try:
         export(configs[name])
@@ -282,53 +325,3 @@ def _distinguishing_key(saved_runs: list[SavedRun], keys: list[str]) -> str | No
             if key not in keys and first.get(key) != settings.get(key):
                 return key
     return None
-
-
-def split_overrides(overrides: Sequence[str]) -> tuple[list[str], dict[str, list[str]]]:
-    """Returns the overrides that have one value, and the values of each varied key.
-
-    Commas separate values, except inside brackets or quotes.
-    """
-    fixed, varied = [], {}
-    for override in overrides:
-        key, _, text = override.partition("=")
-        values, depth, quote = [""], 0, ""
-        for character in text:
-            if character == "," and not depth and not quote:
-                values.append("")
-                continue
-            if character in "'\"" and quote in ("", character):
-                quote = "" if quote else character
-            depth += 0 if quote else (character in "[{") - (character in "]}")
-            values[-1] += character
-        if len(values) > 1 and all(values):
-            varied[key] = list(dict.fromkeys(values))
-        else:
-            fixed.append(override)
-    return fixed, varied
-
-
-def grid_points(grids: list[Any], varied: dict[str, list[str]], fixed: set[str]) -> list[Point]:
-    """Returns the points of the config's grids. A key on the command line replaces a grid's."""
-    points: list[Point] = []
-    for grid in grids or [{}]:
-        if not isinstance(grid, dict) or not all(
-            isinstance(values, list) and values for values in grid.values()
-        ):
-            raise UserError("sweep must hold `dotted.key: [values]` pairs.")
-        texts = {
-            key: [v if isinstance(v, str) else json.dumps(v) for v in values]
-            for key, values in grid.items()
-            if key not in fixed
-        }
-        texts |= varied
-        if len(points) + math.prod(map(len, texts.values())) > MAX_RUNS:
-            raise UserError(f"The sweep has over {MAX_RUNS:,} runs, which is the limit.")
-        points += [
-            dict(zip(texts, values, strict=True)) for values in itertools.product(*texts.values())
-        ]
-    if not any(points):
-        raise UserError(
-            "There is nothing to sweep. Give a key several values, as in model.dim=8,16."
-        )
-    return list({json.dumps(point): point for point in points}.values())

@@ -8,7 +8,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts.results import RunMetrics, metric_value, metrics_by_split
+from xdeepfm.pipelines.artifacts.results import (
+    RunMetrics,
+    as_logged,
+    metric_value,
+    metrics_by_split,
+)
 from xdeepfm.pipelines.runtime.tables import markdown_table
 
 SPLITS = ("valid", "test")
@@ -23,9 +28,10 @@ class Result:
     metrics: RunMetrics
     folder: str  # relative to the sweep's folder
     parameters: int | None = None
+    stopped_early: bool = False  # by a search
 
     def score(self, split: str, metric: str) -> float | None:
-        metrics = metrics_by_split(self.metrics).get(split, {})
+        metrics = as_logged(metrics_by_split(self.metrics).get(split, {}))
         if metric.startswith(TASK_PREFIX):
             task, _, metric = metric.removeprefix(TASK_PREFIX).rpartition(".")
             metrics = metrics.get("tasks", {}).get(task, {})
@@ -63,10 +69,14 @@ class SummaryRow:
     parameters: int | None
     best_epoch: float  # the mean over the runs
     folder: str  # of the best run
+    stopped_early: bool
 
 
 def summarise(results: Sequence[Result], monitor: str) -> list[SummaryRow]:
-    """Returns a row for each setting, ordered by its mean validation score, best first."""
+    """Returns a row for each setting, ordered by its mean validation score, best first.
+
+    The settings that a search stopped early come last.
+    """
     keys = list(dict.fromkeys(key for run in results for key in run.settings if key != "seed"))
     by_setting: dict[tuple[str, ...], list[Result]] = {}
     for run in results:
@@ -87,10 +97,11 @@ def summarise(results: Sequence[Result], monitor: str) -> list[SummaryRow]:
             parameters=runs[0].parameters,
             best_epoch=statistics.mean(run.metrics["best_epoch"] for run in runs),
             folder=min(runs, key=run_rank).folder,
+            stopped_early=any(run.stopped_early for run in runs),
         )
         for values, runs in by_setting.items()
     ]
-    return sorted(rows, key=row_rank)
+    return sorted(rows, key=lambda row: (row.stopped_early, row_rank(row)))
 
 
 def _scores(runs: Sequence[Result], split: str, metrics: Sequence[str]) -> dict[str, Score]:
@@ -136,7 +147,8 @@ def _as_csv(rows: Sequence[SummaryRow]) -> str:
     names = [
         f"{split}_{name}{end}" for split, name in _score_columns(rows[0]) for end in ("", "_sd")
     ]
-    writer.writerow([*rows[0].settings, "runs", *names, "parameters", "best_epoch", "folder"])
+    last = ["parameters", "best_epoch", "folder", "stopped_early"]
+    writer.writerow([*rows[0].settings, "runs", *names, *last])
     for row in rows:
         # A spreadsheet would run a cell that starts with `=` or `@` as a formula.
         settings = [
@@ -145,7 +157,7 @@ def _as_csv(rows: Sequence[SummaryRow]) -> str:
         scores = [
             x for score in _score_columns(row).values() for x in (score.mean, score.deviation)
         ]
-        writer.writerow([*settings, row.runs, *scores, row.parameters, row.best_epoch, row.folder])
+        writer.writerow([*settings, row.runs, *scores, *(getattr(row, name) for name in last)])
     return text.getvalue()
 
 
@@ -158,7 +170,7 @@ def _as_markdown(rows: Sequence[SummaryRow]) -> str:
             str(row.runs),
             *map(str, _score_columns(row).values()),
             f"{row.parameters:,}" if row.parameters else "",
-            f"{row.best_epoch:.3g}",
+            f"{row.best_epoch:.3g}" + (" (stopped)" if row.stopped_early else ""),
         ]
         for row in rows
     ]

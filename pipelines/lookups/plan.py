@@ -94,6 +94,7 @@ def role_columns(data: Data) -> dict[str, str]:
         "label": data.label,
         "weight": data.weight,
         "group": data.group,
+        "position": data.position,
         "split.column": data.split.column,
         "time": data.time,
     }

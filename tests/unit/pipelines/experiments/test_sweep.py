@@ -2,12 +2,12 @@ import pytest
 
 from xdeepfm.configs.loader import preset_names
 from xdeepfm.pipelines.config import load_config
-from xdeepfm.pipelines.experiments import plots, sweep, table
+from xdeepfm.pipelines.experiments import plots, space, table
 
 
 def test_commas_vary_a_key_unless_they_are_enclosed():
     overrides = ["a=1,2", "b=[1,2]", "c=[1],[2,3]", "d=,", "e='x,y'", "f={g: 1, h: 2},null"]
-    assert sweep.split_overrides(overrides) == (
+    assert space.split_overrides(overrides) == (
         ["b=[1,2]", "d=,", "e='x,y'"],
         {"a": ["1", "2"], "c": ["[1]", "[2,3]"], "f": ["{g: 1, h: 2}", "null"]},
     )
@@ -40,7 +40,7 @@ def test_the_third_study_has_a_curve_for_each_of_the_papers_factors():
             "layers": point["model.cin.layers"].replace(" ", ""),
             "activation": point.get("model.cin.activation", "identity"),
         }
-        for point in sweep.grid_points(load_config("study_cin").sweep, {}, set())
+        for point in space.grid_points(space.read_grids(load_config("study_cin").sweep, [], {}))
     ]
     assert {name: list(curve) for name, curve in plots.curves(rows).items()} == {
         "layers: depth": ["1", "2", "3", "4"],
@@ -51,7 +51,7 @@ def test_the_third_study_has_a_curve_for_each_of_the_papers_factors():
 
 @pytest.mark.parametrize("study", [name for name in preset_names() if name.startswith("study")])
 def test_a_study_runs_on_any_base(study):
-    points = sweep.grid_points(load_config(study).sweep, {"seed": ["7"]}, set())
+    points = space.grid_points(space.read_grids(load_config(study).sweep, [], {"seed": ["7"]}))
     configs = [
         load_config(study, ["base=adult", *(f"{key}={value}" for key, value in point.items())])
         for point in points
