@@ -1,47 +1,62 @@
 """A listwise loss within groups of rows, which is least where the pointwise loss is least.
 
-A binary task has the regression-compatible ListCE of Bai et al. (CIKM 2023): each positive row
-costs -log(p / the sum of p over its group). It is not divided by the group's positives, which
-would move its optimum away from the true probabilities. A regression has the squared error that
-is left once the group's mean error is taken off.
+It depends only on the differences between a group's scores, so the pointwise loss alone sets their
+level. The ListCE of Bai et al. (CIKM 2023) has the same optimum if clicks are independent, but it
+lowers the probabilities of a log that has one click in each slate.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
 from xdeepfm.model.tasks import TaskSpec
 
-GroupSums = Callable[[Tensor], Tensor]  # replaces each row's values by their sums over its group
-TINY = 1e-200
+MAX_LOGIT, TINY = 100.0, 1e-100  # with these, nothing overflows in float64
 
 
 def loss(
-    scores: Tensor, labels: Tensor, weights: Tensor, tasks: Sequence[TaskSpec], sums: GroupSums
+    scores: Tensor, labels: Tensor, weights: Tensor, groups: Tensor, tasks: Sequence[TaskSpec]
 ) -> Tensor:
-    """Returns these rows' share of the loss, up to a constant. The three tensors are (B, T).
+    """Sums the loss over the rows and tasks.
 
-    Both losses equal a pointwise one, after each group's predictions are fitted to its labels'
-    total: a Poisson loss after scaling, and a squared error after shifting. As that fit is the best
-    one, no gradient flows through it. So a group's other rows may lie on another rank, and only
-    the sums need to be exchanged. A row that is alone in its group gets no gradient.
+    The first three tensors are (B, T), and `groups` holds (B,) numbers below B. A row of weight 0
+    takes no part.
     """
-    # In float64 no probability underflows, and the order of a sum does not show in the result.
+    # In float64, the order in which a GPU adds up a group does not show in the result.
     scores, labels, weights = scores.double(), labels.double(), weights.double()
-    by_task = list(zip(tasks, scores.unbind(1), strict=True))
-    means = torch.stack([own.sigmoid() if task.is_binary else own for task, own in by_task], 1)
-    parts = torch.stack([means.detach(), labels, torch.ones_like(labels)], 2)
-    predicted, observed, size = sums(weights[:, :, None] * parts).unbind(2)
-
     total = scores.new_zeros(())
-    for at, (task, own) in enumerate(by_task):
+    for at, task in enumerate(tasks):
+        own, label, weight = scores[:, at], labels[:, at], weights[:, at]
         if task.is_binary:
-            scale = observed[:, at] / predicted[:, at].clamp(min=TINY)
-            losses = scale * means[:, at] - labels[:, at] * logsigmoid(own)
+            losses = label * _softmax_loss(own, weight, weight * (1 - label), groups)
         else:
-            shift = (observed[:, at] - predicted[:, at]) / size[:, at].clamp(min=TINY)
-            losses = 0.5 * ((own + shift - labels[:, at]) / task.deviation).square()
-        total = total + task.weight * (weights[:, at] * losses).sum()
+            errors = (own - label) / task.deviation
+            summed, size = _group_sums(groups, weight * errors, weight)
+            losses = 0.5 * (errors - summed / size.clamp(min=TINY)).square()
+        total = total + task.weight * (weight * losses).sum()
     return total.float()
+
+
+def _softmax_loss(logits: Tensor, weights: Tensor, negatives: Tensor, groups: Tensor) -> Tensor:
+    """Returns -log softmax(logits) for each row among itself and its group's negative rows.
+
+    That is the likelihood that this row is the positive one, given that just one of them is.
+    `negatives` holds the weights of the negative rows, and 0 for the others.
+    """
+    odds, is_negative = logits.clamp(-MAX_LOGIT, MAX_LOGIT).exp(), negatives.sign()
+    weighted, plain, weight, count = _group_sums(
+        groups, negatives * odds, is_negative * odds, negatives, is_negative
+    )
+    mean_weight = ((weights + weight) / (1 + count)).clamp(min=TINY)
+    against = weighted / (mean_weight * odds)
+    # This factor is 1 if the weights are equal. It leaves the gradient a denominator that is the
+    # same whichever row is positive, without which weighing the classes would move the optimum.
+    factor = (1 + against) / (1 + plain / odds)
+    return factor.detach() * against.log1p()
+
+
+def _group_sums(groups: Tensor, *columns: Tensor) -> tuple[Tensor, ...]:
+    """Returns, for each row, the sums of these columns over its group."""
+    values = torch.stack(columns, 1)
+    return torch.zeros_like(values).index_add(0, groups, values).index_select(0, groups).unbind(1)

@@ -151,7 +151,8 @@ class Train:
     )
     ranking_loss: float = option(
         0.0,
-        "The weight of a listwise loss within `data.group`, beside the pointwise loss.",
+        "The weight of a listwise loss within `data.group`, which is added to the pointwise loss. "
+        "Changing it from or to 0 needs a new dataset.",
         least=0,
     )
     hide_ids: float | None = option(

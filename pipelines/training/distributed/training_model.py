@@ -1,7 +1,6 @@
 """Joins a network to its tables and its loss, as for one device. sharding.py spreads it out."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -59,20 +58,26 @@ class TowersAndLoss(nn.Module):
             total = loss + tasks.loss(predicted, batch.tasks[0], batch.tasks[1], self.network.tasks)
             targets.append((predicted, batch.tasks[0], batch.tasks[1]))
         if batch.groups is not None:
-            scores, labels, weights = (torch.cat(parts, 1) for parts in zip(*targets, strict=True))
-            specs = [tasks.TaskSpec("main"), *self.network.tasks]
-            sums = partial(_group_sums, batch.groups)
-            total = total + self.ranking_loss * listwise.loss(scores, labels, weights, specs, sums)
+            total = total + self.ranking_loss * self._listwise_loss(targets, batch.groups)
         return total * self.loss_scale, (loss.detach(), outputs.detach(), batch)
 
+    def _listwise_loss(
+        self, targets: list[tuple[Tensor, Tensor, Tensor]], groups: Tensor
+    ) -> Tensor:
+        """Returns the loss of the global batch, since a group may lie on several ranks.
 
-def _group_sums(groups: Tensor, values: Tensor) -> Tensor:
-    """Returns, for each row, the sum of the values of its group's rows on all ranks."""
-    ranks = dist.get_world_size()
-    sums = values.new_zeros(ranks * len(groups), *values.shape[1:]).index_add_(0, groups, values)
-    if ranks > 1:
-        dist.all_reduce(sums)
-    return sums.index_select(0, groups)
+        `targets` holds scores, labels and weights. Only this rank's scores get a gradient.
+        """
+        columns = [part for parts in zip(*targets, strict=True) for part in parts]
+        rows = torch.cat([*columns, groups[:, None].double()], 1)  # (B, 3T + 1)
+        if dist.get_world_size() > 1:
+            by_rank = [torch.empty_like(rows) for _ in range(dist.get_world_size())]
+            dist.all_gather(by_rank, rows.detach())
+            by_rank[dist.get_rank()] = rows
+            rows = torch.cat(by_rank)
+        scores, labels, weights = rows[:, :-1].chunk(3, 1)
+        specs = [tasks.TaskSpec("main"), *self.network.tasks]
+        return listwise.loss(scores, labels, weights, rows[:, -1].long(), specs)
 
 
 class TrainingModel(nn.Module):
