@@ -234,7 +234,8 @@ class Search(Sweep):
         title = f"Trial {len(self.outcomes) + 1}"
         log.info("%s%s: %s", title, total, _describe(point))
         cutoffs = median_cutoffs([each.curve for each in self._scored() if not each.stopped_early])
-        curves, scores = [], []
+        curves: list[Curve] = []
+        scores: list[float] = []
         for seed in self.seeds[proposal["grid"]]:
             run = self._add_run(point | seed)
             # Once a trial has worked, an error in the config is due to the values of this one.
@@ -258,7 +259,7 @@ class Search(Sweep):
 
     def _metric(self, score: float) -> str:
         """Returns the title of a score's metric. Only a logloss is negated."""
-        return plots.TITLES["logloss" if score < 0 else self.base.train.monitor]
+        return "logloss" if score < 0 else plots.TITLES[self.base.train.monitor]
 
     def _report(self, rows: Sequence[table.SummaryRow]) -> None:
         scored = self._scored()
