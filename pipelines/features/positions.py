@@ -98,7 +98,19 @@ class PositionCounts:
         missing = [each for each in counted if each["key"] == MISSING_KEY and each["rows"] >= least]
         for each in missing:
             each["name"] = "(missing)"
-        return [*numbers, *texts, *missing]
+        _refuse_leak(positions := [*numbers, *texts, *missing], data)
+        return positions
+
+
+def _refuse_leak(positions: Sequence[PositionInfo], data: Data) -> None:
+    """Refuses positions that give the label away, and would leave the features nothing to learn."""
+    counts = np.array([[each["positives"], each["rows"] - each["positives"]] for each in positions])
+    if counts.min(1).sum() < 0.01 * counts.sum(0).min():
+        raise UserError(
+            f"data.position: {data.position!r} gives the label away, since the rows at each of its "
+            "values have nearly all the same label. Was it logged only for clicks? Log it for "
+            "every row that was shown."
+        )
 
 
 def _ranges(numbers: Sequence[PositionInfo], least: float) -> list[PositionInfo]:

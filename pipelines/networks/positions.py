@@ -59,6 +59,3 @@ def at_logged_positions(
         return outputs
     indices = position_indices(positions, rows[POSITION].to_numpy())
     return network.at_positions(outputs, torch.from_numpy(indices))
-
-
-as_logged = at_logged_positions

@@ -248,7 +248,7 @@ def _lasting_names(network: Network) -> dict[str, str]:
 
 
 def _axes(network: Network) -> dict[str, Axes]:
-    names = {id(weight): name for name, weight in network.named_parameters()}
+    names = {id(weight): name for name, weight in network.state_dict(keep_vars=True).items()}
     found: dict[str, dict[int, Sequence[Label]]] = {}
     for axis in network.all_field_axes():
         assert axis.weight.shape[axis.dim] == len(axis.labels)

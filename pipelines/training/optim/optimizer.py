@@ -16,6 +16,7 @@ from xdeepfm.pipelines.training.optim.tables import LocalTables
 
 # The effects of positions are few, and may be far from where they start. At the towers' rate they
 # would take hundreds of steps to get there, while the embeddings learned the difference instead.
+# At several times this rate, they take over some of what sets the top positions' rows apart.
 POSITION_LR = 0.02
 
 
