@@ -5,7 +5,7 @@ import logging
 import sys
 import textwrap
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
 
 import numpy as np
 
@@ -92,7 +92,7 @@ def explain_input(
                     continue
                 explained += 1
                 explanation = explainer.explain(records, model.with_model_settings(data), at)
-                yield ExplainedRow(row=number, ids=ids, **explanation)
+                yield cast(ExplainedRow, {"row": number, "ids": ids, **explanation})
             if seen > last:
                 break
     for warning in model.lookups.take_warnings().values():
@@ -102,7 +102,7 @@ def explain_input(
         raise UserError(f"{redact(source)} has {seen:,} rows{asked}.")
     require(explained > 0, "None of these rows can be scored.")
     if chosen is None and seen > last:
-        log.info("These are the first %d rows. Choose others with --rows.", last)
+        log.warning("Only the first %d rows are explained. Choose others with --rows.", last)
 
 
 def _read(

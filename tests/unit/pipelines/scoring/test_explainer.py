@@ -89,12 +89,13 @@ def test_a_linear_models_share_is_its_term_less_the_mean_term(train, rows):
 
 
 def test_a_tree_gives_its_share_to_the_feature_that_it_splits(train, clicks, rows):
-    inputs = [{"feature": "price", "use": "value"}, {"feature": "slot", "use": "id"}]
+    inputs = [{"feature": "price", "use": "value"}, {"feature": "log price", "use": "value"}]
     stump = {"inputs": inputs, "depth": 1, "trees": [{"1": {"input": 0, "threshold": 0}}]}
     write_trees(clicks.dataset, tree_settings(Trees(count=1, depth=1)), stump)
     scorer = train("model.name=gbdt_lr", "model.trees={count: 1, depth: 1, keep_features: false}")
     shares = shares_of(scorer, rows[1])
-    assert [name for name, share in shares.items() if abs(share) > 1e-7] == ["price"]
+    # No tree splits on a vector, so the LR keeps those.
+    assert [name for name, share in shares.items() if abs(share) > 1e-7] == ["price", "image"]
 
 
 def test_your_own_model_in_int8_is_explained(train, rows, tmp_path, monkeypatch):
