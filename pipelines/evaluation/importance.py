@@ -4,8 +4,8 @@ Every row's loss is compared with its own loss before the shuffle. The intervals
 rows as one draw, since the rows of a user or a request are not independent.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +21,6 @@ from xdeepfm.pipelines.artifacts.results import FeatureImportance, TaskImportanc
 from xdeepfm.pipelines.evaluation.ranking import GroupMean
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.labels import TaskLabels
-from xdeepfm.pipelines.networks.positions import as_logged
 
 MAX_CELLS = 2**23  # rows times fields, over all the passes of a short run's measurement
 LONG_RUN_FACTOR = 8  # a run with many training rows measures up to this many times as many rows
@@ -37,6 +36,10 @@ class LoadedModel(Protocol):
     shift: float  # is added to the logits, to undo the down-sampling of negatives
 
     def batches(self, rows: pa.RecordBatch) -> Iterator[dict[str, torch.Tensor]]: ...
+
+    def at_logged_positions(self, rows: pa.RecordBatch, outputs: torch.Tensor) -> torch.Tensor: ...
+
+    def position_effects(self) -> Sequence[Mapping[str, Any]]: ...
 
 
 def sample_size(dataset: StoredDataset) -> int:
@@ -96,9 +99,7 @@ class Shuffler:
         """Returns the whole model's (B, T) outputs at the positions where the rows were shown."""
         total = torch.from_numpy(self.total(self.towers(*shuffled)))
         with torch.no_grad():
-            return as_logged(
-                self.model.network, self.model.bundle.positions, self.rows, total
-            ).numpy()
+            return self.model.at_logged_positions(self.rows, total).numpy()
 
 
 class RowLosses:

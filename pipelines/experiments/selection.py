@@ -44,6 +44,8 @@ NEEDED_ERRORS, NEGLIGIBLE_SHARE = 3.0, 2e-4
 NOISE_ERRORS = 1.0  # most columns of pure noise have less evidence than this
 # A metric may fall by this much, or by this share of its own interval's width if that is more.
 TOLERANCE, INTERVAL_SHARE = 0.0005, 0.025
+# Without features that showed no sign of use, a small fall is more likely the training's own noise.
+NOISE_LENIENCE = 2
 Train = Callable[[Config], object]
 
 
@@ -105,15 +107,19 @@ def _eliminate(
     while candidates := _candidates(config, selected, needed):
         dropped = subsets.removable(config, [*selected.dropped, *candidates[:size]])
         new, key = [name for name in dropped if name not in selected.dropped], frozenset(dropped)
-        if new and key not in tried:
+        is_new_trial = bool(new) and key not in tried
+        if is_new_trial:
             if sum(outcome is not None for outcome in tried.values()) == MAX_TRIALS:
                 log.info(f"After {MAX_TRIALS} trials, these stay undecided: {_listed(candidates)}.")
                 break
             log.info("\nTrying without %s.", _listed(new))
-            if outcome := without(dropped):
-                log.info(_losses(outcome, best) or f"Confirmed: {_described(outcome)}.")
-            tried[key] = outcome
-        if new and (outcome := tried[key]) and not _losses(outcome, best):
+            tried[key] = without(dropped)
+        outcome = tried[key] if new else None
+        is_noise = all(selected.outcome["evidence"][name] < NOISE_ERRORS for name in new)
+        losses = _losses(outcome, best, NOISE_LENIENCE if is_noise else 1) if outcome else ""
+        if outcome and is_new_trial:
+            log.info("%s", losses or f"Confirmed: {_described(outcome)}.")
+        if outcome and not losses:
             selected, size = Selected(dropped, outcome), 2 * size
             for title, score in outcome["scores"].items():
                 best[title] = max(best.get(title, score), score, key=lambda own: own["value"])
@@ -136,12 +142,13 @@ def _candidates(config: Config, selected: Selected, needed: set[str]) -> list[st
     return [name for name in names if evidence[name] < NOISE_ERRORS] or names
 
 
-def _losses(outcome: Outcome, best: dict[str, Score]) -> str:
+def _losses(outcome: Outcome, best: dict[str, Score], lenience: float) -> str:
     """Returns a sentence on the scores that fell by more than is tolerated, or "" if none did."""
     falls = [
         f"{title} falls from {best[title]['value']:.4f} to {score['value']:.4f}"
         for title, score in outcome["scores"].items()
-        if title in best and score["value"] < best[title]["value"] - best[title]["tolerance"]
+        if title in best
+        and best[title]["value"] - score["value"] > lenience * best[title]["tolerance"]
     ]
     return f"That is worse: the validation {', and '.join(falls)}." if falls else ""
 

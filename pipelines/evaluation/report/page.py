@@ -14,9 +14,9 @@ from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.artifacts.versions import Plan, Version
 from xdeepfm.pipelines.evaluation.diagnosis import MAX_CALIBRATION_FACTOR
 from xdeepfm.pipelines.evaluation.importance import LoadedModel
+from xdeepfm.pipelines.evaluation.orders import ORDER_TITLES
 from xdeepfm.pipelines.evaluation.ranking import ranking_titles
 from xdeepfm.pipelines.evaluation.report import learned, rendering
-from xdeepfm.pipelines.networks.positions import describe_effects
 from xdeepfm.pipelines.storage import ownership
 
 REJECTS_SHOWN = 10
@@ -64,8 +64,7 @@ def write_report(
         for name, task in headline.get("tasks", {}).items()
         if task.get("calibration_curve")
     }
-    keep_negatives = model.config.data.keep_negatives
-    positions = describe_effects(model.network, model.bundle.positions, keep_negatives)
+    positions = model.position_effects()
     versions_chart = None
     if retraining:
         earlier = [version.gate for version in retraining.versions]
@@ -73,6 +72,7 @@ def write_report(
 
     page = rendering.template("page.html").render(
         ranking_titles=ranking_titles,
+        order_titles=ORDER_TITLES,
         config=model.config,
         output=redact(output),
         dataset=dataset,

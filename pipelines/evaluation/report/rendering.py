@@ -36,7 +36,7 @@ def template(name: str) -> jinja2.Template:
         lstrip_blocks=True,
         loader=jinja2.FunctionLoader(_template_source),
     )
-    environment.filters |= {"n": _format_number, "duration": _format_duration}
+    environment.filters |= {"n": _format_number, "time": _format_time, "duration": _format_duration}
     return environment.get_template(name)
 
 
@@ -46,6 +46,10 @@ def _template_source(name: str) -> str:
 
 def _format_number(value: float | None, spec: str = ".4f") -> str:
     return "n/a" if value is None else format(value, spec)
+
+
+def _format_time(timestamp: str) -> str:
+    return timestamp[:16].replace("T", " ") + " UTC" if timestamp else ""
 
 
 def _format_duration(seconds: float) -> str:
@@ -89,6 +93,7 @@ def learning_curves(training: TrainingRecord, best_epoch: float) -> list[Chart]:
         values = np.array([entry.get(key) for entry in history], float)
         axes.plot(epochs, values, "o-", color=BLUE, ms=4, label="validation")
         axes.axvline(best_epoch, color=ORANGE, ls="--", lw=1, label="kept")
+        axes.set_xlim(0, 1.04 * max(epochs[-1], training_epochs[-1]))
     loss.legend(frameon=False, fontsize=9)
     return [Chart.of(loss), Chart.of(score)]
 
@@ -110,13 +115,14 @@ def position_chart(positions: Mapping[str, tuple[float, float]]) -> Chart | None
     }
     if len(numbered) < 2:
         return None
-    axes, places = new_axes("Rate beside the top position's", "position"), range(len(numbered))
+    axes, places = new_axes("Position effect", "position"), range(len(numbered))
     learned, logged = np.array(list(numbered.values())).T
     size, step = 4 if len(places) <= 31 else 2, -(-len(places) // 8)
     axes.plot(places, learned, "o-", color=BLUE, ms=size, label="learned, for the same row")
     axes.plot(places, logged, "o-", color=GREY, ms=size, lw=1, label="in the log", zorder=1)
     axes.set_xticks(places[::step], list(numbered)[::step])
     axes.set_ylim(bottom=0)
+    axes.set_ylabel("relative rate of positives")
     axes.legend(frameon=False, fontsize=9)
     return Chart.of(axes)
 
@@ -129,7 +135,7 @@ def blend_charts(blend: BlendTradeoffs) -> dict[str, Chart]:
         weights, places = [point["weight"] for point in points], range(len(points))
         for task, colour in zip(blend["base"], itertools.cycle(TASK_COLOURS)):
             changes = np.array([point["changes"][task] for point in points], float)
-            ends = np.array([point["intervals"][task] or [None, None] for point in points], float)
+            ends = np.array([point["intervals"][task] or [np.nan] * 2 for point in points])
             axes.plot(places, changes, "o-", color=colour, ms=4)
             axes.fill_between(places, ends[:, 0], ends[:, 1], color=colour, alpha=0.15, lw=0)
         present = np.abs(np.subtract(weights, blend["weights"].get(moved, 0))).argmin()

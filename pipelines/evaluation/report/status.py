@@ -111,7 +111,7 @@ def charts(points: Groups, hours: int) -> list[rendering.Chart]:
             "candidate": at_gate("candidate", "calibration"),
             "its parent": at_gate("current", "calibration"),
         },
-        "Unusual drift, worst column": {"": series(lambda day: drift.get(day["date"]), max)},
+        "Largest rise in a column's drift": {"": series(lambda day: drift.get(day["date"]), max)},
     }
     return [_chart(title, points, hours, own) for title, own in lines.items()]
 
@@ -128,18 +128,23 @@ def _chart(title: str, points: Groups, hours: int, lines: Mapping[str, Series]) 
         if refused := sum(day["outcome"] == REFUSED for day in own):
             shade = 0.06 + 0.14 * refused / len(own)
             axes.axvspan(time - width / 2, time + width / 2, color=rendering.RED, alpha=shade, lw=0)
-    axes.set_xlim(times[0] - width, times[-1] + width)
+    axes.set_xlim(times[0] - 0.6 * width, times[-1] + 0.6 * width)
     shows_hours = hours < 24 and times[-1] - times[0] < 3
     if shows_hours:
         axes.set_xticks(times[:: -(-len(times) // 4)])
     else:
-        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
     axes.xaxis.set_major_formatter(DateFormatter("%H:%M\n%d %b" if shows_hours else "%d %b"))
     if title.startswith("Rows"):
         axes.set_ylim(0, max(axes.get_ylim()[1], 4) * 1.05)
         axes.yaxis.set_major_formatter(EngFormatter(sep=""))
     elif title.endswith("rate"):
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
         axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:.4g}%")
+    elif title.endswith("drift"):  # on a scale of its own, sampling noise would look alarming
+        axes.set_ylim(top=max(axes.get_ylim()[1], 0.1))
+    elif title.startswith("Calibration"):
+        axes.axhline(1, color=rendering.GREY, ls="--", lw=1)
     if len(lines) > 1:
         axes.figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9)
     return rendering.Chart.of(axes)

@@ -82,7 +82,8 @@ def test_a_killed_selection_continues_and_leaves_the_run_in_its_output_alone(one
     text = selection.select_features(config, train=train)
     selected = load_config(yaml.safe_load(text))
     assert set(selected.features) in ({"item", "user"}, {"copy", "user"})
-    assert trained == [set(config.features), *2 * [set(selected.features)]]
-    assert selection.select_features(config, train=train) == text and len(trained) == 3
+    assert trained[1] == trained[2] and trained[-1] == set(selected.features)
+    assert len(set(map(frozenset, trained))) == len(trained) - 1  # only the killed one ran twice
+    assert selection.select_features(config, train=pytest.fail) == text
     assert all(path.read_bytes() == content for path, content in files.items())
     assert selected.output == f"{config.output}-selected"

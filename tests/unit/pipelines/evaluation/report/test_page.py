@@ -118,6 +118,38 @@ def test_users_text_stays_text_and_unused_cells_stay_out(one_rank, tmp_path):
     assert len(sources) == 3 and all(text.startswith("data:image/svg") for text in sources)
 
 
+def test_it_shows_chance_the_position_effect_and_the_blend(one_rank, tmp_path):
+    task, odd_slot, draw = "<i>$\\like$", "<script>", np.random.default_rng(0)
+    rows = [
+        {"request": at // 3, "slot": [1, 2, odd_slot][at % 3], "item": draw.integers(5)}
+        | {"label": int(draw.random() < 0.8 / (1 + at % 3)), task: draw.integers(2)}
+        for at in range(1500)
+    ]
+    config = config_of(
+        output=str(tmp_path / "run"),
+        data={
+            "train": write_csv(tmp_path / "log.csv", rows),
+            "group": "request",
+            "position": "slot",
+        },
+        features={"item": {}},
+        tasks={task: {}},
+        blend={"probability": 1, task: 2},
+        model={"name": "lr"},
+        train={"epochs": 1, "device": "cpu"},
+    )
+    preprocess(config)
+    test = stages.train(config, one_rank)["test"]
+    page = Page(xdeepfm.export(config).report)
+    words = " ".join(page.text.split())
+    for key in ("gauc", "ndcg", "mrr", "hit_rate"):
+        assert re.search(rf"{test[key]:.4f} ± 0\.\d{{4}}{test[f'{key}_chance']:.4f}", words)
+    assert f"1 × label + 2 × {task}." in words and f"Importance for {task}" in words  # noqa: RUF001
+    assert odd_slot in words and not page.tags & {"script", "i"}
+    charts = [text for key, text in page.attributes if key == "alt"]
+    assert charts.count("Position effect") == 1 and charts.count("Change in GAUC") == 2
+
+
 @pytest.mark.parametrize(("name", "towers"), [("lr", 1), ("deep_ffm", 3), ("dcn", 2)])
 def test_other_models_get_a_report(name, towers, train_here, tmp_path):
     config, metrics = train_here(tmp_path, f"model.name={name}", "train.epochs=1")
