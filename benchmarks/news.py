@@ -168,11 +168,18 @@ def exploded(path: Path) -> pa.Table:
     slates = pq.read_table(path).combine_chunks()
     shown = slates["article_ids_inview"]
     rows = slates.take(pc.list_parent_indices(shown))
-    articles = pc.list_flatten(shown).to_pylist()
-    clicks = zip(articles, rows["article_ids_clicked"].to_pylist(), strict=True)
+    articles, sizes = pc.list_flatten(shown).to_numpy(), pc.list_value_length(shown).to_numpy()
+    starts = sizes.cumsum() - sizes
+    newest = np.maximum.reduceat(articles, starts).repeat(sizes)
+    oldest = np.minimum.reduceat(articles, starts).repeat(sizes)
+    clicks = zip(articles.tolist(), rows["article_ids_clicked"].to_pylist(), strict=True)
     return pa.table(
         {name: rows[name] for name in KEPT}
-        | {"article": articles, "slate_size": pc.list_value_length(rows["article_ids_inview"])}
+        | {"article": articles, "slate_size": sizes.repeat(sizes), "share": 1 / sizes.repeat(sizes)}
+        | {"newest": newest, "behind_newest": np.log1p(newest - articles)}
+        | {"oldest": oldest, "ahead_of_oldest": np.log1p(articles - oldest)}
+        | {"on_front_page": rows["article_id"].is_null()}
+        | {"is_being_read": rows["article_id"].to_numpy() == articles}
         | {"clicked": [article in clicked for article, clicked in clicks]}
     )
 

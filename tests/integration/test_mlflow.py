@@ -95,6 +95,11 @@ def test_a_resumed_run_is_one_run_and_its_model_scores(
     np.testing.assert_allclose(found["probability"], xdeepfm.Scorer(tmp_path).score(frame))
     assert found.index.equals(frame.index)
 
+    config.blend = {"probability": 2}
+    xdeepfm.export(config)
+    blended = mlflow.pyfunc.load_model(f"{files}/model").predict(frame.astype({"slot": str}))
+    np.testing.assert_allclose(blended["score"], 2 * found["probability"])
+
 
 @pytest.mark.parametrize("fault", ["closed", "silent"])
 def test_training_outlives_the_tracker_and_export_catches_up(

@@ -89,7 +89,11 @@ def test_it_answers_as_the_scorer_does_and_as_it_says(client, trained, rows, ran
         check(request, operation["requestBody"])
         check(answer, operation["responses"]["200"])
     assert described["components"]["schemas"]["Row"]["required"] == scorer.columns
-    assert re.findall(r'"maxItems": (\d+)', json.dumps(described)) == 2 * [str(MAX_ROWS)]
+    limits = re.findall(r'"maxItems": (\d+)', json.dumps(described))
+    assert limits == [str(MAX_ROWS), str(MAX_ROWS), "39"]
+    (explained,) = client.ask("/explain", {"rows": rows[:1]})[1]["explanations"]
+    expected = scorer.explain(rows[:1])[0]["predictions"]["probability"]["shares"]
+    assert explained["predictions"]["probability"]["shares"] == pytest.approx(expected, abs=1e-6)
     with pytest.raises(jsonschema.ValidationError):
         check(
             {"rows": [rows[0] | {"price": [1]}]},
@@ -118,6 +122,7 @@ def test_a_bad_request_is_named(client, served, rows, ranking):
             422,
             "'candidates' cannot be read. In row 3, col",
         ),
+        ("/explain", {"rows": rows[:40]}, 422, "limit is 39"),
         ("/rank", ranking | {"top_k": "3"}, 422, "top_k"),
         ("/rank", ranking | {"context": []}, 422, "context must be"),
         ("/rank", ranking | {"blend": {"like": 1}}, 422, "no task 'like'"),

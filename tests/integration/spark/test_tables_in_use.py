@@ -102,7 +102,7 @@ def test_predict_runs_the_query_and_each_raw_row_keeps_its_place(
         Scorer(model).score(rows[:1])
 
 
-def test_an_exploded_list_is_scored_in_order_under_its_rows_number(retrained, tmp_path):
+def test_an_exploded_list_is_scored_in_order_under_its_rows_number(retrained, tmp_path, capsys):
     sql = """SELECT slot, array_contains(seen, slot) AS label
              FROM log LATERAL VIEW explode(slate) AS slot"""
     slates = [{"slate": [4, 0, 2]}, {"slate": []}, {"slate": [1, 3]}]
@@ -111,6 +111,11 @@ def test_an_exploded_list_is_scored_in_order_under_its_rows_number(retrained, tm
     found = predicted(model, tmp_path / "rows.jsonl", tmp_path / "scores.csv")
     assert [int(row["input_row"]) for row in found] == [1, 1, 1, 2, 3, 3]
     assert probabilities_in(found) == probabilities_of(retrained, [4, 0, 2, None, 1, 3])
+
+    capsys.readouterr()
+    assert cli.main(["explain", str(model), f"{tmp_path}/rows.jsonl", "--rows=4-5", "--json"]) == 0
+    empty, last = map(json.loads, capsys.readouterr().out.splitlines())
+    assert "data.sql" in empty["error"] and last["features"]["slot"]["value"] == "1"
 
 
 def test_compare_runs_the_query_over_a_table_for_all_days_or_one(retrained, tmp_path):
