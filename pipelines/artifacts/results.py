@@ -14,6 +14,7 @@ class Metrics(TypedDict, total=False):
 
     rows: int
     calibration: float | None  # the mean prediction divided by the mean label
+    calibration_interval: Interval | None  # for a binary label
 
     # For a binary label.
     auc: float | None
@@ -22,17 +23,22 @@ class Metrics(TypedDict, total=False):
     positive_rate: float
     pr_auc: float | None
     normalized_entropy: float | None
+    normalized_entropy_interval: Interval | None
     calibration_curve: list[list[float]]  # the mean prediction and positive rate in each bin
 
-    # For a binary label, if the rows have groups.
+    # For a binary label, if the rows have groups. A `_chance` is the mean of all possible orders.
     gauc: float | None
     gauc_interval: Interval | None
+    gauc_chance: float | None
     ndcg: float | None
     ndcg_interval: Interval | None
+    ndcg_chance: float | None
     mrr: float | None
     mrr_interval: Interval | None
+    mrr_chance: float | None
     hit_rate: float | None
     hit_rate_interval: Interval | None
+    hit_rate_chance: float | None
     groups: int
     groups_left_out: int  # these have only one class, and so no AUC
     top_k: int
@@ -42,7 +48,14 @@ class Metrics(TypedDict, total=False):
     rmse_interval: Interval | None  # only for a difference between two models
     mae: float | None
     r2: float | None
+    r2_interval: Interval | None
     mean: float | None
+
+    # The AUC and the groups' metrics above order the rows by the task's own prediction, with no
+    # position. These hold the same metrics for other orders.
+    with_position: "Metrics"  # by the prediction for the logged position
+    blended: "Metrics"  # by the model's own blend
+    blended_alike: "Metrics"  # at the gate: by the candidate's blend, with any logged position
 
     # The same metrics for other tasks, and for parts of the rows.
     tasks: dict[str, "Metrics"]
@@ -52,12 +65,46 @@ class Metrics(TypedDict, total=False):
     value: str  # the name of a slice
 
 
+class BlendPoint(TypedDict):
+    """How each task's ranking changes when one weight of the blend is set to `weight`."""
+
+    weight: float
+    changes: dict[str, float | None]  # by task
+    intervals: dict[str, Interval | None]  # of those changes
+
+
+class BlendTradeoffs(TypedDict):
+    """What each task's ranking gains and loses as each weight moves, on validation rows."""
+
+    weights: dict[str, float]  # the blend that the changes are measured from
+    rows: int
+    metric: str  # "gauc", or "auc" if the rows have no groups
+    base: dict[str, float | None]  # by task, that metric under `weights`
+    curves: dict[str, list[BlendPoint]]  # by the task whose weight moves
+
+
+class FeatureImportance(TypedDict):
+    value: float
+    interval: Interval | None
+
+
+class TaskImportance(TypedDict):
+    """How much worse one task's predictions become when each feature is shuffled between rows."""
+
+    metric: str  # "logloss", which rises by the value, or "r2", which falls by it
+    rows: int
+    loss: float  # before any shuffle: the logloss, or 1 - R²
+    features: dict[str, FeatureImportance]  # the most important first
+
+
 class RunMetrics(TypedDict):
     """The content of metrics.json."""
 
     valid: Metrics
     test: NotRequired[Metrics]
     train_sample: Metrics
+    blend: NotRequired[BlendTradeoffs]  # for a model with several tasks
+    importance: NotRequired[dict[str, TaskImportance]]  # by task; the export adds it
     best_step: int
     best_epoch: float
     warnings: list[str]
@@ -70,6 +117,20 @@ def metric_value(metrics: Metrics, name: str) -> float | None:
 
 def metric_interval(metrics: Metrics, name: str) -> Interval | None:
     return cast(Interval | None, metrics.get(f"{name}_interval"))
+
+
+def metric_chance(metrics: Metrics, name: str) -> float | None:
+    """Returns what random scores would get in a ranking metric, on the same groups."""
+    return metric_value(metrics, f"{name}_chance")
+
+
+def as_logged(metrics: Metrics) -> Metrics:
+    """Returns the metrics by which to choose between models: those with any logged position.
+
+    Logged labels favour the rows that were shown first. Measured without the position, a model that
+    mistakes its effect for the rows' own would beat one that does not.
+    """
+    return metrics | metrics.get("with_position", {})
 
 
 def select_metrics(metrics: Metrics, *names: str) -> Metrics:

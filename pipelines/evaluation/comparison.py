@@ -7,7 +7,7 @@ depend on the final metrics, so the rows are spilled to disk for a second pass.
 """
 
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import cast
 
 import numpy as np
@@ -19,13 +19,16 @@ from xdeepfm.pipelines.artifacts.results import (
     Interval,
     Metrics,
     PairedMetrics,
+    metric_chance,
     metric_interval,
     metric_value,
 )
 from xdeepfm.pipelines.evaluation.metrics import CAPACITY, ScoreHistogram, sigmoid
+from xdeepfm.pipelines.evaluation.orders import BLENDED, WITH_POSITION, in_order
 from xdeepfm.pipelines.evaluation.ranking import (
     GroupSpill,
     RankingMeans,
+    chance_by_group,
     margin_of_error,
     metrics_by_group,
     ranking_titles,
@@ -39,7 +42,12 @@ MAX_SLICE_NAME_LENGTH = 30
 # The titles of the metrics whose differences get an interval, and of the others.
 _PAIRED = {"auc": "AUC", "logloss": "logloss", "calibration": "calibration"}
 _UNPAIRED = {"pr_auc": "PR-AUC", "normalized_entropy": "norm. entropy"}
-_TASK_TITLES = {"rmse": "RMSE", "mae": "MAE", "r2": "R²", **_PAIRED, "gauc": "GAUC"}
+_TASK_TITLES = {"rmse": "RMSE", "mae": "MAE", "r2": "R²", **_PAIRED}
+_ORDER_TITLES = {
+    WITH_POSITION: "with the logged position",
+    BLENDED: "ranked by each model's blend",
+}
+MIN_SLICE_CLASS_ROWS = 5  # with fewer rows of a class, a slice's AUC gets no interval
 _SLICE_METRICS = ("auc", "logloss")
 
 
@@ -49,10 +57,11 @@ class _Subset:
     def __init__(self, models: int, capacity: int) -> None:
         self.scores = [ScoreHistogram(capacity) for _ in range(models)]
         self.squares = np.zeros((models, len(_PAIRED)))
-        self.draws = 0
+        self.draws = self.positives = 0
         self.metrics: list[Metrics] = []
 
     def add(self, rows: np.ndarray) -> None:
+        self.positives += int(rows["label"].sum())
         for scores, logits in zip(self.scores, rows["logits"].T, strict=True):
             scores.add(logits, rows["label"], rows["weight"])
 
@@ -79,8 +88,11 @@ class _Subset:
             terms[2] = (sigmoid(logits) - metrics["calibration"] * labels) / positive
         return terms * rows["weight"]
 
-    def result(self) -> PairedMetrics:
+    def result(self, min_class_rows: int = 0) -> PairedMetrics:
         differences = [self._differences(model) for model in range(1, len(self.metrics))]
+        if min(self.positives, self.scores[0].rows - self.positives) < min_class_rows:
+            for difference in differences:
+                difference["auc_interval"] = difference["calibration_interval"] = None
         return {"metrics": self.metrics, "differences": differences}
 
     def _differences(self, model: int) -> Metrics:
@@ -158,7 +170,7 @@ class Comparison:
                 metrics.update(means.with_intervals())
         slices: dict[str, list[PairedMetrics]] = {
             name: [
-                {"value": value, **self._slices[feature, number].result()}
+                {"value": value, **self._slices[feature, number].result(MIN_SLICE_CLASS_ROWS)}
                 for number, value in names.items()
                 if (feature, number) in self._slices
             ]
@@ -177,8 +189,9 @@ def _add_ranking(
         metrics_by_group(rows["group"], logits, rows["label"], rows["weight"], top_k)
         for logits in rows["logits"].T
     ]
+    chance = chance_by_group(rows["group"], rows["label"], rows["weight"], top_k)
     for by_metric, mean, difference in zip(by_model, means, differences, strict=True):
-        mean.add(by_metric)
+        mean.add(by_metric | chance)
         difference.add(
             {
                 name: (values - by_model[0][name][0], weights)
@@ -202,7 +215,7 @@ def format_comparison(report: ComparisonReport) -> str:
         rows = [["", *titles.values()]]
         for tag, metrics in zip(tags, report["metrics"], strict=True):
             rows.append([tag, *(_value_cell(metrics, key) for key in titles)])
-        lines += ["", text_table(rows, align="<>")]
+        lines += ["", text_table(rows + _chance_rows(first, titles, ""), align="<>")]
 
     if report["differences"]:
         for titles in sections:
@@ -217,24 +230,51 @@ def format_comparison(report: ComparisonReport) -> str:
             "* marks an interval that excludes 0."
         )
 
+    if WITH_POSITION in first:
+        lines.append(
+            "Logloss and calibration use the logged position, and the ranking metrics do not.\n"
+            "Those favour a model that has learned the logged order, so choose by the next table."
+        )
+    lines += _order_tables("The main task", report, tags)
     for name, task in report.get("tasks", {}).items():
-        title = f"Task {_printable(name)}, on {task['metrics'][0]['rows']:,} rows:"
-        lines += ["", title, text_table(_task_rows(task, tags), align="<>")]
+        title = f"Task {_printable(name)}"
+        rows_text = f"on {task['metrics'][0]['rows']:,} rows"
+        lines += ["", f"{title}, {rows_text}:", _task_table(task, tags)]
+        lines += _order_tables(title, task, tags)
 
     for feature, slices in report["slices"].items():
         lines += ["", text_table(_slice_rows(feature, slices, tags), align="<>")]
     return "\n".join(lines)
 
 
-def _task_rows(task: PairedMetrics, tags: Sequence[str]) -> list[list[str]]:
-    titles = {key: title for key, title in _TASK_TITLES.items() if key in task["metrics"][0]}
+def _order_tables(task: str, paired: PairedMetrics, tags: Sequence[str]) -> list[str]:
+    lines = []
+    for order, title in _ORDER_TITLES.items():
+        if ranked := in_order(paired, order):
+            split = " (above or below its mean)" if "rmse" in paired["metrics"][0] else ""
+            lines += ["", f"{task}{split}, {title}:", _task_table(ranked, tags)]
+    return lines
+
+
+def _chance_rows(metrics: Metrics, keys: Iterable[str], end: str) -> list[list[str]]:
+    """Returns a row of what random scores would get, if the table has ranking metrics."""
+    chances = [metric_chance(metrics, key) for key in keys]
+    cells = ["" if chance is None else f"{chance:.4f}{end}" for chance in chances]
+    return [["chance", *cells]] if any(cells) else []
+
+
+def _task_table(task: PairedMetrics, tags: Sequence[str]) -> str:
+    first = task["metrics"][0]
+    titles = {key: title for key, title in _TASK_TITLES.items() if key in first}
+    titles |= ranking_titles(first)
     rows = [["", *titles.values()]]
     for tag, metrics in zip(tags, task["metrics"], strict=True):
         rows.append([tag, *(f"{_value_cell(metrics, key)} " for key in titles)])
+    rows += _chance_rows(first, titles, " ")
     for tag, difference in zip(tags[1:], task["differences"], strict=False):
         cells = (_difference_cell(difference, key) if key in difference else "" for key in titles)
         rows.append([f"{tag} - A", *cells])
-    return rows
+    return text_table(rows, align="<>")
 
 
 def _slice_rows(

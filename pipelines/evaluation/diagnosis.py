@@ -1,7 +1,7 @@
 """Warns when a trained model looks bad, with the likely cause and what to try.
 
-Each threshold allows for sampling noise, so that a small split raises no false alarm.
-docs/report.md lists them.
+A figure raises a warning only if its whole interval is beyond the threshold, so that a small split
+raises no false alarm. docs/report.md lists them.
 """
 
 from collections.abc import Callable, Mapping
@@ -11,12 +11,19 @@ import numpy as np
 
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
-from xdeepfm.pipelines.artifacts.results import Metrics
-from xdeepfm.pipelines.evaluation.quality.coverage import describe_gaps, gaps_in_split
+from xdeepfm.pipelines.artifacts.results import Interval, Metrics, as_logged
+from xdeepfm.pipelines.evaluation.metrics import Z95
+from xdeepfm.pipelines.evaluation.quality.coverage import CoverageGap, describe_gaps, gaps_in_split
 
 SPLIT_NAMES = {"valid": "validation", "test": "test"}
-MAX_NORMALIZED_ENTROPY = 0.998
+NEAR_CHANCE = 0.56  # an AUC or a GAUC is no better than chance if its interval ends below this
+MIN_GROUPS = 5  # fewer groups give no usable interval
+# A model is no better than a constant if the share of the loss that it saves is surely under the
+# first of these, or may be 0 and is surely under the second.
+NO_GAIN, LITTLE_GAIN = 0.002, 0.01
 MAX_CALIBRATION_FACTOR = 1.25  # in either direction
+CALIBRATION_ERRORS = 3  # standard errors, since every task, split and kind of new id is tested
+MIN_NEW_ID_SHARE = 0.01  # of a split's rows, for their calibration to matter
 MAX_CALIBRATION_ERROR = 0.1  # the mean distance between predicted and observed rates
 # A leak is suspected if the model has this AUC, and one feature gives this share of AUC - 0.5.
 LEAK_AUC, LEAK_SHARE = 0.9, 0.97
@@ -45,13 +52,17 @@ class Evidence:
     def splits(self) -> dict[str, Metrics]:
         return {split: self.metrics[split] for split in SPLIT_NAMES if split in self.metrics}
 
+    def gaps(self, split: str) -> list[CoverageGap]:
+        return gaps_in_split(self.dataset.fields, split, self.metrics[split]["rows"])
+
 
 def diagnose(evidence: Evidence) -> list[str]:
     """Returns the warnings, the most serious first."""
     warnings = [
         _on_first_split(_one_class, evidence),
-        _no_better_than_chance(evidence),
-        _on_first_split(_miscalibrated, evidence),
+        _no_better_than_chance(evidence) or _on_first_split(_too_few_rows, evidence),
+        _on_first_split(_miscalibrated, evidence)
+        or _on_first_split(_new_ids_miscalibrated, evidence),
         _suspected_leak(evidence),
         *(_weak_task(evidence, name) for name in evidence.dataset.tasks),
         *_coverage_gaps(evidence),
@@ -90,23 +101,53 @@ def _no_better_than_chance(evidence: Evidence) -> str | None:
     return f"On the {SPLIT_NAMES[split]} rows the model {faults}. {cause}"
 
 
+def _too_few_rows(evidence: Evidence, split: str) -> str | None:
+    """Says that no split shows the model to beat chance, though none shows that it does not."""
+    intervals = {name: _auc_interval(metrics) for name, metrics in evidence.splits().items()}
+    if not (own := intervals[split]) or any(ends and ends[0] > 0.5 for ends in intervals.values()):
+        return None
+    metrics = evidence.metrics[split]
+    return (
+        f"The {metrics['rows']:,} {SPLIT_NAMES[split]} rows are too few to tell whether the model "
+        f"beats chance: its AUC of {metrics['auc']:.3f} could be anything from {own[0]:.2f} to "
+        f"{own[1]:.2f}. Evaluate it on more rows."
+    )
+
+
+def _auc_interval(metrics: Metrics) -> Interval | None:
+    """Returns the AUC's interval, or chance's own spread around it if that is wider.
+
+    DeLong's interval is far too narrow if a class has only a few rows.
+    """
+    auc, interval, rate = metrics["auc"], metrics["auc_interval"], metrics["positive_rate"]
+    if auc is None or interval is None:
+        return None
+    margin = Z95 / (12 * metrics["rows"] * rate * (1 - rate)) ** 0.5
+    return [max(0.0, min(interval[0], auc - margin)), min(1.0, max(interval[1], auc + margin))]
+
+
 def _ranking_fault(metrics: Metrics, group: str | None) -> str | None:
-    def against_chance(lowest: float, highest: float) -> str | None:
-        if lowest > 0.5:
+    def against_chance(interval: Interval | None) -> str | None:
+        if not interval or interval[0] > 0.5 or interval[1] > NEAR_CHANCE:
             return None
-        return "below chance" if highest < 0.5 else "no better than chance"
+        return "below chance" if interval[1] < 0.5 else "no better than chance"
 
     gauc = metrics.get("gauc")
-    if gauc is not None and (how := against_chance(*metrics["gauc_interval"] or [gauc, gauc])):
+    if metrics.get("groups", 0) >= MIN_GROUPS and (how := against_chance(metrics["gauc_interval"])):
         return f"ranks {how} within each {group} (GAUC {gauc:.3f}, where 0.5 is chance)"
-    if metrics["auc_interval"] and (how := against_chance(*metrics["auc_interval"])):
+    if how := against_chance(_auc_interval(metrics)):
         return f"ranks {how} (AUC {metrics['auc']:.3f})"
     return None
 
 
+def _gains_nothing(least: float, most: float) -> bool:
+    return most < (LITTLE_GAIN if least <= 0 else NO_GAIN)
+
+
 def _constant_fault(metrics: Metrics) -> str | None:
     logloss, normalized = metrics["logloss"], metrics["normalized_entropy"]
-    if normalized is None or normalized < MAX_NORMALIZED_ENTROPY:
+    interval = metrics["normalized_entropy_interval"]
+    if not (normalized and interval) or not _gains_nothing(1 - interval[1], 1 - interval[0]):
         return None
     return (
         f"is no better than a constant prediction (logloss {logloss:.4f}, against "
@@ -125,14 +166,11 @@ def _likely_cause(evidence: Evidence, split: str, ranks_badly: bool) -> str:
             "What it learned from the training rows does not hold there. Raise dataset.min_count, "
             "add features whose values recur over time, and check that the splits are alike."
         )
-    lowest, highest = metrics["auc_interval"] or (0.5, 0.5)
-    if ranks_badly and lowest > 0.5:
+    if ranks_badly and (_auc_interval(metrics) or [0.5])[0] > 0.5:
         return (
             "It tells groups apart, but not the rows within one. Add features that differ within "
             "a group, such as those of the item."
         )
-    if ranks_badly and highest > 0.6:
-        return f"{metrics['rows']:,} rows may be too few to tell. Evaluate it on more rows."
     return (
         "Its features may say nothing about the label. Check that the labels are joined to the "
         "right rows and that each feature has the right kind, or add better features."
@@ -140,7 +178,7 @@ def _likely_cause(evidence: Evidence, split: str, ranks_badly: bool) -> str:
 
 
 def _coverage_cause(evidence: Evidence, split: str) -> str | None:
-    gaps = [gap for gap in gaps_in_split(evidence.dataset.fields, split) if gap.has_risen()]
+    gaps = [gap for gap in evidence.gaps(split) if gap.has_risen()]
     if not gaps:
         return None
     gap = max(gaps, key=lambda gap: gap.share - gap.training_share)
@@ -166,16 +204,28 @@ def _heavy_weights_cause(evidence: Evidence) -> str | None:
     return None
 
 
+def _calibration_noise(metrics: Metrics) -> float:
+    """Returns the standard error of the logarithm of the calibration, which must not be None."""
+    low, high = metrics["calibration_interval"] or (0, 0)
+    return float(np.log(high / low) / (2 * Z95)) if low else 0.0
+
+
+def _is_off_in_total(metrics: Metrics) -> bool:
+    if (ratio := metrics["calibration"]) is None:
+        return False
+    factor = MAX_CALIBRATION_FACTOR * np.exp(CALIBRATION_ERRORS * _calibration_noise(metrics))
+    return not 1 / factor <= ratio <= factor
+
+
 def _calibration_fault(metrics: Metrics) -> str | None:
-    rate, rows, ratio = metrics["positive_rate"], metrics["rows"], metrics["calibration"]
-    if ratio is None:
+    if metrics["calibration"] is None:
         return None
-    noise = 3 * ((1 - rate) / (rate * rows)) ** 0.5
-    if not 1 / MAX_CALIBRATION_FACTOR - noise <= ratio <= MAX_CALIBRATION_FACTOR + noise:
-        return f"it predicts {ratio:.2f} times as many positives as there are"
+    if _is_off_in_total(metrics):
+        return f"it predicts {metrics['calibration']:.2f} times as many positives as there are"
     predicted, observed = np.array(metrics["calibration_curve"]).T
     error = np.abs(predicted - observed).mean()
-    if error > MAX_CALIBRATION_ERROR + (rate * (1 - rate) * len(predicted) / rows) ** 0.5:
+    noise_in_bin = metrics["positive_rate"] * _calibration_noise(metrics) * len(predicted) ** 0.5
+    if error > MAX_CALIBRATION_ERROR + 1.5 * noise_in_bin:
         return f"its probabilities are {error:.2f} from the observed rates, on average"
     return None
 
@@ -205,6 +255,23 @@ def _miscalibrated(evidence: Evidence, split: str) -> str | None:
     return f"The model is far off in calibration on the {SPLIT_NAMES[split]} rows: {fault}. {cause}"
 
 
+def _new_ids_miscalibrated(evidence: Evidence, split: str) -> str | None:
+    """Returns a warning about the first feature whose new ids are far off in calibration."""
+    metrics = evidence.metrics[split]
+    for name, by_age in metrics.get("new_ids", {}).items():
+        new = by_age.get("new")
+        if new and new["rows"] >= MIN_NEW_ID_SHARE * metrics["rows"] and _is_off_in_total(new):
+            ratio = new["calibration"] or 0
+            return (
+                f"In the {new['rows'] / metrics['rows']:.0%} of {SPLIT_NAMES[split]} rows whose "
+                f"{name} is new to the model, it predicts {ratio:.2f} times as many positives as "
+                f"there are, so it scores those rows too {'low' if ratio < 1 else 'high'}. Add "
+                "features that describe a new value, such as its age, category or recent rate, or "
+                "train on fresher rows."
+            )
+    return None
+
+
 def _weak_task(evidence: Evidence, name: str) -> str | None:
     for split, metrics in evidence.splits().items():
         on_all_rows = metrics["tasks"][name]
@@ -212,7 +279,7 @@ def _weak_task(evidence: Evidence, name: str) -> str | None:
         task, fault = on_all_rows.get("given", on_all_rows), None
         r2 = task.get("r2")
         if r2 is not None:
-            if r2 < 1 - MAX_NORMALIZED_ENTROPY:
+            if _gains_nothing(*task["r2_interval"] or (r2, r2)):
                 fault = f"it is no better than a constant prediction (R² {r2:.3f})"
         elif task.get("auc") is not None:
             ranking = _ranking_fault(task, evidence.dataset.data.group)
@@ -231,8 +298,8 @@ def _weak_task(evidence: Evidence, name: str) -> str | None:
 
 
 def _suspected_leak(evidence: Evidence) -> str | None:
-    auc = evidence.metrics["valid"]["auc"]
-    if auc is None or auc < LEAK_AUC or len(evidence.dataset.fields) < 2:
+    auc, interval = evidence.metrics["valid"]["auc"], _auc_interval(evidence.metrics["valid"])
+    if not (auc and interval) or interval[0] < LEAK_AUC or len(evidence.dataset.fields) < 2:
         return None
     aucs = evidence.single_feature_aucs()
     name, alone = max(aucs.items(), key=lambda item: item[1], default=("", 0.5))
@@ -247,7 +314,7 @@ def _suspected_leak(evidence: Evidence) -> str | None:
 def _coverage_gaps(evidence: Evidence) -> list[str]:
     warnings, reported = [], set()
     for split in evidence.splits():
-        gaps = gaps_in_split(evidence.dataset.fields, split)
+        gaps = evidence.gaps(split)
         new = [gap for gap in gaps if (gap.feature, gap.is_unknown) not in reported]
         reported |= {(gap.feature, gap.is_unknown) for gap in gaps}
         warnings += describe_gaps(new, f"in the {SPLIT_NAMES[split]} rows")
@@ -255,10 +322,12 @@ def _coverage_gaps(evidence: Evidence) -> list[str]:
 
 
 def _is_overfitted(training: Metrics, held_out: Metrics) -> bool:
-    if training["auc"] is None or held_out["auc"] is None or held_out["auc_interval"] is None:
+    """Compares the least that the training AUC may be with the most that the held-out one may."""
+    seen, unseen = training["auc_interval"], _auc_interval(as_logged(held_out))
+    if not (seen and unseen):
         return False
-    keeps_little = held_out["auc"] - 0.5 < OVERFIT_SHARE * (training["auc"] - 0.5)
-    return bool(keeps_little and training["auc"] - held_out["auc_interval"][1] > OVERFIT_GAP)
+    keeps_little = unseen[1] - 0.5 < OVERFIT_SHARE * (seen[0] - 0.5)
+    return bool(keeps_little and seen[0] - unseen[1] > OVERFIT_GAP)
 
 
 def _training_length(evidence: Evidence) -> list[str]:
@@ -268,9 +337,9 @@ def _training_length(evidence: Evidence) -> list[str]:
     improvement = None
     if evidence.ran_out_of_epochs and progress.best_step == progress.step:
         if any(entry["step"] <= 0.8 * progress.step for entry in progress.history):
-            improvement = _rising_auc(progress)
+            improvement = _rising_auc(progress, as_logged(metrics["valid"]))
         elif not is_overfitted:  # an overfitted model's training loss falls too
-            improvement = _falling_loss(progress)
+            improvement = _falling_loss(progress, evidence.dataset)
 
     warnings = []
     if is_overfitted:
@@ -283,7 +352,7 @@ def _training_length(evidence: Evidence) -> list[str]:
         )
         warnings.append(
             f"The model is far better on training rows (AUC {metrics['train_sample']['auc']:.3f}) "
-            f"than on validation rows ({metrics['valid']['auc']:.3f}). {advice}"
+            f"than on validation rows ({as_logged(metrics['valid'])['auc']:.3f}). {advice}"
         )
     if improvement:
         warnings.append(
@@ -293,11 +362,13 @@ def _training_length(evidence: Evidence) -> list[str]:
     return warnings
 
 
-def _rising_auc(progress: Progress) -> str | None:
+def _rising_auc(progress: Progress, valid: Metrics) -> str | None:
     """Compares the last validation with the latest one in the first four fifths of training."""
     before = [entry for entry in progress.history if entry["step"] <= 0.8 * progress.step][-1]
     earlier, last = before["valid_auc"], progress.history[-1]["valid_auc"]
     if earlier is None or last is None or last - earlier < RECENT_AUC_GAIN:
+        return None
+    if earlier > (_auc_interval(valid) or [0])[0]:
         return None
     return (
         f"its validation AUC rose from {earlier:.4f} to {last:.4f} since epoch "
@@ -305,7 +376,7 @@ def _rising_auc(progress: Progress) -> str | None:
     )
 
 
-def _falling_loss(progress: Progress) -> str | None:
+def _falling_loss(progress: Progress, dataset: StoredDataset) -> str | None:
     """Judges a run that has no earlier validation by its length and its training loss."""
     if progress.earlier_steps:  # a warm start has little left to learn
         return None
@@ -314,6 +385,9 @@ def _falling_loss(progress: Progress) -> str | None:
     steps, losses, rows = np.array(progress.curve).T
     thirds = np.ceil(3 * steps / progress.step)
     middle, last = (losses[thirds == third].sum() / rows[thirds == third].sum() for third in (2, 3))
-    if last > (1 - RECENT_LOSS_FALL) * middle:
+    # A row's loss varies about as much as it would for a constant prediction.
+    rate = dataset.splits["train"].positives / dataset.splits["train"].rows
+    deviation = (rate * (1 - rate)) ** 0.5 * max(1, abs(np.log(rate / (1 - rate))))
+    if last + Z95 * deviation * (6 / rows.sum()) ** 0.5 > (1 - RECENT_LOSS_FALL) * middle:
         return None
     return f"its training loss fell from {middle:.4f} to {last:.4f} in the last third"

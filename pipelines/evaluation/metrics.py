@@ -10,7 +10,7 @@ from xdeepfm.pipelines.artifacts.results import Metrics
 
 CAPACITY = 2**20  # distinct scores
 Z95 = 1.959964
-# The sums that are kept for each distinct score. The squared weights give the AUC's variance.
+# The sums that are kept for each distinct score. The squared weights give the intervals.
 NEGATIVE, POSITIVE, NEGATIVE_SQUARED, POSITIVE_SQUARED, PREDICTED = range(5)
 
 
@@ -27,6 +27,11 @@ def _sort_keys(logits: np.ndarray) -> np.ndarray:
     """Returns integers that sort in the same order as the logits do in float32."""
     bits = (logits.astype(np.float32) + np.float32(0)).view(np.int32)
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+def _logits_of(keys: np.ndarray) -> np.ndarray:
+    """Undoes `_sort_keys`."""
+    return (keys ^ ((keys >> 31) & 0x7FFFFFFF)).view(np.float32).astype(np.float64)
 
 
 class ScoreHistogram:
@@ -88,16 +93,16 @@ class ScoreHistogram:
             "auc_interval": None,
             "pr_auc": None,
             "normalized_entropy": None,
+            "normalized_entropy_interval": None,
             "calibration": None,
+            "calibration_interval": None,
         }
         if not (negative and positive):
             return result
 
         of_positive, of_negative = self._placements_by_score()
         auc = float((sums[POSITIVE] * of_positive).sum() / positive)
-        variance = (sums[POSITIVE_SQUARED] * (of_positive - auc) ** 2).sum() / positive**2
-        variance += (sums[NEGATIVE_SQUARED] * (of_negative - auc) ** 2).sum() / negative**2
-        margin = Z95 * variance**0.5
+        margin = self._margin((of_negative - auc) / negative, (of_positive - auc) / positive)
         result["auc"] = auc
         result["auc_interval"] = [max(0.0, auc - margin), min(1.0, auc + margin)]
 
@@ -107,9 +112,25 @@ class ScoreHistogram:
         result["pr_auc"] = (best_first[POSITIVE] * hits / retrieved).sum() / positive
 
         entropy = -(rate * np.log(rate) + (1 - rate) * np.log1p(-rate))
-        result["normalized_entropy"] = result["logloss"] / entropy
-        result["calibration"] = sums[PREDICTED].sum() / positive
+        result["normalized_entropy"] = ratio = result["logloss"] / entropy
+        logits = _logits_of(self.keys)
+        margin = self._margin(
+            np.logaddexp(0, logits) + ratio * np.log1p(-rate),
+            np.logaddexp(0, -logits) + ratio * np.log(rate),
+        ) / (total * entropy)
+        result["normalized_entropy_interval"] = [ratio - margin, ratio + margin]
+
+        # With few positives the calibration is skewed, so its interval is that of its logarithm.
+        result["calibration"] = ratio = sums[PREDICTED].sum() / positive
+        expected = sigmoid(logits) / (ratio or 1)
+        factor = np.exp(self._margin(expected, expected - 1) / positive)
+        result["calibration_interval"] = [ratio / factor, ratio * factor]
         return result
+
+    def _margin(self, of_negative: np.ndarray, of_positive: np.ndarray) -> float:
+        """Returns half of a 95% interval, from each class's error term at each score."""
+        variance = (self.sums[NEGATIVE_SQUARED] * of_negative**2).sum()
+        return float(Z95 * (variance + (self.sums[POSITIVE_SQUARED] * of_positive**2).sum()) ** 0.5)
 
     def class_weights(self) -> tuple[float, float]:
         """Returns the negative and the positive rows' total weights. Call `compact` first."""
@@ -161,11 +182,12 @@ class RegressionErrors:
     """
 
     def __init__(self, centre: float = 0.0) -> None:
-        self.centre, self.rows, self.sums = centre, 0, np.zeros(6)
+        self.centre, self.rows, self.sums = centre, 0, np.zeros(9)
 
     def add(self, predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
         errors, offsets = predicted.astype(np.float64) - labels, labels - np.float64(self.centre)
         terms = [np.ones(len(labels)), errors, errors**2, np.abs(errors), offsets, offsets**2]
+        terms += [weights * errors**power * offsets ** (4 - power) for power in (4, 2, 0)]
         self.rows, self.sums = self.rows + len(labels), self.sums + np.stack(terms) @ weights
 
     def merge(self, other: "RegressionErrors") -> None:
@@ -179,17 +201,23 @@ class RegressionErrors:
             "rmse": None,
             "mae": None,
             "r2": None,
+            "r2_interval": None,
             "mean": None,
             "calibration": None,
             "rows": self.rows,
         }
         if not self.sums[0]:
             return result
-        bias, squared, absolute, offset, offset_squared = (self.sums[1:] / self.sums[0]).tolist()
+        bias, squared, absolute, offset, offset_squared = (self.sums[1:6] / self.sums[0]).tolist()
         mean, variance = self.centre + offset, offset_squared - offset**2
         result["rmse"], result["mae"], result["mean"] = squared**0.5, absolute, mean
         if variance > 1e-9 * offset_squared:
-            result["r2"] = 1 - squared / variance
+            result["r2"] = r2 = 1 - squared / variance
+            # A row's error term is its squared error less `share` of its squared offset.
+            share = squared / offset_squared
+            squares = max(0.0, self.sums[6:] @ [1, -2 * share, share**2])
+            margin = float(Z95 * squares**0.5 / (self.sums[0] * variance))
+            result["r2_interval"] = [r2 - margin, min(1.0, r2 + margin)]
         if mean:
             result["calibration"] = 1 + bias / mean
         return result

@@ -1,6 +1,7 @@
 """Measures how well the rows within each group are ranked: GAUC, NDCG, MRR and the hit rate.
 
 Tied scores count as if they were ordered at random, so no metric depends on the order of the rows.
+What a metric would be by chance is therefore exactly its value when all the scores are tied.
 """
 
 import os
@@ -12,7 +13,12 @@ from typing import cast
 import numpy as np
 
 from xdeepfm.configs.schema import RANKING_METRICS
-from xdeepfm.pipelines.artifacts.results import Interval, Metrics, metric_value
+from xdeepfm.pipelines.artifacts.results import (
+    Interval,
+    Metrics,
+    metric_chance,
+    metric_value,
+)
 from xdeepfm.pipelines.evaluation.metrics import Z95, run_starts
 
 HELD_BYTES = 2**24  # a GroupSpill writes its rows to disk once it holds more than this
@@ -69,6 +75,14 @@ def metrics_by_group(
     kept = weights > 0
     positional = _positional_metrics(groups[kept], logits[kept], labels[kept], weights[kept], top_k)
     return {"gauc": auc_by_group(groups, logits, labels, weights), **positional}
+
+
+def chance_by_group(
+    groups: np.ndarray, labels: np.ndarray, weights: np.ndarray, top_k: int
+) -> GroupValues:
+    """Returns each group's mean metrics over all orders of its rows, under `_chance` keys."""
+    tied = metrics_by_group(groups, np.zeros(len(groups)), labels, weights, top_k)
+    return {f"{name}_chance": values for name, values in tied.items()}
 
 
 def auc_by_group(
@@ -191,10 +205,12 @@ class GroupMean:
 
 @dataclass
 class RankingMeans:
-    """Accumulates each ranking metric's mean over groups."""
+    """Accumulates each ranking metric's mean over groups, and what it would be by chance."""
 
     means: dict[str, GroupMean] = field(
-        default_factory=lambda: {name: GroupMean() for name in RANKING_METRICS}
+        default_factory=lambda: {
+            name + suffix: GroupMean() for name in RANKING_METRICS for suffix in ("", "_chance")
+        }
     )
 
     def add(self, by_metric: GroupValues) -> None:
@@ -203,14 +219,16 @@ class RankingMeans:
 
     def with_intervals(self) -> Metrics:
         result: dict[str, float | Interval | None] = {}
-        for name, mean in self.means.items():
+        for name in RANKING_METRICS:
+            mean = self.means[name]
             result[name], result[f"{name}_interval"] = mean.mean(), mean.interval()
         return cast(Metrics, result)
 
     def metrics(self, top_k: int) -> Metrics:
         gauc = self.means["gauc"]
         counts: Metrics = {"groups": gauc.groups, "groups_left_out": gauc.left_out, "top_k": top_k}
-        return self.with_intervals() | counts
+        chances = {key: mean.mean() for key, mean in self.means.items() if key.endswith("_chance")}
+        return self.with_intervals() | cast(Metrics, chances) | counts
 
 
 def ranking_titles(metrics: Metrics) -> dict[str, str]:
@@ -224,9 +242,11 @@ def ranking_titles(metrics: Metrics) -> dict[str, str]:
 
 
 def describe_ranking(metrics: Metrics) -> str:
-    """Returns text such as ", GAUC 0.6512, MRR 0.4100", to follow other metrics in a sentence."""
-    return "".join(
-        f", {title} {value:.4f}"
-        for key, title in ranking_titles(metrics).items()
-        if (value := metric_value(metrics, key)) is not None
-    )
+    """Returns text such as "AUC 0.7012, MRR 0.4100 (chance 0.3125)", for the metrics there are."""
+    parts = ["no AUC (one class)" if metrics["auc"] is None else f"AUC {metrics['auc']:.4f}"]
+    for key, title in ranking_titles(metrics).items():
+        if (value := metric_value(metrics, key)) is not None:
+            chance = metric_chance(metrics, key)
+            beside = "" if chance is None else f" (chance {round(chance, 4):g})"
+            parts.append(f"{title} {value:.4f}{beside}")
+    return ", ".join(parts)

@@ -171,8 +171,7 @@ def describe_task(metrics: Metrics) -> str:
         parts = [] if metrics["rmse"] is None else [f"RMSE {metrics['rmse']:.5g}"]
         parts += [] if metrics["r2"] is None else [f"R² {metrics['r2']:.3f}"]
     else:
-        auc = "no AUC (one class)" if metrics["auc"] is None else f"AUC {metrics['auc']:.4f}"
-        parts = [auc + describe_ranking(metrics), f"logloss {metrics['logloss']:.4f}"]
+        parts = [describe_ranking(metrics), f"logloss {metrics['logloss']:.4f}"]
     if metrics["calibration"] is not None:
         parts.append(f"calibration {metrics['calibration']:.3f}")
     return ", ".join(parts)

@@ -7,24 +7,32 @@ on many rows the limit alone decides.
 Losses that pass one by one could add up, so each verdict carries two cumulative sums (Page's CUSUM)
 for each metric. One is in the metric's unit, and says whether the total is over the limit. The
 other is in standard errors, and says whether it could be chance.
+
+Rankings are judged with any logged position, since logged labels favour a model that mistakes the
+position's effect for the rows' own. A blend is judged as a whole, since it trades tasks by design.
 """
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
+import numpy as np
+
 from xdeepfm.configs.schema import RANKING_METRICS, Gate
+from xdeepfm.configs.tasks import PROBABILITY
 from xdeepfm.pipelines.artifacts.results import (
     CumulativeLoss,
     Metrics,
     PairedMetrics,
     Verdict,
+    as_logged,
     metric_interval,
     metric_value,
 )
-from xdeepfm.pipelines.evaluation.comparison import Comparison
 from xdeepfm.pipelines.evaluation.metrics import Z95
+from xdeepfm.pipelines.evaluation.model_comparison import ModelComparison
+from xdeepfm.pipelines.evaluation.orders import BLENDED, BLENDED_ALIKE, in_order
 
 # The shares of candidates as good as their parents that one comparison, and the cumulative sums,
 # may refuse. Each is divided among all the metrics that are judged.
@@ -37,7 +45,7 @@ ALLOWANCE = 0.25
 HEADROOM = 3.0
 MIN_CLASS_ROWS = 2  # a class with fewer rows gives no standard error
 _TITLES = {"auc": "AUC", "logloss": "logloss", "rmse": "RMSE", **RANKING_METRICS}
-_MAIN_TASK = ""  # stands in for its name
+_MAIN_TASK, _BLEND = "", "the blend"  # these stand in for a task's name
 _LOWER_IS_BETTER = ("logloss", "rmse")
 
 
@@ -99,9 +107,8 @@ class _Loss:
 
 
 def judge(
-    scored: Comparison,
+    scored: ModelComparison,
     limits: Gate,
-    tasks: Mapping[str, PairedMetrics] | None = None,
     earlier: Mapping[str, CumulativeLoss] | None = None,
     min_class_rows: int = MIN_CLASS_ROWS,
 ) -> Verdict:
@@ -113,7 +120,7 @@ def judge(
     result = scored.result()
     new, old = result["metrics"][-1], result["metrics"][0] if scored.models > 1 else None
     verdict = Verdict(candidate=new, current=old, auc_difference=None, reasons=[])
-    if tasks:
+    if tasks := result.get("tasks", {}):
         verdict["tasks"] = dict(tasks)
     rarer_class = min(scored.positives, scored.rows - scored.positives)
     if old and (rarer_class < min_class_rows or new["auc"] is None):
@@ -126,22 +133,32 @@ def judge(
         verdict["reasons"].append(f"its {new['rows']:,} held-out rows do not have both labels")
     else:
         if old:
-            verdict["auc_difference"] = result["differences"][0]["auc_interval"]
+            verdict["auc_difference"] = as_logged(result["differences"][0])["auc_interval"]
             verdict["reasons"] += _unmeasured_rankings(new, limits)
-        elif new["auc_interval"][0] <= 0.5 - limits.auc:
+        elif _could_be_chance(new, limits.auc):
             verdict["reasons"].append(f"its AUC of {new['auc']:.4f} could be chance")
-        _judge_tasks(verdict, {_MAIN_TASK: result, **(tasks or {})}, limits, earlier or {})
+        by_task = {_MAIN_TASK: result, **tasks}
+        losses = [loss for name, task in by_task.items() for loss in _losses(name, task, limits)]
+        if scored.models - 1 in scored.borrowers:  # it would lose just for not knowing the position
+            losses = [loss for loss in losses if loss.metric not in _LOWER_IS_BETTER]
+        losses += _blend_losses({PROBABILITY: result, **tasks}, scored.judged_blend, limits)
+        _judge_tasks(verdict, by_task, losses, limits, earlier or {})
     return verdict
+
+
+def _could_be_chance(metrics: Metrics, limit: float) -> bool:
+    """Looks at the AUC without any position, which alone would lift a useless model above 0.5."""
+    return (metrics["auc_interval"] or [0])[0] <= 0.5 - limit
 
 
 def _judge_tasks(
     verdict: Verdict,
     tasks: Mapping[str, PairedMetrics],
+    losses: Sequence[_Loss],
     limits: Gate,
     earlier: Mapping[str, CumulativeLoss],
 ) -> None:
     """Adds each task's faults to the verdict. A candidate that has none gets the new sums."""
-    losses = [loss for name, task in tasks.items() for loss in _losses(name, task, limits)]
     tests, reasons = max(2, len(losses)), verdict["reasons"]
     significant = NormalDist().inv_cdf(1 - FALSE_ALARMS / tests)
     reasons += (loss.describe() for loss in losses if loss.is_harm(significant))
@@ -180,11 +197,12 @@ def carried_losses(
 
 def _losses(name: str, task: PairedMetrics, limits: Gate) -> Iterator[_Loss]:
     """Yields a loss for each metric that has a limit, and that the rows can measure."""
-    old, new = task["metrics"][0], task["metrics"][-1]
-    if not task["differences"] or (new["calibration"] is None and "rmse" not in new):
+    old, new = as_logged(task["metrics"][0]), as_logged(task["metrics"][-1])
+    if not task["differences"] or ("auc" in new and new["auc"] is None):
         return
+    difference = as_logged(task["differences"][0])
     for metric in _TITLES:
-        limit, interval = getattr(limits, metric), metric_interval(task["differences"][0], metric)
+        limit, interval = getattr(limits, metric), metric_interval(difference, metric)
         value, before = metric_value(new, metric), metric_value(old, metric)
         if limit is None or interval is None or value is None or before is None:
             continue
@@ -192,6 +210,45 @@ def _losses(name: str, task: PairedMetrics, limits: Gate) -> Iterator[_Loss]:
         size = (value - before if metric in _LOWER_IS_BETTER else before - value) / unit
         standard_error = (interval[1] - interval[0]) / (2 * Z95) / unit
         yield _Loss(name, metric, value, before, size, standard_error, _draws(new, metric), limit)
+
+
+def _blend_losses(
+    tasks: Mapping[str, PairedMetrics], weights: Mapping[str, float], limits: Gate
+) -> Iterator[_Loss]:
+    """Yields a loss for each ranking metric: its mean over the tasks, in the blend's order.
+
+    A task counts by its weight times its label's spread. For binary tasks, the mean AUC then
+    measures how well the rows are ranked by the same blend of their labels. A task with a negative
+    weight counts as 1 less its metric.
+    """
+    by_metric: dict[str, list[tuple[float, _Loss]]] = {}
+    for name, weight in weights.items():
+        own = tasks[name]["metrics"][-1]
+        ranked = in_order(tasks[name], BLENDED_ALIKE) or in_order(tasks[name], BLENDED)
+        if ranked is None or not (spread := _label_spread(own)):
+            continue
+        for loss in _losses(_BLEND, ranked, limits):
+            if weight < 0:
+                loss = replace(loss, new=1 - loss.new, old=1 - loss.old, size=-loss.size)
+            by_metric.setdefault(loss.metric, []).append((abs(weight) * spread, loss))
+    for terms in by_metric.values():
+        shares, losses = zip(*terms, strict=True)
+        # The mean of the standard errors is an upper bound on the standard error of the mean.
+        figures = [
+            (each.new, each.old, each.size, each.standard_error, each.draws) for each in losses
+        ]
+        new, old, size, error, draws = np.average(figures, 0, shares).tolist()
+        yield _Loss(_BLEND, losses[0].metric, new, old, size, error, draws, losses[0].limit)
+
+
+def _label_spread(metrics: Metrics) -> float:
+    """Returns how much more of a label the top rows have for a given gain in its AUC."""
+    if "rmse" not in metrics:
+        return metrics["positive_rate"] * (1 - metrics["positive_rate"])
+    rmse, r2 = metrics["rmse"], metrics["r2"]
+    if not rmse or r2 is None or r2 >= 1:
+        return 0.0
+    return float(rmse / (2 * math.pi * (1 - r2)) ** 0.5)  # as for a normal label, split at its mean
 
 
 def _draws(metrics: Metrics, metric: str) -> float:

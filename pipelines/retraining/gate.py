@@ -6,7 +6,7 @@ from xdeepfm.configs.errors import RefusedError, UserError
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.bundle import find_bundle
 from xdeepfm.pipelines.artifacts.dataset_files import read_moved_groups
-from xdeepfm.pipelines.artifacts.results import CumulativeLoss, Verdict
+from xdeepfm.pipelines.artifacts.results import CumulativeLoss, Metrics, Verdict
 from xdeepfm.pipelines.artifacts.run import RunFolder
 from xdeepfm.pipelines.artifacts.versions import (
     DEFERRED,
@@ -16,7 +16,9 @@ from xdeepfm.pipelines.artifacts.versions import (
     Version,
     timestamp,
 )
-from xdeepfm.pipelines.evaluation.ranking import describe_ranking
+from xdeepfm.pipelines.evaluation.blends import blend_weights
+from xdeepfm.pipelines.evaluation.model_comparison import ModelComparison
+from xdeepfm.pipelines.evaluation.orders import describe_orders
 from xdeepfm.pipelines.evaluation.report import page
 from xdeepfm.pipelines.evaluation.tasks import describe_task
 from xdeepfm.pipelines.evaluation.verdict import carried_losses, judge
@@ -27,7 +29,6 @@ from xdeepfm.pipelines.retraining import status, versions
 from xdeepfm.pipelines.retraining.attempt import Attempt, require_same_current
 from xdeepfm.pipelines.retraining.measurement import compare_on_day, min_class_rows
 from xdeepfm.pipelines.scoring import preflight
-from xdeepfm.pipelines.scoring.compare import CommonTasks
 from xdeepfm.pipelines.scoring.predictor import Predictor
 from xdeepfm.pipelines.storage.lock import Lock
 from xdeepfm.pipelines.tracking.tracker import send_export
@@ -91,7 +92,6 @@ def _evaluate_candidate(attempt: Attempt) -> Verdict:
     files.cuts = dataset.cuts.get(plan.date, [])
     files.moved_groups = read_moved_groups(dataset, plan.date)
     limits = config.retrain.gate
-    tasks = CommonTasks(models, config.data, config.train.top_k)
     scored = compare_on_day(
         config.data,
         Encoder(config.features, config.tasks),
@@ -101,12 +101,12 @@ def _evaluate_candidate(attempt: Attempt) -> Verdict:
         only_test=True,
         lookups=draft,
         top_k=config.train.top_k,
-        tasks=tasks,
+        is_gate=True,
     )
     parent = registry.existing_version(plan.parent) if plan.parent else None
     earlier = _earlier_losses(attempt, parent) if parent else {}
-    by_task = tasks.result().get("tasks")
-    verdict = judge(scored, limits, by_task, earlier, min_class_rows(parent, plan.date))
+    _log_changes(scored)
+    verdict = judge(scored, limits, earlier, min_class_rows(parent, plan.date))
 
     section = page.GateSection(plan, verdict, list(registry.versions().values()))
     page.write_report(config.output, dataset, candidate, section)
@@ -158,19 +158,36 @@ def _promote(attempt: Attempt, verdict: Verdict, lock: Lock) -> None:
         registry.write_day(attempt.day)
 
 
+def _log_changes(scored: ModelComparison) -> None:
+    """Says how the models are made comparable, if their positions or blends differ."""
+    if scored.borrowers:
+        log.info("Only one model has data.position, so both are judged with its effect.")
+    old, new = scored.configs[0], scored.configs[-1]
+    if new.blend and blend_weights(old) != blend_weights(new):
+        log.info(
+            "The blend has changed, so both models are judged by the new one."
+            if scored.judged_blend
+            else "The blend is not judged, since the current model lacks one of its tasks."
+        )
+
+
 def _log_verdict(verdict: Verdict) -> None:
+    def log_metrics(role: str, task: str, metrics: Metrics) -> None:
+        log.info(f"  {role:<9} {task}{describe_task(metrics)}")
+        for line in describe_orders(metrics):
+            log.info(f"  {'':<9} {line}")
+
     log.info(f"On {verdict['candidate']['rows']:,} rows that neither model was trained on:")
     for role, metrics in (("candidate", verdict["candidate"]), ("current", verdict["current"])):
         if metrics and metrics["auc"] is not None:
-            log.info(
-                f"  {role:<9} AUC {metrics['auc']:.4f}, logloss {metrics['logloss']:.4f}, "
-                f"calibration {metrics['calibration']:.3f}{describe_ranking(metrics)}"
-            )
+            log_metrics(role, "", metrics)
     if interval := verdict["auc_difference"]:
-        log.info("  The difference in AUC is between {:+.4f} and {:+.4f} (95%).".format(*interval))
+        how = " with the logged position" if "with_position" in verdict["candidate"] else ""
+        low, high = interval
+        log.info(f"  The difference in AUC{how} is between {low:+.4f} and {high:+.4f} (95%).")
     for name, task in verdict.get("tasks", {}).items():
         for role, metrics in zip(("candidate", "current"), task["metrics"][::-1], strict=False):
-            log.info(f"  {role:<9} at {name}: {describe_task(metrics)}")
+            log_metrics(role, f"at {name}: ", metrics)
 
 
 def _tracking_tags(day: Day) -> dict[str, str]:

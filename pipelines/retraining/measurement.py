@@ -12,7 +12,7 @@ from xdeepfm.configs.schema import Config, Data, Train
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
 from xdeepfm.pipelines.artifacts.results import DayHealth, LabelSignals
 from xdeepfm.pipelines.artifacts.versions import Day, Registry, ValueSketch, Version, write_sketches
-from xdeepfm.pipelines.evaluation.comparison import Comparison
+from xdeepfm.pipelines.evaluation.model_comparison import ModelComparison
 from xdeepfm.pipelines.evaluation.quality.baseline import Baseline, ReferenceDay
 from xdeepfm.pipelines.evaluation.quality.day_checks import LEAK, DayChecks, Fault
 from xdeepfm.pipelines.evaluation.quality.label_signal import MAIN_LABEL, ColumnViews, feature_views
@@ -27,7 +27,7 @@ from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.labels import check_binary
 from xdeepfm.pipelines.lookups.plan import LookupPlan
 from xdeepfm.pipelines.readers.records import Records
-from xdeepfm.pipelines.scoring.compare import CommonTasks, main_logits, score_together
+from xdeepfm.pipelines.scoring.compare import as_compared, position_columns, score_together
 from xdeepfm.pipelines.sources.partitions import AddedColumns
 from xdeepfm.pipelines.sources.raw_rows import REJECTED, TEST, FileSet, LabelledRows, RawRows
 
@@ -166,9 +166,10 @@ def _check(
 
 def _profile_and_score(
     raw: RawRows, model: "Predictor | None", enough_rows: int
-) -> tuple[DayProfile, Comparison, float]:
+) -> tuple[DayProfile, ModelComparison, float]:
     """Reads whole partitions until there are enough rows. Also returns the share that it read."""
-    profile, scored = DayProfile(raw), Comparison(1 if model else 0, raw.data.group is not None)
+    profile = DayProfile(raw)
+    scored = ModelComparison([as_compared(model)] if model else [], raw.data, all_tasks=False)
     for partitions_read, number in enumerate(_shuffled_partitions(raw), 1):
         for rows in raw.read(number):
             profile.add(rows, _joined_views(model, rows, raw.data) if model else {})
@@ -224,7 +225,7 @@ def _add_drift(
 
 
 def _add_model_metrics(
-    health: DayHealth, model: "Predictor", scored: Comparison, version: Version
+    health: DayHealth, model: "Predictor", scored: ModelComparison, version: Version
 ) -> None:
     (metrics,) = scored.result()["metrics"]
     auc, interval = metrics["auc"], metrics["auc_interval"]
@@ -270,17 +271,18 @@ def compare_on_day(
     only_test: bool,
     lookups: StoredLookups | None = None,
     top_k: int = Train.top_k,
-    tasks: CommonTasks | None = None,
-) -> Comparison:
+    is_gate: bool = False,
+) -> ModelComparison:
     """Scores the models on a day's rows that all of them can read, until there are enough.
 
-    The same rows are added to `tasks`, whose labels `encoder` must then read.
+    With `is_gate`, the other tasks are compared too, and `encoder` must read their labels.
     """
     raw = _open_rows(data, encoder, files, models, lookups)
-    comparison = Comparison(len(models), data.group is not None, top_k=top_k)
+    compared = list(map(as_compared, models))
+    comparison = ModelComparison(compared, data, top_k, all_tasks=is_gate, is_gate=is_gate)
     for rows in (rows for number in _shuffled_partitions(raw) for rows in raw.read(number)):
         chosen = rows.split == TEST if only_test else rows.split < REJECTED
-        _add_scores(comparison, models, rows, chosen, raw.data, tasks)
+        _add_scores(comparison, models, rows, chosen, raw.data)
         if comparison.rows >= enough_rows:
             break
     return comparison
@@ -298,6 +300,7 @@ def _open_rows(
     data = dataclasses.replace(data, keep_negatives=1.0)
     columns = {
         *extra_columns,
+        *position_columns(models),
         *(column for model in models for column in model.inputs.columns.required),
     }
     raw = RawRows(data, encoder, [files], columns)
@@ -313,20 +316,14 @@ def _shuffled_partitions(raw: RawRows) -> list[int]:
 
 
 def _add_scores(
-    comparison: Comparison,
+    comparison: ModelComparison,
     models: Sequence["Predictor"],
     rows: LabelledRows,
     chosen: np.ndarray,
     data: Data,
-    tasks: CommonTasks | None = None,
 ) -> None:
     columns = {name: column.filter(chosen) for name, column in rows.records.columns.items()}
     records = Records(columns, rows.records.lines[chosen], 0)
     scores = score_together(models, records, data)
-    readable = records.readable()
     labelled = {name: values[chosen] for name, values in rows.columns.items()}
-    if tasks:
-        tasks.add(scores, readable, labelled)
-    kept = {name: values[readable] for name, values in labelled.items()}
-    logits = main_logits(scores, readable)
-    comparison.add(logits, kept["label"], kept.get("weight", 1), kept.get("group", 0))
+    comparison.add(scores, records.readable(), labelled)

@@ -3,30 +3,29 @@
 A Spark machine imports this module, so torch is imported only when a model is opened.
 """
 
-import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from xdeepfm.configs.errors import UserError, nearest
-from xdeepfm.configs.schema import Data, Task, Train
+from xdeepfm.configs.schema import Data, Train
 from xdeepfm.configs.secrets import redact
-from xdeepfm.configs.tasks import label_columns, task_conditions
-from xdeepfm.pipelines.artifacts.results import ComparisonReport, PairedMetrics
+from xdeepfm.configs.tasks import label_columns
+from xdeepfm.pipelines.artifacts.results import ComparisonReport
 from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.evaluation import slices
-from xdeepfm.pipelines.evaluation.comparison import Comparison
+from xdeepfm.pipelines.evaluation.model_comparison import ComparedModel, ModelComparison
 from xdeepfm.pipelines.evaluation.quality.coverage import describe_gaps, gaps_at_scoring
-from xdeepfm.pipelines.evaluation.tasks import TaskComparison
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.bags import FIRST_ID, MISSING
 from xdeepfm.pipelines.features.cells import ColumnContext
 from xdeepfm.pipelines.features.classes import ClassCounts
-from xdeepfm.pipelines.features.labels import TaskLabels, check_binary, to_labels, to_weights
+from xdeepfm.pipelines.features.labels import check_binary, to_labels, to_weights
+from xdeepfm.pipelines.features.positions import TaskScores
 from xdeepfm.pipelines.features.values import Values
 from xdeepfm.pipelines.lookups.columns import ParsedColumns
 from xdeepfm.pipelines.readers.records import ColumnRequest, Records
@@ -86,12 +85,12 @@ def compare(
     if sliced_by is None:
         sliced_by = slices.default_slices(first.encoder, first.bundle.fields)
     slicers = [_slicer_for(name, models) for name in dict.fromkeys(sliced_by)]
-    tasks = CommonTasks(models, data, top_k)
-    task_labels = label_columns(tasks.labels.tasks)
+    slice_names = [slicer.name for slicer in slicers]
+    comparison = ModelComparison(list(map(as_compared, models)), data, top_k, slice_names)
+    tasks = comparison.labels.tasks
+    task_labels = label_columns(tasks)
     columns = _columns_to_read(models, slicers, task_labels, data)
 
-    slice_names = [slicer.name for slicer in slicers]
-    comparison = Comparison(len(models), data.group is not None, slice_names, top_k)
     summary, classes = ScoringSummary(), ClassCounts()
     present: set[str] = set()
     for source, settings, records in read_input(data, columns):
@@ -100,9 +99,9 @@ def compare(
             records.columns[column] = pa.nulls(len(records), pa.string())
         for model in models:
             model.inputs.reject_label_leaks(records, source)
-        _add_batch(comparison, tasks, models, slicers, records, settings)
+        _add_batch(comparison, models, slicers, records, settings)
         summary.extend(ScoringSummary.of(source, records))
-        classes.add(ClassCounts.of(records, settings, tasks.labels.tasks))
+        classes.add(ClassCounts.of(records, settings, tasks))
     _check_rows(comparison.rows, summary, classes, rejection_limit(data, max_rejected))
 
     result = comparison.result([slicer.slice_names() for slicer in slicers])
@@ -112,8 +111,12 @@ def compare(
     warnings += [f"{name}: {text}" for name, model in named for text in _input_warnings(model)]
     for column in task_labels.keys() - present:
         warnings.append(f"INPUT has no column {column!r}, so {task_labels[column]} has no labels.")
+    for column in sorted(position_columns(models) - present):
+        warnings.append(
+            f"INPUT has no column {column!r}, so every row gets the mean effect of data.position."
+        )
     all_tasks = {name for model in models for name in model.tasks}
-    if uncompared := sorted(all_tasks - tasks.labels.tasks.keys()):
+    if uncompared := sorted(all_tasks - tasks.keys()):
         warnings.append(f"The models do not all have the same {', '.join(uncompared)} to compare.")
     return {
         "kind": "comparison",
@@ -123,80 +126,35 @@ def compare(
         "rejected": summary.rejected,
         "group": data.group,
         **result,
-        **tasks.result(),
         "warnings": warnings,
     }
 
 
-def score_together(models: Sequence["Predictor"], records: Records, data: Data) -> list[np.ndarray]:
+def as_compared(model: "Predictor") -> ComparedModel:
+    columns = frozenset(model.inputs.columns.required)
+    return ComparedModel(model.config, model.bundle.task_infos, columns)
+
+
+def position_columns(models: Sequence["Predictor"]) -> set[str]:
+    return {column for model in models if (column := model.config.data.position)}
+
+
+def score_together(models: Sequence["Predictor"], records: Records, data: Data) -> list[TaskScores]:
     """Returns each model's scores, (rows, its tasks). Each model encodes the rows in its own way.
 
     A row that any model cannot read is added to `records.problems`. So is a row with no time, if
     the lookups need one: the newest lookups would include the row's own label.
     """
-    scores = [np.zeros((len(records), 1 + len(model.tasks))) for model in models]
-    for model_scores, model in zip(scores, models, strict=True):
+    scores = []
+    for model in models:
         lookups = model.lookups.plan.dependencies_of(model.inputs.columns.required)
         if any(lookup.needs_time for lookup in lookups):
             ParsedColumns(records, model.with_model_settings(data)).require_times()
         encoded = model.encode(records, data)
-        model_scores[records.readable()] = model.scores(encoded)
+        both = np.zeros((2, len(records), 1 + len(model.tasks)))
+        both[:, records.readable()] = model.scores_as_logged(encoded, records, data)
+        scores.append(TaskScores(*both))
     return scores
-
-
-def main_logits(scores: Sequence[np.ndarray], kept: np.ndarray) -> np.ndarray:
-    """Returns the main task's logits from `score_together`'s result, as (models, kept rows)."""
-    return np.array([each[kept, 0] for each in scores]).reshape(len(scores), kept.sum())
-
-
-class TaskResults(TypedDict, total=False):
-    tasks: dict[str, PairedMetrics]
-
-
-class CommonTasks:
-    """Compares models on the other tasks that they all define alike, conditions included."""
-
-    def __init__(self, models: Sequence["Predictor"], data: Data, top_k: int) -> None:
-        common = _common_tasks([model.config.tasks for model in models], data.label)
-        self.labels = TaskLabels(common, data)
-        self._score_columns = [
-            [0, *(1 + model.tasks.index(name) for name in common)] for model in models
-        ]
-        self._comparison = None
-        if common:
-            infos = models[-1].bundle.task_infos
-            self._comparison = TaskComparison(len(models), self.labels, infos, top_k)
-
-    def add(
-        self, scores: Sequence[np.ndarray], kept: np.ndarray, columns: Mapping[str, np.ndarray]
-    ) -> None:
-        """Adds the kept rows. `columns` holds the labels, weights and groups of all the rows."""
-        if not self._comparison:
-            return
-        common_scores = [
-            model_scores[kept][:, score_columns]
-            for model_scores, score_columns in zip(scores, self._score_columns, strict=True)
-        ]
-        weights = columns.get("weight", np.ones(len(kept)))[kept]
-        groups = columns.get("group", np.zeros(len(kept), np.int64))[kept]
-        labels = self.labels.matrix(columns)[kept]
-        self._comparison.add(np.stack(common_scores), labels, weights, groups)
-
-    def result(self) -> TaskResults:
-        """Returns the entries that these tasks add to a comparison's result."""
-        return {"tasks": self._comparison.result()} if self._comparison else {}
-
-
-def _common_tasks(tasks_by_model: Sequence[Mapping[str, Task]], label: str) -> dict[str, Task]:
-    """Returns the tasks that differ between the models in nothing but their loss weight."""
-    common: dict[str, Task] = {}
-    for name, task in tasks_by_model[-1].items() if tasks_by_model else ():
-        others = [tasks.get(name) for tasks in tasks_by_model]
-        if all(other and replace(other, weight=task.weight) == task for other in others):
-            with contextlib.suppress(UserError):  # the task's condition is not a common task
-                task_conditions(common | {name: task}, label)
-                common[name] = task
-    return common
 
 
 def _require_same_label(named: Sequence[NamedModel]) -> None:
@@ -230,13 +188,13 @@ def _columns_to_read(
         # Labelled rows lie in the past, so the newest lookups would leak: the rows need their time.
         if time in columns.optional:
             never_optional.add(str(time))
-    optional = (optional - never_optional) | (task_labels.keys() - required.keys())
-    return ColumnRequest(task_labels | required, data.label, frozenset(optional))
+    wanted = task_labels | dict.fromkeys(position_columns(models), "data.position")
+    optional = (optional - never_optional) | (wanted.keys() - required.keys())
+    return ColumnRequest(wanted | required, data.label, frozenset(optional))
 
 
 def _add_batch(
-    comparison: Comparison,
-    tasks: CommonTasks,
+    comparison: ModelComparison,
     models: Sequence["Predictor"],
     slicers: Sequence["_Slicer"],
     records: Records,
@@ -253,12 +211,10 @@ def _add_batch(
     if data.group:
         groups = hash_column(data.group, records, data).view(np.int64)
     masks = [slicer.masks(records, data) for slicer in slicers]
-    task_columns, _ = tasks.labels.read(records, data, labels)
+    task_columns, _ = comparison.labels.read(records, data, labels)
     scores = score_together(models, records, data)
-    kept = records.readable()
-    masks = [mask[:, kept] for mask in masks]
-    comparison.add(main_logits(scores, kept), labels[kept], weights[kept], groups[kept], masks)
-    tasks.add(scores, kept, {"label": labels, "weight": weights, "group": groups, **task_columns})
+    columns = {"label": labels, "weight": weights, "group": groups, **task_columns}
+    comparison.add(scores, records.readable(), columns, masks)
 
 
 def _check_rows(measured: int, summary: ScoringSummary, classes: ClassCounts, limit: float) -> None:

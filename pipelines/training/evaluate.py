@@ -3,29 +3,37 @@
 import contextlib
 import functools
 import itertools
+import logging
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from xdeepfm.configs.schema import Train
+from xdeepfm.configs.schema import Config, Train
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.results import Metrics, select_metrics
 from xdeepfm.pipelines.evaluation.diagnosis import Evidence, diagnose
+from xdeepfm.pipelines.evaluation.orders import describe_orders, join_positions
 from xdeepfm.pipelines.evaluation.quality.label_signal import CodedColumn, column_signal
-from xdeepfm.pipelines.evaluation.slices import NewIdMetrics, SliceMetrics
-from xdeepfm.pipelines.evaluation.tasks import TaskMetrics
+from xdeepfm.pipelines.evaluation.slices import NewIdMetrics, SliceMetrics, default_slices
+from xdeepfm.pipelines.evaluation.tasks import TaskMetrics, describe_task
 from xdeepfm.pipelines.features.bags import VALUE, WEIGHTS, bags_of, flat
+from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.resume.schedule import Schedule
 from xdeepfm.pipelines.training.data.batch import Batches
 from xdeepfm.pipelines.training.data.loader import Loader
-from xdeepfm.pipelines.training.distributed.metrics import SplitMetrics
+from xdeepfm.pipelines.training.distributed.metrics import BlendMetrics, SplitMetrics
 from xdeepfm.pipelines.training.distributed.sharded_model import ShardedModel
+from xdeepfm.pipelines.training.monitor import describe_metrics
 
 TRAINING_SAMPLE_ROWS = 16_384
 EVIDENCE_ROWS, EVIDENCE_VALUES = 100_000, 2**23  # at most, in the sample behind the warnings
+log = logging.getLogger(__name__)
+
+RunResults = dict[str, Any]  # the measured entries of `RunMetrics`
 
 
 def evaluate_split(
@@ -35,12 +43,42 @@ def evaluate_split(
     top_k: int,
     sliced_by: Sequence[str] | None = None,
 ) -> Metrics:
-    """Measures the weights that would be exported, in float32. Every rank gets the result.
+    """Measures a split with any logged position, as `train.monitor` needs. Every rank gets it."""
+    metrics = _split_metrics(model, batches, split, top_k, sliced_by)
+    _score_split(model, batches, split, [metrics], [])
+    result = metrics.result()
+    return join_positions(result, result) if batches.dataset.data.position else result
 
-    With `sliced_by`, the result has those slices, and the metrics for new and for known ids.
-    """
+
+def evaluate_run(model: ShardedModel, batches: Batches, config: Config, epoch: float) -> RunResults:
+    """Measures the trained model in full, logs that, and returns those entries of metrics.json."""
+    dataset, sliced_by, top_k = batches.dataset, config.report.slices, config.train.top_k
+    if sliced_by is None:
+        sliced_by = default_slices(Encoder(dataset.features), dataset.fields)
+    results, tradeoffs = RunResults(), None
+    for split in ("valid", "test") if "test" in dataset.splits else ("valid",):
+        logged = _split_metrics(model, batches, split, top_k, sliced_by)
+        unplaced = None
+        if dataset.data.position:
+            unplaced = _split_metrics(model, batches, split, top_k, sliced_by)
+        blends = BlendMetrics(model.ranks, config, dataset, split)
+        _score_split(model, batches, split, [logged], [blends, *filter(None, [unplaced])])
+        metrics = logged.result()
+        if unplaced:
+            metrics = join_positions(metrics, unplaced.result())
+        blends.add_result_to(metrics)
+        results[split], tradeoffs = metrics, tradeoffs or blends.tradeoffs()
+        _log_split(split, metrics, epoch)
+    results["train_sample"] = evaluate_training_sample(model, batches)
+    return results | ({"blend": tradeoffs} if tradeoffs else {})
+
+
+def _split_metrics(
+    model: ShardedModel, batches: Batches, split: str, top_k: int, sliced_by: Sequence[str] | None
+) -> SplitMetrics:
+    """With `sliced_by`, the result has those slices, and the metrics for new and for known ids."""
     dataset = batches.dataset
-    metrics = SplitMetrics(
+    return SplitMetrics(
         model.ranks,
         dataset.splits[split].rows,
         top_k if dataset.data.group else None,
@@ -48,11 +86,37 @@ def evaluate_split(
         [] if sliced_by is None else NewIdMetrics.for_split(dataset, split),
         TaskMetrics(batches.tasks, dataset.task_infos),
     )
-    shift = math.log(dataset.data.keep_negatives)  # undoes the down-sampling
+
+
+def _score_split(
+    model: ShardedModel,
+    batches: Batches,
+    split: str,
+    with_position: Sequence[SplitMetrics],
+    without_position: Sequence[SplitMetrics | BlendMetrics],
+) -> None:
+    """Scores a split with the weights that would be exported, in float32."""
+    shift = math.log(batches.dataset.data.keep_negatives)  # undoes the down-sampling
     with model.evaluating(), contextlib.closing(batches.in_order(split)) as stream:
         for _ in range(batches.steps(split)):
-            metrics.add(*model.score_step(stream, shift))
-    return metrics.result()
+            scores, rows = model.scores_step(stream, shift)
+            for logged in with_position:
+                logged.add(scores.logged, rows)
+            for unplaced in without_position:
+                unplaced.add(scores.ranking, rows)
+
+
+def _log_split(split: str, metrics: Metrics, epoch: float) -> None:
+    log.info(
+        f"{split}: {describe_metrics(metrics)} on {metrics['rows']:,} rows, with the weights of "
+        f"epoch {epoch:.3g}"
+    )
+    for line in describe_orders(metrics):
+        log.info(f"  {line}")
+    for name, task in metrics.get("tasks", {}).items():
+        log.info(f"  {name}: {describe_task(task)} on {task['rows']:,} rows")
+        for line in describe_orders(task):
+            log.info(f"    {line}")
 
 
 def evaluate_training_sample(model: ShardedModel, batches: Batches) -> Metrics:
@@ -63,8 +127,9 @@ def evaluate_training_sample(model: ShardedModel, batches: Batches) -> Metrics:
     with model.evaluating(), contextlib.closing(batches.in_order("train")) as stream:
         first = itertools.islice(stream, steps)  # the pipeline reads ahead
         for _ in range(steps):
-            metrics.add(*model.score_step(first, shift=0))
-    return select_metrics(metrics.result(), "auc", "logloss", "rows")
+            scores, batch = model.scores_step(first, shift=0)
+            metrics.add(scores.logged, batch)
+    return select_metrics(metrics.result(), "auc", "auc_interval", "logloss", "rows")
 
 
 def find_warnings(

@@ -48,7 +48,7 @@ class Curves:
     def add(self, step: int, section: str, metrics: Mapping[str, object]) -> None:
         event = Event(wall_time=time.time(), step=step)
         for name, value in metrics.items():
-            if isinstance(value, float):
+            if isinstance(value, float) and not name.endswith("_chance"):  # which never changes
                 event.summary.value.add(tag=f"{section}/{name}", simple_value=value)
         self._events.append(event)
 
@@ -83,8 +83,7 @@ def profiled(output: str, steps: int | None, rank: int) -> Iterator[Callable[[],
 
 
 def describe_metrics(metrics: Metrics) -> str:
-    auc = "no AUC (one class)" if metrics["auc"] is None else f"AUC {metrics['auc']:.4f}"
-    return f"{auc}{describe_ranking(metrics)}, logloss {metrics['logloss']:.4f}"
+    return f"{describe_ranking(metrics)}, logloss {metrics['logloss']:.4f}"
 
 
 def describe_model(name: str, model: ShardedModel) -> str:
@@ -155,8 +154,11 @@ class Monitor:
         if self._tracker:
             self._tracker.follow(progress)
         self.close()
-        shown = ("auc", "logloss", "top_k", self.schedule.train.monitor)
+        followed = self.schedule.train.monitor
+        shown = ("auc", "logloss", "top_k", followed, f"{followed}_chance")
         valid = describe_metrics(select_metrics(metrics, *shown))
+        if "with_position" in metrics:
+            valid = f"with the logged position: {valid}"
         for name, own in metrics.get("tasks", {}).items():
             key, title = ("rmse", "RMSE") if "rmse" in own else ("auc", "AUC")
             self.curves.add(progress.step, f"valid/{name}", own)

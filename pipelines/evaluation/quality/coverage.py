@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from xdeepfm.pipelines.artifacts.dataset import FieldInfo
+from xdeepfm.pipelines.evaluation.metrics import Z95
 from xdeepfm.pipelines.features.kinds.base import Counts
 
 # Rare values are unknown in training too, and some columns are mostly empty by nature. The model
 # has learned what that means, so a share above MOSTLY is reported only if it has risen by RISE
-# since training. A feature is also reported if NEARLY_ALL of its values are unknown.
+# since training. So is a feature with NEARLY_ALL of its values unknown, even in training.
 MOSTLY, RISE, NEARLY_ALL = 0.5, 0.25, 0.95
 MIN_ROWS = 20
 MAX_FEATURES_NAMED = 5
@@ -25,11 +26,11 @@ class CoverageGap:
         return self.share > self.training_share + RISE
 
 
-def gaps_in_split(fields: Mapping[str, FieldInfo], split: str) -> list[CoverageGap]:
+def gaps_in_split(fields: Mapping[str, FieldInfo], split: str, rows: int) -> list[CoverageGap]:
     return [
         gap
         for name, info in fields.items()
-        for gap in _gaps(name, info, info.unknown_rate[split], info.missing_rate[split])
+        for gap in _gaps(name, info, info.unknown_rate[split], info.missing_rate[split], rows)
     ]
 
 
@@ -40,20 +41,24 @@ def gaps_at_scoring(
     for name, count in counts.items():
         if count.rows >= MIN_ROWS:
             unknown, missing = count.unknown / max(1, count.values), count.missing / count.rows
-            gaps += _gaps(name, fields[name], unknown, missing)
+            gaps += _gaps(name, fields[name], unknown, missing, count.rows)
     return gaps
 
 
-def _gaps(name: str, info: FieldInfo, unknown: float, missing: float) -> list[CoverageGap]:
-    candidates = [
-        CoverageGap(name, True, unknown, info.unknown_rate["train"]),
-        CoverageGap(name, False, missing, info.missing_rate["train"]),
-    ]
-    return [
-        gap
-        for gap in candidates
-        if (gap.share > MOSTLY and gap.has_risen()) or (gap.is_unknown and gap.share > NEARLY_ALL)
-    ]
+def _gaps(
+    name: str, info: FieldInfo, unknown: float, missing: float, rows: int
+) -> list[CoverageGap]:
+    """Returns the gaps that would remain if each share were at the low end of its 95% interval."""
+    gaps = []
+    for is_unknown, share, rates in (
+        (True, unknown, info.unknown_rate),
+        (False, missing, info.missing_rate),
+    ):
+        least = share - Z95 * (share * (1 - share) / rows) ** 0.5
+        is_row_id = is_unknown and min(least, rates["train"]) > NEARLY_ALL
+        if least > max(MOSTLY, rates["train"] + RISE) or is_row_id:
+            gaps.append(CoverageGap(name, is_unknown, share, rates["train"]))
+    return gaps
 
 
 def describe_gaps(gaps: Sequence[CoverageGap], where: str) -> list[str]:

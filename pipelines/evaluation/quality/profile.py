@@ -183,13 +183,14 @@ class DayProfile:
         return inputs
 
     def _other_cells(self, rows: LabelledRows, inputs: dict[str, Parsed]) -> dict[str, Parsed]:
-        """Returns the cells of the times, the group and the columns that aggregates read.
+        """Returns the cells of the times, the group, the position and what aggregates read.
 
         Some may be outcomes, so none of these columns counts towards the label signal.
         """
         data, others = self.data, {}
         summed = {each.of for each in data.aggregates.values() if each.kind != "last"}
-        names = {*data.lookup_columns(), *self._time_columns(), data.group or data.label}
+        roles = filter(None, (data.group, data.position))
+        names = {*data.lookup_columns(), *self._time_columns(), *roles}
         for column in sorted(names - {data.label, *self.raw.added.names, *inputs}):
             if column in summed:
                 others[column] = Parsed(numbers=self._values(rows, column).numbers())

@@ -7,11 +7,22 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from xdeepfm.pipelines.artifacts.results import Metrics
+from xdeepfm.configs.schema import Config
+from xdeepfm.configs.tasks import PROBABILITY
+from xdeepfm.pipelines.artifacts.dataset import StoredDataset
+from xdeepfm.pipelines.artifacts.results import BlendTradeoffs, Metrics
+from xdeepfm.pipelines.evaluation.blends import BlendSample, blend_of, ranked_rows
 from xdeepfm.pipelines.evaluation.metrics import ScoreHistogram
-from xdeepfm.pipelines.evaluation.ranking import GroupSpill, RankingMeans, metrics_by_group
+from xdeepfm.pipelines.evaluation.orders import order_metrics
+from xdeepfm.pipelines.evaluation.ranking import (
+    GroupSpill,
+    RankingMeans,
+    chance_by_group,
+    metrics_by_group,
+)
 from xdeepfm.pipelines.evaluation.slices import NewIdMetrics, SliceMetrics
 from xdeepfm.pipelines.evaluation.tasks import TaskMetrics
+from xdeepfm.pipelines.features.labels import TaskLabels
 from xdeepfm.pipelines.training.data.loader import RankRows
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
 
@@ -47,11 +58,9 @@ class GroupedMetrics:
     def metrics(self) -> Metrics:
         found = RankingMeans()
         for rows in self.spill.parts():
-            found.add(
-                metrics_by_group(
-                    rows["group"], rows["logit"], rows["label"], rows["weight"], self.top_k
-                )
-            )
+            groups, labels, weights = rows["group"], rows["label"], rows["weight"]
+            found.add(metrics_by_group(groups, rows["logit"], labels, weights, self.top_k))
+            found.add(chance_by_group(groups, labels, weights, self.top_k))
         for mean in found.means.values():
             mean.sums = np.array(self.ranks.sum(*mean.sums))
         return found.metrics(self.top_k)
@@ -116,6 +125,51 @@ class SplitMetrics:
         if self.new_ids:
             metrics["new_ids"] = {field.name: field.metrics() for field in self.new_ids}
         return metrics
+
+
+class BlendMetrics:
+    """Measures how the config's blend ranks each task's label, and keeps a sample to try others."""
+
+    def __init__(self, ranks: Ranks, config: Config, dataset: StoredDataset, split: str) -> None:
+        self.ranks, self.config, self.infos = ranks, config, dataset.task_infos
+        self.labels = TaskLabels(config.tasks, config.data)
+        names = [PROBABILITY, *config.tasks] if config.blend else []
+        rows, top_k = dataset.splits[split].rows, config.train.top_k
+        self.scores = {name: ScoreHistogram() for name in names}
+        self.groups = {n: GroupedMetrics(ranks, rows, top_k) for n in names if config.data.group}
+        self.sample = BlendSample(config, self.infos) if config.tasks and split == "valid" else None
+
+    def add(self, scores: np.ndarray, rows: RankRows) -> None:
+        """Adds a step's rows and their (B, T) scores."""
+        if not (self.scores or self.sample):
+            return
+        real, is_grouped = rows.real, bool(self.config.data.group)
+        scores, weights = scores[real], rows.weights()[real]
+        labels = self.labels.matrix(rows.table)[real]
+        groups = rows.table["group"].to_numpy()[real] if is_grouped else np.zeros(len(labels), int)
+        if self.sample:
+            self.sample.add(scores, labels, weights, groups)
+        if self.scores:
+            blended = blend_of(scores, self.config)
+            for name, own in ranked_rows(self.labels, self.infos, labels, weights).items():
+                self.scores[name].add(blended[own.kept], own.labels, own.weights)
+                if is_grouped:
+                    self.groups[name].add(groups[own.kept], blended[own.kept], *own[1:])
+
+    def add_result_to(self, metrics: Metrics) -> None:
+        if self.scores:
+            _merge_on_leader(list(self.scores.values()), self.ranks)
+        for name, scores in self.scores.items():
+            blended = order_metrics(self.ranks.from_leader(scores.metrics))
+            if self.groups:
+                blended |= self.groups[name].metrics()
+            (metrics if name == PROBABILITY else metrics["tasks"][name])["blended"] = blended
+
+    def tradeoffs(self) -> BlendTradeoffs | None:
+        if not self.sample:
+            return None
+        _merge_on_leader([self.sample], self.ranks)
+        return self.ranks.from_leader(self.sample.tradeoffs)
 
 
 def _merge_on_leader(scores: list[Any], ranks: Ranks) -> None:

@@ -1,5 +1,7 @@
 """The gate within the cycle: losses that add up over versions, and hours too quiet to judge."""
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from rigs.days import DATES
@@ -43,8 +45,8 @@ def runner(folder, ranks, **retrain):
 
 
 def test_losses_add_up_along_the_ancestry_and_each_way_out_works(tmp_path, one_rank, monkeypatch):
-    def a_little_worse(comparison):
-        result = measure(comparison)
+    def a_little_worse(comparison, *slice_names):
+        result = measure(comparison, *slice_names)
         for difference in result["differences"]:
             result["metrics"][1]["logloss"] = result["metrics"][0]["logloss"] + 0.0015
             difference["logloss_interval"] = [0.0014, 0.0016]
@@ -81,3 +83,42 @@ def test_a_quiet_hour_is_deferred_and_learned_with_the_next(tmp_path, one_rank):
     assert [day.outcome for day in days] == [PROMOTED, DEFERRED, DEFERRED, PROMOTED]
     assert days[1].gate is None and "too few to judge it" in days[2].reasons[0]
     assert list(registry.current().plan.days) == hours
+
+
+def test_a_candidate_may_add_a_position_and_change_its_blend(tmp_path, one_rank, caplog):
+    """The old ranker put low items first, though the odd ones are the better."""
+
+    def run(date, blend, **data):
+        draw, rows = np.random.default_rng(int(date[-2:])), 12_000
+        items = draw.integers(20, size=rows)
+        slots = (items + 5 * draw.normal(size=rows)).reshape(-1, 6).argsort().argsort().ravel()
+        columns = {"item": items, "slot": slots, "request": np.arange(rows) // 6}
+        columns["clicked"] = draw.logistic(size=rows) < items % 2 - 0.7 * slots
+        columns["like"] = draw.logistic(size=rows) < items % 3 - 2
+        pq.write_table(pa.table(columns), tmp_path / f"{date}.parquet")
+        data |= {"train": f"{tmp_path}/{{date}}.parquet", "label": "clicked", "group": "request"}
+        config = config_of(
+            output=f"{tmp_path}/out",
+            data=data | {"format": "parquet"},
+            features={"item": {}},
+            tasks={"like": {}},
+            blend=blend,
+            model={"name": "lr"},
+            train={"epochs": 3, "batch_size": 500, "device": "cpu", "wide": {"lr": 0.3}},
+            retrain={"gate": {"gauc": 0.002}},
+        )
+
+        def train(attempt):
+            stages.train(attempt.config, one_rank, parent=attempt.parent())
+
+        cycle.retrain(config, date, train, rebuild=True)
+        return Registry(config.output).current()
+
+    run(DATES[0], {"probability": 1})
+    version = run(DATES[1], {"probability": 1, "like": 2}, position="slot")
+    new, old = version.gate["candidate"], version.gate["current"]
+    assert version.plan.date == DATES[1] and "the blend.gauc" in version.gate["losses"]
+    assert new["gauc"] < old["gauc"] - 0.02 and new["blended"]["gauc"] < old["blended"]["gauc"]
+    assert new["with_position"]["gauc"] == pytest.approx(old["with_position"]["gauc"], abs=0.01)
+    assert new["calibration"] == pytest.approx(1, abs=0.1)
+    assert "The blend has changed" in caplog.text

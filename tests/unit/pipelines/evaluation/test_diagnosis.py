@@ -13,7 +13,10 @@ from support import config_of, read_csv, write_csv
 import xdeepfm
 from xdeepfm import Scorer, UserError
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
+from xdeepfm.pipelines.evaluation.comparison import Comparison
 from xdeepfm.pipelines.evaluation.diagnosis import Evidence, diagnose
+from xdeepfm.pipelines.evaluation.metrics import RegressionErrors, ScoreHistogram, sigmoid
+from xdeepfm.pipelines.evaluation.quality.coverage import gaps_in_split
 from xdeepfm.pipelines.scoring.files import predict
 from xdeepfm.pipelines.training import stages
 
@@ -118,15 +121,23 @@ def test_memorised_rows(warnings_of):
     assert any("far better on training rows" in text for text in warnings_of(train, valid))
 
 
+def diagnosed(by_split, tasks=(), history=(), ran_out=False):
+    split = SimpleNamespace(rows=1000, positives=500)
+    data = SimpleNamespace(group="user", keep_negatives=1)
+    splits = dict.fromkeys(("train", "valid", "test"), split)
+    dataset = SimpleNamespace(data=data, fields={}, tasks=tasks, splits=splits)
+    progress = Progress(step=10, best_step=10, history=list(history))
+    return diagnose(Evidence(dataset, by_split, progress, ran_out, dict, dict))
+
+
 def warnings_for(training_auc, history=(), **valid):
     """Diagnoses a calibrated model with AUC 0.6 that ran out of epochs after 10 steps."""
-    metrics = {"auc": 0.6, "auc_interval": [0.58, 0.62], "logloss": 0.6, "rows": 1000}
-    metrics |= {"normalized_entropy": 0.9, "positive_rate": 0.5, "calibration": 1.0}
+    metrics = {"auc": 0.6, "auc_interval": [0.58, 0.62], "logloss": 0.6, "rows": 4000}
+    metrics |= {"normalized_entropy": 0.9, "normalized_entropy_interval": [0.88, 0.92]}
+    metrics |= {"positive_rate": 0.5, "calibration": 1.0, "calibration_interval": [0.97, 1.03]}
     metrics |= {"calibration_curve": [[0.5, 0.5]], **valid}
-    dataset = SimpleNamespace(data=SimpleNamespace(group="user"), fields={}, tasks={})
-    progress = Progress(step=10, best_step=10, history=list(history))
-    by_split = {"valid": metrics, "train_sample": {"auc": training_auc}}
-    return " ".join(diagnose(Evidence(dataset, by_split, progress, True, dict, dict)))
+    training = {"auc": training_auc, "auc_interval": [training_auc - 0.01, training_auc + 0.01]}
+    return " ".join(diagnosed({"valid": metrics, "train_sample": training}, (), history, True))
 
 
 def test_a_model_is_not_said_both_to_overfit_and_to_be_improving():
@@ -139,10 +150,86 @@ def test_a_model_is_not_said_both_to_overfit_and_to_be_improving():
     assert "overfits" not in text
 
 
-@pytest.mark.parametrize(("highest", "words"), [(0.58, "no better than"), (0.495, "below")])
-def test_a_gauc_is_below_chance_only_if_its_whole_interval_is(highest, words):
-    text = warnings_for(0.6, gauc=0.49, gauc_interval=[0.4, highest])
-    assert f"ranks {words} chance within each user" in text
+def test_a_rise_within_the_interval_is_not_an_improvement():
+    history = [{"step": step, "epoch": step, "valid_auc": 0.59 + step / 1000} for step in (2, 10)]
+    assert warnings_for(0.6, history) == ""
+
+
+@pytest.mark.parametrize(
+    ("interval", "words"),
+    [([0.4, 0.58], None), ([0.47, 0.51], "no better than"), ([0.485, 0.495], "below")],
+)
+def test_a_gauc_is_poor_only_if_its_whole_interval_is(interval, words):
+    text = warnings_for(0.6, gauc=0.49, gauc_interval=interval, groups=50)
+    assert f"ranks {words} chance within each user" in text if words else "chance" not in text
+
+
+def measured(draw, rows, bias, signal=1.0, skill=1.0, new_shift=0.0):
+    """Measures a model on groups of 8 weighted rows, of which a tenth have new items.
+
+    With `skill` 1 it knows the true logits. With 0 it gives faint noise around the right rate.
+    """
+
+    def binary(logits, labels, weights):
+        histogram = ScoreHistogram()
+        histogram.add(logits, labels, weights)
+        return histogram.metrics() | {"calibration_curve": histogram.calibration_curve()}
+
+    def task(bias):
+        truth = bias + signal * draw.normal(size=rows)
+        labels, rate = draw.random(rows) < sigmoid(truth), sigmoid(truth).mean()
+        logits = truth if skill else np.log(rate / (1 - rate)) + 0.05 * draw.normal(size=rows)
+        logits = logits + new_shift * is_new
+        comparison = Comparison(1, grouped=True)
+        comparison.add(logits[None], labels, weights, 1 + np.arange(rows) // 8)
+        new = binary(logits[is_new], labels[is_new], weights[is_new])
+        metrics = comparison.result()["metrics"][0] | binary(logits, labels, weights)
+        return metrics | {"new_ids": {"item": {"new": new}}}
+
+    weights, is_new = draw.exponential(size=rows), draw.random(rows) < 0.1
+    errors, mean = RegressionErrors(3), 3 + 0.3 * draw.normal(size=rows)
+    errors.add(mean, mean + draw.normal(size=rows), weights)
+    return task(bias) | {"tasks": {"like": task(bias - 1), "watch": errors.metrics()}}
+
+
+def simulated_warnings(draw, *arguments, **options):
+    splits = ("valid", "test", "train_sample")
+    by_split = {split: measured(draw, *arguments, **options) for split in splits}
+    return diagnosed(by_split, ["like", "watch"])
+
+
+@pytest.mark.parametrize(("rows", "bias", "signal"), [(300, -1, 1), (1000, -3, 1), (1000, -1, 0.5)])
+def test_healthy_runs_are_rarely_warned(rows, bias, signal):
+    draw = np.random.default_rng(0)
+    assert sum(bool(simulated_warnings(draw, rows, bias, signal)) for _ in range(40)) <= 2
+
+
+@pytest.mark.parametrize(("rows", "least"), [(100, 18), (2000, 20)])
+def test_a_useless_model_is_warned_of_however_few_the_rows(rows, least):
+    draw = np.random.default_rng(1)
+    firsts = [(simulated_warnings(draw, rows, -1, skill=0) or [""])[0] for _ in range(20)]
+    assert sum("chance" in text or "constant" in text for text in firsts) >= least
+    assert any("too few to tell" in text for text in firsts) == (rows == 100)
+
+
+def test_new_items_that_are_far_off_in_calibration():
+    draw = np.random.default_rng(2)
+    (warning,) = simulated_warnings(draw, 8000, -1, new_shift=-1.1)
+    assert "rows whose item is new to the model, it predicts 0.4" in warning
+    assert "too low" in warning
+    assert simulated_warnings(draw, 400, -1, new_shift=-0.5) == []
+
+
+@pytest.mark.parametrize(
+    ("training", "share", "rows", "is_gap"),
+    [(0, 0.6, 20, False), (0, 0.6, 500, True), (0.8, 0.97, 5000, False), (0.99, 1, 5000, True)],
+)
+def test_unknown_values_need_enough_rows_and_a_row_id_is_unknown_in_training_too(
+    training, share, rows, is_gap
+):
+    none = {"train": 0, "valid": 0}
+    info = SimpleNamespace(unknown_rate={"train": training, "valid": share}, missing_rate=none)
+    assert bool(gaps_in_split({"user": info}, "valid", rows)) == is_gap
 
 
 @pytest.mark.parametrize(

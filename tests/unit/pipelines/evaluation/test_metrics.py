@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import average_precision_score, log_loss, roc_auc_score
 
-from xdeepfm.pipelines.evaluation.metrics import ScoreHistogram, sigmoid
+from xdeepfm.pipelines.evaluation.metrics import RegressionErrors, ScoreHistogram, sigmoid
 from xdeepfm.pipelines.evaluation.ranking import auc_by_group
 
 
@@ -82,3 +82,19 @@ def test_auc_by_group(seed, decimals):
         [expected, [weights[m].sum() for m in masks]],
         atol=1e-12,
     )
+
+
+def test_the_intervals_of_calibration_entropy_and_r2_cover_the_true_values():
+    def measure(rows):
+        truth, weights = draw.normal(size=rows) - 2, draw.exponential(size=rows)
+        histogram, errors = ScoreHistogram(), RegressionErrors(centre=-2)
+        histogram.add(0.7 * truth, draw.random(rows) < 1 / (1 + np.exp(-truth)), weights)
+        errors.add(0.7 * truth, truth + draw.normal(size=rows), weights)
+        return errors.metrics() | histogram.metrics()
+
+    draw = np.random.default_rng(0)
+    true, samples = measure(300_000), [measure(1000) for _ in range(300)]
+    for name in ("calibration", "normalized_entropy", "r2"):
+        low, high = np.array([each[f"{name}_interval"] for each in samples]).T
+        covered = (low < true[name]) & (true[name] < high)
+        assert covered.mean() == pytest.approx(0.95, abs=0.035), name

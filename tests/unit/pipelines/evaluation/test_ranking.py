@@ -11,10 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import ndcg_score
 
-from xdeepfm.configs.schema import Gate
 from xdeepfm.pipelines.evaluation.comparison import Comparison
-from xdeepfm.pipelines.evaluation.ranking import metrics_by_group
-from xdeepfm.pipelines.evaluation.verdict import judge
+from xdeepfm.pipelines.evaluation.ranking import describe_ranking, metrics_by_group
 from xdeepfm.pipelines.experiments.table import Result, summarise
 from xdeepfm.pipelines.features.bags import MISSING, UNKNOWN
 from xdeepfm.pipelines.training.data.hiding import hidden
@@ -50,20 +48,26 @@ def test_each_groups_figures_are_the_mean_over_its_ties_orders(slates, k, draw):
             assert own[0] == pytest.approx(ndcg_score(*np.array(slate).T[::-1, None], k=k))
 
 
-def test_the_gate_can_refuse_a_model_that_only_ranks_worse():
-    draw = np.random.default_rng(0)
-    groups = np.repeat(np.arange(1, 501), 8)
-    between, within = 3 * draw.normal(size=501)[groups], draw.normal(size=len(groups)) / 2
-    labels = draw.random(len(groups)) < 1 / (1 + np.exp(-between - within))
-
-    def reasons(limits):
-        scored = Comparison(2, grouped=True, top_k=3)
-        scored.add(np.stack([within, between]), labels, 1, groups)
-        return judge(scored, limits)["reasons"]
-
-    assert reasons(Gate()) == []
-    (reason,) = reasons(Gate(mrr=0.005))
-    assert "its MRR is" in reason and "retrain.gate.mrr" in reason
+@given(st.lists(slates, min_size=1, max_size=5), st.integers(1, 4))
+def test_chance_is_the_mean_over_every_order_of_the_groups_at_hand(slates, k):
+    rows = [(group, *row) for group, slate in enumerate(slates, 1) for row in slate]
+    groups, scores, labels = np.array(rows).T
+    comparison = Comparison(1, grouped=True, top_k=k)
+    comparison.add(scores[None], labels, groups, groups)  # a group's number is also its weight
+    (found,) = comparison.result()["metrics"]
+    expected = {
+        group: over_every_order([(0, label) for _, label in slate], k)
+        for group, slate in enumerate(slates, 1)
+        if any(label for _, label in slate)
+    }
+    chances = [found[f"{name}_chance"] for name in ("ndcg", "mrr", "hit_rate")]
+    if expected:
+        assert chances == pytest.approx(np.average(list(expected.values()), 0, list(expected)))
+        text = f"MRR {found['mrr']:.4f} (chance {round(chances[1], 4):g})"
+        assert text in describe_ranking(found)
+    else:
+        assert chances == [None] * 3
+    assert found["gauc_chance"] == (None if found["gauc"] is None else pytest.approx(0.5))
 
 
 def test_a_sweep_ranks_by_the_metric_that_is_followed():

@@ -1,5 +1,7 @@
 """The gate's false alarms and its power, on simulated scores whose true losses are known."""
 
+from types import MappingProxyType
+
 import numpy as np
 import pytest
 
@@ -10,12 +12,18 @@ from xdeepfm.pipelines.evaluation.tasks import RegressionComparison
 from xdeepfm.pipelines.evaluation.verdict import carried_losses, judge
 
 
+class Compared(Comparison):
+    """Stands in for a comparison of models that have one task, no position and no blend."""
+
+    borrowers, judged_blend = (), MappingProxyType({})
+
+
 def scored(draw, rows, noises=(0.3, 0.3), bias=-1.0, group_size=0):
     """Adds noise to the true logits for each model, so equal noises are equally good."""
     truth = bias + draw.normal(size=rows)
     labels = draw.random(rows) < sigmoid(truth)
     logits = truth + np.array(noises)[:, None] * draw.normal(size=(len(noises), rows))
-    comparison = Comparison(len(noises), grouped=bool(group_size), top_k=3)
+    comparison = Compared(len(noises), grouped=bool(group_size), top_k=3)
     comparison.add(logits, labels, 1, 1 + np.arange(rows) // group_size if group_size else 0)
     return comparison
 
@@ -24,6 +32,7 @@ class Measured:
     """Stands in for a comparison that found a loss of AUC and logloss, with a standard error."""
 
     models, rows, positives = 2, 10**6, 10**5
+    borrowers, judged_blend, tasks = (), MappingProxyType({}), MappingProxyType({})
 
     def __init__(self, loss, error):
         self.loss, self.margin = loss, Z95 * error
@@ -34,7 +43,7 @@ class Measured:
         new = old | {"auc": 0.7 - self.loss, "logloss": 0.3 + self.loss}
         gaps = {"auc_interval": [-self.loss - self.margin, -self.loss + self.margin]}
         gaps |= {"logloss_interval": [self.loss - self.margin, self.loss + self.margin]}
-        return {"metrics": [old, new], "differences": [gaps]}
+        return {"metrics": [old, new], "differences": [gaps], "tasks": self.tasks}
 
 
 def in_turn(comparisons, limits=None, tasks=None):
@@ -42,7 +51,9 @@ def in_turn(comparisons, limits=None, tasks=None):
     promoted, refused, verdicts = {}, {}, []
     for number, comparison in enumerate(comparisons):
         earlier = carried_losses(promoted, refused)
-        verdict = judge(comparison, limits or Gate(), tasks and tasks[number], earlier)
+        if tasks:
+            comparison.tasks = tasks[number]
+        verdict = judge(comparison, limits or Gate(), earlier)
         if verdict["reasons"]:
             refused = verdict.get("losses", refused)
         else:
@@ -115,7 +126,7 @@ def test_a_slow_decay_in_real_scores_is_stopped():
         truth = draw.normal(size=1000) - 1
         parent = truth + noise * draw.normal(size=1000)
         logits = np.stack([parent, parent + 0.3 * draw.normal(size=1000)])
-        comparison = Comparison(2, grouped=False)
+        comparison = Compared(2, grouped=False)
         comparison.add(logits, draw.random(1000) < sigmoid(truth))
         verdict = judge(comparison, Gate(), earlier=carried_losses(promoted, refused))
         if verdict["reasons"]:
@@ -183,3 +194,19 @@ def test_too_few_rows_defer_a_candidate_but_refuse_a_first_version():
     assert verdict["is_deferred"] and "too few to judge" in verdict["reasons"][0]
     verdict = judge(scored(draw, 20, (0.3,), bias=-9), Gate(), min_class_rows=10)
     assert "is_deferred" not in verdict and "both labels" in verdict["reasons"][0]
+
+
+def test_the_gate_can_refuse_a_model_that_only_ranks_worse():
+    draw = np.random.default_rng(0)
+    groups = np.repeat(np.arange(1, 501), 8)
+    between, within = 3 * draw.normal(size=501)[groups], draw.normal(size=len(groups)) / 2
+    labels = draw.random(len(groups)) < 1 / (1 + np.exp(-between - within))
+
+    def reasons(limits):
+        compared = Compared(2, grouped=True, top_k=3)
+        compared.add(np.stack([within, between]), labels, 1, groups)
+        return judge(compared, limits)["reasons"]
+
+    assert reasons(Gate()) == []
+    (reason,) = reasons(Gate(mrr=0.005))
+    assert "its MRR is" in reason and "retrain.gate.mrr" in reason
