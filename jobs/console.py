@@ -137,6 +137,9 @@ class _NamedStdout:
         try:
             with storage.writing("the standard output"):
                 yield
+        except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+            _discard_buffer(self._stream, 1)
+            raise SystemExit(1) from None
         except UserError:
             _discard_buffer(self._stream, 1)
             raise

@@ -98,6 +98,8 @@ def explain(arguments: Namespace) -> None:
     from xdeepfm.pipelines.scoring.predictor import Predictor
 
     require(arguments.top > 0, "--top must be at least 1.")
+    if arguments.json:  # progress would go to stdout too
+        logging.getLogger("xdeepfm").setLevel(logging.WARNING)
     chosen = explain_files.parse_rows(arguments.rows)
     format = format_option(arguments) or inputs.input_format(arguments.output, arguments.input)
     model = Predictor(find_bundle(arguments.output), allow=arguments.allow)

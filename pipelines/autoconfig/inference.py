@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from xdeepfm.configs.checks import require
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import MAX_FIELDS, Data
 from xdeepfm.configs.tasks import check_tasks, label_columns
@@ -131,6 +132,8 @@ def _read_declared_roles(
         if name := getattr(data, role):
             subject = f"data.{role}: besides its labels, the log"
             setattr(data, role, find_label(name, list(profiles), subject))
+    roles = list(filter(None, [data.time, data.group]))
+    require(data.position not in roles, "data.position cannot be the time or the group too.")
     if data.time:
         context = new_context(data.time, data)
         seconds = Values(sample.columns[data.time], context).times(data.time_format)

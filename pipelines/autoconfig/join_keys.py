@@ -237,7 +237,7 @@ def _complete_key(
         if pair.theirs.name not in join.table_key and pair.ours.name not in join.key
     ]
     has_key = key[0].ids.index >= 0
-    complete = [name for name in times if (columns[name].ids.index[has_key] >= 0).mean() > 0.99]
+    complete = [name for name in times if (columns[name].ids.index[has_key] >= 0).mean() > 0.9]
     for names, pair in [
         *(([], pair) for pair in further),
         *((complete, p) for p in [None, *further]),

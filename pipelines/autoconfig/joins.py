@@ -19,6 +19,7 @@ from xdeepfm.pipelines.autoconfig.column_types import (
 from xdeepfm.pipelines.autoconfig.join_keys import KeyColumn, find_key, has_named_key, key_columns
 from xdeepfm.pipelines.autoconfig.profiles import (
     DAY,
+    ID_NAMES,
     PREFIX_END,
     ColumnProfile,
     Profiles,
@@ -68,6 +69,9 @@ def join_tables(log: RowSample, label_columns: set[str], data: Data) -> list[Joi
         log.columns |= added
         keys |= key_columns(added, table.source) if waiting else {}
         done.append(table)
+    if any(table.join.encoding == data.encoding for table in done) and not data.in_catalog:
+        is_text = "encoding" in readers.FORMATS[data.format].options
+        data.encoding = data.encoding if is_text else Data().encoding  # it was meant for a table
     data.joins = {table.name: table.join for table in done}
     return done
 
@@ -87,7 +91,10 @@ def _open_table(name: str, join: Join, data: Data, log_names: list[str]) -> Join
         """Rewrites advice about the log's flags and keys."""
         message = re.sub(r"set data\.(encoding)\b", r"add data.\1=NAME, such as latin-1", message)
         message = re.sub(r"--(decimal) ", r"data.\1=", message).replace("FILE", "url")
-        return re.sub(r"\bdata\.(?=encoding|decimal|quoted|columns|format)", f"{setting}.", message)
+        message = message.replace("--separator", "data.separator")
+        return re.sub(
+            r"\bdata\.(?=encoding|decimal|separator|quoted|columns|format)", f"{setting}.", message
+        )
 
     if join.encoding == Join().encoding:
         source.encoding = data.encoding
@@ -102,13 +109,17 @@ def _open_table(name: str, join: Join, data: Data, log_names: list[str]) -> Join
         raise UserError(f"{setting}: {for_this_table(str(error))}") from None
 
     table = JoinedTable(name, join, source, sample)
+    if len(sample.names) == 1 and source.separator:
+        raise UserError(f"{setting}: {url} seems to have one column. Add {setting}.separator=TEXT.")
     if source.columns and not join.columns:
         table.notes.append("it has no header")
     if sample.rejected_share:
         problem = f"{sample.rejected_share:.1%} of its rows cannot be read"
         reason = for_this_table(sample.first_problem)
         if sample.rejected_share > data.max_rejected:
-            raise UserError(f"{setting}: {problem}. In the first, {reason}.")
+            raise UserError(
+                f"{setting}: {problem}, which is over data.max_rejected. In the first, {reason}."
+            )
         table.notes.append(f"{problem}: {reason}")
     for option in options:
         setattr(join, option, getattr(source, option))
@@ -197,9 +208,10 @@ def _prepare_as_of(table: JoinedTable, data: Data) -> None:
         join.time_format = profile.time_format if profile else None
     source.time, source.time_format = name, join.time_format
     seconds = values.times(join.time_format)
-    if np.isnan(seconds[values.ids().index >= 0]).mean() > data.max_rejected:
+    if (share := np.isnan(seconds).mean()) > data.max_rejected:
         raise UserError(
-            f"{table.setting}: {name!r} cannot be read as times. Add "
+            f"{table.setting}: {share:.1%} of its rows have no readable time in {name!r}, "
+            "which is over data.max_rejected. Mend them, or add "
             f"{table.setting}.time_format=FORMAT, or {table.setting}.as_of with another column."
         )
     note = f"a log row gets its key's newest row by {name!r}"
@@ -272,25 +284,24 @@ def profile_added_columns(
             key.features, key.notes = {name: {"kind": "categorical"}}, []
     is_matched = table.rows >= 0
     once = np.flatnonzero(is_matched)[np.unique(table.rows[is_matched], return_index=True)[1]]
+    # Among few of a large table's rows, even a shared attribute seldom occurs twice.
+    min_unique = max(20, len(once) * (1 - min(0.05, 0.25 * len(once) / table.sample.total_rows)))
     for name, own_name in table.added.items():
         cells = log.columns[name]
         profile = profile_column(name, cells, labels, table.source, log.sampled_share)
         distinct = len(profile.ids.values) if profile.ids else 0
-        is_like_key = distinct >= max(20, 0.95 * len(once))
-        is_codes = profile.kinds() == {"categorical"}
-        if profile.numbers is not None and distinct > FEW_VALUES and (is_codes or is_like_key):
+        if profile.numbers is not None and distinct > FEW_VALUES:
             # The log repeats each key's value, which makes a quantity look like codes.
             per_key = profile_column(name, cells.take(once), labels[once], table.source, 1)
             if per_key.is_numeric():
-                profile.features, profile.notes, is_codes = per_key.features, per_key.notes, False
-        if not profile.features:
-            pass
-        elif own_name != name and _are_equal(cells, log.columns.get(own_name), is_matched):
+                profile.features, profile.notes = per_key.features, per_key.notes
+        if own_name != name and _are_equal(cells, log.columns.get(own_name), is_matched):
             profile = ColumnProfile.left_out(f"it is a copy of {own_name!r}")
         elif profile.ids and distinct == 1 and (profile.ids.index[is_matched] == 0).all():
             profile = ColumnProfile.left_out("it is constant")
-        elif is_codes and is_like_key:
-            profile = ColumnProfile.left_out("nearly every key has its own value, like a name")
+        elif profile.kinds() == {"categorical"} and name not in ID_NAMES and distinct >= min_unique:
+            unreadable = [note for note in profile.notes if note.startswith("numbers, but")]
+            profile = ColumnProfile(notes=[*unreadable, "nearly every key has its own value"])
         profile.join, profile.is_row_id = table.name, False
         profiles[name] = profile
     return {name: profiles[name] for name in table.added}

@@ -60,20 +60,20 @@ ColumnSet = tuple[str, ...]
 def leave_out_leaks(profiles: Profiles, labels: np.ndarray, tasks: dict[str, np.ndarray]) -> None:
     """Checks the columns against the main label, and then against each other task's label."""
     outcomes = {name: ColumnProfile(numbers=values) for name, values in tasks.items()}
-    _leave_out_leaks_of(labels, profiles, outcomes, LEAK_AUC)
+    _leave_out_leaks_of(labels, profiles, outcomes, is_main=True)
     for task, values in tasks.items():
         has_label = ~np.isnan(values)
         known = values[has_label]
         median = np.median(known)  # a regression's label is split into two classes there
         classes = known > median if known.max() > median else known == median
         copies = {name: each.in_rows(has_label) for name, each in profiles.items() if each.features}
-        _leave_out_leaks_of(classes, copies, {}, TASK_LEAK_AUC)
+        _leave_out_leaks_of(classes, copies, {}, is_main=False)
         for name, copy in copies.items():
             notes = [
                 f"for {task!r}, {note}" for note in copy.notes if note not in profiles[name].notes
             ]
             if copy.features:
-                profiles[name].notes += notes
+                profiles[name].notes += notes[:1]
             else:
                 profiles[name].leave_out(f"for {task!r}, {copy.notes[0]}")
 
@@ -105,6 +105,8 @@ def leave_out_totals(
             )
         elif name in OUTCOME_TOTAL_NAMES:
             profile.notes.append("a total of outcomes: was it counted before the log's rows?")
+        elif totals and profile.is_numeric():
+            profile.notes.append(f"it shares a table with {totals[0]!r}: is it known beforehand?")
 
 
 def _has_seen_labels(numbers: np.ndarray, groups: np.ndarray, labels: np.ndarray) -> bool:
@@ -123,28 +125,35 @@ def _has_seen_labels(numbers: np.ndarray, groups: np.ndarray, labels: np.ndarray
     if variances.sum() ** 2 <= MIN_GROUPS_FOR_TOTALS * np.square(variances).sum():
         return False
     weights = np.sqrt(sizes)
-    terms = np.stack([weights, weights * numbers, numbers / weights], 1)
-    errors = terms @ np.linalg.lstsq(terms, weights * means)[0] - weights * means
-    return bool(np.square(errors).sum() < 0.5 * variances.sum())
+
+    def error(*terms: np.ndarray) -> float:
+        design = np.stack([np.ones(len(sizes)), 1 / sizes, *terms], 1) * weights[:, None]
+        fitted = design @ np.linalg.lstsq(design, weights * means)[0]
+        return float(np.square(fitted - weights * means).sum() / variances.sum())
+
+    # Where each slate has one click, the means vary less than sampling would make them.
+    return error(numbers, numbers / sizes) + 0.01 < 0.5 * min(1, error())
 
 
 def _leave_out_leaks_of(
-    labels: np.ndarray, profiles: Profiles, outcomes: Profiles, leak_auc: float
+    labels: np.ndarray, profiles: Profiles, outcomes: Profiles, is_main: bool
 ) -> None:
     candidates = {name: profile for name, profile in profiles.items() if profile.features}
-    aucs = dict.fromkeys(candidates, 0.5)
+    aucs, leak_auc = dict.fromkeys(candidates, 0.5), LEAK_AUC if is_main else TASK_LEAK_AUC
+    entities = EntityIds(profiles)
     if min(labels.sum(), (~labels).sum()) >= 5:
         ids = {name: profile.ids for name, profile in candidates.items() if profile.ids}
         for name, profile in candidates.items():
             aucs[name] = column_signal(profile.codings(), labels).auc
             if aucs[name] >= leak_auc:
                 profile.leave_out(f"it gives away the label (AUC {aucs[name]:.2f} alone)")
-            elif reason := (
-                _implies_label(profile, labels) or _lists_clicked_items(profile, ids, labels)
-            ):
+                continue
+            reason = _implies_label(profile, labels) or _lists_clicked_items(profile, ids, labels)
+            # An attribute may be a further task's precondition, as signing in is for a like.
+            if reason and (is_main or not entities.described_by(name, profile)):
                 profile.leave_out(reason)
 
-    entities = EntityIds(profiles)
+    entities = EntityIds(profiles)  # without any id that has just been left out
     for name, profile in candidates.items():
         if profile.features and (reason := _weak_outcome_evidence(name, profile, labels)):
             if entity := entities.described_by(name, profile):

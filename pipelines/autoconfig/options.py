@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from xdeepfm.configs.checks import check_data, check_source, require
+from xdeepfm.configs.checks import check_data, check_source, require, require_choice
 from xdeepfm.configs.schema import Config, Data, Task
 from xdeepfm.configs.syntax import Tree, leaves, merged, parse_override
 from xdeepfm.configs.validation import build_section, check_limits, checked_layer
@@ -57,6 +57,7 @@ def declare(
             f"data.joins.{name} needs one table in its url. The joins of --join are called: "
             f"{', '.join(joins) or '(none)'}.",
         )
+        require_choice(join.format or "csv", f"data.joins.{name}.format", readers.format_names())
         check_source(join, f"data.joins.{name}")
     return config.data, Declared(config.tasks, frozenset(keys))
 

@@ -189,7 +189,8 @@ PAST_WORDS = NamePattern(
     r"|ratio|user|item|id|ids|\d+[dh])(_|$)"
 )
 OUTCOME_TOTAL_NAMES = NamePattern(
-    "(^|_)(c[tv]r|(click|like|play|view|share|comment|order|purchase|conversion|rating)"
+    "(^|_)(c[tv]r|(show|impression|click|like|play|view|share"
+    "|comment|order|purchase|conversion|rating)"
     "(s| (user )?(cnt|count|num|rate))|(avg|mean|average) rating)$"
 )
 # These match whole names: the first those of numbers, and the second those of two-valued columns.

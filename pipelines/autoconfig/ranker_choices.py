@@ -77,6 +77,9 @@ def leave_out_ranker_choices(
             comments["position"] = f"{found[name].value}; scoring does not need it"
     if data.position:
         profiles[data.position].leave_out(f"{_CHOSEN_BY_RANKER}: it is data.position")
+    for profile in profiles.values():
+        if profile.join and data.position in (data.joins[profile.join].key or []):
+            profile.leave_out(f"{_CHOSEN_BY_RANKER}: it follows from {data.position!r}")
     positions = {name: profiles[name] for name in filter(None, [data.position, *found])}
 
     numbered = (each.numbers for each in positions.values() if each.numbers is not None)

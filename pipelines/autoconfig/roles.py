@@ -134,7 +134,7 @@ def assign_time_and_group(
     requests = _request_columns(groupings, seconds, labels)
     for name, _ in requests:
         profiles[name].leave_out("it names a request or a session, which never comes again")
-    if data.group:
+    if data.group and data.group not in ENTITY_ID_NAMES:  # a user's id recurs, and stays a feature
         profiles[data.group].leave_out("it is data.group")
     elif requests and "data.group" not in declared:
         data.group, evidence = requests[0]

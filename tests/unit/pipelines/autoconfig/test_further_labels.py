@@ -44,6 +44,13 @@ def test_kinds_conditions_and_their_order(init):
     assert xdeepfm.preprocess(config).rows["written"] == ROWS
 
 
+def test_an_attribute_that_a_task_needs_stays(init):
+    log = outcomes().assign(user_id=np.random.default_rng(1).integers(60, size=ROWS))
+    log["member"] = log.user_id % 2
+    log["saved"] = log.member * (log.index % 5 == 0)
+    assert "member" in init(log, "--label=saved")[0].features
+
+
 def test_what_is_declared_is_kept(init):
     words = ["--label=mood", "tasks.mood.positive=glad", "--label=tip", "tasks.tip.given=null"]
     config, _ = init(outcomes(), *words, "tasks.long={label: seen_ms, threshold: 3000}")

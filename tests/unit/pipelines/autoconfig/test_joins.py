@@ -117,6 +117,14 @@ def test_joined_columns_that_leak(init):
     assert list(config.data.joins) == ["totals"]
 
 
+def test_one_click_in_each_slate_makes_no_column_a_total(init):
+    log, users, _ = frames()
+    log["user_id"] = np.repeat(log.user_id[: ROWS // 4].to_numpy(), 4)
+    log["click"] = log.groupby(log.index // 4).video_id.rank(method="first") == 1
+    users["height"] = np.random.default_rng(1).normal(170, 9, USERS).round(1)
+    assert "height" in init(log, users=users)[0].features
+
+
 @pytest.mark.parametrize(
     ("change", "words", "message"),
     [

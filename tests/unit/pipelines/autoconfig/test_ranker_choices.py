@@ -42,6 +42,12 @@ def test_another_kind_of_position_is_a_feature(init, cells):
     assert config.data.position is None and "position" in config.features
 
 
+def test_a_table_of_positions_is_not_joined(init):
+    slots = pd.DataFrame({"slot": range(4), "style": list("aabc")})
+    config, _ = init(LOG.assign(slot=SLOT), slots=slots)
+    assert config.data.position == "slot" and not config.data.joins
+
+
 def test_a_name_alone_decides_nothing(init):
     log = LOG.assign(position=np.random.default_rng(1).integers(5, size=ROWS))
     config, text = init(log)
