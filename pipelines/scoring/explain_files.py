@@ -160,6 +160,8 @@ def as_text(row: ExplainedRow, top: int) -> str:
 def _read_as(reading: Reading, is_looked_up: bool) -> str:
     value, unknown = reading["value"], len(reading["unknown"])
     notes = ["looked up"] if is_looked_up else []
+    if value is None:
+        return f"({', '.join([*notes, 'missing'])})"
     if unknown:
         notes.append(f"{unknown} unknown" if isinstance(value, list) else "unknown")
     return _shown(value) + (f" ({', '.join(notes)})" if notes else "")
