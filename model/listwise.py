@@ -10,24 +10,31 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from xdeepfm.model.tasks import TaskSpec
+from xdeepfm.model.tasks import TaskSpec, scores
 
 MAX_LOGIT, TINY = 100.0, 1e-100  # with these, nothing overflows in float64
 
 
 def loss(
-    scores: Tensor, labels: Tensor, weights: Tensor, groups: Tensor, tasks: Sequence[TaskSpec]
+    outputs: Tensor,
+    labels: Tensor,
+    weights: Tensor,
+    groups: Tensor,
+    tasks: Sequence[TaskSpec],
+    shift: float,
 ) -> Tensor:
-    """Sums the loss over the rows and tasks.
+    """Sums the loss over the rows and all tasks. `tasks` and `shift` are as `scores` takes them.
 
     The first three tensors are (B, T), and `groups` holds (B,) numbers below B. A row of weight 0
     takes no part.
     """
     # In float64, the order in which a GPU adds up a group does not show in the result.
-    scores, labels, weights = scores.double(), labels.double(), weights.double()
-    total = scores.new_zeros(())
-    for at, task in enumerate(tasks):
-        own, label, weight = scores[:, at], labels[:, at], weights[:, at]
+    outputs, labels, weights = outputs.double(), labels.double(), weights.double()
+    if any(task.given is not None for task in tasks):
+        outputs = _with_fixed_levels(outputs, weights[:, 0].sign(), groups)
+    predicted, total = scores(outputs, tasks, shift), outputs.new_zeros(())
+    for at, task in enumerate([TaskSpec("main"), *tasks]):
+        own, label, weight = predicted[:, at], labels[:, at], weights[:, at]
         if task.is_binary:
             losses = label * _softmax_loss(own, weight, weight * (1 - label), groups)
         else:
@@ -36,6 +43,16 @@ def loss(
             losses = 0.5 * (errors - summed / size.clamp(min=TINY)).square()
         total = total + task.weight * (weight * losses).sum()
     return total.float()
+
+
+def _with_fixed_levels(outputs: Tensor, counted: Tensor, groups: Tensor) -> Tensor:
+    """Returns the outputs, with no gradient through each group's mean.
+
+    A conditional task's score is a product, so its differences depend on its factors' levels.
+    """
+    size, *sums = _group_sums(groups, counted, *(counted[:, None] * outputs).unbind(1))
+    means = torch.stack(sums, 1) / size.clamp(min=1)[:, None]
+    return outputs - (means - means.detach())
 
 
 def _softmax_loss(logits: Tensor, weights: Tensor, negatives: Tensor, groups: Tensor) -> Tensor:

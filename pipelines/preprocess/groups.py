@@ -9,6 +9,7 @@ from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.sources.raw_rows import TRAIN, LabelledRows
 
 COUNTED_GROUPS = 2**15
+PART_ROWS = 32  # of a large group, on average. A batch of a few long parts gives a noisy gradient
 
 
 @dataclass
@@ -43,8 +44,8 @@ class GroupSizes:
         parts = np.ones(len(groups), np.uint64)
         if len(self.groups):
             at = np.searchsorted(self.groups, groups) % len(self.groups)
-            is_counted = self.groups[at] == groups
-            parts[is_counted] = -(-self.sizes[at[is_counted]] // MAX_GROUP_ROWS)
+            is_large = (self.groups[at] == groups) & (self.sizes[at] > MAX_GROUP_ROWS)
+            parts[is_large] = self.sizes[at[is_large]] // PART_ROWS
         return np.where(_is_grouped(rows), hashing.combine(groups, own % parts), own)
 
 

@@ -52,32 +52,31 @@ class TowersAndLoss(nn.Module):
         loss = binary_cross_entropy_with_logits(
             shown[:, 0], batch.labels, batch.weights, reduction="sum"
         )
-        total, targets = loss, [(shown[:, :1], batch.labels[:, None], batch.weights[:, None])]
+        total = loss
         if batch.tasks is not None:
             predicted = tasks.scores(shown, self.network.tasks, self.shift)[:, 1:]
             total = loss + tasks.loss(predicted, batch.tasks[0], batch.tasks[1], self.network.tasks)
-            targets.append((predicted, batch.tasks[0], batch.tasks[1]))
         if batch.groups is not None:
-            total = total + self.ranking_loss * self._listwise_loss(targets, batch.groups)
+            total = total + self.ranking_loss * self._listwise_loss(shown, batch, batch.groups)
         return total * self.loss_scale, (loss.detach(), outputs.detach(), batch)
 
-    def _listwise_loss(
-        self, targets: list[tuple[Tensor, Tensor, Tensor]], groups: Tensor
-    ) -> Tensor:
+    def _listwise_loss(self, outputs: Tensor, batch: Batch, groups: Tensor) -> Tensor:
         """Returns the loss of the global batch, since a group may lie on several ranks.
 
-        `targets` holds scores, labels and weights. Only this rank's scores get a gradient.
+        Only this rank's outputs get a gradient.
         """
-        columns = [part for parts in zip(*targets, strict=True) for part in parts]
-        rows = torch.cat([*columns, groups[:, None].double()], 1)  # (B, 3T + 1)
+        targets = torch.stack([batch.labels, batch.weights])[:, :, None]
+        if batch.tasks is not None:
+            targets = torch.cat([targets, batch.tasks], 2)
+        rows = torch.cat([outputs, *targets, groups[:, None].double()], 1)  # (B, 3T + 1)
         if dist.get_world_size() > 1:
             by_rank = [torch.empty_like(rows) for _ in range(dist.get_world_size())]
             dist.all_gather(by_rank, rows.detach())
             by_rank[dist.get_rank()] = rows
             rows = torch.cat(by_rank)
-        scores, labels, weights = rows[:, :-1].chunk(3, 1)
-        specs = [tasks.TaskSpec("main"), *self.network.tasks]
-        return listwise.loss(scores, labels, weights, rows[:, -1].long(), specs)
+        outputs, labels, weights = rows[:, :-1].chunk(3, 1)
+        groups = rows[:, -1].long()
+        return listwise.loss(outputs, labels, weights, groups, self.network.tasks, self.shift)
 
 
 class TrainingModel(nn.Module):

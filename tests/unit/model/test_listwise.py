@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,12 +8,12 @@ import torch
 from xdeepfm.model import listwise
 from xdeepfm.model.tasks import TaskSpec
 
-TASKS = [TaskSpec("click"), TaskSpec("watch", is_binary=False, weight=0.5, mean=3, deviation=2)]
+WATCH = TaskSpec("watch", is_binary=False, weight=0.5, mean=3, deviation=2)
 
 
-def loss_and_gradient(scores, labels, weights, groups, tasks=TASKS):
+def loss_and_gradient(scores, labels, weights, groups, tasks=(WATCH,)):
     scores = scores.clone().requires_grad_()
-    loss = listwise.loss(scores, labels, weights, groups, tasks)
+    loss = listwise.loss(scores, labels, weights, groups, tasks, shift=-1)
     return loss, torch.autograd.grad(loss, scores)[0]
 
 
@@ -35,14 +36,16 @@ def test_the_loss_is_a_softmax_against_the_negatives_and_a_centred_squared_error
         rivals = torch.cat([scores[row, :1], scores[mates[:, 0] & (labels[:, 0] == 0), 0]])
         expected -= weights[row, 0] * labels[row, 0] * rivals.log_softmax(0)[0]
         if weights[row, 1]:
-            errors = (scores[:, 1] - labels[:, 1]) / 2
+            errors = (3 + 2 * scores[:, 1] - labels[:, 1]) / 2
             expected += 0.5 * weights[row, 1] * (errors[row] - errors[mates[:, 1]].mean()) ** 2 / 2
     torch.testing.assert_close(found, (expected, torch.autograd.grad(expected, scores)[0]))
 
 
-def test_a_groups_level_is_left_to_the_pointwise_loss():
+@pytest.mark.parametrize("task", [WATCH, replace(WATCH, given=0), TaskSpec("like", given=0)])
+def test_a_groups_level_is_left_to_the_pointwise_loss(task):
     rows = random_rows()
-    _, gradient = loss_and_gradient(*rows)
+    rows[1][:, 1] = rows[1][:, 0] * (rows[1][:, 1] > 0)
+    _, gradient = loss_and_gradient(*rows, [task])
     assert gradient.abs().max() > 0.1
     np.testing.assert_allclose(torch.zeros(12, 2).index_add(0, rows[3], gradient), 0, atol=1e-6)
 
@@ -57,7 +60,7 @@ def test_the_pointwise_optimum_has_no_expected_gradient(if_positive, if_negative
     best, groups, expected = (p * up / (1 - p) / down).log(), torch.zeros(4, dtype=torch.long), 0
     for labels in map(torch.tensor, itertools.product([False, True], repeat=4)):
         columns = (each[:, None] for each in (best, labels, torch.where(labels, up, down)))
-        _, gradient = loss_and_gradient(*columns, groups, TASKS[:1])
+        _, gradient = loss_and_gradient(*columns, groups, tasks=())
         expected += gradient * torch.where(labels, p, 1 - p).prod()
     np.testing.assert_allclose(expected, 0, atol=1e-6)
 

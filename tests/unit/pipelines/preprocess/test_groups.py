@@ -48,7 +48,7 @@ def test_a_group_lies_in_one_block_and_a_large_one_fills_no_shard(config, monkey
     (large, size), _ = Counter(rows["group"].to_pylist()).most_common(2)
     assert {group for group, count in runs.items() if count > 1} == {0, large}
     assert max(shard.rows for shard in train.shards) < size
-    assert 200 < train.longest_group < 300 and not plain.splits["train"].longest_group
+    assert 32 < train.longest_group < 64 and not plain.splits["train"].longest_group
 
 
 def test_any_positive_weight_shares_a_dataset_and_zero_needs_its_own(config):
