@@ -27,7 +27,7 @@ from xdeepfm.pipelines.evaluation import importance
 from xdeepfm.pipelines.evaluation.metrics import Z95
 from xdeepfm.pipelines.experiments import feature_subsets as subsets
 from xdeepfm.pipelines.features.bags import IDS, VALUE, WEIGHTS, flat
-from xdeepfm.pipelines.networks.build import network_for
+from xdeepfm.pipelines.networks.build import build_network
 from xdeepfm.pipelines.preprocess import demo_log
 from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.resume import runs
@@ -163,7 +163,9 @@ class _Trials:
         self, config: Config, folder: str, get_spark: GetSpark | None, train: Train
     ) -> None:
         self.config, self.folder, self.get_spark, self.train = config, folder, get_spark, train
-        log.info("Training with all %d features, in %s.", len(config.features), folder)
+        log.info(
+            "Starting with all %d features. The trainings are in %s", len(config.features), folder
+        )
         self.whole = self._placed(config, "all")
         self.dataset = preprocess(self.whole, get_spark)
 
@@ -177,16 +179,12 @@ class _Trials:
             return outcome
         try:
             config = self._placed(self.config_without(dropped), "trial")
-        except UserError as error:  # such as a tower whose `fields` would be empty
+            features = {name: self.dataset.features[name] for name in config.features}
+            build_network(config.model, features, self.dataset.fields)
+        except UserError as error:  # such as an empty tower, or one field where pairs are needed
             log.info("That leaves no model: %s", error)
             return None
-        dataset = preprocess(config, self.get_spark)
-        try:
-            network_for(config, dataset)
-        except UserError as error:  # such as one field, for a model that pairs them
-            log.info("That leaves no model: %s", error)
-            return None
-        return self._measure(config, dataset, dropped)
+        return self._measure(config, preprocess(config, self.get_spark), dropped)
 
     def config_without(self, dropped: list[str]) -> Config:
         joined = self.dataset.lookups.joined

@@ -87,3 +87,10 @@ def test_a_killed_selection_continues_and_leaves_the_run_in_its_output_alone(one
     assert selection.select_features(config, train=pytest.fail) == text
     assert all(path.read_bytes() == content for path, content in files.items())
     assert selected.output == f"{config.output}-selected"
+
+
+@pytest.mark.parametrize("model", [{"name": "fm"}, {"name": "dnn", "dnn": {"fields": ["slot"]}}])
+def test_no_training_starts_without_a_feature_that_the_model_cannot_spare(model, clicks, tmp_path):
+    data = {"train": clicks.valid, "label": "clicked"}
+    config = load_config({"data": data, "features": {"slot": {}, "item": {}}, "model": model})
+    assert selection._Trials(config, str(tmp_path), None, pytest.fail).without(["slot"]) is None
