@@ -71,6 +71,7 @@ MODELS = {
     "dlrm": ModelSpec("dlrm.DLRM", "bottom dnn"),
     "autoint": ModelSpec("autoint.AutoInt", "self_attention dnn"),
     "final_mlp": ModelSpec("final_mlp.FinalMLP", "dnn second_dnn fusion"),
+    "qnn": ModelSpec("qnn.QNN", "linear quadratic"),
 }
 _SECTIONS = " ".join(dict.fromkeys(key for spec in MODELS.values() for key in spec.towers.split()))
 

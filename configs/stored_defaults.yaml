@@ -73,6 +73,7 @@ model:
   self_attention: {fields: null, layers: 2, heads: 2, units: 16}
   second_dnn: {fields: null, layers: [100], activation: relu, dropout: 0.2, batch_norm: false}
   fusion: {gate: [64], context: [], second_context: [], heads: 1}
+  quadratic: {fields: null, layers: 1, gates: 1, dropout: 0.1, batch_norm: false}
   sharing: shared
   experts: {count: 4, own: 1, levels: 2, layers: [64], tower: [32], activation: relu}
 train:

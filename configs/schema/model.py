@@ -95,6 +95,22 @@ class SelfAttention(Tower):
 
 
 @dataclass
+class Quadratic(Tower):
+    layers: int = option(1, "The number of quadratic layers in QNN.", least=1, most=32)
+    gates: int = option(
+        1, "The number of gates that each layer adds up and multiplies by.", least=1, most=64
+    )
+    dropout: float = option(
+        0.1, "The dropout rate on the gates and on each layer's output.", least=0, below=1
+    )
+    batch_norm: bool = option(
+        False,
+        "Whether batch normalisation comes before each gate's ReLU. Each rank uses its own "
+        "statistics.",
+    )
+
+
+@dataclass
 class Fusion:
     gate: list[int] = option(
         [64], "The number of units in each hidden layer of a stream's gate.", least=1, most=65536
@@ -169,6 +185,7 @@ class Model:
     self_attention: SelfAttention = option(SelfAttention())
     second_dnn: Dnn = option(Dnn(layers=[100]))
     fusion: Fusion = option(Fusion())
+    quadratic: Quadratic = option(Quadratic())
     sharing: str = option(
         "shared", "How the tasks share the network.", choices=("shared", "mmoe", "ple")
     )

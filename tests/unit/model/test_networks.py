@@ -13,6 +13,7 @@ from xdeepfm.configs.schema import (
     Dnn,
     Fusion,
     Model,
+    Quadratic,
     SelfAttention,
     Tower,
     Train,
@@ -154,6 +155,12 @@ class Row:
         first, second = (output.chunk(2) for output in outputs)
         return logit + sum(u @ w @ v for u, w, v in zip(first, net.w, second, strict=True))
 
+    def qnn(self, names):
+        x, (*layers, head) = self.stacked(names), self.net.quadratic
+        for layer in layers:
+            x = x + sum(x * gate for gate in self.layers(layer.gates, x).split(len(x)))
+        return head[0].weight[0] @ x
+
 
 CASES = [
     ("lr", {}, lambda r: r.linear()),
@@ -180,6 +187,8 @@ CASES = [
         },
         lambda r: r.final_mlp(),
     ),
+    ("qnn", {}, lambda r: r.linear() + r.qnn(PLAIN)),
+    ("qnn", {"quadratic": Quadratic(["x", "a"], 2, 3)}, lambda r: r.linear() + r.qnn("xa")),
     ("fm", {}, lambda r: r.linear() + sum(r.products()).sum()),
     ("ffm", {}, lambda r: r.linear() + sum(r.field_aware()).sum()),
     ("dnn", {}, lambda r: r.mlp(r.stacked())),
