@@ -36,15 +36,9 @@ log = logging.getLogger(__name__)
 RunResults = dict[str, Any]  # the measured entries of `RunMetrics`
 
 
-def evaluate_split(
-    model: ShardedModel,
-    batches: Batches,
-    split: str,
-    top_k: int,
-    sliced_by: Sequence[str] | None = None,
-) -> Metrics:
+def evaluate_split(model: ShardedModel, batches: Batches, split: str, top_k: int) -> Metrics:
     """Measures a split with any logged position, as `train.monitor` needs. Every rank gets it."""
-    metrics = _split_metrics(model, batches, split, top_k, sliced_by)
+    metrics = _split_metrics(model, batches, split, top_k, sliced_by=None)
     _score_split(model, batches, split, [metrics], [])
     result = metrics.result()
     return join_positions(result, result) if batches.dataset.data.position else result
