@@ -48,6 +48,7 @@ CASES = {
 }
 # Dropout is seeded by rank. The config turns off only the first DNN's.
 CASES["final_mlp"][0].append("model.second_dnn={dropout: 0, activation: silu}")
+CASES["qnn"][0].append("model.quadratic.dropout=0")
 CASES["adam"] = (
     ["train.deep={optimizer: adam, lr: 0.01}", "train.deep.features.item={lr: 0.003, l2: 0.01}"],
     ["train.table_sharding={item: row_wise, user: column_wise, slot: data_parallel}"],

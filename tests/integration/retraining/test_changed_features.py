@@ -89,6 +89,7 @@ def moved(log, first, second):
         *((name, []) for name in EXACT),
         ("xdeepfm", ["model.cin={rank: 2, pool_input: true, layers: [4, 4]}"]),
         ("dcn", ["model.cross.matrix=true"]),
+        ("qnn", ["model.quadratic={layers: 2, gates: 2, batch_norm: true}"]),
     ],
 )
 def test_added_features_move_no_prediction(log, name, words, caplog):
