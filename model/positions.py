@@ -27,8 +27,8 @@ class PositionEffects(nn.Module):
 
         If that effect were held at zero, it could only be learned at the bias's slower rate.
         """
-        bias += self.weight[0]
-        self.weight -= self.weight[0].clone()
+        bias.add_(self.weight[0])
+        self.weight.sub_(self.weight[0].clone())
 
     def forward(self, outputs: Tensor, positions: Tensor) -> Tensor:
         return outputs + self.effects().index_select(0, positions)

@@ -17,6 +17,7 @@ from xdeepfm.model.positions import PositionEffects
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.dataset_files import read_freed, read_vectors
+from xdeepfm.pipelines.artifacts.positions import PositionInfo
 from xdeepfm.pipelines.artifacts.tensors import TensorPart, TensorParts, TensorReader
 from xdeepfm.pipelines.artifacts.versions import Parent
 from xdeepfm.pipelines.features.bags import UNKNOWN
@@ -53,6 +54,8 @@ def start_warm(
             part.tensor[0] += shift
     if earlier.position_effects:
         _carry_positions(model, earlier.position_effects, reader, parent.dataset, dataset)
+    elif dataset.positions:
+        _set_effects(model, _observed_effects(dataset.positions, len(model.network.bias)))
     tables = [(name, part) for name, part in parts if name.startswith("tables/")]
     TableCarrier(model.network, earlier, reader, dataset, config).carry(tables)
     if half_life := config.retrain.half_life_days:
@@ -80,16 +83,33 @@ def _carry_positions(
     )
     keys = np.array([each["key"] for each in dataset.positions])
     indices = position_indices(parent.positions, keys) if len(keys) else [len(parent.positions)]
-    effects = earlier.effects().detach()[indices]
+    _set_effects(model, earlier.effects().detach()[indices])
+    for name, part in model.parts():
+        if name == f"{_EFFECTS}/exp_avg_sq":
+            part.tensor.copy_(torch.cat([squares, squares.mean(0, keepdim=True)])[indices])
+        elif name == f"{_EFFECTS}/step":
+            reader.load([(name, part)])
+
+
+def _observed_effects(positions: Sequence[PositionInfo], tasks: int) -> Tensor:
+    """Returns the main task's log-odds at each position, less those of all rows, as (P, T).
+
+    The parent's embeddings have learned where their ids were shown. Next to them, effects that
+    started at zero would find little left to learn, and a short run would end before they had.
+    """
+    rows, positives = torch.tensor([[each["rows"], each["positives"]] for each in positions]).T
+    rate = positives.sum() / rows.sum()
+    # One more positive, among as many rows as it takes, keeps a position with none finite.
+    log_odds = ((positives + 1) / (rows + 1 / rate)).logit(1e-6) - rate.logit(1e-6)
+    return torch.nn.functional.pad(log_odds[:, None], (0, tasks - 1))
+
+
+def _set_effects(model: ShardedModel, effects: Tensor) -> None:
     for name, part in model.parts():
         if name in _BIAS:  # it holds the top position's effect
             part.tensor.add_(effects[0].to(part.tensor))
         elif name in (f"{_EFFECTS}/weight", f"{_EFFECTS}/average"):
             part.tensor.copy_(effects - effects[0])
-        elif name == f"{_EFFECTS}/exp_avg_sq":
-            part.tensor.copy_(torch.cat([squares, squares.mean(0, keepdim=True)])[indices])
-        elif name == f"{_EFFECTS}/step":
-            reader.load([(name, part)])
 
 
 def _age_sums(model: ShardedModel, share: float) -> None:
