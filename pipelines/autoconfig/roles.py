@@ -29,6 +29,7 @@ MAX_ID_COLUMNS = 30  # the most id columns against which each other column is te
 _ATTRIBUTE_TIME_NAMES = NamePattern(
     "birth|sign up|regist|releas|publish|upload|launch|expir|join|last_"
 )
+_RANKING_ADVICE = "to train for that, try train.ranking_loss=1 train.monitor=gauc"
 
 RowPairs = tuple[np.ndarray, np.ndarray]  # the first row of each pair, and the second
 
@@ -138,7 +139,7 @@ def assign_time_and_group(
         profiles[data.group].leave_out("it is data.group")
     elif requests and "data.group" not in declared:
         data.group, evidence = requests[0]
-        comments["group"] = f"{evidence}, so GAUC ranks within each"
+        comments["group"] = f"{evidence}, so GAUC ranks within each; {_RANKING_ADVICE}"
     if seconds is None:
         return comments
 
