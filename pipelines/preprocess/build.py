@@ -17,6 +17,7 @@ from xdeepfm.pipelines.artifacts.dataset import DATAFRAME, Ageing, StoredDataset
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
 from xdeepfm.pipelines.artifacts.manifests import dataset_fingerprint_parts
 from xdeepfm.pipelines.artifacts.run import write_trial_rows
+from xdeepfm.pipelines.artifacts.staged import remove_all_staged
 from xdeepfm.pipelines.engine.base import Engine
 from xdeepfm.pipelines.engine.choice import GetSpark, run_job, spark_engine
 from xdeepfm.pipelines.engine.local import LocalEngine
@@ -109,7 +110,7 @@ def _remove_leftovers(dataset: StoredDataset) -> None:
     if dataset.other_builds() or storage.names(dataset.url_of(owned.STAGED_NAME)):
         with contextlib.suppress(UserError), lock.building(dataset.url):
             (StoredDataset.read(dataset.url) or dataset).remove_other_builds()
-            dataset_files.remove_all_staged(dataset.url)
+            remove_all_staged(dataset.url)
 
 
 def _fingerprint(config: Config, inputs: Inputs, encoding_version: int) -> str:
@@ -192,7 +193,7 @@ def _build(
             write_trial_rows(build, fingerprint, rows)
         held.check()
         dataset.publish()
-        dataset_files.remove_all_staged(url)
+        remove_all_staged(url)
     _report(dataset, url)
     return dataset
 

@@ -13,9 +13,9 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Config, Data, Feature
 from xdeepfm.configs.tasks import label_columns
 from xdeepfm.pipelines import readers
-from xdeepfm.pipelines.artifacts import dataset_files
 from xdeepfm.pipelines.artifacts.dataset import DATAFRAME, SPLITS, Ageing, StoredDataset
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups
+from xdeepfm.pipelines.artifacts.staged import staged_folder
 from xdeepfm.pipelines.engine.choice import GetSpark, spark_engine
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.lookups import side_tables
@@ -72,7 +72,7 @@ class Inputs:
         """Writes the unstaged rows to files, and lists those files in their sets."""
         for number, files in enumerate(self.sets):
             if rows := self.unstaged.pop(files.name, None):
-                folder = dataset_files.staged_folder(dataset_url, files.name)
+                folder = staged_folder(dataset_url, files.name)
                 written = rows.stage(engine, folder)
                 self.sets[number] = replace(files, files=written.files(folder), staged=written)
 

@@ -15,10 +15,10 @@ from xdeepfm.configs.periods import HOUR, Periods, start_of
 from xdeepfm.configs.schema import Config, Data
 from xdeepfm.configs.secrets import redact
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import dataset_files, owned
+from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.bundle import Bundle
-from xdeepfm.pipelines.artifacts.dataset_files import StagedRows
 from xdeepfm.pipelines.artifacts.run import RunFolder
+from xdeepfm.pipelines.artifacts.staged import StagedRows, staged_folder
 from xdeepfm.pipelines.artifacts.versions import Day, Registry
 from xdeepfm.pipelines.engine.choice import GetSpark, spark_engine
 from xdeepfm.pipelines.features.encoder import Encoder
@@ -171,7 +171,7 @@ def fetch(
             return with_possible_times(template, FileSet(date, "train", files), hours)
     from xdeepfm.pipelines.preprocess.inputs import hashed_rows
 
-    registry, folder = Registry(config.output), dataset_files.staged_folder(config.output, date)
+    registry, folder = Registry(config.output), staged_folder(config.output, date)
     extra_columns = dict.fromkeys(filter(None, [template.time]), "data.time")
     if current := registry.current_name():  # it will be scored on these rows too
         dataset = registry.dataset(current)
@@ -219,7 +219,7 @@ def warn_left_out(date: str, error: UserError) -> None:
 
 def staged_files(output: str, data: Data, period: str, hours: int, name: str) -> FileSet | None:
     """Returns the rows that are staged under a name, if there are any. This needs no Spark."""
-    folder = dataset_files.staged_folder(output, name)
+    folder = staged_folder(output, name)
     rows = StagedRows.read(folder)
     if rows is None:
         return None

@@ -17,9 +17,14 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Config, Data
 from xdeepfm.configs.secrets import redact
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import dataset_files
-from xdeepfm.pipelines.artifacts.dataset_files import ROW_HASH, open_parquet
+from xdeepfm.pipelines.artifacts.dataset_files import open_parquet
 from xdeepfm.pipelines.artifacts.ledger import Input, Listing, is_listed
+from xdeepfm.pipelines.artifacts.staged import (
+    ROW_HASH,
+    remove_staged,
+    staged_folder,
+    write_staged_part,
+)
 from xdeepfm.pipelines.artifacts.versions import Day, Registry
 from xdeepfm.pipelines.engine.choice import GetSpark
 from xdeepfm.pipelines.features import hashing
@@ -98,15 +103,13 @@ class Listings:
         if rows in (0, whole.rows):
             return files if rows else None
         fingerprint = storage.fingerprint([whole.source, rows, sum(sums) % 2**64])
-        folder = dataset_files.staged_folder(self._config.output, f"{files.name}-{fingerprint}")
+        folder = staged_folder(self._config.output, f"{files.name}-{fingerprint}")
 
         def write(file: File) -> tuple[str, int]:
             chosen = _chosen_rows(_hashes(file), file, listings, bits, inside)
-            return dataset_files.write_staged_part(
-                folder, _part_number(file), iter(_filtered(file, chosen))
-            )
+            return write_staged_part(folder, _part_number(file), iter(_filtered(file, chosen)))
 
-        dataset_files.remove_staged(folder)
+        remove_staged(folder)
         holders = dataclasses.replace(files, files=list(itertools.compress(files.files, counts)))
         staged = dataclasses.replace(
             whole,
@@ -160,7 +163,7 @@ def planned_files(registry: Registry, data: Data, planned: Input) -> FileSet:
             staged = days.staged_files(registry.output, data, period, hours, name)
             if staged and staged.fingerprint() == fingerprint:
                 return staged
-        folder = dataset_files.staged_folder(registry.output, period)
+        folder = staged_folder(registry.output, period)
         raise UserError(f"The rows for {period} are not in {folder}. {_RESTAGE}")
     files = FileSet(period, "train", days.period_files(data, period, hours))
     files = days.with_possible_times(data, files, hours)

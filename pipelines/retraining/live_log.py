@@ -9,10 +9,11 @@ from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.configs.periods import HOUR, start_of
 from xdeepfm.configs.schema import Config, Data
 from xdeepfm.pipelines import readers, storage
-from xdeepfm.pipelines.artifacts import dataset_files, owned
+from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.artifacts.dataset import SPLITS
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
+from xdeepfm.pipelines.artifacts.staged import staged_folder
 from xdeepfm.pipelines.artifacts.versions import Day, Registry
 from xdeepfm.pipelines.engine.choice import GetSpark, spark_engine
 from xdeepfm.pipelines.lookups.ledger import Input, LogListing, read_ledger, source_of
@@ -231,7 +232,7 @@ class LiveLog:
     def _staged(self, data: Data, split: str, name: str, folder_name: str) -> FileSet:
         config, url = self._config, folder_in(self._config.output)
         folder, also = (
-            dataset_files.staged_folder(url, folder_name),
+            staged_folder(url, folder_name),
             self._model_data.lookup_columns(),
         )
         with hashed_rows(

@@ -15,10 +15,11 @@ from xdeepfm.configs.periods import start_of
 from xdeepfm.configs.schema import Config, Data
 from xdeepfm.configs.tasks import label_columns
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import dataset_files, owned
+from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in, listed_part, locked
 from xdeepfm.pipelines.artifacts.run import RunFolder
+from xdeepfm.pipelines.artifacts.staged import remove_all_staged
 from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.engine.base import Engine
 from xdeepfm.pipelines.engine.choice import GetSpark, run_job
@@ -295,7 +296,7 @@ def drafted(
         except RefusedError:
             _withhold_refused(update, lock)
             raise
-        dataset_files.remove_all_staged(served.url)
+        remove_all_staged(served.url)
 
 
 def _refused_inputs(live_log: LiveLog, accepted: str = "") -> set[int]:

@@ -11,7 +11,7 @@ from xdeepfm.configs.errors import RefusedError, UserError
 from xdeepfm.configs.periods import start_of
 from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import dataset_files
+from xdeepfm.pipelines.artifacts.staged import remove_all_staged
 from xdeepfm.pipelines.artifacts.versions import ROLLED_BACK, Day, LateRows, Plan, Registry, Version
 from xdeepfm.pipelines.engine.choice import GetSpark
 from xdeepfm.pipelines.evaluation.quality import day_checks
@@ -65,7 +65,7 @@ def check(
         checker = _Checker(config, registry, parent, draft)
         selection.choose(_countable(earlier, draft), checker)
         staged = [name for e in selection.inputs for name in (e.period, e.selection_name)]
-        dataset_files.remove_all_staged(config.output, but=[*staged, date])
+        remove_all_staged(config.output, but=[*staged, date])
         day = checker.whole(files, days.hours_of(config), is_own_date=True)
         selection.listings.store(files)
         if day.faults and not force:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from xdeepfm.configs.checks import require
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Config
-from xdeepfm.pipelines.artifacts import dataset_files
 from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in, locked
+from xdeepfm.pipelines.artifacts.staged import remove_all_staged
 from xdeepfm.pipelines.engine.choice import GetSpark
 from xdeepfm.pipelines.lookups.columns import format_time, now
 from xdeepfm.pipelines.lookups.event_scan import LogStats
@@ -69,7 +69,7 @@ def refresh(
         _check_unreadable(stats, live_log, data.max_rejected)
         lock.check()
         store.publish()
-        dataset_files.remove_all_staged(url)
+        remove_all_staged(url)
     status.publish_after_refresh(config.output)
 
     entries = (store.entries.get(each.fingerprint) for each in live_log.aggregates)

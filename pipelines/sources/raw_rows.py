@@ -16,7 +16,8 @@ from xdeepfm.configs.schema import Data
 from xdeepfm.configs.tasks import label_columns
 from xdeepfm.pipelines import readers
 from xdeepfm.pipelines.artifacts.dataset import SPLITS
-from xdeepfm.pipelines.artifacts.dataset_files import MOVED_GROUPS, ROW_HASH, StagedRows
+from xdeepfm.pipelines.artifacts.dataset_files import MOVED_GROUPS
+from xdeepfm.pipelines.artifacts.staged import ROW_HASH, StagedRows
 from xdeepfm.pipelines.engine.base import read_batch_bytes
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.cells import ColumnContext

@@ -19,8 +19,12 @@ from pyspark.sql import types as T
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts import dataset_files
-from xdeepfm.pipelines.artifacts.dataset_files import ROW_HASH, StagedRows
+from xdeepfm.pipelines.artifacts.staged import (
+    ROW_HASH,
+    StagedRows,
+    remove_staged,
+    write_staged_part,
+)
 from xdeepfm.pipelines.engine.base import Batches, Outputs, Result, check_visible
 from xdeepfm.pipelines.engine.spark import (
     BATCH_ROWS_OPTION,
@@ -68,7 +72,7 @@ class HashedRows:
         old, new = StagedRows.read(folder), self.described
         if old and (old.fingerprint, old.columns) == (new.fingerprint, new.columns):
             return old
-        dataset_files.remove_staged(folder)
+        remove_staged(folder)
         if self.source.files:
             self.source.files.report_rejects(folder)
         self.check_rejects(folder)
@@ -185,7 +189,7 @@ def _write_part(folder: str, number: int, batches: Batches, names: list[str]) ->
             columns = map(in_utc, batch.drop_columns(["hash", "part"]).columns)
             yield pa.record_batch([*columns, hashing.combine(content, copies)], [*names, ROW_HASH])
 
-    name, size = dataset_files.write_staged_part(folder, number, renamed())
+    name, size = write_staged_part(folder, number, renamed())
     return _Part(name, size, rows, hash_sum)
 
 
