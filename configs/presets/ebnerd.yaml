@@ -77,3 +77,4 @@ features:
   is_subscriber: {kind: categorical}
 train:
   monitor: gauc
+  ranking_loss: 1
