@@ -2,7 +2,8 @@
 
 tests/rigs/slates.py generates the log. Each way trains the default model, and ranks fresh slates.
 Quality is their NDCG with the true relevance as the gain, as a mean over the seeds. The cost of the
-bias is the gap between ignoring the position in the log, and in one whose slates were shuffled.
+bias is the gap between a model that ignores the position, and one that learns it from a log whose
+slates were shuffled.
 """
 
 import argparse
@@ -36,8 +37,8 @@ class Way:
     shuffled: bool = False
 
 
-BIASED, UNBIASED = Way("No position"), Way("No position, on a shuffled log", shuffled=True)
-POSITION = Way("`data.position`", ("data.position=slot",))
+BIASED, POSITION = Way("No position"), Way("`data.position`", ("data.position=slot",))
+UNBIASED = Way("`data.position`, on a shuffled log", POSITION.overrides, shuffled=True)
 WAYS = [BIASED, Way("A feature, set to 1 in scoring", ("features.slot={}",)), POSITION, UNBIASED]
 
 
