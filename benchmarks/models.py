@@ -1,7 +1,8 @@
 """Every model on the real data sets, as one table of test AUC and logloss.
 
 DATA holds criteo/, movielens/ and frappe/ with train, valid and test files, and adult/ as it is
-published. Each model is run for each seed. It resumes if interrupted.
+published. Any other set has a folder of its name, but `criteo_sample` reads criteo/. Each model is
+run for each seed. It resumes if interrupted.
 """
 
 import argparse
@@ -15,15 +16,16 @@ from typing import Any
 from xdeepfm.configs.models import MODELS
 
 SETS = ("criteo", "movielens", "frappe", "adult")
-OTHER_SETS = ("frappe_full", "census")  # for the models that their presets name
+# These are for the models that their presets name.
+OTHER_SETS = ("criteo_sample", "movielens_1m", "frappe_full", "census")
 Row = dict[str, str]
 
 
 def files_of(data: Path, name: str) -> dict[str, str]:
     if name == "adult":
         return {"train": f"{data}/adult/adult.data", "test": f"{data}/adult/adult.test"}
-    splits = ("train", "valid", "test")
-    return {split: str(next((data / name).glob(f"{split}.*"))) for split in splits}
+    folder, splits = data / name.removesuffix("_sample"), ("train", "valid", "test")
+    return {split: str(next(folder.glob(f"{split}.*"))) for split in splits}
 
 
 def sweep(config: dict[str, Any], output: Path, *grid: str) -> list[Row]:
