@@ -34,7 +34,7 @@ def refusal(config: Config, folder: Path, period: str, rows: pa.Table) -> str:
 
 def run(source: Path, folder: Path, step: int) -> bool:
     words = [f"data.train={folder}/{{date:%Y-%m-%dT%H}}.parquet", "data.sql=null"]
-    config = load_config("ebnerd", [*words, f"output={folder}/out", "retrain.period=1h"])
+    config = load_config("ebnerd_light", [*words, f"output={folder}/out", "retrain.period=1h"])
     caught, hours, broken_hours, refused = Counter[str](), 0, 0, 0
     for path in sorted(source.glob("*.parquet")):
         day = exploded(path)

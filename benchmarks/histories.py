@@ -35,7 +35,7 @@ def base_config(name: str, data: Path, output: Path) -> tuple[Tree, str]:
     days = {"train": "[12]?", "valid": "30", "test": "31"}
     source = {split: f"{data}/ebnerd/2023-05-{day}.parquet" for split, day in days.items()}
     source["aggregates"] = {"history": last | {"of": "article", "where": "clicked"}}
-    return {"base": "ebnerd", "data": source, "features": {"article": {}}}, "article"
+    return {"base": "ebnerd_light", "data": source, "features": {"article": {}}}, "article"
 
 
 def configs(name: str, data: Path, output: Path) -> dict[str, Tree]:

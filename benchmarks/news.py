@@ -1,4 +1,4 @@
-"""EB-NeRD's 13 days through `retrain`, with its preset's aggregates and the default checks.
+"""EB-NeRD's 13 days through `retrain`, with `ebnerd_light`'s aggregates and the default checks.
 
 `replay FOLDER` plots each next day's GAUC for daily retraining, training from scratch and never
 retraining. `hourly FOLDER` compares hourly retraining with daily retraining. `checks FOLDER` breaks
@@ -41,7 +41,7 @@ WAYS = ("daily retraining", "from scratch each day", "never retrained")
 
 def config_for(logs: str, output: Path, *overrides: str) -> Config:
     words = [f"data.train={logs}.parquet", "data.sql=null", f"output={output}", *overrides]
-    return load_config("ebnerd", words)
+    return load_config("ebnerd_light", words)
 
 
 def current(config: Config) -> str:
@@ -168,18 +168,11 @@ def exploded(path: Path) -> pa.Table:
     slates = pq.read_table(path).combine_chunks()
     shown = slates["article_ids_inview"]
     rows = slates.take(pc.list_parent_indices(shown))
-    articles, sizes = pc.list_flatten(shown).to_numpy(), pc.list_value_length(shown).to_numpy()
-    starts = sizes.cumsum() - sizes
-    newest = np.maximum.reduceat(articles, starts).repeat(sizes)
-    oldest = np.minimum.reduceat(articles, starts).repeat(sizes)
-    clicks = zip(articles.tolist(), rows["article_ids_clicked"].to_pylist(), strict=True)
+    articles = pc.list_flatten(shown).to_pylist()
+    clicks = zip(articles, rows["article_ids_clicked"].to_pylist(), strict=True)
     return pa.table(
         {name: rows[name] for name in KEPT}
-        | {"article": articles, "slate_size": sizes.repeat(sizes), "share": 1 / sizes.repeat(sizes)}
-        | {"newest": newest, "behind_newest": np.log1p(newest - articles)}
-        | {"oldest": oldest, "ahead_of_oldest": np.log1p(articles - oldest)}
-        | {"on_front_page": rows["article_id"].is_null()}
-        | {"is_being_read": rows["article_id"].to_numpy() == articles}
+        | {"article": articles, "slate_size": pc.list_value_length(rows["article_ids_inview"])}
         | {"clicked": [article in clicked for article, clicked in clicks]}
     )
 
