@@ -6,7 +6,7 @@ model:
   dim: 32
   dnn: {batch_norm: true}  # which is what lets the tables take so strong an L2
 train:
-  epochs: 60
+  epochs: 30
   patience: 5
   plateau_factor: 1  # the rates stay, and averaging the weights takes out the noise
   batch_size: 2048
