@@ -1,6 +1,7 @@
 """Warm starts in which features come and go."""
 
 import copy
+import functools
 from types import SimpleNamespace
 
 import numpy as np
@@ -92,9 +93,12 @@ def moved(log, first, second):
         ("qnn", ["model.quadratic={layers: 2, gates: 2, batch_norm: true}"]),
     ],
 )
-def test_added_features_move_no_prediction(log, name, words, caplog):
+def test_added_features_move_no_prediction(log, name, words, caplog, monkeypatch):
     few, many = features_for(name)
     old = log.train(name, few, *words)
+    # Batch norm's statistics would move at any learning rate.
+    still = functools.partial(torch.nn.BatchNorm1d, momentum=0.0)
+    monkeypatch.setattr("torch.nn.BatchNorm1d", still)
     assert moved(log, old, log.train(name, many, *words, *STILL, parent=old)) < 1e-5
     assert "start anew" not in caplog.text
 
