@@ -182,16 +182,19 @@ class RegressionErrors:
     """
 
     def __init__(self, centre: float = 0.0) -> None:
-        self.centre, self.rows, self.sums = centre, 0, np.zeros(9)
+        self.centre, self.rows, self.sums = centre, 0, np.zeros(6)
+        self.products = np.zeros((4, 4))  # of the terms that R²'s interval combines
 
     def add(self, predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
         errors, offsets = predicted.astype(np.float64) - labels, labels - np.float64(self.centre)
         terms = [np.ones(len(labels)), errors, errors**2, np.abs(errors), offsets, offsets**2]
-        terms += [weights * errors**power * offsets ** (4 - power) for power in (4, 2, 0)]
+        weighted = np.stack([errors**2, offsets**2, offsets, terms[0]]) * weights
+        self.products += weighted @ weighted.T
         self.rows, self.sums = self.rows + len(labels), self.sums + np.stack(terms) @ weights
 
     def merge(self, other: "RegressionErrors") -> None:
         self.rows, self.sums = self.rows + other.rows, self.sums + other.sums
+        self.products += other.products
 
     def compact(self) -> "RegressionErrors":
         return self
@@ -208,14 +211,14 @@ class RegressionErrors:
         }
         if not self.sums[0]:
             return result
-        bias, squared, absolute, offset, offset_squared = (self.sums[1:6] / self.sums[0]).tolist()
+        bias, squared, absolute, offset, offset_squared = (self.sums[1:] / self.sums[0]).tolist()
         mean, variance = self.centre + offset, offset_squared - offset**2
         result["rmse"], result["mae"], result["mean"] = squared**0.5, absolute, mean
         if variance > 1e-9 * offset_squared:
             result["r2"] = r2 = 1 - squared / variance
-            # A row's error term is its squared error less `share` of its squared offset.
-            share = squared / offset_squared
-            squares = max(0.0, self.sums[6:] @ [1, -2 * share, share**2])
+            # A row moves R² by its squared error, less 1 - R² of its squared gap from the mean.
+            factors = np.array([1, *(r2 - 1) * np.array([1, -2 * offset, offset**2])])
+            squares = max(0.0, factors @ self.products @ factors)
             margin = float(Z95 * squares**0.5 / (self.sums[0] * variance))
             result["r2_interval"] = [r2 - margin, min(1.0, r2 + margin)]
         if mean:

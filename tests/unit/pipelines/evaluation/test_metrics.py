@@ -98,3 +98,18 @@ def test_the_intervals_of_calibration_entropy_and_r2_cover_the_true_values():
         low, high = np.array([each[f"{name}_interval"] for each in samples]).T
         covered = (low < true[name]) & (true[name] < high)
         assert covered.mean() == pytest.approx(0.95, abs=0.035), name
+
+
+@pytest.mark.parametrize("centre", [4, 30])
+def test_the_interval_of_r2_has_the_spread_of_repeated_samples(centre):
+    """A conditional task's centre is its mean where the condition happened, not over all rows."""
+    draw, found = np.random.default_rng(0), []
+    for _ in range(300):
+        errors, mean = RegressionErrors(centre), draw.gamma(4, size=2000)
+        labels, weights = mean + 3 * draw.normal(size=2000), draw.random(2000)
+        for half in np.split(np.arange(2000), 2):
+            (part := RegressionErrors(centre)).add(mean[half], labels[half], weights[half])
+            errors.merge(part)
+        found.append([(metrics := errors.metrics())["r2"], np.ptp(metrics["r2_interval"]) / 2])
+    r2, margins = np.array(found).T
+    assert margins.mean() == pytest.approx(1.96 * r2.std(), rel=0.1)
