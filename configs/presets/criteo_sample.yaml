@@ -3,9 +3,10 @@ base: criteo
 output: runs/criteo_sample
 dataset:
   min_count: 3
-model:
-  name: qnn
 by_model:
+  xdeepfm:
+    train:
+      deep: {l2: 0.003}
   qnn:
     model:
       dim: 16
