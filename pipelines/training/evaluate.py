@@ -70,7 +70,7 @@ def evaluate_run(model: ShardedModel, batches: Batches, config: Config, epoch: f
 def _split_metrics(
     model: ShardedModel, batches: Batches, split: str, top_k: int, sliced_by: Sequence[str] | None
 ) -> SplitMetrics:
-    """With `sliced_by`, the result has those slices, and the metrics for new and for known ids."""
+    """Prepares the metrics of one split. `sliced_by` adds slices, also by new and known ids."""
     dataset = batches.dataset
     return SplitMetrics(
         model.ranks,
