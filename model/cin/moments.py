@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xdeepfm.model.cin.products import pair_count
 from xdeepfm.model.cin.quartic import cells_of
 from xdeepfm.model.native import build
 
@@ -44,7 +45,7 @@ def _kernel_order(m: int) -> Tensor:
 
     A cell that only pads a rectangle gets a position off the staircase, whose coefficient is 0.
     """
-    unused, rectangles = (m - 1) * (m * (m + 1) // 2), []
+    unused, rectangles = (m - 1) * pair_count(m), []
     for k in range(m):
         first, last = torch.arange(k + 1 + (k + 1) % 2), torch.arange(k, m + (m - k) % 2)
         monomials = torch.cartesian_prod(first, torch.tensor([k]), last)

@@ -37,9 +37,7 @@ class RankRows:
         self, join: Callable[[], Rows], real: np.ndarray, groups: np.ndarray | None = None
     ) -> None:
         self.real = real  # False for the repeated rows that fill a batch up; they get no weight
-        self.groups = (
-            groups  # for a listwise loss: the global slot at which each row's group starts
-        )
+        self.groups = groups  # for a listwise loss: the global slot where each row's group starts
         # Before Python 3.12, `cached_property` would make all instances share one lock.
         self._join = join
         self._rows: Rows | None = None

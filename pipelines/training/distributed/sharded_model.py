@@ -135,9 +135,11 @@ class ShardedModel:
     def scores_step(self, batches: Iterator[Batch], shift: float) -> tuple[TaskScores, RankRows]:
         """Returns this rank's next rows, and their scores at the top and at the logged position."""
         _, outputs, batch = self._pipeline.progress(batches)
-        both = outputs, self.network.at_positions(outputs, batch.positions)
-        found = (scores(each, self.network.tasks, shift).cpu().numpy() for each in both)
-        return TaskScores(*found), batch.rows
+        ranking = logged = scores(outputs, self.network.tasks, shift).cpu().numpy()
+        if batch.positions is not None:
+            shown = self.network.at_positions(outputs, batch.positions)
+            logged = scores(shown, self.network.tasks, shift).cpu().numpy()
+        return TaskScores(ranking, logged), batch.rows
 
     def parts(self) -> TensorParts:
         """Returns this rank's part of every tensor that a checkpoint holds."""
