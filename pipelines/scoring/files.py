@@ -53,7 +53,7 @@ def open_model_for_result(
     """Opens the model, and checks that its scores may be written to the file `result`."""
     results.refuse_overwriting_input(result, input_files)
     model = Predictor(model_url, allow=allow)
-    results.refuse_overwriting_other_file(result, model.tasks)
+    results.refuse_overwriting_other_file(result, model.config)
     inputs.warn_if_unordered(model.config.data, format)
     return model
 

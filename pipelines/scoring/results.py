@@ -8,7 +8,7 @@ import logging
 import os
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Config, Data
-from xdeepfm.configs.tasks import PROBABILITY, SCORE, output_names
+from xdeepfm.configs.tasks import PROBABILITY, output_names
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.dataset import FieldInfo
@@ -132,19 +132,19 @@ def refuse_overwriting_input(result: str, input_files: Sequence[File]) -> None:
         raise UserError(f"{result} is also the input. Choose another name for the result.")
 
 
-def refuse_overwriting_other_file(url: str, tasks: Iterable[str]) -> None:
+def refuse_overwriting_other_file(url: str, config: Config) -> None:
     """Raises UserError if the URL holds anything but an empty file or an earlier result."""
-    if storage.exists(url) and not _is_replaceable(url, [PROBABILITY, *tasks]):
+    if storage.exists(url) and not _is_replaceable(url, config):
         raise UserError(
             f"{url} is there already, and is not an earlier result. Move it, or choose another "
             "name."
         )
 
 
-def _is_replaceable(url: str, prediction_columns: list[str]) -> bool:
+def _is_replaceable(url: str, config: Config) -> bool:
     """Recognises a result by its last columns: this model's predictions, or a probability.
 
-    A `score` may follow them, since the blend may have been added or removed since.
+    A `score` may follow them only if this model writes one. Otherwise it may be the user's own.
     """
     if not storage.is_file(url):
         return False
@@ -159,8 +159,8 @@ def _is_replaceable(url: str, prediction_columns: list[str]) -> bool:
                 names = pq.read_schema(file).names
             except pa.ArrowInvalid:
                 return False
-    endings = [[PROBABILITY], prediction_columns]
-    return any(names[-len(end) :] == end for own in endings for end in (own, [*own, SCORE]))
+    endings = [[PROBABILITY], [PROBABILITY, *config.tasks], output_names(config)]
+    return any(names[-len(ending) :] == ending for ending in endings)
 
 
 def result_schema(config: Config, with_input_row: bool = False) -> pa.Schema:

@@ -110,7 +110,7 @@ def test_another_blend_needs_no_training(run, outcomes, one_rank, tmp_path, monk
             stages.train(config, one_rank)
         export(config)
         served.load()
-        predict(output, source, result)  # which replaces the result of the earlier blend
+        predict(output, source, result)
         rows = read_csv(result)
         return {name: [float(row[name]) for row in rows] for name in list(rows[0])[1:]}
 
@@ -120,6 +120,10 @@ def test_another_blend_needs_no_training(run, outcomes, one_rank, tmp_path, monk
     assert liked.pop("score") == [2 * each for each in liked["like"]]
     best = served.model.rank(CONTEXT, ITEMS)[0]
     assert best.score == 2 * best.tasks["like"]
+    with pytest.raises(UserError, match="not an earlier result"):
+        columns()  # a model with no blend cannot tell that `score` from one that a user added
+    assert "score" in read_csv(result)[0]
+    (tmp_path / "p.csv").unlink()
     assert columns() == liked
     assert served.model.rank(CONTEXT, ITEMS)[0]._fields == ("candidate", "probability")
 
