@@ -18,6 +18,7 @@ import pytest
 import torch
 from rigs.kills import tensors
 from rigs.processes import kill_tree
+from rigs.spark_classes import JAVA_OPTIONS
 
 from xdeepfm.pipelines import readers as reading
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
@@ -33,7 +34,7 @@ LOOPBACK = {
     "GLOO_SOCKET_IFNAME": "lo",
     "SPARK_LOCAL_IP": "127.0.0.1",
     "OMP_NUM_THREADS": "1",
-    "SPARK_SUBMIT_OPTS": "-XX:TieredStopAtLevel=1",  # a short job does not repay Java's optimiser
+    "SPARK_SUBMIT_OPTS": JAVA_OPTIONS,
 }
 
 
