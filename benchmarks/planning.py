@@ -6,9 +6,9 @@ from harness import Verdict, verdict
 
 
 def seconds(fields: int) -> float:
-    """Times all that `xdeepfm plan` does, for tables of 10 to 10 million rows."""
+    """Times the sharding plan of `xdeepfm plan`, for tables of 10 to 10 million rows."""
     import xdeepfm
-    from xdeepfm.pipelines.training.distributed.sizing import Cluster, describe
+    from xdeepfm.pipelines.training.distributed.sizing import Cluster, SizedModel
 
     features = {
         f"f{n}": {"hash_buckets": int(10 ** (1 + 6 * (n % 40) / 39))} for n in range(fields)
@@ -17,7 +17,7 @@ def seconds(fields: int) -> float:
     config, times = xdeepfm.load_config(tree), []
     for _ in range(2):
         start = time.process_time()
-        describe(config, Cluster(64, 8, 80e9, 2e12))
+        SizedModel.largest(config).place(Cluster(64, 8, 80e9, 2e12))
         times.append(time.process_time() - start)
     print(f"  {fields} fields: {min(times):.2f} s", flush=True)
     return min(times)

@@ -4,8 +4,10 @@ commands.py has what each command does, and scoring_commands.py has the commands
 """
 
 import argparse
+import contextlib
 import sys
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from importlib.metadata import version
 
 from xdeepfm.configs.errors import UserError
@@ -30,6 +32,7 @@ _STAGES = {
     "evaluate": "Write the best checkpoint's metrics to OUTPUT/metrics.json.",
     "export": "Write the best checkpoint as a bundle that scores raw rows, and write report.html.",
 }
+_COUNT_SUFFIXES = {"K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
 _RETRAINING_FOLDER = "The output folder of retraining, which is the config's `output`."
 
 
@@ -127,7 +130,8 @@ def build_parser() -> Parser:
         "plan",
         commands.plan,
         _add_plan_arguments,
-        "Show how the tables would be sharded on a GPU cluster. This needs no GPU.",
+        "Estimate the machines, disk and time for a log of any size, and show how the tables would "
+        "be sharded. This needs no cluster and no GPU.",
     )
     add(
         "retrain",
@@ -253,27 +257,59 @@ def _add_sweep_arguments(parser: Parser) -> None:
 def _add_plan_arguments(parser: Parser) -> None:
     add_config_arguments(parser)
     add = parser.add_argument
-    add("--world-size", type=int, required=True, metavar="N", help="Total number of GPUs.")
     add(
-        "--gpus-per-node",
-        type=int,
-        default=8,
+        "--rows",
+        type=_parse_count,
         metavar="N",
-        help="Number of GPUs in each node (default: 8).",
+        help="Estimate every stage for a log of this many rows, such as 100M or 4B.",
+    )
+    add(
+        "--executors",
+        type=_parse_count,
+        metavar="N",
+        help="Number of Spark executors (default: enough to preprocess in about an hour).",
+    )
+    add(
+        "--executor-cores",
+        type=_parse_count,
+        metavar="N",
+        help="Number of cores of each executor (default: spark.executor.cores, or 4).",
+    )
+    add(
+        "--world-size",
+        dest="ranks",
+        type=_parse_count,
+        metavar="N",
+        help="Total number of GPUs, or of CPU ranks with train.device=cpu (default: enough to "
+        "hold the tables).",
+    )
+    add(
+        "--ranks-per-node",
+        "--gpus-per-node",
+        type=_parse_count,
+        metavar="N",
+        help="Number of GPUs or CPU ranks in each node (default: 8 GPUs, or as many CPU ranks as "
+        "your run had).",
     )
     add(
         "--gpu-memory",
-        type=float,
-        default=80,
+        dest="gpu_bytes",
+        type=_parse_gigabytes,
         metavar="GB",
         help="Memory of each GPU, in gigabytes (default: 80).",
     )
     add(
         "--host-memory",
-        type=float,
-        default=1000,
+        dest="host_bytes",
+        type=_parse_gigabytes,
         metavar="GB",
         help="Host memory of each node, in gigabytes (default: 1000).",
+    )
+    add(
+        "--rows-per-second",
+        type=_parse_count,
+        metavar="N",
+        help="Training speed of one GPU or CPU rank, in place of your run's.",
     )
 
 
@@ -359,6 +395,23 @@ def _add_rollback_arguments(parser: Parser) -> None:
         help="Roll back even if a side table has lost a column that the version reads.",
     )
     add_allow(parser)
+
+
+def _parse_count(text: str) -> int:
+    """Reads a whole number such as 2500, 2,500, 2.5k, 100M, 4B or 4e9."""
+    factor = _COUNT_SUFFIXES.get(text[-1:].upper())
+    with contextlib.suppress(ArithmeticError):
+        count = Decimal((text[:-1] if factor else text).replace(",", "")) * (factor or 1)
+        if 1 <= count <= 10**15 and count == int(count):
+            return int(count)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a count such as 8, 250k, 100M or 4B.")
+
+
+def _parse_gigabytes(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < 1e9:
+            return float(text) * 1e9
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of gigabytes above 0.")
 
 
 def _parse_date(text: str) -> str:

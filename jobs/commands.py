@@ -10,6 +10,7 @@ import json
 import os
 import re
 from argparse import Namespace
+from dataclasses import fields
 
 from xdeepfm.configs.checks import require
 from xdeepfm.configs.schema import Config, Data
@@ -77,15 +78,11 @@ def plan(arguments: Namespace) -> None:
         import torch
 
         check_fbgemm(torch.cuda.is_available())
-        from xdeepfm.pipelines.training.distributed.sizing import Cluster, describe
+        from xdeepfm.pipelines.planning.hardware import Hardware
+        from xdeepfm.pipelines.planning.text import describe_plan
 
-        cluster = Cluster(
-            arguments.world_size,
-            arguments.gpus_per_node,
-            arguments.gpu_memory * 1e9,
-            arguments.host_memory * 1e9,
-        )
-        print(describe(config, cluster))
+        given = {field.name: getattr(arguments, field.name, None) for field in fields(Hardware)}
+        print(describe_plan(config, arguments.rows, Hardware(**given)))
 
 
 def sweep(arguments: Namespace) -> None:

@@ -7,6 +7,7 @@ import contextlib
 import datetime
 import functools
 import logging
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -21,6 +22,7 @@ from xdeepfm.pipelines.artifacts.bundle import Bundle, Rounding, find_bundle
 from xdeepfm.pipelines.artifacts.lookups import StoredLookups, folder_in
 from xdeepfm.pipelines.artifacts.results import RunMetrics, Verdict
 from xdeepfm.pipelines.artifacts.run import RunFolder
+from xdeepfm.pipelines.artifacts.usage import ExportUsage
 from xdeepfm.pipelines.artifacts.versions import PROMOTED, Registry
 from xdeepfm.pipelines.config import check_config, config_to_run
 from xdeepfm.pipelines.features.times import parse_time
@@ -135,6 +137,7 @@ def export(config: Config | ConfigSource, *, force: bool = False) -> ExportResul
 
     `force` overrides a refusal by the check before serving.
     """
+    called = time.perf_counter()
     with _stage(config) as config:
         from xdeepfm.pipelines.evaluation.report.page import write_report
         from xdeepfm.pipelines.scoring.predictor import Predictor
@@ -142,12 +145,21 @@ def export(config: Config | ConfigSource, *, force: bool = False) -> ExportResul
         from xdeepfm.pipelines.training.export import is_promoted
 
         require_client(config)
+        started = time.perf_counter()
         model = write_bundle(config, functools.partial(_check_export, config, force))
+        written = time.perf_counter()
         if is_promoted(config.output):  # its rows are gone, and it keeps the gate's report
             return ExportResult(model, None, find_bundle(model).rounding)
         with locked_dataset(config) as dataset:
             predictor = Predictor(model, allow=[config.model.name], in_place=True)
             report = write_report(config.output, dataset, predictor)
+        usage = ExportUsage(
+            writing_seconds=written - started,
+            starting_seconds=started - called,
+            report_seconds=time.perf_counter() - written,
+            bundle_bytes=sum(predictor.bundle.files.values()),
+        )
+        RunFolder(config.output).write_export(usage, predictor.bundle.source["run"])
         if report:
             log.info("The report is at %s", report)
         else:
@@ -271,12 +283,12 @@ def refresh(
         config, end = config_to_run(config), None if until is None else _microseconds(str(until))
         with spark_on_demand(config.spark, spark, JobNeeds.of(config)) as get_spark:
             done = bring_up_to_date(config, get_spark, end, rebuild, force, forget_snapshots)
-    time = (
+    complete = (
         None
         if done.time is None
         else datetime.datetime.fromtimestamp(done.time / SECOND, datetime.UTC)
     )
-    return RefreshResult(done.url, done.rows, time)
+    return RefreshResult(done.url, done.rows, complete)
 
 
 def _microseconds(text: str) -> int:

@@ -73,9 +73,11 @@ LOOKUPS = MarkedFolder(
 # Datasets.
 SHARDS = OwnedPaths("{train,valid,test}/part-{n}.parquet")
 VECTORS = OwnedPaths("vectors/{n}-{n}.parquet")
+SCRATCH = OwnedPaths("scratch/{rows,places,entries,values}-{n}.arrow")  # only while it is built
 TRIAL_ROWS = OwnedPaths("{hex16}.arrow.gz")
 BUILD = OwnedPaths(
     SHARDS,
+    SCRATCH,
     "vocabulary/{part,changes}-{n}.parquet",
     VECTORS,
     "free/part-{n}.parquet",
@@ -121,6 +123,7 @@ RUN = MarkedFolder(
         OwnedPaths("config.yaml", signature=r"\Aoutput: .*\nseed: \d+\noverwrite: .*\nretrain:"),
         OwnedPaths("metrics.json", signature=r'\A\{\s*"valid":.*"normalized_entropy":'),
         OwnedPaths("training.json", signature=r'\A\{\s*"ranks":.*"steps_per_epoch":'),
+        OwnedPaths("export.json", signature=r'\A\{\s*"writing_seconds":'),
         REPORT,
         CHECKPOINTS.under("checkpoints"),
         BUNDLE.under("model"),

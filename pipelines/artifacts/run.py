@@ -5,7 +5,7 @@ import logging
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import pyarrow as pa
 import yaml
@@ -18,6 +18,7 @@ from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.checkpoint import Validation
 from xdeepfm.pipelines.artifacts.manifests import read_record
 from xdeepfm.pipelines.artifacts.results import RunMetrics
+from xdeepfm.pipelines.artifacts.usage import ExportUsage, TrainingUsage
 from xdeepfm.pipelines.storage import ownership
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ class TrainingRecord(TypedDict):
     seconds: dict[str, float]
     history: list[Validation]
     plan: Sequence[Mapping[str, Any]]  # the `TablePlan` of each sharded embedding table
+    usage: NotRequired[TrainingUsage]
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,12 @@ class RunFolder:
 
     def read_training(self, run: str | None = None) -> TrainingRecord | None:
         return self._read("training.json", run)
+
+    def write_export(self, usage: ExportUsage, run: str) -> None:
+        self._write("export.json", usage, run)
+
+    def read_export(self) -> ExportUsage | None:
+        return self._read("export.json", None)
 
     def _write(self, name: str, content: Mapping[str, object], run: str) -> None:
         storage.write_json(storage.join(self.url, name), {**content, "run": run})

@@ -3,13 +3,18 @@
 import contextlib
 import dataclasses
 import logging
+import os
+import resource
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
+import torch
+
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.models import model_spec
-from xdeepfm.configs.schema import Config, Model, Tower
+from xdeepfm.configs.schema import Config, Model, Tower, Train
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.artifacts.bundle import Bundle
@@ -17,6 +22,7 @@ from xdeepfm.pipelines.artifacts.checkpoint import Checkpoint, CheckpointSet, Pr
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.results import RunMetrics
 from xdeepfm.pipelines.artifacts.run import RunFolder, TrainingRecord
+from xdeepfm.pipelines.artifacts.usage import TrainingUsage
 from xdeepfm.pipelines.artifacts.versions import Parent
 from xdeepfm.pipelines.config import check_config
 from xdeepfm.pipelines.features.forest import open_forest
@@ -46,6 +52,18 @@ from xdeepfm.pipelines.training.warm_start import start_warm
 log = logging.getLogger(__name__)
 
 
+class Stopwatch:
+    """Times the parts of a stage, one after another."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self._since = time.perf_counter()
+
+    def lap(self, name: str, excluded: float = 0) -> None:
+        now = time.perf_counter()
+        self.seconds[name], self._since = max(0, now - self._since - excluded), now
+
+
 @dataclass
 class Trained:
     model: ShardedModel
@@ -54,6 +72,7 @@ class Trained:
     best: Checkpoint
     last: Progress
     record: TrainingRecord
+    watch: Stopwatch
 
 
 def never() -> bool:
@@ -68,6 +87,7 @@ def train(
     cutoffs: Cutoffs = (),
 ) -> RunMetrics:
     """Trains, or continues to, and evaluates the best checkpoint. A parent gives a warm start."""
+    importing = time.process_time()  # a rank has done little else so far
     config = ranks.from_leader(lambda: runs.resumed_config(config, check_config))
     lock = Lock(config.output)
     with contextlib.ExitStack() as held:
@@ -83,7 +103,13 @@ def train(
             tracker = held.enter_context(Tracker(config, run).running())
 
         trained = _train(config, dataset, ranks, lock, stop_requested, parent, tracker, cutoffs)
+        _load(trained.model, trained.best)
+        trained.watch.lap("loading")
         metrics = _evaluate(trained.model, trained.batches, trained.best, trained.last, config)
+        trained.watch.lap("evaluating")
+        if "finishing" in trained.watch.seconds:  # it has taken steps
+            trained.watch.seconds["starting"] += importing
+            trained.record["usage"] = _usage(trained.model, config.train, trained.watch.seconds)
 
         def finish() -> None:
             lock.check()
@@ -110,6 +136,7 @@ def evaluate(config: Config, ranks: Ranks) -> RunMetrics:
             config.output, checkpoints, config.train.monitor, start.DamageFinder(ranks)
         )
         model, batches = build_model(config, dataset, ranks, best.progress)
+        _load(model, best)
         metrics = _evaluate(model, batches, best, checkpoints[0].progress, config)
         ranks.from_leader(lambda: _write_metrics(config.output, metrics, best))
     return metrics
@@ -161,10 +188,12 @@ def _train(
     )
     pretrained = None
     if not (last or parent) and (first := model_spec(config.model.name).pretrained_by):
-        fields = [field.name for field in network.groups["deep"].fields]
+        fields = [field.name for field in network.tower_groups["deep"].fields]
         pretrained = _pretrain(first, fields, config, dataset, ranks, lock, stop_requested)
 
+    watch = Stopwatch()
     model, batches = build_model(config, dataset, ranks, progress)
+    watch.lap("starting")
     progress.fused = model.fused
     if schedule.is_finished(progress):
         log.info("Training at %s has already finished.", config.output)
@@ -184,22 +213,28 @@ def _train(
             if pretrained:
                 start.copy_tables(model, pretrained)
         ranks.wait_for_slowest()
+        watch.lap("filling")
 
     curves = Curves(checkpoint_set.folder("tensorboard"))
     ranks.from_leader(lambda: _remove_after(progress.step, checkpoint_set, curves))
     if not schedule.is_finished(progress):
         settings = runs.ConfiguredRun.of(config, dataset).settings
         saver = CheckpointSaver(checkpoint_set, settings, config.train.checkpoint, ranks, lock)
+        earlier = _loop_seconds(progress)
         with profiled(config.output, config.train.profile_steps, ranks.rank) as step_taken:
             monitor = Monitor(schedule, progress, curves, step_taken, ranks.is_leader, tracker)
             with contextlib.closing(monitor):
                 trainer.fit(model, batches, schedule, progress, monitor, saver, stop_requested)
+        watch.lap("finishing", excluded=_loop_seconds(progress) - earlier)
 
     checkpoints = ranks.from_leader(checkpoint_set.checkpoints)
     best = next(each for each in checkpoints if each.step == progress.best_step)
-    return Trained(
-        model, batches, checkpoint_set, best, progress, _record(model, schedule, progress)
-    )
+    record = _record(model, schedule, progress)
+    return Trained(model, batches, checkpoint_set, best, progress, record, watch)
+
+
+def _loop_seconds(progress: Progress) -> float:
+    return sum(progress.seconds.get(name, 0) for name in ("training", "validating", "saving"))
 
 
 def _named_parent(config: Config, dataset: StoredDataset) -> Parent:
@@ -255,11 +290,14 @@ def _pretrain(
     return trained.best
 
 
+def _load(model: ShardedModel, best: Checkpoint) -> None:
+    start.resume(model, best)
+    model.ranks.wait_for_slowest()
+
+
 def _evaluate(
     model: ShardedModel, batches: Batches, best: Checkpoint, last: Progress, config: Config
 ) -> RunMetrics:
-    start.resume(model, best)
-    model.ranks.wait_for_slowest()
     epoch = best.step / batches.steps("train")
     results = evaluate_run(model, batches, config, epoch)
     warnings = model.ranks.from_leader(
@@ -295,12 +333,28 @@ def _record(model: ShardedModel, schedule: Schedule, progress: Progress) -> Trai
     }
 
 
+def _usage(model: ShardedModel, train: Train, seconds: dict[str, float]) -> TrainingUsage:
+    ranks, on_gpu = model.ranks, model.ranks.device.type == "cuda"
+    held = limits.table_memory(model.placement, model.network, train, ranks.size)
+    return {
+        "device_name": torch.cuda.get_device_name(ranks.device) if on_gpu else "CPU",
+        "ranks_per_node": int(os.environ["LOCAL_WORLD_SIZE"]),
+        "threads": torch.get_num_threads(),
+        "peak_bytes": 1024 * max(ranks.gather(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)),
+        "table_bytes": int(held.max()),
+        "seconds": seconds,
+    }
+
+
 def _replace_earlier_training(config: Config, trained: Trained) -> None:
     """Replaces an earlier training's files with this finished one's.
 
     The bundle stays until an export.
     """
     folder, best = RunFolder(config.output), trained.best
+    with contextlib.suppress(DamagedError):  # a run that had finished has measured nothing new
+        if (earlier := folder.read_training(best.run)) and "usage" in earlier:
+            trained.record.setdefault("usage", earlier["usage"])
     folder.write_training(trained.record, best.run)
     folder.write_config(config)
     trained.checkpoint_set.remove_earlier_generations()

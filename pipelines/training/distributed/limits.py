@@ -14,6 +14,7 @@ from xdeepfm.pipelines.training.memory import format_bytes, row_bytes, table_byt
 
 USABLE = 0.85  # of a device's memory; activations need the rest
 WIDEST = 2048  # shard that FBGEMM's CUDA kernels take
+PLAN_HINT = "`xdeepfm plan` sizes a cluster, and suggests widths."
 PLACE_BITS = 32  # in which they name a lookup and a row of the batch
 
 
@@ -27,24 +28,31 @@ class TablePlan(TypedDict):
     shards: list[list[int]]  # each one's rank, rows and columns; empty for a data-parallel table
 
 
+class TablesTooLargeError(UserError):
+    """The tables do not fit, which more ranks or narrower tables may mend."""
+
+
 def rank_bytes(topology: Topology) -> int:
     memory = topology.devices[0].storage
     return memory.hbm if topology.compute_device == "cuda" else memory.ddr
 
 
-def does_not_fit(network: Network, train: Train, topology: Topology) -> UserError:
+def table_room(network: Network, train: Train, topology: Topology) -> float:
+    """Returns the bytes that each rank has for tables."""
+    return max(0, rank_bytes(topology) * USABLE - tower_bytes(network, train))
+
+
+def does_not_fit(network: Network, train: Train, topology: Topology) -> TablesTooLargeError:
     count, on_gpus = topology.world_size, topology.compute_device == "cuda"
-    needed = format_bytes(table_bytes(network, train).total())
-    usable = format_bytes(
-        count * max(0, rank_bytes(topology) * USABLE - tower_bytes(network, train))
-    )
+    needed, usable = table_bytes(network, train).total(), table_room(network, train, topology)
     ranks = f"{count} {'GPU' if on_gpus else 'rank'}{' has' if count == 1 else 's have'}"
+    uneven = ", but they do not divide evenly enough" if needed < count * usable else ""
     more, setting = ("GPUs", "host_cache") if on_gpus else ("machines", "sharding=row_wise")
-    return UserError(
-        f"It does not fit. The tables and their optimiser state take {needed}, and {ranks} "
-        f"{usable} for them. Add {more}, lower model.dim, or set "
-        "train.deep.optimizer=rowwise_adagrad, train.average=0, train.table_dtype=float16 or "
-        f"train.{setting}. `xdeepfm plan` sizes a cluster."
+    return TablesTooLargeError(
+        f"It does not fit. The tables and their optimiser state take {format_bytes(needed)}, and "
+        f"{ranks} {format_bytes(count * usable)} for them{uneven}. Add {more}, lower model.dim or "
+        "a large table's features.NAME.dim, or set train.deep.optimizer=rowwise_adagrad, "
+        f"train.average=0, train.table_dtype=float16 or train.{setting}. {PLAN_HINT}"
     )
 
 
@@ -62,9 +70,7 @@ def table_memory(tables: list[TablePlan], network: Network, train: Train, ranks:
 
 def check(tables: list[TablePlan], network: Network, train: Train, topology: Topology) -> None:
     fullest = table_memory(tables, network, train, topology.world_size).max()
-    if fullest * (train.host_cache or 1) + tower_bytes(network, train) > USABLE * rank_bytes(
-        topology
-    ):
+    if fullest * (train.host_cache or 1) > table_room(network, train, topology):
         raise does_not_fit(network, train, topology)
     if topology.compute_device == "cuda":
         _check_widths(tables)

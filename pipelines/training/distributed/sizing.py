@@ -1,102 +1,197 @@
-"""Estimates a config's sharding, memory and traffic on a described cluster, for `xdeepfm plan`."""
+"""Places a config's tables on a described cluster, and estimates their memory and traffic."""
 
+import contextlib
 import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
+import numpy as np
 from torchrec.distributed.planner import Topology
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import MAX_ROWS, Config, Feature, Train
 from xdeepfm.model.network import Network
-from xdeepfm.pipelines.artifacts.dataset import FieldInfo, StoredDataset
+from xdeepfm.pipelines.artifacts.dataset import FieldInfo
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.networks.build import build_network, task_specs
-from xdeepfm.pipelines.resume.datasets import open_dataset
+from xdeepfm.pipelines.networks.build import build_network, task_specs, with_widths
 from xdeepfm.pipelines.runtime.tables import text_table
+from xdeepfm.pipelines.training import memory
 from xdeepfm.pipelines.training.distributed import limits, sharding
-from xdeepfm.pipelines.training.distributed.limits import TablePlan
-from xdeepfm.pipelines.training.memory import format_bytes, refuse_large_towers, tower_bytes
+from xdeepfm.pipelines.training.distributed.limits import TablePlan, TablesTooLargeError
+from xdeepfm.pipelines.training.memory import format_bytes, tower_bytes
 
-MAX_GPUS = 4096
+MAX_RANKS = 4096
 LISTED = 12  # tables
+SHRINK = 0.9  # the factor on the budget for widths, each time that the planner refuses them
 
 
-@dataclass
+@dataclass(frozen=True)
 class Cluster:
-    gpus: int
+    ranks: int
     per_node: int
-    gpu_bytes: float
-    host_bytes: float
+    gpu_bytes: float | None  # None if the ranks are on CPUs
+    host_bytes: float  # of a node
 
     def topology(self) -> Topology:
-        per_node = min(self.per_node, self.gpus)
-        if not 1 <= self.gpus <= MAX_GPUS or not min(per_node, self.gpu_bytes, self.host_bytes) > 0:
-            raise UserError(f"--world-size must be 1 to {MAX_GPUS:,}, and the other sizes above 0.")
-        if self.gpus % per_node:
+        per_node = min(self.per_node, self.ranks)
+        if self.ranks % per_node:
             raise UserError(
-                f"{self.gpus} GPUs do not fill nodes of {per_node}. Set --gpus-per-node."
+                f"{self.ranks} ranks do not fill nodes of {per_node}. Set --ranks-per-node."
             )
-        memory = {"hbm_cap": int(self.gpu_bytes), "ddr_cap": int(self.host_bytes / per_node)}
         return Topology(
-            world_size=self.gpus, local_world_size=per_node, compute_device="cuda", **memory
+            world_size=self.ranks,
+            local_world_size=per_node,
+            compute_device="cuda" if self.gpu_bytes else "cpu",
+            hbm_cap=int(self.gpu_bytes) if self.gpu_bytes else None,
+            ddr_cap=int(self.host_bytes / per_node),
         )
 
+    def with_at_least(self, ranks: float) -> "Cluster":
+        """Returns the smallest such cluster with that many ranks, in one node or in full ones."""
+        unit = self.per_node if ranks > self.per_node else 1
+        return replace(self, ranks=unit * math.ceil(ranks / unit))
 
-def _fields(config: Config) -> tuple[dict[str, Feature], dict[str, FieldInfo]]:
-    """Returns the dataset's features and fields, or else the largest that the config allows."""
-    if StoredDataset.read(config.dataset_url):
-        dataset = open_dataset(config)
-        return dataset.features, dataset.fields
-    fields = {}
-    for name, kind in Encoder(config.features).kinds.items():
-        table = kind.table(name)
-        values = min(kind.most_values, config.features[table].max_size or config.dataset.max_size)
-        if kind.has_vocabulary(name) and values == MAX_ROWS:
-            raise UserError(
-                f"The size of {table}'s table is not known. Run `xdeepfm preprocess` first, or set "
-                f"features.{table}.max_size."
+
+@dataclass(frozen=True)
+class Placement:
+    cluster: Cluster
+    network: Network
+    tables: list[TablePlan]
+    table_bytes: np.ndarray  # by rank, with their optimiser state
+    traffic: dict[str, float]  # the bytes that a rank sends in a step, by purpose
+
+
+@dataclass(frozen=True)
+class SizedModel:
+    """A config's model, with a number of rows for each table."""
+
+    config: Config
+    features: dict[str, Feature]
+    fields: dict[str, FieldInfo]
+
+    @classmethod
+    def largest(cls, config: Config) -> "SizedModel":
+        """Gives each table the most rows that the config allows."""
+        fields = {}
+        for name, kind in Encoder(config.features).kinds.items():
+            table = kind.table(name)
+            values = min(kind.most_values, vocabulary_limits(config, table)[1])
+            if kind.has_vocabulary(name) and values == MAX_ROWS:
+                raise UserError(
+                    f"The size of {table}'s table is not known. Run `xdeepfm preprocess` first, on "
+                    f"a sample of the log if it is large, or set features.{table}.max_size."
+                )
+            size = kind.table_rows(name, kind.largest_fit(name), values)
+            fields[name] = FieldInfo(table, size, None, kind.longest_bag(name), {}, {}, None)
+        return cls(config, config.features, fields)
+
+    def network(self) -> Network:
+        tasks = task_specs(self.config, {})
+        return build_network(self.config.model, self.features, self.fields, tasks=tasks)
+
+    def place(self, cluster: Cluster) -> Placement:
+        """Makes the plan that training would make, or raises the error that it would raise."""
+        train, topology = self.config.train, cluster.topology()
+        network = self._fitting_network(topology)
+        lengths = {name: info.values_per_row for name, info in self.fields.items()}
+        model = sharding.build_model(network, train, cluster.ranks)
+        tables = sharding.describe_plan(model, sharding.make_plan(model, train, lengths, topology))
+        held = limits.table_memory(tables, network, train, cluster.ranks)
+        traffic = _traffic(tables, network, model.towers.padded, lengths, train, cluster.ranks)
+        placement = Placement(cluster, network, tables, held, traffic)
+        if train.host_cache and fullest_node(placement) > limits.USABLE * cluster.host_bytes:
+            raise TablesTooLargeError(
+                f"It does not fit. A node would keep {format_bytes(fullest_node(placement))} of "
+                f"tables in its {format_bytes(cluster.host_bytes)} of host memory. Add nodes."
             )
-        rows = kind.table_rows(name, kind.largest_fit(name), values)
-        fields[name] = FieldInfo(table, rows, None, kind.longest_bag(name), {}, {}, None)
-    return config.features, fields
+        return placement
+
+    def place_on_enough(self, cluster: Cluster) -> Placement:
+        """Grows the cluster until the tables fit. If that does not help, it tries the given one."""
+        least = cluster.ranks * self._bytes_per_room(cluster)
+        larger = cluster.with_at_least(min(max(cluster.ranks, least), MAX_RANKS))
+        while larger.ranks <= min(MAX_RANKS, 4 * max(least, cluster.per_node)):
+            with contextlib.suppress(TablesTooLargeError):
+                return self.place(larger)
+            larger = larger.with_at_least(max(larger.ranks + 1, 1.1 * larger.ranks))
+        return self.place(cluster)
+
+    def suggest_widths(self, cluster: Cluster) -> tuple[dict[str, int], Placement] | None:
+        """Returns values of `features.NAME.dim` with which the planner finds a plan, and that."""
+        for widths in self._narrower_widths(cluster):
+            features = with_widths(self.features, self.config.widths | widths)
+            with contextlib.suppress(TablesTooLargeError):
+                return widths, replace(self, features=features).place(cluster)
+        return None
+
+    def _narrower_widths(self, cluster: Cluster) -> Iterator[dict[str, int]]:
+        """Yields ever smaller sets of widths, from the first that fits all ranks' memory."""
+        network, train = self.network(), self.config.train
+        fixed = [name for name, feature in self.features.items() if feature.vectors]
+        budget = memory.table_bytes(network, train).total() / max(1, self._bytes_per_room(cluster))
+        tried: list[dict[str, int] | None] = [{}]
+        while tried[-1] is not None:
+            widths = memory.fitting_widths(
+                network, budget, lambda group: memory.row_bytes(group, train).total, fixed
+            )
+            if widths and widths not in tried:
+                yield widths
+            tried.append(widths)
+            budget *= SHRINK
+
+    def _bytes_per_room(self, cluster: Cluster) -> float:
+        """Returns the tables' bytes over the bytes that all ranks have for them."""
+        train, topology = self.config.train, cluster.topology()
+        network = self._fitting_network(topology)
+        needed = memory.table_bytes(network, train).total() * (train.host_cache or 1)
+        return needed / max(1, cluster.ranks * limits.table_room(network, train, topology))
+
+    def _fitting_network(self, topology: Topology) -> Network:
+        room = limits.USABLE * limits.rank_bytes(topology)
+        memory.refuse_large_towers(self.network, self.config.train, room)
+        return self.network()
 
 
-def describe(config: Config, cluster: Cluster) -> str:
-    train, topology, (features, fields) = config.train, cluster.topology(), _fields(config)
+def vocabulary_limits(config: Config, table: str) -> tuple[int, int]:
+    """Returns a table's `min_count` and `max_size`."""
+    feature, defaults = config.features[table], config.dataset
+    return feature.min_count or defaults.min_count, feature.max_size or defaults.max_size
 
-    def build() -> Network:
-        return build_network(config.model, features, fields, tasks=task_specs(config, {}))
 
-    refuse_large_towers(build, train, limits.USABLE * cluster.gpu_bytes)
-    network = build()
-    lengths = {name: info.values_per_row for name, info in fields.items()}
-    model = sharding.build_model(network, train, cluster.gpus)
-    tables = sharding.describe_plan(model, sharding.make_plan(model, train, lengths, topology))
-    memory = limits.table_memory(tables, network, train, cluster.gpus)
-    on_gpu = memory * (train.host_cache or 1)
+def fullest_node(placement: Placement) -> float:
+    """Returns the most bytes of tables that one node's ranks have together."""
+    cluster = placement.cluster
+    return placement.table_bytes.reshape(-1, min(cluster.per_node, cluster.ranks)).sum(1).max()
 
-    per_node, share = topology.local_world_size, math.ceil(train.batch_size / cluster.gpus)
+
+def describe(config: Config, placement: Placement) -> str:
+    """Lists the tables' sharding, and each rank's memory and traffic."""
+    train, cluster = config.train, placement.cluster
+    ranks, per_node = cluster.ranks, min(cluster.per_node, cluster.ranks)
+    unit = "GPU" if cluster.gpu_bytes else "CPU rank"
+    size = format_bytes(cluster.gpu_bytes or cluster.host_bytes / per_node)
     lines = [
-        f"{config.model.name} on {cluster.gpus} GPUs of {format_bytes(cluster.gpu_bytes)}, "
-        f"{per_node} a node, at {share:,} rows a GPU a step",
+        f"{config.model.name} on {ranks} {unit}{'s' * (ranks > 1)} of {size}, {per_node} a node, "
+        f"at {math.ceil(train.batch_size / ranks):,} rows a {unit} a step",
         "",
-        *_placement(tables),
+        *_placement(placement.tables, unit),
         "",
-        "Memory of a GPU, without activations",
+        f"Memory of a {unit}, without activations",
     ]
-    held = [format_bytes(float(amount)) for amount in on_gpu]
-    for amount, ranks in itertools.groupby(range(cluster.gpus), held.__getitem__):
-        lines.append(f"  {'GPU ' + _ranges(list(ranks)):<14}{amount:>10} of tables and their state")
-    towers = 4 * sum(parameter.numel() for parameter in network.parameters())
-    with_state = format_bytes(tower_bytes(network, train))
-    lines.append(f"  {'each':<14}{with_state:>10} of towers and their state")
+    held = [format_bytes(amount * (train.host_cache or 1)) for amount in placement.table_bytes]
+    for amount, numbers in itertools.groupby(range(ranks), held.__getitem__):
+        name = f"{unit} {_ranges(list(numbers))}"
+        lines.append(f"  {name:<14}{amount:>10} of tables and their state")
+    towers = format_bytes(tower_bytes(placement.network, train))
+    lines.append(f"  {'each':<14}{towers:>10} of towers and their state")
     if train.host_cache:
-        fullest = memory.reshape(-1, per_node).sum(1).max()
-        lines.append(f"  {'host':<14}{format_bytes(fullest):>10} on the fullest node")
-    lines += ["", "Sent by a GPU in a step, on average"]
-    traffic = _traffic(tables, network, model.towers.padded, lengths, train, cluster.gpus, towers)
-    lines += [f"  {name:<32}{format_bytes(amount):>10}" for name, amount in traffic.items()]
+        lines.append(
+            f"  {'host':<14}{format_bytes(fullest_node(placement)):>10} on the fullest node"
+        )
+    if ranks > 1:
+        lines += ["", f"Sent by a {unit} in a step, on average"]
+        lines += [f"  {key:<32}{format_bytes(sent):>10}" for key, sent in placement.traffic.items()]
     return "\n".join(lines)
 
 
@@ -106,8 +201,7 @@ def _traffic(
     padded: dict[str, int],
     lengths: dict[str, float],
     train: Train,
-    gpus: int,
-    towers: int,
+    ranks: int,
 ) -> dict[str, float]:
     """Estimates the bytes sent in a step.
 
@@ -125,7 +219,8 @@ def _traffic(
         for size in sizes:  # an id and its weight take 12 bytes, and a bag's length 4
             ids += 12 * size * copies + 4 * len(shards)
         vectors += 2 * len(sizes) * sum(width for _, _, width in shards) * value_bytes
-    away, rows = 1 - 1 / gpus, math.ceil(train.batch_size / gpus)
+    away, rows = 1 - 1 / ranks, math.ceil(train.batch_size / ranks)
+    towers = 4 * sum(parameter.numel() for parameter in network.parameters())
     return {
         "ids and their weights": rows * ids * away,
         "pooled vectors and gradients": rows * vectors * away,
@@ -133,9 +228,9 @@ def _traffic(
     }
 
 
-def _placement(tables: list[TablePlan]) -> list[str]:
+def _placement(tables: list[TablePlan], unit: str) -> list[str]:
     tables = sorted(tables, key=lambda table: -table["rows"] * table["width"])
-    rows = [["table", "rows", "width", "sharding", "GPUs"]]
+    rows = [["table", "rows", "width", "sharding", f"{unit}s"]]
     for table in tables[:LISTED]:
         name = f"{table['group']} {table['table']}"
         ranks = _ranges(sorted({rank for rank, _, _ in table["shards"]})) or "all"

@@ -19,12 +19,13 @@ from xdeepfm.pipelines.runtime import memory
 from xdeepfm.pipelines.storage.lock import Lock
 from xdeepfm.pipelines.training import saver
 from xdeepfm.pipelines.training.distributed import limits, sharding
-from xdeepfm.pipelines.training.distributed.sizing import Cluster, describe
+from xdeepfm.pipelines.training.distributed.sizing import Cluster, SizedModel, describe
 from xdeepfm.pipelines.training.optim import initial
 
 
 def plan(*words, gpus=8):
-    return describe(load_config("criteo_1tb", list(words)), Cluster(gpus, 8, 80e9, 2e12))
+    config = load_config("criteo_1tb", list(words))
+    return describe(config, SizedModel.largest(config).place(Cluster(gpus, 8, 80e9, 2e12)))
 
 
 BY_COLUMN = "train.sharding=column_wise", "train.deep.optimizer=adagrad"
@@ -49,7 +50,7 @@ def test_a_batch_that_fbgemm_cannot_number_is_refused():
     features = {f"f{n}": {"hash_buckets": 9} for n in range(256)}
     tree = {"features": features, "model": {"name": "lr"}, "train": {"batch_size": 2**23}}
     with pytest.raises(UserError, match="256 lookups for each of 8,388,608 rows"):
-        describe(load_config(tree), Cluster(1, 8, 8e13, 2e12))
+        SizedModel.largest(load_config(tree)).place(Cluster(1, 8, 8e13, 2e12))
 
 
 def test_a_wide_table_may_be_cut_by_column():
@@ -69,7 +70,7 @@ def test_more_fields_bring_no_more_proposals(monkeypatch):
     )
     for fields in (20, 80):
         features = {f"f{n}": {"hash_buckets": 10 * 3 ** (n % 9)} for n in range(fields)}
-        describe(load_config({"features": features}), Cluster(4, 2, 80e9, 2e12))
+        SizedModel.largest(load_config({"features": features})).place(Cluster(4, 2, 80e9, 2e12))
     assert counts[0] == counts[1] < 50
 
 

@@ -1,0 +1,75 @@
+"""Records the time, memory and disk that each stage used, from which `xdeepfm plan` scales up.
+
+They differ from run to run, so they are in no manifest, and nothing else depends on them.
+"""
+
+from typing import TypedDict
+
+from xdeepfm.pipelines import storage
+from xdeepfm.pipelines.artifacts.dataset import StoredDataset
+from xdeepfm.pipelines.artifacts.manifests import read_record
+
+
+class EngineUsage(TypedDict):
+    on_spark: bool
+    cores: int  # that could run tasks at once
+    core_seconds: float  # summed over the tasks
+    scratch_bytes: int | None  # shuffled and cached by Spark
+
+
+class PreprocessUsage(TypedDict):
+    """The content of a build's seconds.json."""
+
+    preprocessing: float  # the wall time, in seconds
+    engine: EngineUsage | None  # None through Spark Connect, which shows no task's time
+    input_bytes: int
+    stored_bytes: dict[str, int]  # by the build's subfolder
+
+
+class TrainingUsage(TypedDict):
+    """What training used beyond its loop, whose times are in `Progress.seconds`."""
+
+    device_name: str
+    ranks_per_node: int
+    threads: int  # of each rank
+    peak_bytes: int  # the resident memory of the fullest rank
+    table_bytes: int  # on the fullest rank, with their optimiser state
+    # Of `starting` the process and building the model, `filling` the tables, `finishing` the last
+    # save, `loading` the best checkpoint, and `evaluating` it.
+    seconds: dict[str, float]
+
+
+class ExportUsage(TypedDict):
+    """The content of export.json."""
+
+    writing_seconds: float  # of the bundle, and of its check
+    starting_seconds: float  # of importing torch
+    report_seconds: float
+    bundle_bytes: int
+
+
+def write_preprocess_usage(
+    build: str, seconds: float, engine: EngineUsage | None, input_bytes: int
+) -> None:
+    stored = {name: _folder_bytes(storage.join(build, name)) for name in storage.names(build)}
+    usage: PreprocessUsage = {
+        "preprocessing": seconds,
+        "engine": engine,
+        "input_bytes": input_bytes,
+        "stored_bytes": {name: size for name, size in stored.items() if size},
+    }
+    storage.write_json(storage.join(build, "seconds.json"), usage)
+
+
+def read_preprocess_usage(dataset: StoredDataset) -> PreprocessUsage | None:
+    """Returns None for a dataset of an earlier release, which stored only the wall time."""
+    url = storage.join(dataset.build_url, "seconds.json")
+    usage = read_record(url) if storage.exists(url) else {}
+    return usage if "engine" in usage else None
+
+
+def _folder_bytes(url: str) -> int:
+    return sum(
+        _folder_bytes(storage.join(url, name)) if entry["type"] == "directory" else entry["size"]
+        for name, entry in storage.entries(*storage.locate(url), url)
+    )

@@ -1,0 +1,1 @@
+"""`xdeepfm plan`: estimates what a config needs for a log of any size."""
