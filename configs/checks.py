@@ -14,6 +14,7 @@ from xdeepfm.configs.schema import (
     MAX_FIELDS,
     RANKING_METRICS,
     Data,
+    Feature,
     Gate,
     Model,
     Source,
@@ -110,8 +111,9 @@ def _check_split(data: Data) -> None:
     require(split.valid + split.test < 1, "data.split.valid and test leave no rows to train on.")
 
 
-def check_model(model: Model, features: Collection[str]) -> None:
+def check_model(model: Model, features: Mapping[str, Feature]) -> None:
     model_spec(model.name)
+    _check_widths(model, features)
     for name, tower in vars(model).items():
         if isinstance(tower, Tower) and tower.fields is not None:
             require(bool(tower.fields), f"model.{name}.fields is empty.")
@@ -139,6 +141,25 @@ def check_model(model: Model, features: Collection[str]) -> None:
         require_defaults(model.linear, ["fields"], "model.linear", "needs trees.keep_features")
     odd = model.cin.split_half and any(size % 2 for size in model.cin.layers[:-1])
     require(not odd, "model.cin.split_half needs an even size for every layer but the last.")
+
+
+def _check_widths(model: Model, features: Mapping[str, Feature]) -> None:
+    for name, feature in features.items():
+        if feature.dim is None:
+            continue
+        key = f"features.{name}.dim"
+        require(
+            model_spec(model.name).embeddings,
+            f"{key} has no use: {model.name} has no embeddings. Set it to null.",
+        )
+        require(
+            feature.kind != "vector",
+            f"{key} does not apply to a vector feature, whose numbers are projected to model.dim. "
+            "Its `length` says how many there are.",
+        )
+        if other := feature.target or feature.share:
+            owner = features[other].share or other
+            raise UserError(f"{key} belongs on {owner!r}, which owns the table.")
 
 
 def check_sharing(model: Model, has_tasks: bool) -> None:

@@ -41,7 +41,7 @@ aggregate: {kind: count, by: null, of: null, where: null, window: null, horizon:
 feature: {kind: categorical, column: null, min_count: null, max_size: null, hash_buckets: null,
   share: null, vectors: null, separator: '|', weight_separator: null, pooling: sum, max_length: null,
   keep: first, encoding: interpolated, buckets: 16, edges: null, part: hour, format: null, of: null,
-  missing: [], exact: null, length: null, target: null, legacy: false}
+  missing: [], exact: null, length: null, target: null, legacy: false, dim: null}
 task: {label: null, kind: binary, weight: 1.0, given: null, positive: null, negative: null,
   threshold: null}
 dataset: {min_count: 2, max_size: 2147483645, shard_rows: 1000000}

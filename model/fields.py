@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -30,6 +30,7 @@ class Field:
     # It joined a trained model with vectors that were not zero. A learned gain, which starts at
     # zero, multiplies them.
     has_gain: bool = False
+    dim: int | None = None  # the width of its table's vectors, if that is not the model's
 
 
 def place_names(sequence: str, length: int) -> list[str]:
@@ -50,6 +51,19 @@ class TableGroup:
     shared: bool = False  # whether fields that share a vocabulary share their vectors too
     fields: list[Field] = field(default_factory=list)
     is_field_aware: bool = False  # a row is a vector for each other field, in their order
+    feeds: str = ""  # the name of the group in which the towers find these fields
+
+    def by_width(self, name: str, dim: int) -> dict[str, "TableGroup"]:
+        """Splits a group that the towers read into one group for each width of its tables.
+
+        Tables of the model's width `dim` keep the group's name. Others add theirs, as in `deep4`.
+        """
+        groups: dict[str, TableGroup] = {}
+        for member in self.fields:
+            own = member.dim if member.dim and self.optimizer == "deep" else dim
+            empty = replace(self, width=self.width * own // dim, fields=[], feeds=name)
+            groups.setdefault(name if own == dim else f"{name}{own}", empty).fields.append(member)
+        return groups
 
     def tables(self) -> dict[str, list[Field]]:
         """Returns the fields that use each table."""

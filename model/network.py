@@ -15,11 +15,12 @@ from xdeepfm.model.fields import DENSE, Field, InputLayout, Inputs, TableGroup, 
 from xdeepfm.model.heads import Heads, Towers, main_logits
 from xdeepfm.model.layers.attention import TargetAttention
 from xdeepfm.model.layers.gains import Gains
-from xdeepfm.model.layers.projection import Projection
+from xdeepfm.model.layers.projection import Projection, TableProjection, TableProjections
 from xdeepfm.model.positions import PositionEffects
 from xdeepfm.model.tasks import TaskSpec
 
 PROJECTED_DEVIATION = {"wide": 0.0, "deep": 0.01}  # at the start, as a table's rows have
+FieldModule = Projection | TableProjection | TargetAttention
 
 
 class Network(nn.Module):
@@ -39,7 +40,8 @@ class Network(nn.Module):
         super().__init__()
         self.fields, self.tasks, self.dim = list(fields), list(tasks), config.dim
         self.dense_fields = [member.name for member in fields if member.numeric]
-        self.groups: dict[str, TableGroup] = {}
+        self.tower_groups: dict[str, TableGroup] = {}  # as the towers read them, once projected
+        self.groups: dict[str, TableGroup] = {}  # as they are stored and looked up
         self.options: Any = read_options(type(self), config.options)
         self.bias = nn.Parameter(torch.zeros(1 + len(tasks)))
         self.embedding_dropout = nn.Dropout(config.embedding_dropout)
@@ -48,10 +50,11 @@ class Network(nn.Module):
         self.dense_widths = dict.fromkeys(self.dense_fields, 1)
         self.projections, self.sequence_attention = nn.ModuleDict(), nn.ModuleDict()
         # Those that belong to one field: its group's name, and its own.
-        self.field_modules: dict[Projection | TargetAttention, tuple[str, str]] = {}
+        self.field_modules: dict[FieldModule, tuple[str, str]] = {}
         self._project_vectors()
         self._attend_to_sequences()
-        embedded = self.groups["deep"].fields if "deep" in self.groups else []
+        self._project_tables()
+        embedded = self.tower_groups["deep"].fields if "deep" in self.tower_groups else []
         self.gains = Gains(embedded) if any(member.has_gain for member in embedded) else None
         self.task_heads = Heads(self._example(), len(self.bias), config) if tasks else None
 
@@ -112,7 +115,7 @@ class Network(nn.Module):
     def view(self, name: str, empty: TableGroup, fields: Sequence[Field]) -> View:
         if not fields:
             return View(name, [], empty.width)
-        group = self.groups.setdefault(name, empty)
+        group = self.tower_groups.setdefault(name, empty)
         group.fields += [member for member in fields if member not in group.fields]
         places = [group.fields.index(member) for member in fields]
         return View(name, places, group.width, [member.name for member in fields])
@@ -136,9 +139,11 @@ class Network(nn.Module):
     def tower_logits(self, inputs: Inputs) -> dict[str, Tensor]:
         """Returns each tower's (B, T) logits."""
         fields = dict(inputs)
-        for name, group in self.groups.items():
+        for name, group in self.tower_groups.items():
+            if name in self.table_projections:
+                fields[name] = self.table_projections[name](inputs)
             if name in self.sequence_attention:
-                fields[name] = self._pool_sequences(name, inputs)
+                fields[name] = self._pool_sequences(name, fields)
             if name in self.projections:
                 for projection in self.projections[name].children():
                     fields[name] = projection(fields[name], inputs[DENSE])
@@ -160,17 +165,21 @@ class Network(nn.Module):
             self.dense_widths if self.reads_dense else {},
         )
 
+    def group_of(self, table: str, tower_group: str = "deep") -> str | None:
+        """Returns the name of the group that stores a table, or None if there is no such table."""
+        return self._table_groups.get((tower_group, table))
+
     def all_field_axes(self) -> list[FieldAxis]:
         axes = [*self.field_axes(), *([self.gains.field_axis()] if self.gains else [])]
         for module, (group, name) in self.field_modules.items():
-            axes += module.field_axes(name, self.groups[group].column_labels(name))
+            axes += module.field_axes(name, self.tower_groups[group].column_labels(name))
         return axes
 
     # Fields that are more than a sum of rows
 
     def _project_vectors(self) -> None:
         for member in self.fields:
-            groups = {name: group for name, group in self.groups.items() if member in group.fields}
+            groups = {name: own for name, own in self.tower_groups.items() if member in own.fields}
             if not (member.projected and groups):
                 continue
             start = self._read_dense(member.name, member.projected)
@@ -187,7 +196,7 @@ class Network(nn.Module):
     def _attend_to_sequences(self) -> None:
         by_name = {member.name: member for member in self.fields}
         self._length_places: dict[str, int] = {}
-        for name, group in self.groups.items():
+        for name, group in self.tower_groups.items():
             if sequences := list(filter(group.attends, group.fields)):
                 self.view(name, group, list({by_name[str(s.target)]: s for s in sequences}))
                 attentions = {
@@ -200,9 +209,24 @@ class Network(nn.Module):
                 if member.name not in self._length_places:
                     self._length_places[member.name] = self._read_dense(member.name, 1)
 
+    def _project_tables(self) -> None:
+        self.table_projections = nn.ModuleDict()
+        self._table_groups: dict[tuple[str, str], str] = {}
+        names = [member.name for member in self.fields]
+        for name, joined in self.tower_groups.items():
+            groups = joined.by_width(name, self.dim)
+            self.groups |= groups
+            for own, group in groups.items():
+                self._table_groups |= {(name, table): own for table in group.tables()}
+            if list(groups) != [name]:
+                projections = TableProjections(joined, groups, names, self.dim)
+                self.table_projections[name] = projections
+                for table, projection in projections.by_table.items():
+                    self.field_modules[projection] = name, table
+
     def _pool_sequences(self, name: str, inputs: Inputs) -> Tensor:
         """Pools each history's positions, from (B, bags, width) to (B, fields, width)."""
-        fields = self.groups[name].fields
+        fields = self.tower_groups[name].fields
         parts = inputs[name].split([member.sequence or 1 for member in fields], 1)
         by_name = {member.name: part for member, part in zip(fields, parts, strict=True)}
         sequences = (member for member in fields if member.sequence)
@@ -222,7 +246,8 @@ class Network(nn.Module):
     @torch.no_grad()
     def _example(self) -> Towers:
         """Runs the towers on zeros, to find the widths of their hidden vectors."""
-        inputs = {name: torch.zeros(2, len(g.fields), g.width) for name, g in self.groups.items()}
+        groups = self.tower_groups.items()
+        inputs = {name: torch.zeros(2, len(group.fields), group.width) for name, group in groups}
         towers = self.eval().towers(
             inputs | {DENSE: torch.zeros(2, sum(self.dense_widths.values()))}
         )

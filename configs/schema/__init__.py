@@ -180,5 +180,10 @@ class Config:
         self.unset: dict[tuple[str, ...], Any] = {}
 
     @property
+    def widths(self) -> dict[str, int]:
+        """The `dim` of each feature that sets one."""
+        return {name: feature.dim for name, feature in self.features.items() if feature.dim}
+
+    @property
     def dataset_url(self) -> str:
         return self.dataset.url or f"{self.output.rstrip('/')}/dataset"

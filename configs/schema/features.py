@@ -39,6 +39,13 @@ class Feature:
     share: str | None = option(
         None, "Another feature whose vocabulary and embedding table this feature uses."
     )
+    dim: int | None = option(
+        None,
+        "The width of this feature's embedding table. A learned matrix projects its rows to "
+        "`model.dim`. If null, it is the width of the pretrained `vectors`, or else `model.dim`.",
+        least=1,
+        most=MAX_VECTOR,
+    )
     vectors: str | None = option(
         None, "A file of pretrained embeddings that the table starts from."
     )

@@ -162,7 +162,13 @@ class Model:
     name: str = option(
         "xdeepfm", "The model: a name from models.md, or your own class as `package.module:Class`."
     )
-    dim: int = option(10, "The width of the embeddings, D.", least=1, most=1024)
+    dim: int = option(
+        10,
+        "The width of the embeddings that the towers read, D. A table has this width unless its "
+        "feature has a `dim` of its own.",
+        least=1,
+        most=1024,
+    )
     embedding_dropout: float = option(
         0.0, "The dropout rate on the field embeddings.", least=0, below=1
     )

@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -29,9 +30,15 @@ if TYPE_CHECKING:  # scoring imports this file, and reads no checkpoints
 
 def network_for(config: Config, dataset: StoredDataset) -> Network:
     tasks = task_specs(config, dataset.task_infos)
+    features = with_widths(dataset.features, config.widths)
     return build_network(
-        config.model, dataset.features, dataset.fields, config.seed, tasks, dataset.positions
+        config.model, features, dataset.fields, config.seed, tasks, dataset.positions
     )
+
+
+def with_widths(features: Mapping[str, Feature], widths: Mapping[str, int]) -> dict[str, Feature]:
+    """Returns the features with these values of `dim`, which a dataset does not store."""
+    return {name: replace(feature, dim=widths.get(name)) for name, feature in features.items()}
 
 
 def earlier_network(config: Config, parent: Parent) -> Network:
@@ -45,9 +52,8 @@ def earlier_network(config: Config, parent: Parent) -> Network:
             if hasattr(section, key):
                 setattr(section, key, stored[name][key])
     dataset, tasks = parent.dataset, task_specs(config, parent.dataset.task_infos)
-    return build_network(
-        model, dataset.features, dataset.fields, config.seed, tasks, dataset.positions
-    )
+    features = with_widths(dataset.features, parent.checkpoint.settings.get("widths", {}))
+    return build_network(model, features, dataset.fields, config.seed, tasks, dataset.positions)
 
 
 def task_specs(config: Config, infos: Mapping[str, TaskInfo]) -> list[TaskSpec]:
@@ -83,6 +89,7 @@ def build_network(
                 sequence=inputs.sequence,
                 target=inputs.target,
                 has_gain=info.has_gain,
+                dim=_table_width(info.table, features[info.table], infos[info.table]),
             )
         )
     with torch.random.fork_rng([]):
@@ -92,6 +99,17 @@ def build_network(
         rows = [each["rows"] for each in positions]
         network.position_effects = PositionEffects(rows, len(network.bias))
     return network
+
+
+def _table_width(name: str, feature: Feature, info: FieldInfo) -> int | None:
+    """Returns the width that a feature or its pretrained vectors give its table, if any."""
+    pretrained = info.pretrained.get("width") if info.pretrained else None
+    if pretrained and feature.dim not in (None, pretrained):
+        raise UserError(
+            f"features.{name}.vectors are {pretrained} wide, and features.{name}.dim is "
+            f"{feature.dim}. Leave it out, and the table takes the vectors' width."
+        )
+    return feature.dim or pretrained
 
 
 def require_same_towers(network: Network, reader: "TensorReader") -> None:

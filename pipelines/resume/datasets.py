@@ -34,7 +34,8 @@ def dataset_settings(config: Config) -> DatasetSettings:
     settings: DatasetSettings = {
         "data": data_settings,
         "features": {
-            name: {"kind": feature.kind, **without_stored_defaults(feature, "feature")}
+            name: {"kind": feature.kind}
+            | without_keys(without_stored_defaults(feature, "feature"), "dim")
             for name, feature in config.features.items()
         },
         "feature_order": list(config.features),

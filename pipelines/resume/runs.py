@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import OPERATIONAL_TRAIN_KEYS, Config, Data
 from xdeepfm.configs.stored import differences, with_stored_defaults, with_stored_values
-from xdeepfm.configs.syntax import Tree
+from xdeepfm.configs.syntax import Tree, merged
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.bundle import Bundle
 from xdeepfm.pipelines.artifacts.checkpoint import (
@@ -42,6 +42,8 @@ def model_settings(config: Config) -> ModelSettings:
     }
     if config.tasks:
         settings["task_weights"] = {name: task.weight for name, task in config.tasks.items()}
+    if config.widths:
+        settings["widths"] = config.widths
     return settings
 
 
@@ -102,7 +104,8 @@ class ConfiguredRun:
 
     def conflicts(self, checkpoint: Checkpoint) -> list[str]:
         """Returns the reasons why this run cannot continue from a checkpoint."""
-        if reasons := differences(_stored_run_settings(checkpoint), self.settings):
+        stored = _stored_run_settings(checkpoint)
+        if reasons := differences(_by_config_key(stored), _by_config_key(dict(self.settings))):
             return reasons
         if checkpoint.step > self.schedule.last_step:
             epochs = checkpoint.step / self.schedule.steps_per_epoch
@@ -148,7 +151,9 @@ def resumed_config(config: Config, check: Callable[[Config], None]) -> Config:
     for checkpoint in reversed(_newest_checkpoints(config.output).values()):
         stored = _stored_run_settings(checkpoint)
         run_values = {key: stored[key] for key in ("seed", "model", "train")}
-        resumed, kept = with_stored_values(config, run_values | dataset_values)
+        widths = {name: {"dim": dim} for name, dim in stored.get("widths", {}).items()}
+        values = merged(run_values | dataset_values, {"features": widths})
+        resumed, kept = with_stored_values(config, values)
         is_same_dataset = dataset_settings(resumed) == dataset.settings
         if is_same_dataset and not ConfiguredRun.of(resumed, dataset).conflicts(checkpoint):
             matches.append((resumed, kept))
@@ -221,6 +226,12 @@ def _stored_run_settings(checkpoint: Checkpoint) -> Tree:
     settings = with_stored_defaults(checkpoint.settings)
     settings["train"] = without_keys(settings["train"], *OPERATIONAL_TRAIN_KEYS)
     return settings
+
+
+def _by_config_key(settings: Tree) -> Tree:
+    """Returns a run's settings with the widths under the keys that a config has for them."""
+    widths = {f"features.{name}.dim": dim for name, dim in settings.get("widths", {}).items()}
+    return without_keys(settings, "widths") | widths
 
 
 def _stored_dataset_values(settings: DatasetSettings, data: Data) -> Tree:

@@ -18,7 +18,7 @@ from xdeepfm.pipelines.resume.datasets import REASONS_SHOWN, dataset_settings
 from xdeepfm.pipelines.resume.runs import model_settings
 
 # A warm start may change these keys.
-_CHANGEABLE_FEATURE_KEYS = ("min_count", "max_size", "vectors")
+_CHANGEABLE_FEATURE_KEYS = ("min_count", "max_size", "vectors", "dim")
 _CHANGEABLE_MODEL_KEYS = ("embedding_dropout", "dropout", *FIELD_LISTS)
 
 

@@ -17,6 +17,7 @@ from xdeepfm.pipelines.artifacts.dataset_files import vocabulary_batches
 from xdeepfm.pipelines.artifacts.tensors import TensorPart, TensorReader
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.resume.warm_start import TrainedModel
+from xdeepfm.pipelines.training.resizing import projection_name, read_projection
 
 log = logging.getLogger(__name__)
 SCHEMA = pa.schema(
@@ -27,7 +28,8 @@ SCHEMA = pa.schema(
 def write_embeddings(model_url: str, feature: str, url: str) -> None:
     """Writes a feature's table to Parquet, from the checkpoint and the vocabulary.
 
-    No network is built.
+    A table with a width of its own is written as the towers read it, projected to `model.dim`. No
+    network is built.
     """
     require(url.lower().endswith(".parquet"), f"The file to write, {url}, must end in .parquet.")
     require(
@@ -44,10 +46,10 @@ def write_embeddings(model_url: str, feature: str, url: str) -> None:
     if damaged := model.checkpoint.damaged():
         raise model.checkpoint.damage_error(damaged[0])
     table, reader = encoder.kinds[feature].table(feature), TensorReader(model.checkpoint.url)
-    stored, name = (
-        reader.exported(f"tables/deep/{table}"),
-        model.checkpoint.settings["model"]["name"],
-    )
+    projection = projection_name("deep", list(dataset.features).index(table))
+    matrix = read_projection(reader, projection) if f"{projection}/weight" in reader else None
+    stored = reader.exported(f"tables/deep{'' if matrix is None else len(matrix)}/{table}")
+    name, dim = (model.checkpoint.settings["model"][key] for key in ("name", "dim"))
     require(stored in reader, f"{name} gives {feature} no embedding that its towers share.")
 
     shape, written = reader.shape(stored), 0
@@ -62,11 +64,12 @@ def write_embeddings(model_url: str, feature: str, url: str) -> None:
                     own = batch.filter(
                         pc.and_(pc.equal(batch["table"], table), batch["id"].is_valid())
                     )
-                    values = vectors[own["id"].to_numpy()].ravel()
-                    lists = pa.FixedSizeListArray.from_arrays(values, shape[1])
+                    values = vectors[own["id"].to_numpy()]
+                    values = values if matrix is None else values @ matrix.numpy()
+                    lists = pa.FixedSizeListArray.from_arrays(values.ravel(), dim)
                     writer.write_table(pa.table({"id": own["value"], "vector": lists}).cast(SCHEMA))
                     written += len(own)
-    log.info(f"Wrote {written:,} ids of {table}, with vectors of {shape[1]} numbers, to {url}")
+    log.info(f"Wrote {written:,} ids of {table}, with vectors of {dim} numbers, to {url}")
 
 
 def _is_earlier_result(url: str) -> bool:

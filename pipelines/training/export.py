@@ -44,7 +44,7 @@ from xdeepfm.pipelines.features import background
 from xdeepfm.pipelines.features.bags import FIRST_ID
 from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.features.forest import open_forest
-from xdeepfm.pipelines.networks.build import network_for, require_same_towers
+from xdeepfm.pipelines.networks.build import network_for, require_same_towers, with_widths
 from xdeepfm.pipelines.resume import runs
 from xdeepfm.pipelines.resume.datasets import locked_dataset
 from xdeepfm.pipelines.sources.sql.syntax import overridden_options
@@ -112,7 +112,7 @@ def _write_bundle(
         "data": dataclasses.asdict(data) | dict.fromkeys(SPLITS),
         "features": {
             name: dataclasses.asdict(feature) | {"vectors": None}
-            for name, feature in dataset.features.items()
+            for name, feature in with_widths(dataset.features, config.widths).items()
         },
         "model": dataclasses.asdict(model),
     }

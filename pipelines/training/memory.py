@@ -1,22 +1,24 @@
 """Estimates how much memory a model takes, and warns or refuses before it is allocated."""
 
+import heapq
 import logging
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 
 import torch
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.models import model_spec
 from xdeepfm.configs.schema import TableOptimizer, Train
-from xdeepfm.model.fields import TableGroup
+from xdeepfm.model.fields import Field, TableGroup
 from xdeepfm.model.network import Network
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.features.encoder import Encoder
 
 log = logging.getLogger(__name__)
 NEAR_UNIQUE = 0.5  # table rows per training value
+FEWEST_NARROWED_ROWS = 100  # a smaller table would save little more than its projection takes
 
 
 @dataclass
@@ -53,6 +55,46 @@ def table_bytes(network: Network, train: Train) -> Counter[str]:
         for members in group.tables().values():
             sizes[members[0].table] += members[0].rows * row_bytes(group, train).total
     return sizes
+
+
+def fitting_widths(
+    network: Network,
+    budget: float,
+    bytes_per_row: Callable[[TableGroup], int],
+    fixed: Collection[str] = (),
+) -> dict[str, int] | None:
+    """Returns the values of `features.NAME.dim` that bring all tables within a budget of bytes.
+
+    Widths fall with the square root of the rows, as in mixed-dimension embeddings (Ginart et al.
+    2021). They are powers of two, since each width is a lookup of its own. The features in `fixed`
+    keep theirs. The result is empty if the tables fit already, and None if no widths would fit.
+    """
+    tables: dict[str, list[tuple[TableGroup, Field]]] = {}  # by the feature that owns them
+    for group in network.groups.values():
+        for first, *_ in group.tables().values():
+            tables.setdefault(first.table, []).append((group, first))
+
+    def size(name: str, dim: int) -> int:
+        total = 0
+        for group, member in tables[name]:
+            scale = dim / (member.dim or network.dim) if group.optimizer == "deep" else 1
+            total += member.rows * bytes_per_row(replace(group, width=round(group.width * scale)))
+        return total
+
+    total, queue = 0, []
+    for name, ((_, member), *_) in tables.items():
+        dim = member.dim or network.dim
+        total += size(name, dim)
+        if name not in fixed and member.rows >= FEWEST_NARROWED_ROWS:
+            heapq.heappush(queue, (-dim * member.rows**0.5, name, dim))
+    widths = {}
+    while total > budget and queue:
+        priority, name, dim = heapq.heappop(queue)
+        narrower = 2 ** (dim - 1).bit_length() // 2
+        if narrower and (saved := size(name, dim) - size(name, narrower)):  # padding may undo it
+            total, widths[name] = total - saved, narrower
+            heapq.heappush(queue, (priority * narrower / dim, name, narrower))
+    return widths if total <= budget else None
 
 
 def tower_bytes(network: Network, train: Train) -> int:
@@ -106,12 +148,13 @@ def advise(
             "encoding for one."
         )
     for table in dataset.vectors:
-        if "deep" not in network.groups or table not in network.groups["deep"].tables():
+        if not network.group_of(table):
             raise UserError(
                 f"features.{table}.vectors has no use: {model} gives that feature no shared "
                 "embedding."
             )
     _refuse_unused_rates(model, network, train)
+    _refuse_unused_widths(model, network)
     sizes = table_bytes(network, train)
     log.info(
         f"Tables and their optimiser state take {format_bytes(sizes.total())}, or "
@@ -137,6 +180,16 @@ def _refuse_unused_rates(model: str, network: Network, train: Train) -> None:
         used = {name for group in groups for f in group.fields for name in (f.name, f.table)}
         for name in getattr(train, part).features.keys() - used:
             raise UserError(f"train.{part}.features.{name} has no use: {model} gives it no {what}.")
+
+
+def _refuse_unused_widths(model: str, network: Network) -> None:
+    groups = [group for group in network.groups.values() if group.optimizer == "deep"]
+    embedded = {member.table for group in groups for member in group.fields}
+    for member in network.fields:
+        if member.dim and member.table not in embedded:
+            raise UserError(
+                f"features.{member.table}.dim has no use: {model} gives it no embedding."
+            )
 
 
 def _warn_of_unused(model: str, network: Network, encoder: Encoder) -> None:

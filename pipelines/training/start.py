@@ -70,7 +70,7 @@ def start_cold(model: ShardedModel, dataset: StoredDataset, seed: int) -> None:
                 initial.randomise(name, part, tables.settings.init, seed)
     for table in dataset.vectors:
         for name, part in model.parts():
-            if name == f"tables/deep/{table}/weight":
+            if name == f"tables/{model.network.group_of(table)}/{table}/weight":
                 initial.copy_vectors(table, part, read_vectors(dataset, table))
 
 
@@ -79,6 +79,6 @@ def copy_tables(model: ShardedModel, pretrained: Checkpoint) -> None:
     weights = [
         (reader.exported(name.removesuffix("/weight")), part)
         for name, part in model.parts()
-        if name.startswith("tables/") and name.endswith("/weight")
+        if name.startswith(("tables/", "network/table_projections.")) and name.endswith("/weight")
     ]
     reader.load(weights)

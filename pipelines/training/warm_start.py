@@ -11,7 +11,6 @@ from torch import Tensor
 
 from xdeepfm.configs.schema import Config
 from xdeepfm.model.axes import Label
-from xdeepfm.model.fields import TableGroup
 from xdeepfm.model.network import Network
 from xdeepfm.model.positions import PositionEffects
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
@@ -25,9 +24,11 @@ from xdeepfm.pipelines.features.positions import position_indices
 from xdeepfm.pipelines.networks.build import earlier_network, require_same_towers
 from xdeepfm.pipelines.training.distributed.sharded_model import ShardedModel
 from xdeepfm.pipelines.training.optim import initial
+from xdeepfm.pipelines.training.resizing import Resizing, RowShape
 
 log = logging.getLogger(__name__)
 Axes = Mapping[int, Sequence[Label]]  # of one weight, by dimension
+Resizings = Mapping[tuple[str, str], Resizing]  # by the new model's group and table
 _SQUARES = ("exp_avg_sq", "sum")  # Adam's and AdaGrad's
 _BIAS = ("network/bias/weight", "network/bias/average")
 _EFFECTS = "network/position_effects.weight"
@@ -46,7 +47,11 @@ def start_warm(
     parts = model.parts()
     towers = [(name, part) for name, part in parts if name.startswith("network/")]
     towers = [(name, part) for name, part in towers if not name.startswith(_EFFECTS)]
-    carry_towers(towers, model.network, earlier, reader)
+    # Another machine might choose other signs for the components, so one rank fits them all.
+    resizings = model.ranks.from_leader(
+        lambda: _resizings(model.network, earlier, reader), model.ranks.background
+    )
+    carry_towers(_set_projections(towers, resizings), model.network, earlier, reader)
     # Sampling negatives at another rate moves the odds that training sees.
     shift = math.log(parent.dataset.data.keep_negatives / dataset.data.keep_negatives)
     for name, part in towers:
@@ -57,10 +62,41 @@ def start_warm(
     elif dataset.positions:
         _set_effects(model, _observed_effects(dataset.positions, len(model.network.bias)))
     tables = [(name, part) for name, part in parts if name.startswith("tables/")]
-    TableCarrier(model.network, earlier, reader, dataset, config).carry(tables)
+    TableCarrier(model.network, earlier, reader, dataset, config, resizings).carry(tables)
     if half_life := config.retrain.half_life_days:
         _age_sums(model, 0.5 ** ((dataset.days - parent.dataset.days) / half_life))
     model.optimizer.set_position(progress)
+
+
+def _resizings(network: Network, earlier: Network, reader: TensorReader) -> Resizings:
+    """Fits a conversion for each of the parent's tables whose columns change."""
+    found = {}
+    for name, group in network.tower_groups.items():
+        for table in group.tables() if group.optimizer == "deep" else ():
+            old, new = RowShape.of(earlier, name, table), RowShape.of(network, name, table)
+            if old and new and (old.vectors, old.width) != (new.vectors, new.width):
+                weights = reader.exported(f"tables/{old.group}/{table}")
+                found[new.group, table] = Resizing.fit(old, new, network.dim, reader, weights)
+                if old.width != new.width:
+                    log.info(f"The table of {table} goes from {old.width} to {new.width} wide.")
+    return found
+
+
+def _set_projections(towers: TensorParts, resizings: Resizings) -> TensorParts:
+    """Fills the projections of the tables whose width changes, and returns the other parts."""
+    fitted = {
+        each.new.projection: each.projection
+        for each in resizings.values()
+        if each.new.width != each.old.width
+    }
+    others = []
+    for path, part in towers:
+        owner, state = path.rsplit("/", 1)
+        if owner not in fitted:
+            others.append((path, part))
+        elif state in ("weight", "average"):
+            part.tensor.copy_(fitted[owner])
+    return others
 
 
 def _carry_positions(
@@ -139,6 +175,7 @@ class TableCarrier:
     reader: TensorReader
     dataset: StoredDataset
     config: Config
+    resizings: Resizings
 
     def carry(self, parts: TensorParts) -> None:
         wanted, loaded = [], []
@@ -147,18 +184,25 @@ class TableCarrier:
             _, group, table = owner.split("/", 2)
             if state == "last_step":
                 continue
-            if f"{owner}/weight" not in self.reader:
+            feeds = self.network.groups[group].feeds
+            if (old_group := self.earlier.group_of(table, feeds)) is None:
                 if state == "weight":
                     self._start_new_table(path, part, group, table)
                 continue
-            is_weight = state in ("weight", "average")
-            source = self.reader.exported(owner) if is_weight else path
-            if state == "weight" and self._has_other_columns(group):
-                initial.randomise(path, part, self.config.train.deep.init, self.config.seed)
+            is_weight, owner = state in ("weight", "average"), f"tables/{old_group}/{table}"
+            source = self.reader.exported(owner) if is_weight else f"{owner}/{state}"
             first_row = torch.zeros_like(part.tensor[:1])  # the state of a new row is zero
             unknown = TensorPart(first_row, (UNKNOWN, part.offsets[1]), part.size)
+            resizing = self.resizings.get((group, table))
+            if resizing and state == "weight" and resizing.old.vectors != resizing.new.vectors:
+                initial.randomise(path, part, self.config.train.deep.init, self.config.seed)
+            if state == "squares" and self.config.train.deep.optimizer == "rowwise_adagrad":
+                state = "row_squares"
             for each in (part, unknown) if is_weight else (part,):
-                wanted += [(source, columns) for columns in self._column_ranges(each, group, table)]
+                if resizing:
+                    resizing.load(self.reader, source, state, each)
+                else:
+                    wanted.append((source, each))
             loaded.append((path, part, table, self.reader.rows(source), first_row))
         self.reader.load(wanted)
 
@@ -170,11 +214,12 @@ class TableCarrier:
             places = places[(places >= 0) & (places < len(part.tensor))]
             part.tensor[max(0, rows - part.offsets[0]) :] = first_row
             part.tensor[torch.from_numpy(places).long()] = first_row
-            if path == f"tables/deep/{table}/weight":
+            if path == f"tables/{self.network.group_of(table)}/{table}/weight":
                 initial.copy_vectors(table, part, self._new_vectors(table, rows, freed[table]))
 
     def _start_new_table(self, path: str, part: TensorPart, group: str, table: str) -> None:
-        if group == "deep" and all(m.has_gain for m in self.network.groups[group].tables()[table]):
+        own = self.network.groups[group]
+        if own.feeds == "deep" and all(member.has_gain for member in own.tables()[table]):
             initial.randomise(path, part, self.config.train.deep.init, self.config.seed)
             initial.copy_vectors(table, part, read_vectors(self.dataset, table))
 
@@ -188,28 +233,6 @@ class TableCarrier:
         for ids, vectors in read_vectors(self.dataset, table):
             is_new = (ids >= rows) | np.isin(ids, freed)
             yield ids[is_new], vectors[is_new]
-
-    def _has_other_columns(self, group: str) -> bool:
-        own, old = self.network.groups[group], self.earlier.groups[group]
-        return own.is_field_aware and _others(own, "") != _others(old, "")
-
-    def _column_ranges(self, part: TensorPart, group: str, table: str) -> Iterator[TensorPart]:
-        """Yields the part's ranges of columns, each placed where the parent has it."""
-        is_per_row = part.size[1] != self.network.groups[group].width
-        if is_per_row or not self._has_other_columns(group):
-            yield part
-            return
-        (row, column), dim = part.offsets, self.network.dim
-        old = _others(self.earlier.groups[group], table)
-        for at, other in enumerate(_others(self.network.groups[group], table)):
-            start, stop = max(at * dim, column), min((at + 1) * dim, column + part.tensor.shape[1])
-            if other in old and start < stop:
-                offsets = row, start + (old.index(other) - at) * dim
-                yield TensorPart(part.tensor[:, start - column : stop - column], offsets, part.size)
-
-
-def _others(group: TableGroup, table: str) -> list[str]:
-    return [member.name for member in group.fields if member.name != table]
 
 
 def carry_towers(

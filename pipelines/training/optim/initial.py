@@ -53,10 +53,10 @@ def copy_vectors(
     """Copies pretrained vectors into a part. Each block holds ids and their vectors."""
     (first, column), (rows, columns) = part.offsets, part.tensor.shape
     for ids, vectors in blocks:
-        if vectors.shape[1] != part.size[1]:
+        if vectors.shape[1] != part.size[1]:  # an earlier release's dataset does not say how wide
             raise UserError(
-                f"features.{table}.vectors are {vectors.shape[1]} wide, and model.dim is "
-                f"{part.size[1]}."
+                f"features.{table}.vectors are {vectors.shape[1]} wide, and the table is "
+                f"{part.size[1]} wide. Set features.{table}.dim={vectors.shape[1]}."
             )
         places = ids - first
         mine = (places >= 0) & (places < rows)

@@ -52,7 +52,7 @@ def table_rates(
     rates = {}
     for table, members in group.tables().items():
         layers = [usual]
-        if name == "deep" and table in dataset.vectors:
+        if group.feeds == "deep" and table in dataset.vectors:
             layers.append(_for_vectors(train, dataset.fields[table]))
         owner = members[0].table if group.optimizer == "deep" else table
         layers.append(settings.features.get(owner, TableRates()))
