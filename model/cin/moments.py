@@ -1,8 +1,10 @@
-"""Evaluates a two-layer CIN for several tasks at little more than the cost of one.
+"""Trains a two-layer CIN on a CPU, for one task or for several at little more than the cost of one.
 
 Each task's logit is a cubic of a column, summed over the D columns. The tasks differ only in their
 coefficients. So each monomial is first summed over D, which gives a row's third moments, and
-each task then costs one multiply-add for each moment, not D. The work is in native/moments.c.
+each task then costs one multiply-add for each moment, not D. One task needs the moments only for
+its coefficients' gradient, since its value follows from its slopes. The work is in
+native/moments.c.
 """
 
 import ctypes
@@ -21,6 +23,7 @@ from xdeepfm.model.native import build
 class _Job(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_long) for name in ("n", "threads", "fields", "dim", "tasks", "cells")),
+        *((name, ctypes.c_long) for name in ("x_row", "x_field")),
         *((name, ctypes.c_void_p) for name in ("x", "coefficients", "grad")),
         *((name, ctypes.c_void_p) for name in ("out", "grad_x", "grad_coefficients")),
     )
@@ -82,3 +85,37 @@ class _Cubics(torch.autograd.Function):
 def cubics(coefficients: Tensor, x: Tensor) -> Tensor:
     """Returns (B, T) sums over D, from (T, m, pairs) coefficients and (B, m, D) fields."""
     return _Cubics.apply(x, coefficients.flatten(1).index_select(1, _kernel_order(x.shape[1])))
+
+
+def _call_for_one(x: Tensor, coefficients: Tensor, threads: int, **tensors: Tensor) -> None:
+    library, (rows, m, dim) = build.library("moments"), x.shape
+    assert library is not None and x.dtype == torch.float32
+    x = x if x.stride(2) == 1 else x.contiguous()
+    job = _Job(rows, threads, m + 1, dim, 1, len(coefficients), *x.stride()[:2], x=x.data_ptr())
+    build.call(library.cubic, job, {"coefficients": coefficients, **tensors})
+
+
+class _Cubic(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, coefficients: Tensor) -> Tensor:
+        out, slopes = x.new_empty(len(x), x.shape[2]), x.new_empty(x.shape)
+        _call_for_one(x, coefficients, build.threads(out.numel()), out=out, grad_x=slopes)
+        ctx.save_for_backward(x, coefficients, slopes)
+        return out.sum(1)
+
+    @staticmethod
+    @torch.no_grad()
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        x, coefficients, slopes = ctx.saved_tensors
+        threads = build.threads(len(x) * x.shape[2])
+        by_thread = x.new_zeros(threads, len(coefficients))
+        _call_for_one(x, coefficients, threads, grad=grad, grad_coefficients=by_thread)
+        return slopes * grad[:, None, None], by_thread.sum(0)
+
+
+def cubic(coefficients: Tensor, x: Tensor) -> Tensor:
+    """Returns (B,) sums over D, from (B, m, D) fields that lack the constant 1.
+
+    The (m + 1, pairs) coefficients count it as the last field.
+    """
+    return _Cubic.apply(x, coefficients.flatten().index_select(0, _kernel_order(x.shape[1] + 1)))

@@ -19,7 +19,7 @@ from xdeepfm.model.native.build import needs_plain_operators
 _WIDE = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _ONEDNN = _WIDE and torch.backends.mkldnn.is_available()
 _SMALLEST = 2**21  # multiply-adds; below this a library's set-up costs more than it saves
-_DENSEST = 0.4 if _WIDE else 0.65  # the share of non-zero values up to which skipping zeros pays
+DENSEST = 0.4 if _WIDE else 0.65  # the share of non-zero values up to which skipping zeros pays
 
 
 def _is_large(a: Tensor, columns: int) -> bool:
@@ -64,8 +64,11 @@ def onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def affine(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """Computes `matmul` plus a bias. The zeros of `a` are skipped if it has enough of them."""
-    if (product := sparse.product(a, b, bias, _DENSEST)) is not None:
-        return product
+    product = sparse.product(a, b, bias, DENSEST)
+    return dense_affine(a, b, bias) if product is None else product
+
+
+def dense_affine(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     if bias is None:
         return matmul(a, b)
     if _suits_onednn(a, b.shape[1]):
@@ -94,7 +97,11 @@ class _Linear(torch.autograd.Function):
 
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        plain = (
+        multiply = _Linear.apply if self.suits_kernels(input) else nn.functional.linear
+        return multiply(input, self.weight, self.bias)
+
+    def suits_kernels(self, input: Tensor) -> bool:
+        return not (
             torch.compiler.is_compiling()
             or torch.jit.is_tracing()
             or not _is_large(input, self.out_features)
@@ -104,4 +111,3 @@ class Linear(nn.Linear):
             or not input.dtype == self.weight.dtype == torch.float32
             or input.shape[1] != self.in_features  # for torch to say so
         )
-        return (nn.functional.linear if plain else _Linear.apply)(input, self.weight, self.bias)

@@ -1,15 +1,21 @@
-/* Several cubics of the same embeddings, one for each task. moments.py explains it, and calls this.
+/* The cubics of a two-layer CIN, one for each task. moments.py explains it, and calls this.
  *
- * A vector holds one value of LANES rows. The monomials x[j] x[k] x[l] with j <= k <= l form a
- * rectangle of cells for each k, whose two sides are padded to even lengths. Each thread takes a
- * fixed share of the rows and has its own sum of the coefficients' gradient, as in cin.c.
+ * A vector holds one value of LANES rows, or of LANES columns for one task. The monomials
+ * x[j] x[k] x[l] with j <= k <= l form a rectangle of cells for each k, whose two sides are padded to
+ * even lengths. Each thread takes a fixed share of the rows and has its own sum of the coefficients'
+ * gradient, as in cin.c.
  */
 #include "tile.h"
 
 #define PANELS 16 /* of LANES rows each, whose gradients are summed before the lanes are */
+#if defined(__AVX__)
+#define IN_REGISTER(value) __asm__("" : "+v"(value)) /* or GCC loads it again for each product */
+#else
+#define IN_REGISTER(value)
+#endif
 
 typedef struct {
-    long n, threads, fields, dim, tasks, cells;
+    long n, threads, fields, dim, tasks, cells, x_row, x_field; /* only `cubic` reads the strides */
     const float *x, *coefficients, *grad; /* (n, fields, dim), (tasks, cells) and (n, tasks) */
     float *out, *grad_x, *grad_coefficients;
 } job;
@@ -21,11 +27,10 @@ static inline __attribute__((always_inline)) void lane_tile(vec *out, long strid
     vec lo[ROWS] = {0}, hi[ROWS] = {0};
     for (long c = 0; c < count; c++, u.at += u.along, v.at += v.along) {
         vec x = v.at[0], y = v.at[v.across];
+        IN_REGISTER(x); IN_REGISTER(y);
         UNROLLED for (int i = 0; i < rows; i++) {
             vec factor = u.at[i * u.across];
-#if defined(__AVX__)
-            __asm__("" : "+v"(factor)); /* or GCC loads it again for the second product */
-#endif
+            IN_REGISTER(factor);
             lo[i] += factor * x, hi[i] += factor * y;
         }
     }
@@ -94,7 +99,7 @@ static void differentiate(const job *j, const float *weights, vec *moments, long
 }
 
 /* Adds the sum of each of four vectors' lanes to a float of `out`. */
-static void add_lanes(float *out, const vec *in) {
+static inline __attribute__((always_inline)) void add_lanes(float *out, const vec *in) {
     typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
     four sum[4] = {0};
     UNROLLED for (int i = 0; i < 4; i++) {
@@ -169,6 +174,154 @@ int cubics(const job *j) {
         float *gradient = j->grad ? j->grad_coefficients + t * j->tasks * j->cells : 0;
         for (long c = chunks * t / j->threads; c < chunks * (t + 1) / j->threads; c++)
             chunk(j, s, c * PANELS * LANES, gradient);
+        free(own);
+    }
+    return failed;
+}
+
+/* One task, column by column. Here x lacks the last field, which is the constant 1. */
+
+#define SHORT 64        /* columns whose values and slopes stay in the first cache */
+#define LONG 512        /* columns that are added to the coefficients' gradient at once */
+#define APART (LONG + 16) /* floats between their fields, which then fall in different cache sets */
+
+/* Copies `count` columns to rows that are `stride` apart, with zeros past the last column. */
+static void load_columns(const job *j, float *to, long stride, long first, long count) {
+    long m = j->fields - 1, dim = j->dim, step = j->x_field, end = j->n * dim;
+    for (long c = 0, r = first / dim, d = first % dim; c < count; c++) {
+        if (first + c < end) {
+            const float *x = j->x + r * j->x_row + d;
+            for (long i = d; i < m; i += dim) __builtin_prefetch(x + 2 * j->x_row + i * step);
+            _Pragma("GCC unroll 4") for (long i = 0; i < m; i++) to[i * stride + c] = x[i * step];
+        } else
+            for (long i = 0; i < m; i++) to[i * stride + c] = 0;
+        to[m * stride + c] = 1, to[(m + 1) * stride + c] = 0;
+        if (++d == dim) d = 0, r++;
+    }
+}
+
+/* One side of a rectangle: `count` fields from `first` on, whose cells are `step` apart. */
+typedef struct { long first, count, step; } side;
+
+/* Adds the share of rectangle k to the slopes of `rows` fields, and with `middle` to field k's. */
+static inline __attribute__((always_inline)) void add_slopes(row *slopes, const row *x, long k,
+                                                             const float *cells, side own, side other,
+                                                             int rows, int middle) {
+    enum { STEP = SHORT / WIDTH };
+    for (int p = 0; p < STEP; p++, x++, slopes++) {
+        vec lo[ROWS] = {0}, hi[ROWS] = {0};
+        const row *in = x + other.first * STEP, *end = in + other.count * STEP;
+        for (const float *w = cells; in < end; in += STEP, w += other.step) {
+            vec a = in->lo, b = in->hi;
+            IN_REGISTER(a); IN_REGISTER(b);
+            UNROLLED for (int i = 0; i < rows; i++)
+                lo[i] += w[i * own.step] * a, hi[i] += w[i * own.step] * b;
+        }
+        if (middle) {
+            vec a = slopes[k * STEP].lo, b = slopes[k * STEP].hi;
+            UNROLLED for (int i = 0; i < rows; i++)
+                a += lo[i] * x[(own.first + i) * STEP].lo, b += hi[i] * x[(own.first + i) * STEP].hi;
+            slopes[k * STEP].lo = a, slopes[k * STEP].hi = b;
+        }
+        vec a = x[k * STEP].lo, b = x[k * STEP].hi;
+        UNROLLED for (int i = 0; i < rows; i++) {
+            row *slope = slopes + (own.first + i) * STEP;
+            slope->lo += lo[i] * a, slope->hi += hi[i] * b;
+        }
+    }
+}
+
+static inline __attribute__((always_inline)) void add_side(row *slopes, const row *x, long k,
+                                                           const float *cells, side own, side other,
+                                                           int middle) {
+    /* The tiles are of nearly one height, since a low one waits for its own sums. */
+    for (long tiles = padded(own.count, ROWS) / ROWS; tiles; tiles--) {
+        int rows = (int)own.count / (int)tiles;
+#define CASE(n) case n: add_slopes(slopes, x, k, cells, own, other, n, middle); break;
+        switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
+        own.first += rows, own.count -= rows, cells += rows * own.step;
+    }
+}
+
+/* Writes each column's value to `out`, and its slopes to `grad_x`. */
+static void values_and_slopes(const job *j, float *x, long first) {
+    long fields = j->fields, m = fields - 1, dim = j->dim, count = least(SHORT, j->n * dim - first);
+    float *slopes = x + (fields + 1) * SHORT;
+    const float *cells = j->coefficients;
+    load_columns(j, x, SHORT, first, SHORT);
+    memset(slopes, 0, fields * SHORT * sizeof(float));
+    for (long k = 0; k < fields; k++) {
+        side earlier = {0, k + 1, padded(fields - k, 2)}, later = {k, fields - k, 1};
+        if (earlier.count < later.count) { /* either side gives the middle's slope */
+            add_side((row *)slopes, (row *)x, k, cells, earlier, later, 1);
+            add_side((row *)slopes, (row *)x, k, cells, later, earlier, 0);
+        } else {
+            add_side((row *)slopes, (row *)x, k, cells, earlier, later, 0);
+            add_side((row *)slopes, (row *)x, k, cells, later, earlier, 1);
+        }
+        cells += padded(k + 1, 2) * earlier.step;
+    }
+    vec thrice[SHORT / LANES] = {0}; /* by Euler's theorem, since every monomial has three factors */
+    for (long i = 0; i < fields; i++)
+        for (int v = 0; v < SHORT / LANES; v++)
+            thrice[v] += ((vec *)(x + i * SHORT))[v] * ((vec *)(slopes + i * SHORT))[v];
+    for (long c = 0, r = first / dim, d = first % dim; c < count; c++) {
+        float *to = j->grad_x + r * m * dim + d;
+        j->out[first + c] = thrice[c / LANES][c % LANES] / 3;
+        __builtin_prefetch(to + (2 * dim + d) * m, 1);
+        _Pragma("GCC unroll 4") for (long i = 0; i < m; i++) to[i * dim] = slopes[i * SHORT + c];
+        if (++d == dim) d = 0, r++;
+    }
+}
+
+static void times(vec *out, const vec *a, const vec *b) {
+    _Pragma("GCC unroll 4") for (long c = 0; c < LONG / LANES; c++) out[c] = a[c] * b[c];
+}
+
+/* Adds the columns' monomials, times their rows' `grad`, to the coefficients' gradient. */
+static void add_monomials(const job *j, float *space, long first, float *cells) {
+    enum { COUNT = LONG / LANES, STEP = APART / LANES };
+    vec *x = (vec *)space, *grad = x + (j->fields + 1) * STEP, *middle = grad + STEP;
+    vec *scaled = middle + STEP;
+    load_columns(j, space, APART, first, LONG);
+    for (long c = 0; c < LONG; c++)
+        ((float *)grad)[c] = first + c < j->n * j->dim ? j->grad[(first + c) / j->dim] : 0;
+    for (long k = 0; k < j->fields; k++) {
+        side earlier = {0, padded(k + 1, 2), padded(j->fields - k, 2)}, later = {k, earlier.step, 1};
+        side own = earlier.count < later.count ? earlier : later;
+        side other = earlier.count < later.count ? later : earlier;
+        times(middle, grad, x + k * STEP);
+        for (long a = 0, rows; a < own.count; a += rows) {
+            rows = own.count - a == 8 ? 4 : least(ROWS, own.count - a);
+            for (long i = 0; i < rows; i++) times(scaled + i * STEP, middle, x + (own.first + a + i) * STEP);
+            for (long b = 0; b < other.count; b += 2) {
+                vec sums[2 * ROWS];
+                product(sums, rows, 2, 0, (matrix){scaled, STEP, 1},
+                        (matrix){x + (other.first + b) * STEP, STEP, 1}, COUNT);
+                for (long i = 0; i < rows; i += 2) {
+                    float four[4] = {0}, *to = cells + (a + i) * own.step + b * other.step;
+                    add_lanes(four, sums + 2 * i);
+                    to[0] += four[0], to[other.step] += four[1];
+                    to[own.step] += four[2], to[own.step + other.step] += four[3];
+                }
+            }
+        }
+        cells += earlier.count * later.count;
+    }
+}
+
+/* Writes `out` and the slopes, or the coefficients' gradient if `grad` is given. Returns 1 if memory
+ * ran out. */
+int cubic(const job *j) {
+    long size = j->grad ? LONG : SHORT, chunks = padded(j->n * j->dim, size) / size;
+    int failed = 0;
+#pragma omp parallel for num_threads(j->threads) reduction(| : failed)
+    for (long t = 0; t < j->threads; t++) {
+        float *own = aligned_alloc(64, (j->fields + 3 + ROWS) * APART * sizeof(float));
+        if (!own) { failed = 1; continue; }
+        for (long c = chunks * t / j->threads; c < chunks * (t + 1) / j->threads; c++)
+            if (j->grad) add_monomials(j, own, c * size, j->grad_coefficients + t * j->cells);
+            else values_and_slopes(j, own, c * size);
         free(own);
     }
     return failed;

@@ -1,9 +1,9 @@
 /* out = a times b, where most of a is zero, as after a ReLU. layers/sparse.py calls this.
  *
  * a is (rows, inner), with any strides. b is (inner, columns), and out is row-major. Each row of a
- * has a mask of its values that are not zero, for each DEPTH of them. A row of out is summed in
- * registers, a panel of columns at a time, from the rows of b that its mask names. The order of a sum
- * does not depend on the threads.
+ * has a mask of the values that count, for each DEPTH of them. Those values are first gathered, in the
+ * order of their use. A row of out is then summed in registers, a panel of columns at a time, from the
+ * rows of b that its mask names. The order of a sum does not depend on the threads.
  */
 #include <stdint.h>
 
@@ -11,97 +11,131 @@
 
 #define DEPTH 64    /* bits of a mask. So many rows of a panel stay in the first cache */
 #define VECTORS 10  /* the most in a panel */
-#define AHEAD 2     /* rows of a that are fetched early */
+#define AHEAD 8     /* rows of a that are fetched early */
 #define BLOCK 512   /* rows of out that share a panel once it is in that cache */
 
 typedef struct {
-    long rows, inner, columns, threads, a_row, a_inner, b_inner, b_column;
-    const float *a, *b, *bias;
-    uint64_t *masks; /* (inner / DEPTH, rows) */
-    float *out;
+    long rows, inner, columns, threads, a_row, a_inner, b_inner, b_column, rectifies;
+    double scale; /* of a's values */
+    float *a;
+    const float *b, *bias;
+    const int32_t *kept;          /* by dropout: 1 or 0 for each value of a */
+    uint64_t *masks, *transposed; /* (inner / DEPTH, rows) and (rows / DEPTH, inner) */
+    float *values, *totals, *out; /* a's gathered values, and their sum for each mask */
 } job;
 
 typedef int32_t bits __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
-static uint64_t mask_of(const float *values, long count, long step) {
-    uint64_t mask = 0;
-    for (long k = 0; k < count; k++) mask |= (uint64_t)(values[k * step] != 0) << k;
-    return mask;
-}
-
-/* Of 32 values side by side. */
-static uint32_t mask_along(const float *values) {
+/* Of up to 32 values side by side. With `rectifies`, they first go through ReLU and dropout. */
+static inline __attribute__((always_inline)) uint32_t mask_of(float *values, const int32_t *kept,
+                                                              long count, int rectifies, float scale) {
     bits found = {0}, bit;
-    for (int lane = 0; lane < LANES; lane++) bit[lane] = 1 << lane;
-    _Pragma("GCC unroll 8") for (int k = 0; k < 32; k += LANES)
-        found |= (*(const vec *)(values + k) != 0) & (bit << k);
     uint32_t mask = 0;
-    _Pragma("GCC unroll 16") for (int lane = 0; lane < LANES; lane++) mask |= found[lane];
+    int k = 0;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) bit[lane] = 1 << lane;
+    UNROLLED for (; k + LANES <= count; k += LANES) {
+        vec some = *(vec *)(values + k);
+        if (rectifies) some = (vec)((bits)some & ~(some <= 0)); /* a NaN stays */
+        if (kept) some *= __builtin_convertvector(*(const bits *)(kept + k), vec) * scale;
+        if (rectifies) *(vec *)(values + k) = some;
+        found |= (some != 0) & (bit << k);
+    }
+    for (; k < count; k++) {
+        if (rectifies) values[k] = (values[k] <= 0 ? 0 : values[k]) * (kept ? kept[k] * scale : 1);
+        mask |= (uint32_t)(values[k] != 0) << k;
+    }
+    _Pragma("omp simd reduction(| : mask)") for (int lane = 0; lane < LANES; lane++) mask |= found[lane];
     return mask;
 }
 
-/* Of LANES rows that lie side by side. */
-static void masks_across(uint64_t *masks, const float *values, long step) {
-    bits low = {0}, high = {0};
-    for (int k = 0; k < 32; k++) {
-        low |= (*(const vec *)(values + k * step) != 0) & (int32_t)(1u << k);
-        high |= (*(const vec *)(values + (k + 32) * step) != 0) & (int32_t)(1u << k);
-    }
-    for (int lane = 0; lane < LANES; lane++)
-        masks[lane] = (uint32_t)low[lane] | (uint64_t)high[lane] << 32;
-}
-
-/* Fills the masks, and returns how many values are not zero. */
+/* Fills the masks of a row-major a, and returns how many values are not zero. */
 long find_values(const job *j) {
     long count = 0;
 #pragma omp parallel for num_threads(j->threads) reduction(+ : count)
-    for (long first = 0; first < j->rows; first += DEPTH)
-        for (long k = 0; k < j->inner; k += DEPTH) {
-            uint64_t *masks = j->masks + k / DEPTH * j->rows;
-            long depth = least(DEPTH, j->inner - k), last = least(first + DEPTH, j->rows);
-            for (long r = first; r < last;) {
-                const float *a = j->a + r * j->a_row + k * j->a_inner;
-                if (depth == DEPTH && j->a_inner == 1)
-                    masks[r++] = mask_along(a) | (uint64_t)mask_along(a + 32) << 32;
-                else if (depth == DEPTH && j->a_row == 1 && r + LANES <= last)
-                    masks_across(masks + r, a, j->a_inner), r += LANES;
-                else masks[r++] = mask_of(a, depth, j->a_inner);
-            }
-            for (long r = first; r < last; r++) count += __builtin_popcountll(masks[r]);
+    for (long r = 0; r < j->rows; r++) {
+        long inner = j->inner, rows = j->rows, rectifies = j->rectifies;
+        float *a = j->a + r * inner, scale = j->scale;
+        const int32_t *kept = j->kept ? j->kept + r * inner : 0;
+        uint64_t *masks = j->masks + r, mask = 0;
+        for (long k = 0; k < inner; k += 32) {
+            const int32_t *some = kept ? kept + k : 0;
+            uint64_t half = k + 32 <= inner ? mask_of(a + k, some, 32, rectifies, scale)
+                                            : mask_of(a + k, some, inner - k, rectifies, scale);
+            masks[k / DEPTH * rows] = mask = k % DEPTH ? mask | half << 32 : half;
+            count += __builtin_popcount(half);
         }
+    }
     return count;
 }
 
+/* Gives the masks of a's transpose, by exchanging ever smaller blocks of each square of bits. */
+int transpose(const job *j) {
+    for (long first = 0; first < j->rows; first += DEPTH)
+        for (long k = 0; k < j->inner; k += DEPTH) {
+            uint64_t square[DEPTH] = {0}, low = 0xFFFFFFFF;
+            memcpy(square, j->masks + k / DEPTH * j->rows + first, least(DEPTH, j->rows - first) * 8);
+            for (int size = 32; size; size /= 2, low ^= low << size)
+                for (int r = 0; r < DEPTH; r = (r + size + 1) & ~size) {
+                    uint64_t differing = (square[r] >> size ^ square[r + size]) & low;
+                    square[r] ^= differing << size, square[r + size] ^= differing;
+                }
+            memcpy(j->transposed + first / DEPTH * j->inner + k, square, least(DEPTH, j->inner - k) * 8);
+        }
+    return 0;
+}
+
+/* Gathers the values of one block of rows, for DEPTH of the inner axis from k on. */
+static void gather(const job *j, long first, long k) {
+    long across = j->a_row, along = j->a_inner, at = k / DEPTH * j->rows + first;
+    const float *a = j->a + first * across + k * along;
+    float *to = j->values + at * DEPTH, scale = j->scale;
+    for (long r = 0, count = least(BLOCK, j->rows - first); r < count; r++, a += across) {
+        UNROLLED for (int i = 0; i < 4; i++)
+            __builtin_prefetch(along == 1 ? a + AHEAD * across + 16 * i + 15
+                                          : a + 32 + (r % 16 * 4 + i) * along);
+        float total = 0;
+        for (uint64_t mask = j->masks[at + r]; mask; mask &= mask - 1)
+            total += *to++ = scale * a[__builtin_ctzll(mask) * along];
+        j->totals[at + r] = total;
+    }
+}
+
+/* Rows that will soon be needed, of which one is fetched in each turn of `add_rows`. */
+typedef struct { const float *at; long step, count; } upcoming;
+
 /* Adds a panel's share to `count` rows of sums, each `width` vectors long. */
-static inline __attribute__((always_inline)) void add_rows(const job *j, vec *sums, const float *a,
+static inline __attribute__((always_inline)) void add_rows(vec *sums, const float *values,
                                                            const uint64_t *masks, long count,
-                                                           const vec *panel, int width) {
-    long across = j->a_row, along = j->a_inner;
-    for (long r = 0; r < count; r++, sums += width, a += across) {
+                                                           const vec *panel, upcoming next, int width) {
+    for (long r = 0; r < count; r++, sums += width) {
+        if (r < next.count)
+            UNROLLED for (int c = 0; c <= width * LANES; c += 16)
+                __builtin_prefetch(next.at + r * next.step + c, 0, 2);
+        if (!masks[r]) continue;
         vec sum[VECTORS];
-        if (along == 1)
-            _Pragma("GCC unroll 5") for (int k = 0; k <= DEPTH; k += 16)
-                __builtin_prefetch(a + AHEAD * across + k);
-        else
-            _Pragma("GCC unroll 4") for (int k = 0; k < 4; k++)
-                __builtin_prefetch(a + 16 + (r % 16 * 4 + k) * along);
         _Pragma("GCC unroll 10") for (int v = 0; v < width; v++) sum[v] = sums[v];
         for (uint64_t mask = masks[r]; mask; mask &= mask - 1) {
-            long k = __builtin_ctzll(mask);
-            const vec *b = panel + k * width;
-            float value = a[k * along];
+            const vec *b = panel + __builtin_ctzll(mask) * width;
+            float value = *values++;
+            __asm__("" : "+r"(b)); /* or GCC indexes every load from the panel's start */
             _Pragma("GCC unroll 10") for (int v = 0; v < width; v++) sum[v] += value * b[v];
         }
         _Pragma("GCC unroll 10") for (int v = 0; v < width; v++) sums[v] = sum[v];
     }
 }
 
+static inline __attribute__((always_inline)) void copy(float *to, const float *from, long count) {
+    long c = 0;
+    for (; c + LANES <= count; c += LANES) *(vec *)(to + c) = *(const vec *)(from + c);
+    for (; c < count; c++) to[c] = from[c];
+}
+
 static void pack(const job *j, float *panel, long k, long column, long columns, long width) {
     for (long i = k; i < least(k + DEPTH, j->inner); i++, panel += width * LANES) {
         const float *b = j->b + i * j->b_inner + column * j->b_column;
-        if (j->b_column == 1) memcpy(panel, b, columns * sizeof(float));
+        ((vec *)panel)[width - 1] = (vec){0};
+        if (j->b_column == 1) copy(panel, b, columns);
         else for (long c = 0; c < columns; c++) panel[c] = b[c * j->b_column];
-        for (long c = columns; c < width * LANES; c++) panel[c] = 0;
     }
 }
 
@@ -109,31 +143,37 @@ static void pack(const job *j, float *panel, long k, long column, long columns, 
 static void multiply_block(const job *j, vec *sums, vec *panel, long first, long count, long column,
                            long width) {
     long columns = least(width * LANES, j->columns - column);
+    float *out = j->out + first * j->columns + column;
     memset(sums, 0, count * width * sizeof(vec));
     for (long r = 0; j->bias && r < count; r++)
-        memcpy(sums + r * width, j->bias + column, columns * sizeof(float));
+        copy((float *)(sums + r * width), j->bias + column, columns);
     for (long k = 0; k < j->inner; k += DEPTH) {
-        const float *a = j->a + first * j->a_row + k * j->a_inner;
-        const uint64_t *masks = j->masks + k / DEPTH * j->rows + first;
+        long at = k / DEPTH * j->rows + first;
+        upcoming next = {out, j->columns, count};
+        if (k + DEPTH < j->inner)
+            next = (upcoming){j->b + (k + DEPTH) * j->b_inner + column, j->b_inner,
+                              j->b_column == 1 ? DEPTH : 0};
         pack(j, (float *)panel, k, column, columns, width);
-#define CASE(n) case n: add_rows(j, sums, a, masks, count, panel, n); break;
+#define CASE(n) case n: add_rows(sums, j->values + at * DEPTH, j->masks + at, count, panel, next, n); break;
         switch (width) {
             CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) CASE(9) CASE(10)
         }
     }
-    for (long r = 0; r < count; r++)
-        memcpy(j->out + (first + r) * j->columns + column, sums + r * width, columns * sizeof(float));
+    for (long r = 0; r < count; r++) copy(out + r * j->columns, (float *)(sums + r * width), columns);
 }
 
-/* After find_values. Returns 1 if memory ran out. */
+/* Takes only the values of a that the masks name. Returns 1 if memory ran out. */
 int multiply(const job *j) {
     long vectors = padded(j->columns, LANES) / LANES, panels = padded(vectors, VECTORS) / VECTORS;
-    long blocks = padded(j->rows, BLOCK) / BLOCK;
+    long blocks = padded(j->rows, BLOCK) / BLOCK, depths = padded(j->inner, DEPTH) / DEPTH;
     int failed = 0;
 #pragma omp parallel num_threads(j->threads) reduction(| : failed)
     {
         vec *own = aligned_alloc(sizeof(row), (DEPTH + BLOCK) * VECTORS * sizeof(vec));
         failed = !own;
+#pragma omp for
+        for (long part = 0; part < blocks * depths; part++)
+            gather(j, part / depths * BLOCK, part % depths * DEPTH);
 #pragma omp for
         for (long part = 0; part < blocks * panels; part++) {
             long first = part / panels * BLOCK, p = part % panels;

@@ -1,4 +1,4 @@
-"""Several tasks' logits from a row's moments, against the paper's outer products in float64."""
+"""The logits of a two-layer CIN's own kernels, against the paper's outer products in float64."""
 
 import copy
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from xdeepfm.model import CIN
+from xdeepfm.model.cin import folded, moments
 from xdeepfm.model.cin.definition import outer_product_form
 
 
@@ -35,6 +36,30 @@ def test_values_and_gradients_are_the_papers(fields, dim, rows, tasks):
     expected = step(_defined, copy.deepcopy(cin).double(), torch.float64)
     for ours, right in zip(found, expected, strict=True):
         assert (ours - right).norm() < 1e-4 * right.norm()
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    ("fields", "dim", "rows"), [(1, 1, 1), (2, 3, 9), (7, 10, 131), (14, 5, 300), (21, 70, 9)]
+)
+def test_one_tasks_values_and_gradients_are_the_papers(fields, dim, rows, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    torch.manual_seed(0)
+    cin = CIN(fields, [6, 5], bias=True)
+    for bias in cin.biases:
+        torch.nn.init.normal_(bias)
+    exact = copy.deepcopy(cin).double()
+    padded = torch.randn(rows, fields, dim + 2, requires_grad=True)
+    x = padded[:, :, :dim]  # as the tables give it
+
+    def step(logits, cin):
+        return logits, *torch.autograd.grad(logits.sin().sum(), [padded, *cin.parameters()])
+
+    expected = step(exact.definition(x.double() / 2), exact)
+    for layout in ((padded / 2)[:, :, :dim], (x / 2).mT.contiguous().mT):
+        found = step(moments.cubic(folded.polynomial(cin.layers()), layout), cin)
+        for ours, right in zip(found, expected, strict=True):
+            assert (ours - right).norm() < 1e-4 * right.norm()
 
 
 def test_training_takes_this_way_and_has_second_derivatives(monkeypatch):
