@@ -23,15 +23,26 @@ _TENSORS = ("a", "b", "weight", "transposed", "grad", "out", "grad_a", "grad_b",
 class _Products(ctypes.Structure):
     _fields_ = (
         ("count", ctypes.c_long),
-        *((name, ctypes.c_void_p) for name in ("left", "right", "start", "stop")),
+        *((name, ctypes.c_void_p) for name in ("left", "right", "start", "stop", "end")),
     )
 
     @classmethod
     def of(cls, count: int, *columns: Tensor | int) -> "_Products":
-        table = torch.stack([torch.as_tensor(column).expand(count) for column in columns]).int()
+        table = torch.stack([torch.as_tensor(column).expand(count) for column in columns])
+        table = torch.cat([table, torch.searchsorted(table[:1], table[:1], right=True)]).int()
         made = cls(count, *(column.data_ptr() for column in table))
         made.table = table  # which must live as long as the pointers
         return made
+
+    def packed_cells(self, row_step: int, column_step: int) -> Tensor:
+        """Lists a staircase's cells as `add_slope` reads them, with these products as its rows."""
+        starts, stops = self.table[2:4].tolist()
+        blocks = []
+        for first in range(0, self.count, ROWS):
+            rows = torch.arange(first, first + ROWS).clamp(max=self.count - 1)
+            columns = torch.arange(starts[first], stops[int(rows[-1])])
+            blocks.append((rows * row_step + columns[:, None] * column_step).flatten())
+        return torch.cat(blocks)
 
 
 class _Job(ctypes.Structure):
@@ -77,26 +88,22 @@ def _layer_shape(maps: int, inputs: int | None, m: int) -> Shape:
 
 
 @functools.cache
-def _quartic_shape(m: int) -> Shape:
-    """Describes the staircase of quartic.py: row (i, j) meets column (k, l) where j <= k."""
-    count, (j, i), (k, last) = pair_count(m), torch.tril_indices(m, m), pair_index(m, _CPU)
-    return (
-        _Products.of(count, k, last, 0, (k + 1) * (k + 2) // 2),
-        _Products.of(count, j, i, count - (m - j) * (m - j + 1) // 2, count),
-    )
+def _staircase_shape(rows: int, m: int) -> tuple[Shape, Tensor, Tensor]:
+    """Describes a staircase of quartic.py, and lists its cells packed by row and by column.
 
-
-@functools.cache
-def _cubic_shape(m: int) -> Shape:
-    """Describes a cubic's staircase: row j meets column (k, l) where j <= k.
-
-    The row's other factor is the constant 1.
+    A quartic's row (i, j) meets column (k, l) where j <= k. A cubic has m rows, and the constant 1
+    in place of i.
     """
-    count, j, (k, last) = pair_count(m), torch.arange(m), pair_index(m, _CPU)
-    return (
-        _Products.of(count, k, last, 0, k + 1),
-        _Products.of(m, m - 1, j, count - (m - j) * (m - j + 1) // 2, count),
-    )
+    count, (k, last) = pair_count(m), pair_index(m, _CPU)
+    if rows == m:
+        j = torch.arange(m)
+        factors, stop = (torch.tensor(m - 1), j), k + 1
+    else:
+        j, i = torch.tril_indices(m, m)
+        factors, stop = (j, i), (k + 1) * (k + 2) // 2
+    pairs = _Products.of(count, k, last, 0, stop)
+    outer = _Products.of(rows, *factors, count - (m - j) * (m - j + 1) // 2, count)
+    return (pairs, outer), outer.packed_cells(count, 1), pairs.packed_cells(1, count)
 
 
 class _Layer(torch.autograd.Function):
@@ -124,12 +131,10 @@ class _Quartic(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, coefficients: Tensor, shape: Shape, packed: dict[str, Tensor]
     ) -> Tensor:
-        names = ("grad_a", "grad_b") if "transposed" in packed else ()
-        slopes = {name: x.new_empty(x.shape) for name in names}
+        slope = {"grad_a": x.new_empty(x.shape)} if "transposed" in packed else {}
         ctx.shape, out = shape, x.new_empty(x.shape[1])
-        _call("quartic", shape, a=x, out=out, **packed, **slopes)
-        if slopes:
-            ctx.save_for_backward(x, slopes["grad_a"].add_(slopes["grad_b"]))
+        _call("quartic", shape, a=x, out=out, **packed, **slope)
+        ctx.save_for_backward(x, *slope.values())
         return out
 
     @staticmethod
@@ -154,10 +159,12 @@ def _rectified(weight: Tensor, maps: Tensor, x: Tensor) -> Tensor:
     return _bilinear(weight, maps, x)
 
 
-def _staircase(coefficients: Tensor, shape: Shape) -> Evaluate:
-    packed = {"weight": _packed(coefficients)}
+def _staircase(coefficients: Tensor, m: int) -> Evaluate:
+    shape, by_row, by_column = _staircase_shape(len(coefficients), m)
+    cells = coefficients.detach().flatten()
+    packed = {"weight": cells.index_select(0, by_row)}
     if torch.is_grad_enabled():
-        packed["transposed"] = _packed(coefficients.T)
+        packed["transposed"] = cells.index_select(0, by_column)
 
     def evaluate(x: Tensor) -> Tensor:
         if torch.is_inference_mode_enabled():  # autograd's own work would be most of one row's
@@ -169,18 +176,16 @@ def _staircase(coefficients: Tensor, shape: Shape) -> Evaluate:
     return evaluate
 
 
-def _quartic(coefficients: Tensor, m: int) -> Evaluate:
-    return _staircase(coefficients, _quartic_shape(m))
-
-
-def _cubic(coefficients: Tensor, m: int) -> Evaluate:
-    return _staircase(coefficients, _cubic_shape(m))
-
-
 def kernels() -> Kernels | None:
     """Returns the compiled kernels, or None where there is no C compiler with OpenMP."""
     if build.library("cin") is None:
         return None
     return Kernels(
-        _quadratic, _bilinear, _quartic, 10, dtype=torch.float32, rectified=_rectified, cubic=_cubic
+        _quadratic,
+        _bilinear,
+        _staircase,
+        10,
+        dtype=torch.float32,
+        rectified=_rectified,
+        cubic=_staircase,
     )

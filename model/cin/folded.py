@@ -16,34 +16,60 @@ from xdeepfm.model.cin import quartic
 from xdeepfm.model.cin.definition import Layer
 from xdeepfm.model.cin.kernels import Evaluate, Kernels
 from xdeepfm.model.cin.products import pair_count, symmetrise
+from xdeepfm.model.cin.quartic import GradientHook
 
 LARGEST_QUARTIC = 72  # fields; its index holds m**4 / 4 entries
 
 
-def chain(layers: Sequence[Layer]) -> list[Tensor]:
-    """Rewrites the CIN as bilinear layers with no bias, the last of which has one feature map.
+def _chained(layer: Layer, is_first: bool) -> Tensor:
+    """Rewrites a layer below the top as a bilinear one with no bias.
 
-    The input gains a constant 1. Each layer passes on two more maps: the logit so far, and 1.
+    The input gains a constant 1. The layer passes on two more maps: the logit so far, and 1.
     """
-    weights = []
-    for k, layer in enumerate(layers):
-        # Autograd copies a whole tensor for each partial slice or assignment, so there are few.
-        pooled = slice(len(layer.weight) - len(layer.head), None)
-        maps = (layer.head @ layer.weight[pooled].flatten(1)).view(1, *layer.weight.shape[1:])
-        if layer.passed:
-            maps = torch.cat([layer.weight[: layer.passed], maps])
-        weight = pad(maps, (0, 1, 0, 2 if k else 1, 0, 1 if layer.passed else 0))
-        if layer.bias is not None:
-            read_out = layer.head[None] @ layer.bias[pooled]
-            weight[: len(maps), -1, -1] = torch.cat([layer.bias[: layer.passed], read_out])
-        # Constants, in the padding. Assigning one would copy it from the host and stall a GPU.
-        with torch.no_grad():
-            if k:
-                weight[layer.passed, -2, -1].fill_(1)
-            if layer.passed:
-                weight[-1, -1, -1].fill_(1)
-        weights.append(weight)
-    return weights
+    size, head = len(layer.weight), _head_of_all_maps(layer)
+    # Autograd copies a whole tensor for each slice or assignment, so there are few.
+    passed = layer.weight if layer.passed == size else layer.weight[: layer.passed]
+    logit = (head @ layer.weight.flatten(1)).view(1, *layer.weight.shape[1:])
+    weight = pad(torch.cat([passed, logit]), (0, 1, 0, 1 if is_first else 2, 0, 1))
+    if layer.bias is not None:
+        weight[:-1, -1, -1] = torch.cat([layer.bias[: layer.passed], head[None] @ layer.bias])
+    # Constants, in the padding. Assigning one would copy it from the host and stall a GPU.
+    with torch.no_grad():
+        weight[-1, -1, -1].fill_(1)
+        if not is_first:
+            weight[-2, -2, -1].fill_(1)
+    return weight
+
+
+def _mixed(mix: Tensor, layer: Layer, is_first: bool) -> Tensor:
+    """Multiplies a (K, maps passed on + 2) matrix into `_chained(layer)`.
+
+    That tensor is never built: copying it, and then its gradient, takes longer than the product.
+    """
+    passed, logit, one = mix.split([layer.passed, 1, 1], 1)
+    size, inputs, m = layer.weight.shape
+    maps = pad(passed, (0, size - layer.passed)) + logit * _head_of_all_maps(layer)
+    constant = one if layer.bias is None else one + maps @ layer.bias[:, None]
+    times_one = constant if is_first else torch.cat([logit, constant], 1)
+    times_fields = (maps @ layer.weight.flatten(1)).view(-1, inputs, m)
+    times_fields = pad(times_fields, (0, 0, 0, times_one.shape[1]))
+    return torch.cat([times_fields, pad(times_one, (inputs, 0))[:, :, None]], 2)
+
+
+def _head_of_all_maps(layer: Layer) -> Tensor:
+    return pad(layer.head, (len(layer.weight) - len(layer.head), 0))
+
+
+def _top(layers: Sequence[Layer]) -> Tensor:
+    """Returns the (H', m) weights of the last layer's logit."""
+    head = layers[-1].head
+    logit_alone = torch.eye(1, 2, dtype=head.dtype, device=head.device)
+    return _mixed(logit_alone, layers[-1], len(layers) == 1)[0]
+
+
+def _top_two(layers: Sequence[Layer]) -> Tensor:
+    """Returns the (H', pairs) weights of the last two layers, merged."""
+    return symmetrise(_mixed(_top(layers).T, layers[-2], len(layers) == 2).transpose(0, 1))
 
 
 def multiply_adds(sizes: Sequence[int], columns: int) -> dict[str, int]:
@@ -65,37 +91,44 @@ def multiply_adds(sizes: Sequence[int], columns: int) -> dict[str, int]:
     return costs
 
 
-def cheapest(weights: Sequence[Tensor], columns: int, kernels: Kernels) -> str:
-    costs = multiply_adds([weight.shape[1] for weight in weights], columns)
-    if kernels.quartic is None or not devices.is_cpu(weights[0]):  # it is many small operations
+def cheapest(layers: Sequence[Layer], columns: int, kernels: Kernels) -> str:
+    m = layers[0].weight.shape[2] + 1
+    costs = multiply_adds([m, *(layer.passed + 2 for layer in layers[:-1])], columns)
+    if kernels.quartic is None or not devices.is_cpu(layers[0].head):  # it is many small operations
         costs.pop("quartic", None)
     if kernels.cubic is None:
         costs.pop("cubic", None)
     if "quartic" in costs:
-        costs["quartic"] += columns * kernels.quartic_overhead * pair_count(weights[0].shape[1])
+        costs["quartic"] += columns * kernels.quartic_overhead * pair_count(m)
     return min(costs, key=lambda order: costs[order])
 
 
-def polynomial(weights: Sequence[Tensor]) -> Tensor:
+def polynomial(layers: Sequence[Layer], on_gradient: GradientHook | None = None) -> Tensor:
     """Returns the coefficients of two layers' cubic or three layers' quartic: see quartic.py."""
-    *lower, (top,) = weights
-    m, top = top.shape[1], symmetrise(torch.einsum("hk,hij->ikj", top, lower.pop()))
-    if lower:
-        return quartic.collect(symmetrise(lower[0]).T @ top, m)
-    return quartic.collect_cubic(top)
+    weights = _top_two(layers)
+    if len(layers) == 3:
+        weights = symmetrise(_chained(layers[0], True)).T @ weights
+    return quartic.collect(weights, layers[0].weight.shape[2] + 1, on_gradient)
 
 
-def fold(weights: Sequence[Tensor], order: str, dtype: torch.dtype, kernels: Kernels) -> Evaluate:
+def fold(
+    layers: Sequence[Layer],
+    order: str,
+    dtype: torch.dtype,
+    kernels: Kernels,
+    on_gradient: GradientHook | None = None,
+) -> Evaluate:
     """Does the work that does not depend on the input.
 
-    The function returned takes columns that end in 1.
+    The function returned takes columns that end in 1. `on_gradient` is that of `polynomial`.
     """
-    *lower, (top,) = weights  # top is (H, m)
-    m, quadratic = top.shape[1], kernels.quadratic
+    quadratic = kernels.quadratic
     if kernel := kernels.polynomial(order):
-        return kernel(polynomial(weights).to(dtype), m)
-    if order != "top":
-        top = symmetrise(torch.einsum("hk,hij->ikj", top, lower.pop()))  # (H', pairs)
+        return kernel(polynomial(layers, on_gradient).to(dtype), layers[0].weight.shape[2] + 1)
+    top, unmerged = (
+        (_top(layers), layers[:-1]) if order == "top" else (_top_two(layers), layers[:-2])
+    )
+    lower = [_chained(layer, k == 0) for k, layer in enumerate(unmerged)]
     first = symmetrise(lower[0]) if lower else None
     if first is not None and order == "top_two" and len(lower) == 1:
         both = torch.cat([first, top]).to(dtype)

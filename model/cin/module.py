@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -16,6 +17,7 @@ from xdeepfm.model.cin.context import InContext
 from xdeepfm.model.cin.definition import Layer, outer_product_form, pooled_maps
 from xdeepfm.model.cin.kernels import TORCH, TRACEABLE, Evaluate, Kernels
 from xdeepfm.model.cin.products import pair_count
+from xdeepfm.model.cin.quartic import GradientHook
 from xdeepfm.model.layers.hidden import Hidden
 from xdeepfm.model.layers.mlp import ACTIVATIONS
 from xdeepfm.model.native.build import needs_plain_operators
@@ -23,6 +25,8 @@ from xdeepfm.model.native.build import needs_plain_operators
 # Values held at once: about the size of a CPU's cache, and enough to fill a GPU.
 CPU_TILE_VALUES, GPU_TILE_VALUES = 2**21, 2**28
 SCORED_COLUMNS = 2**16  # so many that the cost of folding, which scoring pays once, counts little
+COSTED_ROWS = 4096  # the batch for which the ways to serve several heads are compared
+FEWEST_SAVED = 2**18  # values that the ranks need not exchange, to repay one more collective
 # A function of a tile of columns, the most values that it holds for a column, and its dtype.
 Prepared = tuple[Evaluate, int, torch.dtype]
 
@@ -77,6 +81,8 @@ class CIN(nn.Module):
         self.head = nn.Parameter(torch.randn(sum(self._pooled)) * sum(self._pooled) ** -0.5)
         self.kernels: Kernels | None = None  # None is compiled C for float32 on a CPU, else PyTorch
         self._frozen: Prepared | None = None
+        self._average: GradientHook | None = None  # see `average_folded_gradient`
+        self._shared_order: str | None = None
 
     @classmethod
     def from_config(cls, num_fields: int, config: Cin) -> "CIN":
@@ -118,11 +124,30 @@ class CIN(nn.Module):
             return self
         (whole, height, dtype), twin = self._frozen, copy.copy(self)
         with torch.no_grad():
-            weights, (kernels, _) = folded.chain(self.layers()), self._kernels(dtype)
-            if kernel := kernels.polynomial(folded.cheapest(weights, SCORED_COLUMNS, kernels)):
-                coefficients = folded.polynomial(weights).to(dtype)
+            layers, (kernels, _) = self.layers(), self._kernels(dtype)
+            if kernel := kernels.polynomial(folded.cheapest(layers, SCORED_COLUMNS, kernels)):
+                coefficients = folded.polynomial(layers).to(dtype)
                 twin._frozen = InContext(coefficients, kernel, whole, is_shared, dim), height, dtype
         return twin
+
+    def average_folded_gradient(
+        self, average: GradientHook, rows: int, dim: int, tasks: int
+    ) -> bool:
+        """Makes ranks average the gradient of the polynomial, if that is worthwhile, and says so.
+
+        A large CIN has far fewer monomials than weights, and the fold's backward pass is linear. So
+        each rank then finds the averaged gradient of `weights` with no further exchange. All ranks
+        must give the same `rows`, and train only through `forward` and `logits`.
+        """
+        monomials = math.comb(self.num_fields + len(self.layer_sizes) + 1, self.num_fields)
+        saved = sum(weight.numel() for weight in self.weights) - tasks * monomials
+        if not self._folds or saved < tasks * FEWEST_SAVED or not self._folds_each(tasks, dim):
+            return False
+        kernels, _ = self._kernels(self.head.dtype)
+        order = folded.cheapest(self.layers(), rows * dim, kernels)
+        if kernels.polynomial(order):
+            self._average, self._shared_order = average, order
+        return self._average is not None
 
     def forward(self, x: Tensor, order: str | None = None) -> Tensor:
         """Returns (B,) logits.
@@ -143,6 +168,7 @@ class CIN(nn.Module):
 
     def pooled(self, x: Tensor) -> Tensor:
         """Returns the (B, len(head)) vector that the head reads."""
+        assert not (self._average and torch.is_grad_enabled()), "No rank would average this."
         x, layers = self._checked(x), self.layers()
 
         def fast(dtype: torch.dtype) -> Tensor:
@@ -160,16 +186,22 @@ class CIN(nn.Module):
         It takes the cheapest of three ways: the pooled maps, a fold for each head, or, when
         training two layers on a CPU, the moments of moments.py.
         """
-        x, rows, sizes = self._checked(x), 4096, [self.num_fields, *self._passed[:-1]]
-        costs = folded.multiply_adds(sizes, rows * x.shape[2])
-        each = len(heads) * min(costs.values())
+        x, costs = self._checked(x), self._costs(x.shape[-1])
         if self._folds and "cubic" in costs and self._can_use_moments(x):
-            cost = rows * moments.multiply_adds(self.num_fields, x.shape[2], len(heads))
-            if cost < min(each, costs["top"]):
+            cost = COSTED_ROWS * moments.multiply_adds(self.num_fields, x.shape[2], len(heads))
+            if cost < min(len(heads) * min(costs.values()), costs["top"]):
                 return self._logits_by_moments(x, heads)
-        if self._folds and each < costs["top"]:
+        if self._folds and self._folds_each(len(heads), x.shape[2]):
             return torch.stack([self._logit(x, head, None) for head in heads], 1)
         return self.pooled(x) @ heads.T
+
+    def _costs(self, dim: int) -> dict[str, int]:
+        return folded.multiply_adds([self.num_fields, *self._passed[:-1]], COSTED_ROWS * dim)
+
+    def _folds_each(self, heads: int, dim: int) -> bool:
+        """Says whether a fold for each head costs less than the pooled maps."""
+        costs = self._costs(dim)
+        return heads * min(costs.values()) < costs["top"]
 
     def _can_use_moments(self, x: Tensor) -> bool:
         if not torch.is_grad_enabled() or needs_plain_operators([x, *self.parameters()]):
@@ -179,7 +211,7 @@ class CIN(nn.Module):
     def _logits_by_moments(self, x: Tensor, heads: Tensor) -> Tensor:
         by_head = [self.layers(head) for head in heads]
         with torch.autocast("cpu", enabled=False):
-            cubics = torch.stack([folded.polynomial(folded.chain(layers)) for layers in by_head])
+            cubics = torch.stack([folded.polynomial(layers, self._average) for layers in by_head])
             values = moments.cubics(cubics.float(), pad(x, (0, 0, 0, 1), value=1).float())
         definition = functools.partial(outer_product_form, activation=self.activation)
         logits = [
@@ -204,8 +236,8 @@ class CIN(nn.Module):
 
     def _sum_columns(self, prepared: Prepared, x: Tensor) -> Tensor:
         (evaluate, height, dtype), (rows, _, dim) = prepared, x.shape
-        fields = (pad(x, (0, 0, 0, 1), value=1) if self._folds else x).to(dtype)
-        logits = [evaluate(tiled.as_columns(tile)) for tile in _tiles(fields, height)]
+        tiles = _tiles(x.to(dtype), height)
+        logits = [evaluate(tiled.as_columns(tile, self._folds)) for tile in tiles]
         joined = logits[0] if len(logits) == 1 else torch.cat(logits)
         return joined.view(rows, dim).sum(1, dtype=x.dtype)
 
@@ -248,12 +280,11 @@ class CIN(nn.Module):
         if not self._folds:
             evaluate = tiled.layer_by_layer(layers, self.activation, dtype, kernels)
             return evaluate, self._height(kernels, self._passed), dtype
-        weights = folded.chain(layers)
-        order = order or folded.cheapest(weights, columns, kernels)
+        order = order or self._shared_order or folded.cheapest(layers, columns, kernels)
         height = self._height(kernels, self._passed[: -2 if order == "top" else -3])
         if order in ("cubic", "quartic") and not kernels.holds_products:
             height = self.num_fields
-        return folded.fold(weights, order, dtype, kernels), height, dtype
+        return folded.fold(layers, order, dtype, kernels, self._average), height, dtype
 
     def _height(self, kernels: Kernels, multiplied: Sequence[int]) -> int:
         """Returns the most values held for one column.

@@ -53,7 +53,7 @@ def _pair_of_cell(m: int, device: torch.device) -> Tensor:
 def symmetrise(weight: Tensor) -> Tensor:
     """Maps (H, m, m) to (H, pairs). x_j x_k and x_k x_j are one product, so their weights add."""
     maps, m, _ = weight.shape
-    return weight.new_zeros(maps, pair_count(m)).index_add(
+    return weight.new_zeros(maps, pair_count(m)).index_add_(
         1, _pair_of_cell(m, weight.device), weight.flatten(1)
     )
 

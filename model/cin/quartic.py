@@ -15,6 +15,7 @@ from xdeepfm.model.cin.products import pair_count, pairs, pairs_backward
 from xdeepfm.model.layers.gemm import matmul
 
 STEP = 4
+GradientHook = Callable[[Tensor], Tensor]
 
 
 def _steps(m: int) -> list[tuple[slice, slice]]:
@@ -47,36 +48,28 @@ def cells_of(monomials: Tensor, m: int) -> Tensor:
 
 
 @functools.cache
-def _monomial_of_cell(m: int, device: torch.device) -> Tensor:
-    """Returns the position in C of each product of two pairs."""
+def _monomials(is_cubic: bool, m: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Returns each monomial's position in C, and the monomial of each product of two factors."""
     with torch.inference_mode(False):
         pair = torch.triu_indices(m, m, device=device).T.int()
-        count = len(pair)
-        both = torch.cat([pair[:, None].expand(-1, count, -1), pair[None].expand(count, -1, -1)], 2)
-        return cells_of(both, m).flatten()
+        left = torch.arange(m, device=device, dtype=torch.int32)[:, None] if is_cubic else pair
+        both = [left[:, None].expand(-1, len(pair), -1), pair.expand(len(left), -1, -1)]
+        cells = cells_of(torch.cat(both, 2), m).flatten()
+        is_used = torch.zeros_like(cells).index_fill_(0, cells, 1)
+        return is_used.nonzero()[:, 0], (is_used.cumsum(0) - 1)[cells]
 
 
-def collect(square: Tensor, m: int) -> Tensor:
-    """Builds C from the weights of all products of two pairs."""
-    cells = _monomial_of_cell(m, square.device)
-    return square.new_zeros(square.numel()).index_add(0, cells, square.flatten()).view_as(square)
+def collect(weights: Tensor, m: int, on_gradient: GradientHook | None = None) -> Tensor:
+    """Builds C from the weights of each pair times each pair.
 
-
-@functools.cache
-def _cubic_monomial_of_cell(m: int, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        pair = torch.triu_indices(m, m, device=device).T.int()
-        single = torch.arange(m, device=device, dtype=torch.int32)[:, None, None]
-        both = torch.cat([single.expand(-1, len(pair), -1), pair.expand(m, -1, -1)], 2)
-        return cells_of(both, m).flatten()
-
-
-def collect_cubic(weights: Tensor) -> Tensor:
-    """Builds a cubic's C[j, kl] from the (m, pairs) weights of each field times each pair."""
-    cells = _cubic_monomial_of_cell(len(weights), weights.device)
-    return (
-        weights.new_zeros(weights.numel()).index_add(0, cells, weights.flatten()).view_as(weights)
-    )
+    A cubic's C[j, kl] is built from the (m, pairs) weights of each field times each pair.
+    `on_gradient` may replace the gradient of the monomials' coefficients.
+    """
+    cells, monomials = _monomials(len(weights) == m, m, weights.device)
+    coefficients = weights.new_zeros(len(cells)).index_add_(0, monomials, weights.flatten())
+    if on_gradient and coefficients.requires_grad:
+        coefficients.register_hook(on_gradient)
+    return weights.new_zeros(weights.numel()).index_add_(0, cells, coefficients).view_as(weights)
 
 
 def _left_pairs(x: Tensor, last: Tensor) -> Tensor:

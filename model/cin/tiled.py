@@ -51,9 +51,12 @@ def pooled_maps(
     return evaluate
 
 
-def as_columns(x: Tensor) -> Tensor:
-    """Rearranges (B, m, D) as (m, B * D)."""
-    return x.transpose(0, 1).flatten(1).contiguous()
+def as_columns(x: Tensor, with_one: bool = False) -> Tensor:
+    """Rearranges (B, m, D) as (m, B * D). `with_one` adds a last row of ones, in the same copy."""
+    fields = x.transpose(0, 1)
+    if with_one:
+        fields = torch.cat([fields, fields.new_ones(1, *fields.shape[1:])])
+    return fields.flatten(1).contiguous()
 
 
 def _maps(

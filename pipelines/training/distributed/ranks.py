@@ -64,6 +64,17 @@ class Ranks:
         dist.all_reduce(totals, group=self.control)
         return totals.tolist()
 
+    def mean(self, values: torch.Tensor) -> torch.Tensor:
+        """Returns the ranks' mean of a tensor on the CPU."""
+        shares = values / self.size
+        dist.all_reduce(shares, group=self.control)
+        return shares
+
+    def are_alike(self) -> bool:
+        """Says whether all ranks have what decides the rounding of CPU arithmetic in common."""
+        own = dict(torch.cpu.get_capabilities()), torch.get_num_threads(), str(torch.__version__)
+        return all(each == own for each in self.gather(own))
+
 
 def is_lost_contact(error: Exception) -> bool:
     """Recognises a lost peer. gloo raises a plain RuntimeError, so only its text tells."""

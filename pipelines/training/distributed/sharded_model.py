@@ -7,13 +7,16 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torchrec.distributed import DistributedModelParallel, comm
+from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
 from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 
 from xdeepfm.configs.schema import Train
 from xdeepfm.model import devices
+from xdeepfm.model.cin.module import CIN
 from xdeepfm.model.network import Network
 from xdeepfm.model.tasks import scores
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
@@ -23,6 +26,7 @@ from xdeepfm.pipelines.training import precision
 from xdeepfm.pipelines.training.data.batch import Batch, Batches
 from xdeepfm.pipelines.training.data.loader import RankRows
 from xdeepfm.pipelines.training.distributed import graphs, sharding
+from xdeepfm.pipelines.training.distributed.ranks import Ranks
 from xdeepfm.pipelines.training.optim.optimizer import Optimizer
 from xdeepfm.pipelines.training.optim.tables import (
     LocalTables,
@@ -39,14 +43,38 @@ class _WithoutRandomFill(TorchFunctionMode):
         return args[0] if func is Tensor.uniform_ else func(*args, **(kwargs or {}))
 
 
+def _is_built_in(network: Network) -> bool:
+    return type(network).__module__.startswith("xdeepfm.")
+
+
 def _wants_graphs(network: Network, train: Train) -> bool:
     """Says whether to use CUDA graphs.
 
     They skip Python, where a user's own network may make decisions.
     """
-    is_built_in = type(network).__module__.startswith("xdeepfm.")
-    wanted = is_built_in if train.cuda_graphs is None else train.cuda_graphs
+    wanted = _is_built_in(network) if train.cuda_graphs is None else train.cuda_graphs
     return wanted and not devices.is_cpu(network.bias)
+
+
+def _weights_averaged_by_cin(network: Network, train: Train, ranks: Ranks) -> set[Tensor]:
+    """Lets a large CIN on CPUs average its own gradient, and returns the weights that this covers.
+
+    Experts, and perhaps a user's own network, use those weights outside the fold. And unlike
+    machines would round the fold's backward pass differently, so that their weights drift apart.
+    """
+    cin = next((module for module in network.modules() if isinstance(module, CIN)), None)
+    if cin is None or ranks.size == 1 or not devices.is_cpu(network.bias):
+        return set()
+    if not _is_built_in(network) or (network.task_heads and network.task_heads.experts):
+        return set()
+    rows, tasks = -(-train.batch_size // ranks.size), len(network.bias)
+    if not (
+        ranks.are_alike() and cin.average_folded_gradient(ranks.mean, rows, network.dim, tasks)
+    ):
+        return set()
+    for weight in cin.weights:  # as DistributedDataParallel does for the others
+        dist.broadcast(weight.detach(), 0)
+    return set(cin.weights)
 
 
 def _limit_node_groups(seconds: float) -> None:
@@ -86,9 +114,16 @@ class ShardedModel:
                 )
         self.graphed = model.towers.graphed is not None
 
+        by_cin = _weights_averaged_by_cin(network, train, ranks)
+        averaged = [name for name, weight in model.named_parameters() if weight in by_cin]
         with _WithoutRandomFill():
             self.module = DistributedModelParallel(
-                model, device=ranks.device, plan=plan, sharders=[sharding.make_sharder(train)]
+                model,
+                device=ranks.device,
+                plan=plan,
+                sharders=[sharding.make_sharder(train)],
+                init_data_parallel=ranks.size > 1,  # one rank would only copy its gradients
+                data_parallel_wrapper=DefaultDataParallelWrapper(params_to_ignore=averaged),
             )
         _limit_node_groups(train.timeout)
 

@@ -2,13 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from xdeepfm.configs.schema import DenseOptimizer, Train
+from xdeepfm.model import devices
 from xdeepfm.model.network import Network
 from xdeepfm.pipelines.artifacts.checkpoint import Progress
 from xdeepfm.pipelines.artifacts.tensors import TensorPart
@@ -85,9 +87,7 @@ class Optimizer:
     def step(self) -> None:
         # The towers alone are clipped: which tables have a gradient depends on the plan.
         if self.train.clip_norm:
-            torch.nn.utils.clip_grad_norm_(
-                self._parameters.values(), self.train.clip_norm, foreach=True
-            )
+            self._clip(self.train.clip_norm)
         for optimizer in self._rates:
             optimizer.step()
         if self.network.position_effects:
@@ -100,6 +100,13 @@ class Optimizer:
             torch._foreach_lerp_(
                 list(self._average.values()), list(self._floats.values()), 1 - kept
             )
+
+    def _clip(self, limit: float) -> None:
+        parameters = [each for each in self._parameters.values() if each.grad is not None]
+        norm = get_total_norm([cast(Tensor, each.grad) for each in parameters], foreach=True)
+        # Most steps need no scaling, but only a CPU can look at the norm without waiting.
+        if not (devices.is_cpu(norm) and norm <= limit):
+            clip_grads_with_norm_(parameters, limit, norm, foreach=True)
 
     @contextlib.contextmanager
     def exported_weights(self) -> Iterator[None]:
