@@ -20,7 +20,8 @@ class Column(NamedTuple):
     def to_arrow(self) -> pa.Array:
         if self.lengths is None:
             return pa.array(self.values)
-        offsets = np.append(0, np.cumsum(self.lengths)).astype(np.int32)
+        offsets = np.zeros(len(self.lengths) + 1, np.int32)
+        offsets[1:] = self.lengths.cumsum()
         return pa.ListArray.from_arrays(offsets, pa.array(self.values))
 
 

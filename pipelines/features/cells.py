@@ -1,5 +1,6 @@
 """Converts cells of any Arrow type to text, and to lists of text."""
 
+import functools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -11,13 +12,16 @@ import pyarrow.compute as pc
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data
+from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.readers.arrow_types import bytes_as_text, without_extension
+from xdeepfm.pipelines.readers.lines import bytes_and_offsets, strings_between
 from xdeepfm.pipelines.readers.records import Problems
 
 # A call to Arrow costs as much as Python's work on this many cells, and one that compiles a pattern
 # far more. So for a request's few cells, Python first checks whether there is anything to do.
 FEW = 32
 _ONLY_CELL = np.broadcast_to(np.int32(0), 1)  # the index of one cell that has a value
+_FLOATS, _NO_NUMBER = (pa.float32(), pa.float64()), -(2**63)
 _ENTRY_FORMATS, _ENTRY_COLUMN = ("libffm", "libsvm"), re.compile(r"[0-9]+|index_.+")
 
 
@@ -66,13 +70,21 @@ class Text:
             self.given = pa.array(self.given, pa.string())
         return self.given
 
+    @functools.cached_property
+    def hashes(self) -> np.ndarray:
+        return hashing.hash_text(self.given)
+
+    def counts(self, cells: np.ndarray) -> np.ndarray:
+        """Counts each value in the cells that a mask marks."""
+        return np.bincount((self.index + 1) * cells, minlength=len(self.given) + 1)[1:]
+
     def spread(self, per_value: np.ndarray, missing: object) -> np.ndarray:
         """Expands an array over the distinct values to an array over the cells."""
         if self.index is _ONLY_CELL:
             return per_value
         padded = np.empty(len(per_value) + 1, per_value.dtype)
         padded[:-1], padded[-1] = per_value, missing
-        return padded[self.index]
+        return padded.take(self.index)
 
     def at(self, cell: int) -> str:
         return excerpt(self.values[self.index[cell]].as_py())
@@ -114,12 +126,52 @@ def may_match(values: pa.Array, pattern: str) -> bool:
     return any(value and re.search(pattern, value) for value in values.to_pylist())
 
 
-def _indices(coded: pa.DictionaryArray) -> np.ndarray:
-    """Returns the dictionary indices, with -1 for a null.
+def byte_lengths(strings: pa.Array) -> np.ndarray:
+    """Returns each string's length in bytes, or 0 for a null."""
+    _, offsets = bytes_and_offsets(strings)
+    lengths = offsets[1:] - offsets[:-1]
+    return lengths * to_mask(strings.is_valid()) if strings.null_count else lengths
 
-    Filling is slow even when there is none.
+
+def content_of(strings: pa.Array) -> bytes:
+    """Returns the strings' bytes end to end. One search of them can rule out work on each."""
+    codes, offsets = bytes_and_offsets(strings)
+    return codes[offsets[0] : offsets[-1]].tobytes()
+
+
+def _is_absent(strings: pa.Array, missing: Sequence[str]) -> np.ndarray:
+    absent = byte_lengths(strings) == 0
+    if missing:
+        absent |= to_mask(pc.is_in(strings, pa.array(missing, pa.string())))
+    return absent
+
+
+def convert_present(
+    strings: pa.Array, missing: Sequence[str], convert: Callable[[pa.Array], np.ndarray | None]
+) -> np.ndarray | None:
+    """Converts the cells to numbers in one call, with NaN for a null, empty or `missing` one.
+
+    The result is None if `convert` returns None, or if Arrow cannot read one of the cells.
     """
-    return (coded.indices.fill_null(-1) if coded.null_count else coded.indices).to_numpy()
+    present = ~_is_absent(strings, missing)
+    (places,) = present.nonzero()
+    numbers = np.full(len(strings), np.nan)
+    if not len(places):
+        return numbers
+    is_full = len(places) == len(strings)
+    if not is_full and (missing or strings.null_count):
+        strings = strings.filter(present)
+    elif not is_full:  # the others have no bytes, so only their offsets need go
+        codes, offsets = bytes_and_offsets(strings)
+        strings = strings_between(codes, np.append(offsets.take(places), offsets[-1]))
+    try:
+        converted = convert(strings)
+    except pa.ArrowInvalid:
+        return None
+    if converted is None or is_full:
+        return converted
+    numbers[places] = converted
+    return numbers
 
 
 def as_strings(column: pa.Array, name: str) -> pa.Array:
@@ -155,28 +207,49 @@ def as_strings(column: pa.Array, name: str) -> pa.Array:
 
 def to_text(column: pa.Array, name: str, missing: Sequence[str] = ()) -> Text:
     """Returns the cells as trimmed text. A cell that is null, empty or in `missing` is missing."""
-    coded = as_strings(column, name).dictionary_encode()
-    index = _indices(coded)
-    values = pc.utf8_trim_whitespace(coded.dictionary)
-    absent = pc.binary_length(values).to_numpy() == 0
-    if missing:
-        absent |= to_mask(pc.is_in(values, pa.array(missing, pa.string())))
-    if not absent.any() and values.equals(coded.dictionary):
+    if pa.types.is_integer(column.type):
+        values, index = _distinct(column)
+        return _without_absent(values.cast(pa.string()), index, missing)
+    if len(column) > FEW and (column.type in _FLOATS or pa.types.is_timestamp(column.type)):
+        values, index = _distinct(column)  # printing them costs more than finding them
+        values, places = _distinct(as_strings(values, name))
+        return _without_absent(values, places.take(index), missing)
+    values, index = _distinct(as_strings(column, name))
+    content = content_of(values)
+    # As signed bytes, all kinds of space are at most the ASCII one.
+    if content and np.frombuffer(content, np.int8).min() <= ord(" "):
+        trimmed = pc.utf8_trim_whitespace(values)
+        if not trimmed.equals(values):
+            return recoded(Text(values, index), trimmed, missing)
+    return _without_absent(values, index, missing)
+
+
+def recoded(text: Text, values: pa.Array, missing: Sequence[str]) -> Text:
+    """Gives the text these values in the place of its own. Some may be equal, or missing."""
+    merged = _without_absent(*_distinct(values), missing)
+    return Text(merged.values, text.spread(merged.index, -1))
+
+
+def _distinct(column: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """Returns the distinct values, of which null may be one, and each cell's index in them."""
+    coded = column.dictionary_encode("encode")
+    return coded.dictionary, coded.indices.to_numpy()
+
+
+def _without_absent(values: pa.Array, index: np.ndarray, missing: Sequence[str]) -> Text:
+    present = ~_is_absent(values, missing)
+    if present.all():
         return Text(values, index)
-    if values.equals(coded.dictionary):  # still distinct, so they need not be hashed again
-        places = np.where(absent, -1, np.cumsum(~absent) - 1).astype(np.int32)
-        return Text(values.filter(~absent), np.append(places, np.int32(-1))[index])
-    recoded = pc.if_else(absent, None, values).dictionary_encode()
-    return Text(recoded.dictionary, np.append(_indices(recoded), -1)[index])
+    places = present.cumsum(dtype=np.int32) * present - 1
+    return Text(values.filter(present), places.take(index))
 
 
 def whole_numbers(numbers: np.ndarray) -> Text:
     """Returns whole numbers as text, with NaN as missing."""
     if len(numbers) <= FEW:
         return Text.of([None if math.isnan(each) else str(int(each)) for each in numbers.tolist()])
-    integers = pa.array(np.nan_to_num(numbers).astype(np.int64), mask=np.isnan(numbers))
-    coded = integers.dictionary_encode()
-    return Text(coded.dictionary.cast(pa.string()), _indices(coded))
+    integers = np.fmax(numbers, _NO_NUMBER).astype(np.int64)  # Arrow is slower with nulls
+    return to_text(pa.array(integers), "", [str(_NO_NUMBER)])
 
 
 def is_list(column: pa.Array) -> bool:

@@ -24,7 +24,9 @@ from xdeepfm.pipelines.readers.records import Records
 # Datasets record it, and one of another version is out of date. Where a change would alter a stored
 # model's scores, `Feature.legacy` keeps the earlier reading.
 ENCODING_VERSION = 3
+FEW_TO_HASH = 1000  # features with fewer distinct values, on average, are hashed in one call
 Names = Sequence[str] | None  # of some features, or all
+_NONE: Ids = {}
 # The hashes of each truth's spellings, and of those to try in their place.
 _TRUTHS = [
     (hashing.hash_text(list(others)), hashing.hash_text(list(others.values())))
@@ -46,12 +48,15 @@ class IdFinder:
         if not texts:
             return {}
         sizes = [len(text.given) for text in texts.values()]
+        words = None
         if all(isinstance(text.given, list) for text in texts.values()):
-            values = [word for text in texts.values() for word in text.given]
-        else:
-            values = pa.concat_arrays([text.values for text in texts.values()])
+            words = [word for text in texts.values() for word in text.given]
+            hashes = hashing.hash_text(words)
+        elif learned.is_whole and sum(sizes) < len(texts) * FEW_TO_HASH:
+            hashes = hashing.hash_text(_all_values(texts))
+        else:  # preprocessing has kept only the hashes
+            hashes = np.concatenate([text.hashes for text in texts.values()])
         features = np.array([self._places[name] for name in texts]).repeat(sizes)
-        hashes = hashing.hash_text(values)
         if self._has_hashed:
             buckets, ids = self._buckets[features], np.empty(len(hashes), np.int32)
             hashed, listed = buckets > 0, buckets == 0
@@ -60,7 +65,7 @@ class IdFinder:
         else:
             ids = self._look_up(hashes, features, learned).astype(np.int32)
         if learned.is_whole and np.count_nonzero(ids == UNKNOWN):
-            self._try_other_spellings(ids, values, hashes, features, learned)
+            self._try_other_spellings(ids, words or _all_values(texts), hashes, features, learned)
 
         found, start = {}, 0
         for (name, text), size in zip(texts.items(), sizes, strict=True):
@@ -99,6 +104,10 @@ class IdFinder:
             try_hashes(unknown[places], others[words])
 
 
+def _all_values(texts: Mapping[str, Text]) -> pa.Array:
+    return pa.concat_arrays([text.values for text in texts.values()])
+
+
 class Encoder:
     """Parses cells by the config alone, and encodes them with what training has fitted."""
 
@@ -118,7 +127,7 @@ class Encoder:
         return Encoder(with_inferred_options(self.features, options), self.tasks)
 
     def check(self, label: str) -> None:
-        keys = {field.name for field in dataclasses.fields(Feature)} - {"kind", "legacy"}
+        keys = {field.name for field in dataclasses.fields(Feature)} - {"kind", "legacy", "dim"}
         labels = label_columns(self.tasks)
         for name, kind in self.kinds.items():
             feature, key = self.features[name], f"features.{name}"
@@ -204,10 +213,13 @@ class Encoder:
         return sizes + single_valued
 
     def encode(
-        self, parsed: Mapping[str, Parsed], learned: Learned, names: Names = None
+        self, parsed: Mapping[str, Parsed], learned: Learned, names: Names = None, ids: Ids = _NONE
     ) -> dict[str, pa.Array]:
-        """Returns the columns that shards store, in the order of the features."""
-        columns = self.encode_in_numpy(parsed, learned, names)
+        """Returns the columns that shards store, in the order of the features.
+
+        `ids` has each cell's id for the features whose values need not be looked up.
+        """
+        columns = self.encode_in_numpy(parsed, learned, names, ids)
         declared = [
             f"{column}:{name}"
             for name in self._chosen(names)
@@ -217,15 +229,15 @@ class Encoder:
         return {key: columns[key].to_arrow() for key in declared}
 
     def encode_in_numpy(
-        self, parsed: Mapping[str, Parsed], learned: Learned, names: Names = None
+        self, parsed: Mapping[str, Parsed], learned: Learned, names: Names = None, ids: Ids = _NONE
     ) -> dict[str, Column]:
         by_kind: dict[Kind, list[str]] = {}
         texts = {}
         for name in self._chosen(names):
             by_kind.setdefault(self.kinds[name], []).append(name)
-            if name in parsed and (text := parsed[name].text):
+            if name in parsed and name not in ids and (text := parsed[name].text):
                 texts[name] = text
-        ids = self._id_finder.find(texts, learned)
+        ids = {**ids, **self._id_finder.find(texts, learned)}
         columns: dict[str, Column] = {}
         for kind, own in by_kind.items():
             columns |= kind.encode(own, parsed, learned, ids)

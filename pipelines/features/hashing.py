@@ -9,8 +9,8 @@ _SHIFTS = [np.array(bits, np.uint64) for bits in (30, 27, 31)]
 _FACTORS = [np.array(factor, np.uint64) for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)]
 _LOW_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
 # Strings as words padded with zeros, each word's place in its string, and each string's first word
-# and its length in bytes.
-Words = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+# (None if each has just one) and its length in bytes.
+Words = tuple[np.ndarray, np.ndarray, np.ndarray | None, np.ndarray]
 
 
 def mix(values: np.ndarray) -> np.ndarray:
@@ -40,7 +40,8 @@ def hash_text(strings: "pa.Array | list[str]") -> np.ndarray:
         return np.zeros(0, np.uint64)
     split = _words_of_list if isinstance(strings, list) else _words_of_array
     words, places, firsts, lengths = split(strings)
-    return combine(np.add.reduceat(combine(places, words), firsts), lengths)
+    hashes = combine(places, words)
+    return combine(hashes if firsts is None else np.add.reduceat(hashes, firsts), lengths)
 
 
 def _words_of_array(strings: pa.Array) -> Words:
@@ -52,11 +53,13 @@ def _words_of_array(strings: pa.Array) -> Words:
     content = np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]]
     padded = np.concatenate([content, np.zeros(8, np.uint8)])
     word_at = np.ndarray(len(content) + 1, "<u8", padded, strides=(1,))
-    lengths = np.diff(offsets)
+    starts, lengths = offsets[:-1] - offsets[0], offsets[1:] - offsets[:-1]
+    if lengths.max() <= 8:
+        return word_at[starts] & _LOW_BYTES.take(lengths), np.zeros(1, np.uint64), None, lengths
     counts = np.maximum(1, (lengths + 7) // 8)
     firsts = np.cumsum(counts) - counts
     places = np.arange(counts.sum()) - np.repeat(firsts, counts)
-    words = word_at[np.repeat(offsets[:-1] - offsets[0], counts) + 8 * places]
+    words = word_at[np.repeat(starts, counts) + 8 * places]
     words &= _LOW_BYTES[np.minimum(8, np.repeat(lengths, counts) - 8 * places)]
     return words, places, firsts, lengths
 

@@ -19,6 +19,9 @@ from xdeepfm.pipelines.features.cells import (
     FEW,
     ColumnContext,
     Text,
+    as_strings,
+    content_of,
+    convert_present,
     excerpt,
     may_match,
     single,
@@ -35,6 +38,8 @@ _TRUTH = {"true": 1.0, "false": 0.0}
 _TO_ASCII = {0xFF00 + at: 0x20 + at for at in range(1, 0x20)} | {0x2212: ord("-")}
 _CURRENCY = "[$€£¥]"
 _PLAIN = r"^-?[0-9]+(\.[0-9]+)?$"
+DIGITS = b"0123456789"
+_DIGITS_AND_SIGNS = DIGITS + b"+-eE"
 _FLOAT32 = struct.Struct("f")
 _FIFTEEN_DIGITS = 5.1e-15  # the relative error of a number that is printed with them
 _TEN_DECIMALS = 1e10
@@ -104,7 +109,7 @@ def to_numbers(column: pa.Array, context: ColumnContext) -> np.ndarray:
     else:  # a float32 goes through its shortest text, so that 0.1 is the same in any file
         numbers = _from_text(cells, context)
     numbers = _unmarked(numbers if context.legacy else narrowed(numbers), context)
-    if np.abs(numbers).max(initial=0) <= LARGEST:
+    if np.fmax.reduce(np.abs(numbers), initial=0) <= LARGEST:
         return numbers
     return np.where(np.isfinite(numbers), numbers.clip(-LARGEST, LARGEST), np.nan)
 
@@ -130,11 +135,24 @@ def _unmarked(numbers: np.ndarray, context: ColumnContext) -> np.ndarray:
     return numbers
 
 
+def cast_if_only(strings: pa.Array, allowed: bytes) -> np.ndarray | None:
+    """Lets Arrow read the numbers, if they have no other bytes than these."""
+    if content_of(strings).translate(None, allowed):
+        return None
+    return strings.cast(pa.float64()).to_numpy()
+
+
 def _from_text(column: pa.Array, context: ColumnContext) -> np.ndarray:
-    text = to_text(column, context.name, context.data.missing)
     stored = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
     is_typed = pa.types.is_floating(stored) or pa.types.is_decimal(stored)
     decimal = "." if is_typed else context.data.decimal
+    column, missing = as_strings(column, context.name), context.data.missing
+    if len(column) > FEW:
+        allowed = _DIGITS_AND_SIGNS if decimal == "," else _DIGITS_AND_SIGNS + b"."
+        numbers = convert_present(column, missing, lambda cells: cast_if_only(cells, allowed))
+        if numbers is not None:
+            return numbers
+    text = to_text(column, context.name, missing)
     values = np.full(len(text.values), np.nan)
     places, others = np.arange(len(values)), text.values
     if len(values) > FEW:  # Arrow reads the plain ones faster
@@ -156,7 +174,9 @@ def _from_text(column: pa.Array, context: ColumnContext) -> np.ndarray:
 
 def narrowed(numbers: np.ndarray) -> np.ndarray:
     """Returns the numbers, with each widened float32 as the short decimal that it stands for."""
-    (places,) = (np.abs(numbers) < _WHOLE_FROM).nonzero()
+    (places,) = ((np.floor(numbers) < numbers) & (np.abs(numbers) < _WHOLE_FROM)).nonzero()
+    if not len(places):
+        return numbers
     chosen = numbers[places]
     singles = chosen.astype(np.float32).astype(np.float64)
     is_near = np.abs(chosen - singles) <= _FIFTEEN_DIGITS * np.abs(singles)
@@ -198,7 +218,8 @@ def rounded_floats(column: pa.Array) -> np.ndarray:
 def rounded_text(text: Text) -> np.ndarray:
     """Marks the cells that are such floats in print, or numbers that a spreadsheet has cut."""
     rounded = np.zeros(len(text.values), bool)
-    if may_match(text.values, _LARGE):
+    content = content_of(text.values)
+    if (b"." in content or b"+" in content) and may_match(text.values, _LARGE):
         is_large = to_mask(pc.match_substring_regex(text.values, _LARGE))
         large = text.values.filter(is_large)
         is_cut = to_mask(pc.match_substring_regex(large, SPREADSHEET_ROUNDED.pattern))

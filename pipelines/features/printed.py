@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from xdeepfm.pipelines.features.cells import (
     ColumnContext,
     Lists,
+    content_of,
     excerpt,
     may_match,
     merge_lists,
@@ -48,7 +49,8 @@ def printed_lists(
 
     Other cells get no entries. The result is None if no cell is a printed list.
     """
-    if not may_match(cells, _MAY_BE_PRINTED):
+    content = content_of(cells)
+    if not (any(bracket in content for bracket in b"[{(") and may_match(cells, _MAY_BE_PRINTED)):
         return None
     candidates = to_mask(pc.match_substring_regex(cells, _MAY_BE_PRINTED))
     if not candidates.any():

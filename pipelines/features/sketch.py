@@ -18,11 +18,10 @@ class Moments:
 
     @classmethod
     def of(cls, values: np.ndarray) -> "Moments":
-        return (
-            cls(len(values), float(values.mean()), float(values.var() * len(values)))
-            if len(values)
-            else cls()
-        )
+        if not len(values):
+            return cls()
+        mean = values.mean(keepdims=True)
+        return cls(len(values), float(mean[0]), float(values.var(mean=mean) * len(values)))
 
     def add(self, other: "Moments") -> None:
         total = max(1, self.count + other.count)
@@ -42,6 +41,13 @@ def signed_log(values: np.ndarray) -> np.ndarray:
     return np.sign(values) * np.log1p(np.abs(values))
 
 
+def _run_starts(values: np.ndarray) -> np.ndarray:
+    """Returns the position at which each run of equal values starts."""
+    is_first = np.ones(len(values), bool)
+    is_first[1:] = values[1:] != values[:-1]
+    return is_first.nonzero()[0]
+
+
 @dataclass
 class Sketch:
     """Holds sorted values, each of which stands for a number of rows."""
@@ -54,18 +60,19 @@ class Sketch:
 
     @classmethod
     def of(cls, numbers: np.ndarray, points: int = POINTS) -> "Sketch":
-        present = np.sort(numbers[~np.isnan(numbers)])
-        values, counts = np.unique(present, return_counts=True)
-        sketch = cls(
-            values, counts.astype(float), Moments.of(present), Moments.of(signed_log(present))
-        )
+        present = np.sort(numbers)
+        present = present[: present.searchsorted(np.nan)]
+        starts = _run_starts(present)
+        values, counts = present[starts], np.append(starts[1:], len(present)) - starts
+        logs = signed_log(values).repeat(counts)
+        sketch = cls(values, counts.astype(float), Moments.of(present), Moments.of(logs))
         sketch.thin(points)
         return sketch
 
     def add(self, other: "Sketch", most_points: int = 32 * POINTS) -> None:
         values = np.append(self.values, other.values)
         order = np.argsort(values, kind="stable")  # which merges two sorted runs in one pass
-        starts = np.flatnonzero(np.diff(values[order], prepend=-np.inf))
+        starts = _run_starts(values[order])
         self.values = values[order[starts]]
         self.weights = np.add.reduceat(np.append(self.weights, other.weights)[order], starts)
         self.plain.add(other.plain)

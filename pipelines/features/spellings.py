@@ -15,7 +15,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from xdeepfm.pipelines.features.cells import ColumnContext, Text, as_strings, may_match, to_mask
+from xdeepfm.pipelines.features.cells import (
+    ColumnContext,
+    Text,
+    as_strings,
+    content_of,
+    may_match,
+    recoded,
+    to_mask,
+)
 from xdeepfm.pipelines.features.numbers import narrowed
 
 # `NA` is not among these, since it is as often a code.
@@ -35,7 +43,16 @@ _LONG_FRACTION = r"^-?(?:[1-9][0-9]{3,}\.[0-9]+|(?:0|[1-9][0-9]*)\.[0-9]{4,}(?:e
 # It also finds space to trim, and a decimal comma.
 _NOT_PLAIN = re.compile(rf"{_ANY}|{_LONG_FRACTION}| |.* $|-?[0-9]+,")
 _LOOKS_ALIKE = r"[\p{M}\x{1161}-\x{11c2}\x{a0}\x1b]|\x00$"  # marks, and Hangul in parts
-_SIGNS = re.compile(rb"[-.+[{'nNTF]")  # each spelling above has one of these
+# Each spelling, and some bytes that it always has. A column that lacks one need not be searched.
+_TELLTALES = [
+    (_TRAILING_ZEROS, b".0"),
+    *((_EXPONENT, each) for each in (b"e.", b"E.", b"e-", b"E-", b"e+", b"E+")),
+    (_TIME, b"-:"),
+    (_UUID, b"-"),
+    *((_WRAPPED, each) for each in (b"[]", b"{}", b"b'")),
+    *((re.escape(word), word.encode()) for word in _WORDS),
+]
+_TELLTALE_BYTES = sorted({byte for _, needed in _TELLTALES for byte in needed})
 
 # Tried at scoring. They cannot be merged beforehand, since `f` and `0` mean other things too.
 OTHER_TRUTHS = (
@@ -46,16 +63,25 @@ OTHER_TRUTHS = (
 
 def plain(values: pa.Array, legacy: bool = False) -> pa.Array:
     """Returns each value's plain spelling. A spelling of null becomes empty."""
-    content = b"" if not len(values) else values.buffers()[2].to_pybytes()
+    content = content_of(values)
     if not content.isascii() or b"\0" in content or b"\x1b" in content:
         values = _as_it_looks(values)
-    if _SIGNS.search(content) and may_match(values, _ANY):
-        odd = pc.match_substring_regex(values, _ANY)
+        content = content_of(values)
+    signs = bytes([byte for byte in _TELLTALE_BYTES if byte in content])
+    if (pattern := _possible_spellings(signs)) and may_match(values, pattern):
+        odd = pc.match_substring_regex(values, pattern)
         if odd.true_count:
             values = pc.replace_with_mask(values, odd, _respelt(values.filter(odd)))
     if not legacy and b"." in content and may_match(values, _LONG_FRACTION):
         values = _as_float32(values)
     return values
+
+
+@functools.lru_cache(maxsize=4096)
+def _possible_spellings(found: bytes) -> str | None:
+    """Returns a pattern for the other spellings that text with only these bytes can have."""
+    possible = dict.fromkeys(each for each, needed in _TELLTALES if set(needed) <= set(found))
+    return f"^(?:{'|'.join(possible)})$" if possible else None
 
 
 def missing_ids(context: ColumnContext, exact: bool) -> list[str]:
@@ -152,12 +178,7 @@ def in_plain_spelling(
     if decimal == ",":
         values = pc.replace_substring_regex(values, r"^(-?(?:0|[1-9][0-9]*)),0+$", r"\1")
     values = plain(values, legacy)
-    if values is text.values:
-        return text
-    absent = pc.is_in(values, pa.array(["", *missing], pa.string()))
-    coded = pc.if_else(absent, None, values).dictionary_encode()
-    places = np.append(coded.indices.fill_null(-1).to_numpy(), np.int32(-1))
-    return Text(coded.dictionary, places[text.index])
+    return text if values is text.values else recoded(text, values, missing)
 
 
 def two_spellings(written: Text, merged: Text, files: np.ndarray) -> tuple[str, str] | None:

@@ -14,8 +14,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from xdeepfm.pipelines.features.cells import ColumnContext, excerpt, single, to_mask, to_text
-from xdeepfm.pipelines.features.numbers import SPREADSHEET_ROUNDED, parse_number, to_numbers
+from xdeepfm.pipelines.features.cells import (
+    FEW,
+    ColumnContext,
+    byte_lengths,
+    content_of,
+    convert_present,
+    excerpt,
+    single,
+    to_mask,
+    to_text,
+)
+from xdeepfm.pipelines.features.numbers import (
+    DIGITS,
+    SPREADSHEET_ROUNDED,
+    cast_if_only,
+    parse_number,
+    to_numbers,
+)
 from xdeepfm.pipelines.readers.records import Problems
 from xdeepfm.pipelines.readers.text_types import NOT_AVAILABLE
 
@@ -38,6 +54,11 @@ _CLOCK = re.compile(
 )
 _WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,?\s+")
 _ISO = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}([T ][0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{1,6})?)?$"
+# Within these years a double holds every microsecond, so Arrow and Python give the same seconds.
+_ISO_WITH_ZONE = (
+    r"^(19|20|21)[0-9]{2}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{1,6})?"
+    r"(Z|[-+][0-9]{2}(:?[0-9]{2})?)$"
+)
 _ADVICE = (
     "Give its `format` (for data.time or `as_of`, `time_format`), such as '%d/%m/%Y %H:%M', "
     "'unix' or 'excel'"
@@ -222,13 +243,18 @@ def _from_text(
     column: pa.Array, context: ColumnContext, layout: str | None, unclear: str | None
 ) -> np.ndarray:
     data = context.data
+    if layout in _UNIX_LAYOUTS and len(column) > FEW:
+        seconds = _in_one_spelling(column, data.missing, layout)
+        if seconds is not None:
+            return seconds
     text = to_text(column, context.name, data.missing)
     values = np.full(len(text.values), np.nan)
     if layout in _UNIX_LAYOUTS:  # the common spellings, without Python
         values = _common_unix(text.values, layout)
-        iso = to_mask(pc.match_substring_regex(text.values, _ISO))
-        with contextlib.suppress(pa.ArrowInvalid):  # those not in the calendar are found below
-            values[iso] = _from_timestamps(text.values.filter(iso))
+        for pattern, zone in ((_ISO, None), (_ISO_WITH_ZONE, "UTC")):
+            iso = to_mask(pc.match_substring_regex(text.values, pattern))
+            with contextlib.suppress(pa.ArrowInvalid):  # those not in the calendar are found below
+                values[iso] = _from_timestamps(text.values.filter(iso), zone)
     reasons = {}
     rest = np.isnan(values)
     for at, spelling in zip(
@@ -246,12 +272,51 @@ def _from_text(
     return text.spread(values, np.nan)
 
 
+def _in_one_spelling(column: pa.Array, missing: list[str], layout: str | None) -> np.ndarray | None:
+    """Reads a column of nothing but common Unix times, or of ISO times, or returns None.
+
+    Nearly every time differs from the others, so it does not pay to find the distinct ones.
+    """
+
+    def convert(cells: pa.Array) -> np.ndarray | None:
+        lengths, first = byte_lengths(cells), cells[0].as_py()
+        if re.match(_ISO_WITH_ZONE, first):
+            agree = pc.match_substring_regex(cells, _ISO_WITH_ZONE).true_count == len(cells)
+            return _from_timestamps(cells, "UTC") if agree else None
+        if re.match(_ISO, first):
+            # Arrow also reads times with no seconds, which are the only ones of these lengths.
+            return None if ((lengths > 10) & (lengths < 19)).any() else _from_timestamps(cells)
+        numbers = cast_if_only(cells, DIGITS)
+        if numbers is None or lengths.max() > 19:
+            return None
+        if layout not in UNITS and (lengths != np.where(numbers < 1e12, 10, 13)).any():
+            return None
+        seconds = _unix_seconds(numbers, layout)
+        return None if np.isnan(seconds).any() else seconds
+
+    if pa.types.is_string(column.type):
+        return convert_present(column, missing, convert)
+    if not pa.types.is_integer(column.type):
+        return None
+    numbers = column.to_numpy(zero_copy_only=False).astype(np.float64)
+    seconds = _unix_seconds(numbers, layout)
+    is_unread = np.isnan(seconds) != np.isnan(numbers)
+    if layout not in UNITS:
+        is_unread |= (numbers < 1e8) | (numbers >= 1e13)
+    is_unread |= np.isin(numbers, [float(mark) for mark in missing if _DIGITS.fullmatch(mark)])
+    return None if is_unread.any() else seconds
+
+
 def _common_unix(values: pa.Array, layout: str | None) -> np.ndarray:
     """Reads whole numbers of a known unit, and today's seconds and milliseconds. Others are NaN."""
     pattern = r"^-?[0-9]{1,19}$" if layout in UNITS else r"^(?:[0-9]{9,10}|[1-9][0-9]{12})$"
     chosen = to_mask(pc.match_substring_regex(values, pattern))
     numbers = np.full(len(values), np.nan)
     numbers[chosen] = values.filter(chosen).cast(pa.float64()).to_numpy()
+    return _unix_seconds(numbers, layout)
+
+
+def _unix_seconds(numbers: np.ndarray, layout: str | None) -> np.ndarray:
     if layout in UNITS:
         seconds = numbers / UNITS[layout]
         return np.where(np.abs(seconds) < _FARTHEST, seconds, np.nan)
@@ -276,7 +341,8 @@ def count_units(
     column, _ = single(column, context)
     if _is_typed(column):
         return Counter()
-    if not pa.types.is_integer(column.type):
+    is_digits = pa.types.is_string(column.type) and content_of(column).isdigit()
+    if not (is_digits or pa.types.is_integer(column.type)):
         text = to_text(column, context.name)
         is_number = text.spread(to_mask(pc.match_substring_regex(text.values, _NUMBER)), False)
         column = column.filter(is_number)
@@ -313,8 +379,8 @@ def column_unit(found: Counter[tuple[int, int]], layout: str | None) -> str | No
     return list(UNITS)[usual] if (strays or is_early) and mixed <= strays else None
 
 
-def _from_timestamps(column: pa.Array) -> np.ndarray:
-    micros = column.cast(pa.timestamp("us", getattr(column.type, "tz", None)), safe=False)
+def _from_timestamps(column: pa.Array, zone: str | None = None) -> np.ndarray:
+    micros = column.cast(pa.timestamp("us", getattr(column.type, "tz", zone)), safe=False)
     return micros.cast(pa.int64()).to_numpy(zero_copy_only=False) / 1e6
 
 

@@ -106,9 +106,9 @@ def _read_rows(
     for lines in read_lines(file_split, data.encoding, size, data.quoted):
         keep = np.ones(len(lines), bool)
         keep[:lines_to_skip] = False
+        dialect = _Dialect(layout, lines, min(lines_to_skip, lines.count))
         lines_to_skip = max(0, lines_to_skip - lines.count)
 
-        dialect = _Dialect(layout, lines)
         rows, unclosed = dialect.standardize(lines.raw), np.zeros(len(lines), bool)
         if dialect.has_quotes:
             rows = _QuoteRepair(dialect.delimiter, layout).apply(rows, keep, unclosed)
@@ -148,10 +148,12 @@ def _is_blank_or_header(lines: Lines, layout: Layout, labelled: bool) -> np.ndar
 class _Dialect:
     """Replaces the characters of one batch that pyarrow cannot take, and restores them in cells."""
 
-    def __init__(self, layout: Layout, lines: Lines) -> None:
+    def __init__(self, layout: Layout, lines: Lines, skipped: int) -> None:
+        """Quotes in the `skipped` first lines do not count: many tools quote only the header."""
         self._separator = separator = layout.separator
         can_quote = layout.quoted and (len(separator) == 1 or separator == ALIGNED)
-        self.has_quotes = can_quote and lines.may_contain('"')
+        start = int(bytes_and_offsets(lines.raw)[1][skipped])
+        self.has_quotes = can_quote and lines.content.find(b'"', start) >= 0
         self.delimiter = separator
         # pyarrow can miss the separators after a NUL. Non-characters occur in no real text.
         self._substitutes = {"\0": "\ufdd0"} if lines.may_contain("\0") else {}
@@ -213,7 +215,8 @@ class _QuoteRepair:
         is_odd = keep & ~matches(lines, self._standard_line)
         if is_odd.any():
             is_odd &= matches(lines, '"')
-        is_odd |= keep & matches(lines, r'\\"')
+        if ord("\\") in bytes_and_offsets(lines)[0]:
+            is_odd |= keep & matches(lines, r'\\"')
         rows = []
         for at in np.flatnonzero(is_odd).tolist():
             if not keep[at]:

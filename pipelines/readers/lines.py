@@ -63,6 +63,11 @@ class Lines:
     def keep(self, mask: np.ndarray) -> "Lines":
         if mask.all():
             return self
+        first = int(mask.argmax())
+        if mask[first:].all():  # as below a header, where nothing need be copied
+            codes, offsets = bytes_and_offsets(self.raw[first:])
+            raw = strings_between(codes[offsets[0] :], offsets - offsets[0])
+            return replace(self, raw=raw, numbers=self.numbers[first:])
         return replace(self, raw=self.raw.filter(mask), numbers=self.numbers[mask])
 
     def where(self, pattern: str) -> np.ndarray:
@@ -107,8 +112,10 @@ def escape(text: str) -> str:
 def bytes_and_offsets(strings: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """Returns views of a string array's bytes, and of the offsets that delimit its values."""
     _, offsets, content = strings.buffers()
+    if not len(strings):  # its buffers may be absent
+        return np.zeros(0, np.uint8), np.zeros(1, np.int32)
     own = slice(strings.offset, strings.offset + len(strings) + 1)
-    return np.frombuffer(content, np.uint8), np.frombuffer(offsets, np.int32)[own]
+    return np.frombuffer(content or b"", np.uint8), np.frombuffer(offsets, np.int32)[own]
 
 
 def strings_between(

@@ -113,7 +113,7 @@ def needed_columns(data: Data, encoder: Encoder, given: str) -> dict[str, str]:
 def hash_column(name: str, records: Records, data: Data) -> np.ndarray:
     """Returns a hash of each cell's id, or 0 where the cell is missing."""
     text = Values.of(records, name, data).ids()
-    return text.spread(hashing.hash_text(text.values), 0)
+    return text.spread(text.hashes, 0)
 
 
 class RawRows:

@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from xdeepfm.configs.checks import require_defaults
 from xdeepfm.configs.schema import MAX_ROWS, Feature
-from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.bags import (
     FIRST_ID,
     IDS,
@@ -219,7 +218,7 @@ class Kind:
         """Returns what the feature gives to a cross: a hash of each value, even a rare one."""
         cells = parsed[name]
         assert cells.text is not None
-        hashes = cells.text.spread(hashing.hash_text(cells.text.given), 0)
+        hashes = cells.text.spread(cells.text.hashes, 0)
         return Bag(hashes, cells.lengths, cells.weights)
 
     # Describing it

@@ -20,13 +20,14 @@ from xdeepfm.pipelines.features.kinds.base import (
     ModelInputs,
     Parsed,
 )
-from xdeepfm.pipelines.features.numbers import narrowed_number, plain_numbers
+from xdeepfm.pipelines.features.numbers import LARGEST, narrowed_number, plain_numbers
 from xdeepfm.pipelines.features.sketch import Sketch, signed_log
 from xdeepfm.pipelines.features.values import Values
 
 CLIP = 10.0  # standard deviations
 VALUES_AT_ONCE = 2**14  # features of few rows are encoded together
-_SIDES, _KNOT_IDS = np.array([0.0, 1.0]), np.array([FIRST_ID, FIRST_ID + 1], np.int32)
+# A binary search mispredicts its branches, so it is faster to compare many rows with every edge.
+MANY_ROWS, FEW_EDGES = 2**11, 100
 _ENCODING_OPTIONS = {
     "interpolated": {"buckets"},
     "quantile": {"buckets"},
@@ -187,7 +188,26 @@ def _bucket_edges(sketch: Sketch, buckets: int) -> np.ndarray:
 
 def _bucket_ids(numbers: np.ndarray, edges: list[float]) -> np.ndarray:
     """Returns each number's bucket id. A bucket includes its lower edge."""
-    return np.where(np.isnan(numbers), MISSING, FIRST_ID + np.searchsorted(edges, numbers, "right"))
+    return np.where(np.isnan(numbers), MISSING, FIRST_ID + _edges_reached(numbers, edges))
+
+
+def _edges_reached(numbers: np.ndarray, edges: list[float]) -> np.ndarray:
+    """Counts the edges at or below each number. What NaN gets is left open."""
+    if len(numbers) < MANY_ROWS or len(edges) > FEW_EDGES:
+        return np.searchsorted(edges, numbers, "right")
+    reached = np.zeros(len(numbers), np.uint8)
+    for edge in edges:
+        reached += (numbers >= edge).view(np.uint8)
+    return reached.astype(np.intp)
+
+
+def _place_among(numbers: np.ndarray, knots: list[float]) -> np.ndarray:
+    """Interpolates the knots' own positions, with the arithmetic of `np.interp`."""
+    if len(numbers) < MANY_ROWS or (gaps := np.diff(knots)).min(initial=1) < 1 / LARGEST:
+        return np.interp(numbers, knots, np.arange(len(knots)))
+    lower = _edges_reached(numbers, knots[1:])
+    slopes = np.append(1 / gaps, 0.0)
+    return slopes.take(lower) * (numbers.clip(knots[0], knots[-1]) - np.take(knots, lower)) + lower
 
 
 def _one_row(numbers: np.ndarray, scores: np.ndarray) -> Bag:
@@ -197,13 +217,18 @@ def _one_row(numbers: np.ndarray, scores: np.ndarray) -> Bag:
 
 def _blend(numbers: np.ndarray, knots: list[list[float]]) -> list[Bag]:
     """Returns the rows of the two knots around each number, weighted by how near it is to each."""
-    pairs = zip(numbers, knots, strict=True)
-    place = np.array([np.interp(own, edges, np.arange(len(edges))) for own, edges in pairs])
+    place = np.array(list(map(_place_among, numbers, knots)))
     place[np.isnan(numbers)] = MISSING - FIRST_ID
-    lower = place.astype(np.int32)[..., None]
-    weights = np.abs(_SIDES[::-1] - (place[..., None] - lower))  # the lower knot's, and the upper's
-    kept = weights > 0
-    ids, lengths = (lower + _KNOT_IDS)[kept], 1 + kept[..., 1]
-    weights = weights[kept]
+    lower = place.astype(np.int32).ravel()
+    upper_weights = place.ravel() - lower
+    lengths = (upper_weights > 0) + 1
+    ends = lengths.cumsum()
+    count = ends[-1] if len(ends) else 0
+    ids, weights = np.empty(count, np.int32), np.empty(count)
+    # The lower knot is written last, so it takes the only entry of a number that lies on it.
+    lasts, firsts = ends - 1, ends - lengths
+    ids[lasts], weights[lasts] = lower + (FIRST_ID + 1), upper_weights
+    ids[firsts], weights[firsts] = lower + FIRST_ID, 1 - upper_weights
+    lengths = lengths.reshape(place.shape)
     spans = itertools.pairwise([0, *itertools.accumulate(lengths.sum(1).tolist())])
     return [Bag(ids[a:b], own, weights[a:b]) for (a, b), own in zip(spans, lengths, strict=True)]

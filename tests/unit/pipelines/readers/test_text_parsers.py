@@ -216,6 +216,13 @@ def test_standard_csv_is_not_repaired(tmp_path, monkeypatch):
     assert found == [("1", "007", ""), ("0", "NA", 'a, "b"')]
 
 
+def test_quotes_in_the_header_alone_are_not_looked_for_in_the_rows(tmp_path, monkeypatch):
+    monkeypatch.delattr(delimited, "_QuoteRepair")
+    (tmp_path / "a.csv").write_text('"label","id","city"\n1,007,\n0,NA,b\n')
+    found = [cells for _, cells, *_ in rows_of(tmp_path / "a.csv", NAMES)]
+    assert found == [("1", "007", ""), ("0", "NA", "b")]
+
+
 def test_json_scalars_keep_their_digits_and_never_become_python_values(tmp_path, monkeypatch):
     monkeypatch.delattr(jsonl, "_parse_value")
     rows = [{"id": 2**64 + n, "city": "2024-01-01", "label": n / 2} for n in range(1000)]
