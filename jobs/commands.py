@@ -7,7 +7,6 @@ that lacks the extras of the other commands.
 import codecs
 import contextlib
 import json
-import os
 import re
 from argparse import Namespace
 from dataclasses import fields
@@ -74,7 +73,7 @@ def stage(arguments: Namespace) -> None:
 
 def plan(arguments: Namespace) -> None:
     config = _load_config(arguments)
-    with redirect_logs(os.devnull):
+    with temporary_log("plan"):
         import torch
 
         check_fbgemm(torch.cuda.is_available())

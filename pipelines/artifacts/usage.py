@@ -3,11 +3,12 @@
 They differ from run to run, so they are in no manifest, and nothing else depends on them.
 """
 
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.manifests import read_record
+from xdeepfm.pipelines.storage.stores import locate
 
 
 class EngineUsage(TypedDict):
@@ -23,6 +24,7 @@ class PreprocessUsage(TypedDict):
     preprocessing: float  # the wall time, in seconds
     engine: EngineUsage | None  # None through Spark Connect, which shows no task's time
     input_bytes: int
+    work_bytes: int  # the most that the build's temporary files took at once
     stored_bytes: dict[str, int]  # by the build's subfolder
 
 
@@ -49,13 +51,14 @@ class ExportUsage(TypedDict):
 
 
 def write_preprocess_usage(
-    build: str, seconds: float, engine: EngineUsage | None, input_bytes: int
+    build: str, seconds: float, engine: EngineUsage | None, input_bytes: int, work_bytes: int = 0
 ) -> None:
     stored = {name: _folder_bytes(storage.join(build, name)) for name in storage.names(build)}
     usage: PreprocessUsage = {
         "preprocessing": seconds,
         "engine": engine,
         "input_bytes": input_bytes,
+        "work_bytes": work_bytes or stored.pop("scratch", 0),
         "stored_bytes": {name: size for name, size in stored.items() if size},
     }
     storage.write_json(storage.join(build, "seconds.json"), usage)
@@ -64,12 +67,13 @@ def write_preprocess_usage(
 def read_preprocess_usage(dataset: StoredDataset) -> PreprocessUsage | None:
     """Returns None for a dataset of an earlier release, which stored only the wall time."""
     url = storage.join(dataset.build_url, "seconds.json")
-    usage = read_record(url) if storage.exists(url) else {}
+    usage: Any = read_record(url) if storage.exists(url) else {}
     return usage if "engine" in usage else None
 
 
 def _folder_bytes(url: str) -> int:
-    return sum(
-        _folder_bytes(storage.join(url, name)) if entry["type"] == "directory" else entry["size"]
-        for name, entry in storage.entries(*storage.locate(url), url)
-    )
+    size = 0
+    for name, entry in storage.entries(*locate(url), url):
+        is_folder = entry["type"] == "directory"
+        size += _folder_bytes(storage.join(url, name)) if is_folder else entry["size"]
+    return size

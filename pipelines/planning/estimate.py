@@ -178,7 +178,7 @@ class Estimator:
                 source = "your dataset"
             else:
                 source += ", since your dataset is too small to time"
-        elif usage and engine and engine["core_seconds"] >= assumed.TIMEABLE_SECONDS / 2:
+        elif usage and engine and engine["core_seconds"] >= assumed.TIMEABLE_LOCAL_SECONDS:
             work = engine["core_seconds"] * assumed.SPARK_OVER_LOCAL * self.scale
             source = f"your dataset's time without Spark, times {assumed.SPARK_OVER_LOCAL}"
         rate = f"{self.rows / work:,.0f} rows/s on 1 core"
@@ -205,7 +205,8 @@ class Estimator:
 
         shards = sum(stored.pop(name, 0) for name in SPLITS)
         dataset = scaled("encoded rows", shards, assumed.SHARD_BYTES_PER_VALUE)
-        work = scaled("temporary files", stored.pop("scratch", 0), assumed.WORK_BYTES_PER_VALUE)
+        temporary = usage["work_bytes"] if usage else None
+        work = scaled("temporary files", temporary, assumed.WORK_BYTES_PER_VALUE)
         spilled = engine["scratch_bytes"] if engine else None
         scratch = scaled("Spark's scratch", spilled, assumed.SCRATCH_BYTES_PER_VALUE)
         if small and stored:

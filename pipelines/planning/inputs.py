@@ -21,7 +21,8 @@ RANK_START_SECONDS, RANK_BYTES = 15, 0.9e9
 # For each byte of a rank's tables and their state.
 COPY_SECONDS_PER_BYTE, WRITE_SECONDS_PER_BYTE, LOAD_SECONDS_PER_BYTE = 0.75e-9, 3.2e-9, 2e-9
 EXPORT_START_SECONDS, EXPORT_SECONDS_PER_BYTE = 10, 10e-9  # of the bundle
-TIMEABLE_BYTES, TIMEABLE_SECONDS = 50e6, 2  # anything less says little about more
+# Anything less than these says little about more.
+TIMEABLE_BYTES, TIMEABLE_SECONDS, TIMEABLE_LOCAL_SECONDS = 50e6, 2, 0.5
 
 
 class Input(NamedTuple):

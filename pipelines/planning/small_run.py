@@ -5,6 +5,9 @@ import math
 import re
 from dataclasses import dataclass, replace
 
+import yaml
+
+from xdeepfm.configs.loader import dump_config
 from xdeepfm.configs.schema import Config
 from xdeepfm.configs.stored import stored_config
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
@@ -62,7 +65,8 @@ class SmallRun:
         if record and "usage" in record and tree:
             trained = stored_config(tree)
             steps = Schedule(trained.train, dataset.splits["train"].rows).steps_per_epoch
-            if steps == record["steps_per_epoch"] and trained.model == config.model:
+            model = yaml.safe_load(dump_config(config))["model"]  # without other models' options
+            if steps == record["steps_per_epoch"] and model == tree["model"]:
                 training = SmallTraining(trained, record)
         return cls(config, dataset, read_preprocess_usage(dataset), training, folder.read_export())
 

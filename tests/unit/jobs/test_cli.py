@@ -104,6 +104,24 @@ def test_plan_places_the_tables_or_says_why_not(capfd):
     shown = capfd.readouterr().out
     assert "deep C20" in shown and "39,979,773" in shown and "pooled vectors" in shown
     assert cli.main(["plan", "criteo_1tb", "--world-size", "8", "--gpu-memory", "16"]) == 2
-    assert "It does not fit" in capfd.readouterr().err
+    refusal, *_, widths = capfd.readouterr().err.splitlines()
+    assert "It does not fit" in refusal and "features.C20.dim=" in widths
+    smaller = ["--world-size", "8", "--gpu-memory", "16", *widths.split()]
+    assert cli.main(["plan", "criteo_1tb", *smaller]) == 0
     cached = ["train.host_cache=0.2", "train.average=0", "train.deep.l2=0", "train.wide.l2=0"]
     assert cli.main(["plan", "criteo_1tb", "--world-size", "8", "--gpu-memory", "16", *cached]) == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [("100M", 10**8), ("4b", 4 * 10**9), ("1.1k", 1100), ("2,500", 2500), ("4e9", 4 * 10**9)],
+)
+def test_plan_reads_counts_as_people_write_them(text, count):
+    assert cli.parse(["plan", "demo", "--rows", text]).rows == count
+
+
+@pytest.mark.parametrize("text", ["", "M", "0", "1.5", "nan", "inf", "4 billion", "1e99"])
+def test_plan_refuses_other_counts(text, capsys):
+    with pytest.raises(SystemExit):
+        cli.parse(["plan", "demo", "--rows", text])
+    assert "is not a count such as" in capsys.readouterr().err
