@@ -134,9 +134,13 @@ class Aggregation(Lookup):
 
         A segment that lies wholly within every window needs no search by time.
         """
+        if len(rows) >= timelines.MANY_KEYS:  # a log's rows span more time than one segment serves
+            cutoffs = cutoff_times[rows]
+            end = segment.end + self.window if self.window else LATEST
+            rows = rows[(cutoffs > segment.start) & (cutoffs < end)]
         for number, own in timelines.by_part(len(segment.parts), keys, rows):
             part, cutoffs = open_part(segment.parts[number]), cutoff_times[own]
-            if not len(part.rows):
+            if not (len(part.rows) and len(own)):
                 continue
             starts, ends = part.key_ranges(keys[own])
             if cutoffs.min() < segment.end:
@@ -197,12 +201,8 @@ class Count(Aggregation):
                     total[own] += part.before(name, ends) - part.before(name, starts)
         return pa.record_batch(totals)
 
-    def output_values(
-        self,
-        results: pa.RecordBatch,
-        has_key: np.ndarray,
-        times: np.ndarray,
-        priors: Mapping[str, float],
+    def found_values(
+        self, results: pa.RecordBatch, has_key: np.ndarray, priors: Mapping[str, float]
     ) -> dict[str, pa.Array]:
         values = self._values(results, priors).astype(np.float64)
         return {self.name: pa.array(values, mask=~has_key | np.isnan(values))}
@@ -223,9 +223,10 @@ class Sum(Count):
         return super().is_event(parsed) & ~np.isnan(self.numbers(parsed))
 
     def _amounts(self, parsed: ParsedColumns, rows: np.ndarray) -> list[np.ndarray]:
-        fractions, wholes = np.modf(self.numbers(parsed)[rows])
-        parts = wholes.astype(np.int64), np.round(fractions * BILLION).astype(np.int64)
-        return [np.ones(len(rows), np.int64), *parts]
+        numbers = self.numbers(parsed)[rows]
+        wholes = numbers.astype(np.int64)
+        billionths = np.rint((numbers - wholes) * BILLION).astype(np.int64)
+        return [np.ones(len(rows), np.int64), wholes, billionths]
 
     def _values(self, results: pa.RecordBatch, priors: Mapping[str, float]) -> np.ndarray:
         return results["whole"].to_numpy() + results["billionths"].to_numpy() / BILLION
@@ -284,7 +285,7 @@ class Age(Aggregation):
         keys, times, first, last, _ = (column.to_numpy() for column in events.columns)
         starts_step = timelines.is_first(keys, times)
         steps = np.flatnonzero(starts_step)
-        first, last = np.minimum.reduceat(first, steps), np.maximum.reduceat(last, steps)
+        first, last = _reduce_runs([np.minimum, np.maximum], [first, last], starts_step)
         is_start = self._starts_history(keys[steps], first, last)
         first = np.minimum.reduceat(first, np.flatnonzero(is_start))[np.cumsum(is_start) - 1]
         step_of_row = np.cumsum(starts_step) - 1
@@ -307,14 +308,13 @@ class Age(Aggregation):
         first = np.where(reached < cutoff_times, reached - self.delay, NO_TIME)
         return pa.record_batch({"first": first})
 
-    def output_values(
-        self,
-        results: pa.RecordBatch,
-        has_key: np.ndarray,
-        times: np.ndarray,
-        priors: Mapping[str, float],
+    def found_values(
+        self, results: pa.RecordBatch, has_key: np.ndarray, priors: Mapping[str, float]
     ) -> dict[str, pa.Array]:
-        first = results["first"].to_numpy()
+        return {self.name: results["first"]}
+
+    def at_times(self, values: dict[str, pa.Array], times: np.ndarray) -> dict[str, pa.Array]:
+        first = values[self.name].to_numpy()
         return {self.name: pa.array((times - first) / SECOND, mask=first == NO_TIME)}
 
 
@@ -342,11 +342,13 @@ class Last(Aggregation):
     def merge(self, events: pa.RecordBatch) -> pa.RecordBatch:
         """Sorts events, with ties by their text. Keeps each input's last `length` in a period."""
         keys, times, inputs = (events[name].to_numpy() for name in ("key", "time", INPUT))
-        coded = events["value"].dictionary_encode()
-        texts = pc.rank(coded.dictionary).take(coded.indices).to_numpy()
-        ranks = timelines.pair_ranks(timelines.pair_ranks(keys, times), texts)
-        order = np.argsort(_then_by_input(ranks, inputs))
-        places = np.argsort(inputs[order], kind="stable")
+        order = timelines.sort_order(keys, times, inputs)
+        is_start = timelines.is_first(keys[order], times[order])
+        tied = np.flatnonzero(~(is_start & np.roll(is_start, -1)))
+        coded = events["value"].take(order[tied]).dictionary_encode()
+        texts = pc.rank(coded.dictionary).take(coded.indices).to_numpy().astype(np.int64)
+        order[tied] = order[tied][timelines.sort_order(np.cumsum(is_start[tied]), texts)]
+        places = timelines.sort_order(inputs[order])
         by_input = order[places]
         later = _rows_until_run_ends(
             inputs[by_input], keys[by_input], times[by_input] // self.refresh
@@ -404,12 +406,8 @@ class Last(Aggregation):
             {"values": pa.ListArray.from_arrays(offsets.astype(np.int32), found)}
         )
 
-    def output_values(
-        self,
-        results: pa.RecordBatch,
-        has_key: np.ndarray,
-        times: np.ndarray,
-        priors: Mapping[str, float],
+    def found_values(
+        self, results: pa.RecordBatch, has_key: np.ndarray, priors: Mapping[str, float]
     ) -> dict[str, pa.Array]:
         return {self.name: results["values"]}
 
@@ -427,17 +425,23 @@ AGGREGATES: dict[str, type[Aggregation]] = {
 def _reduced(events: pa.RecordBatch, functions: list[np.ufunc]) -> pa.RecordBatch:
     """Sorts events, and combines those of one key, time and input with a function per column."""
     keys, times, *values, inputs = (column.to_numpy() for column in events.columns)
-    ranks = _then_by_input(timelines.pair_ranks(keys, times), inputs)
-    order = np.argsort(ranks)
-    starts = np.flatnonzero(timelines.is_first(ranks[order]))
-    reduced = [f.reduceat(each[order], starts) for f, each in zip(functions, values, strict=True)]
-    firsts = order[starts]
-    return pa.record_batch([keys[firsts], times[firsts], *reduced, inputs[firsts]], events.schema)
+    order = timelines.sort_order(keys, times, inputs)
+    keys, times, inputs = keys[order], times[order], inputs[order]
+    is_start = timelines.is_first(keys, times, inputs)
+    reduced = _reduce_runs(functions, [each[order] for each in values], is_start)
+    starts = np.flatnonzero(is_start)
+    return pa.record_batch([keys[starts], times[starts], *reduced, inputs[starts]], events.schema)
 
 
-def _then_by_input(ranks: np.ndarray, inputs: np.ndarray) -> np.ndarray:
-    """Breaks ties between the ranks of events by their inputs."""
-    return ranks if (inputs == inputs[:1]).all() else timelines.pair_ranks(ranks, inputs)
+def _reduce_runs(
+    functions: list[np.ufunc], columns: list[np.ndarray], is_start: np.ndarray
+) -> list[np.ndarray]:
+    """Does what `reduceat` does, which is slow where most runs have one row."""
+    starts, others = np.flatnonzero(is_start), np.flatnonzero(~is_start)
+    runs, reduced = others - np.arange(1, len(others) + 1), [each[starts] for each in columns]
+    for function, result, values in zip(functions, reduced, columns, strict=True):
+        function.at(result, runs, values[others])
+    return reduced
 
 
 def _rows_until_run_ends(*columns: np.ndarray) -> np.ndarray:

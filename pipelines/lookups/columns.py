@@ -16,8 +16,9 @@ from xdeepfm.pipelines.artifacts.lookups import IdRule
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.cells import ColumnContext, Text
 from xdeepfm.pipelines.features.labels import to_labels
+from xdeepfm.pipelines.features.spellings import two_spellings
 from xdeepfm.pipelines.features.values import Values
-from xdeepfm.pipelines.readers.records import Records
+from xdeepfm.pipelines.readers.records import Problems, Records
 
 NO_KEY = 0
 NO_TIME = -(2**62)
@@ -56,21 +57,25 @@ class ParsedColumns:
         self._context(str(self.data.time)).reject(self.times() == NO_TIME, "the time is missing")
 
     def ids(self, name: str, rule: IdRule = PLAIN_IDS) -> Text:
-        def parse() -> Text:
-            context = dataclasses.replace(self._context(name), legacy=rule.legacy)
-            return Values(self.records.columns[name], context).ids(name in rule.exact)
+        return self._written_and_ids(name, rule)[1]
 
-        return self._cached(("ids", name, name in rule.exact, rule.legacy), parse)
+    def has_two_spellings(self, name: str, urls: np.ndarray) -> bool:
+        """Returns whether one file has two spellings of a value, such as 1.1 and 1.10."""
+        written, merged = self._written_and_ids(name, PLAIN_IDS)
+        if merged is written:
+            return False
+        return bool(two_spellings(written, merged, np.unique(urls, return_inverse=True)[1]))
 
     def keys(self, names: Sequence[str], rule: IdRule = PLAIN_IDS) -> np.ndarray:
         """Returns a hash of each row's ids in these columns, or `NO_KEY` if any is missing."""
 
         def parse() -> np.ndarray:
-            keys, is_complete = np.zeros(len(self), np.uint64), np.ones(len(self), bool)
-            for text in (self.ids(name, rule) for name in names):
-                keys = hashing.combine(keys, text.spread(hashing.hash_text(text.values), 0))
-                is_complete &= text.index >= 0
-            return np.where(is_complete, keys.view(np.int64), NO_KEY)
+            first, *others = (self.ids(name, rule) for name in names)
+            keys = first.spread(hashing.combine(np.zeros(1, np.uint64), first.hashes), NO_KEY)
+            for text in others:
+                combined = hashing.combine(keys, text.spread(text.hashes, 0))
+                keys = combined * ((keys != NO_KEY) & (text.index >= 0))
+            return keys.view(np.int64)
 
         exact = tuple(name for name in names if name in rule.exact)
         return self._cached(("keys", tuple(names), exact, rule.legacy), parse)
@@ -112,8 +117,22 @@ class ParsedColumns:
         return {
             name: parsed
             for name, parsed in self._parsed.items()
-            if name != "times" and not isinstance(parsed, Text)
+            if name != "times" and isinstance(parsed, np.ndarray)
         }
+
+    def fork(self) -> "ParsedColumns":
+        """Returns a copy with what has been parsed. Neither sees the other's later problems."""
+        problems = Problems(self.records.problems)
+        forked = ParsedColumns(dataclasses.replace(self.records, problems=problems), self.data)
+        forked._parsed = dict(self._parsed)
+        return forked
+
+    def _written_and_ids(self, name: str, rule: IdRule) -> tuple[Text, Text]:
+        def parse() -> tuple[Text, Text]:
+            context = dataclasses.replace(self._context(name), legacy=rule.legacy)
+            return Values(self.records.columns[name], context).written_and_ids(name in rule.exact)
+
+        return self._cached(("ids", name, name in rule.exact, rule.legacy), parse)
 
     def _cached(self, name: Hashable, parse: Callable[[], Value]) -> Value:
         if name not in self._parsed:

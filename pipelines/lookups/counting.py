@@ -8,9 +8,9 @@ the *settled* past, before the retention period and an aggregate's look-back, wh
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,9 +19,11 @@ from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.periods import start_of
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.lookups import Part, PeriodCounts, StoredLookups
+from xdeepfm.pipelines.engine import blobs
 from xdeepfm.pipelines.engine.base import Engine, Frame
-from xdeepfm.pipelines.lookups import ledger, segments, writer
+from xdeepfm.pipelines.lookups import ledger, segments
 from xdeepfm.pipelines.lookups.aggregates import Aggregation
+from xdeepfm.pipelines.lookups.as_of_join import SENT_KEYS, AsOfJoin
 from xdeepfm.pipelines.lookups.columns import NO_TIME
 from xdeepfm.pipelines.lookups.event_scan import (
     MAX_EARLY_ROWS,
@@ -49,6 +51,7 @@ log = logging.getLogger(__name__)
 MAX_PERIODS = 400  # how many periods the manifest has figures for
 MAX_AHEAD_SHARE = 0.2  # if more of its newest rows are ahead of the clock, the log itself is
 _PLAUSIBLE_ARRIVAL = start_of("2001-01-01")  # an archive or a build may give its files a fixed time
+_SCAN_SCHEMA = blobs.frame_schema("lookup", *SENT_KEYS)
 
 
 class RecountError(Exception):
@@ -56,6 +59,22 @@ class RecountError(Exception):
 
     def __init__(self, fingerprints: Collection[str]) -> None:
         self.fingerprints = set(fingerprints)
+
+
+class SpellingsError(Exception):
+    """These columns have two spellings of a value, so they must be counted again as exact ids."""
+
+    def __init__(self, columns: set[str]) -> None:
+        self.columns = columns
+
+
+@dataclass(frozen=True)
+class Counted:
+    """The result of `count`."""
+
+    store: StoredLookups  # not yet published
+    stats: LogStats
+    scanned: Frame | None  # what reading the log gave, if there was anything to read
 
 
 def inputs_to_read(
@@ -67,14 +86,20 @@ def inputs_to_read(
     return set[int]().union(*unknown, *(each.lacking(options.log) for each in stored))
 
 
+@contextlib.contextmanager
 def count(
     engine: Engine,
     raw: RawRows,
     aggregates: Sequence[Aggregation],
     store: StoredLookups,
     options: UpdateOptions,
-) -> tuple[StoredLookups, LogStats]:
-    """Returns the updated store, which is not yet published."""
+    undecided: Collection[str] = (),
+    join: AsOfJoin | None = None,
+) -> Iterator[Counted]:
+    """Updates the store. Until the block ends, `join` can be finished from the same scan.
+
+    Raises `SpellingsError`, before it writes anything, if an `undecided` column needs exact ids.
+    """
     listing, stored = options.log, [StoredAggregate.of(store, each, options) for each in aggregates]
     if store.row_columns is None:
         store = replace(store, row_columns=_row_columns(raw))
@@ -83,13 +108,18 @@ def count(
     sought = [e for e in gone.values() if e.source not in sources or listing.has_searched_for(e)]
 
     with contextlib.ExitStack() as stack:
-        stats, events = LogStats(), None
+        stats, scanned = LogStats(), None
         if len(raw.partitions):
-            scan = _scan(raw, stored, store, sought, options)
-            step = engine.generate(len(raw.partitions), scan.read_partition, writer.NEW_ROWS)
-            events = stack.enter_context(engine.cached(step))
-            for partition_stats in engine.collect(events):
-                stats.add(partition_stats)
+            scan = replace(
+                _scan(raw, stored, store, sought, options), undecided=undecided, join=join
+            )
+            step = engine.generate(len(raw.partitions), scan.read_partition, _SCAN_SCHEMA)
+            scanned = stack.enter_context(engine.cached(step))
+            for result in engine.collect(scanned):
+                if isinstance(result, LogStats):
+                    stats.add(result)
+        if stats.two_spellings:
+            raise SpellingsError(stats.two_spellings)
         _check_times(stats, str(raw.data.time), options.force)
 
         empty = {key: listing.inputs[key] for key in inputs_to_read(store, aggregates, options)}
@@ -107,11 +137,11 @@ def count(
         ]
         if stuck := [a.fingerprint for a, u in zip(aggregates, updates, strict=True) if u is None]:
             raise RecountError(stuck)
+        events = scanned and scanned.having("lookup", ["lookup", "blob"])
         updated = _written(engine, store, list(filter(None, updates)), events, listing)
-
-    first = next((each for each in stored if each.entry), stored[0])
-    updated = _with_figures(updated, first, changes[first.ledger_name], stats, listing)
-    return updated, stats
+        first = next((each for each in stored if each.entry), stored[0])
+        updated = _with_figures(updated, first, changes[first.ledger_name], stats, listing)
+        yield Counted(updated, stats, scanned)
 
 
 def prune(

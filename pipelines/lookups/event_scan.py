@@ -1,8 +1,12 @@
-"""The pass that turns a log's new inputs into events, and rejects rows with impossible times."""
+"""The pass that turns a log's new inputs into events, and rejects rows with impossible times.
+
+To save other passes over the same columns, it can also look for ids with two spellings, and do the
+first step of an as-of join.
+"""
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,9 +20,11 @@ from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.sketch import Sketch
 from xdeepfm.pipelines.lookups import ledger, writer
 from xdeepfm.pipelines.lookups.aggregates import Aggregation
+from xdeepfm.pipelines.lookups.as_of_join import AsOfJoin, KeySender
 from xdeepfm.pipelines.lookups.columns import LATEST, NO_TIME, ParsedColumns, format_time
 from xdeepfm.pipelines.lookups.ledger import Input
 from xdeepfm.pipelines.lookups.migration import WatermarkFilter
+from xdeepfm.pipelines.lookups.narrowing import narrowed
 from xdeepfm.pipelines.lookups.segments import slot_length
 from xdeepfm.pipelines.lookups.timelines import is_first
 from xdeepfm.pipelines.sources.raw_rows import RawRows
@@ -69,6 +75,7 @@ class LogStats:
     times: dict[str, Sketch] = field(default_factory=dict)  # in seconds, by the set's name
     found: Counter[int] = field(default_factory=Counter)  # rows with each `sought` hash
     event_bytes: dict[int, Counter[int]] = field(default_factory=dict)  # by aggregate, then slot
+    two_spellings: set[str] = field(default_factory=set)  # the `undecided` columns that have them
 
     # These are set once the ledger has been compared:
     new: int = 0  # rows that no input had before
@@ -87,6 +94,7 @@ class LogStats:
         self.late.update(other.late)
         self.skipped.update(other.skipped)
         self.found.update(other.found)
+        self.two_spellings |= other.two_spellings
         self.examples = [*self.examples, *other.examples][:MAX_EXAMPLES]
         self.impossible_examples += other.impossible_examples
         del self.impossible_examples[MAX_EXAMPLES:]
@@ -115,6 +123,8 @@ class EventScan:
     sought: np.ndarray  # the sorted hashes in the samples of the inputs that are no longer listed
     time: int  # the lookups' time before the update
     now: int
+    undecided: Collection[str] = ()  # id columns that are exact if a value has two spellings
+    join: AsOfJoin | None = None
 
     def read_partition(self, partition: int) -> Outputs:
         raw, data, stats = self.raw, self.raw.data, LogStats()
@@ -128,6 +138,8 @@ class EventScan:
         required = {name: each.setting for each in self.aggregates for name in each.input_columns()}
         required[str(data.time)] = "data.time"
         also = [*self.row_columns, *data.ids, *filter(None, [data.group])]
+        sender = KeySender(self.join, partition) if self.join else None
+        required = sender.required | required if sender else required
 
         for batch in raw.batches(partition, required, also):
             if not len(batch):
@@ -135,6 +147,13 @@ class EventScan:
             parsed = ParsedColumns(batch.records, data)
             parsed.require_times()
             is_event = [aggregate.is_event(parsed) for aggregate in self.aggregates]
+            stats.two_spellings |= {
+                name
+                for name in set(self.undecided) - stats.two_spellings
+                if parsed.has_two_spellings(name, batch.urls)
+            }
+            if sender:  # a row that only the join rejects is still counted, and the reverse
+                yield from sender.add(batch, parsed.fork())
             inputs, is_usable = np.zeros(len(batch), np.int64), np.zeros(len(batch), bool)
             hashes, is_readable = self._row_hashes(parsed), batch.records.readable()
             for url, rows in _rows_by_file(batch.urls):
@@ -142,9 +161,10 @@ class EventScan:
                 is_usable[rows] = self._examine(parsed, url, rows, hashes, is_readable, stats)
             stats.add(_batch_stats(parsed, batch.urls, is_usable, set_name))
 
-            is_skipped = np.zeros(len(batch), bool)
+            is_skipped, starts = np.zeros(len(batch), bool), np.flatnonzero(is_first(inputs))
+            lengths = np.diff(starts, append=len(batch))
             for number, aggregate in enumerate(self.aggregates):
-                is_new = is_usable & np.isin(inputs, self.wanted[number])
+                is_new = is_usable & np.isin(inputs[starts], self.wanted[number]).repeat(lengths)
                 if watermark := filters[number]:
                     is_after = watermark.select(parsed, is_usable)
                     is_new, is_skipped = is_new & is_after, is_skipped | (is_usable & ~is_after)
@@ -157,6 +177,7 @@ class EventScan:
             if max(sum(events.nbytes for events in buffer) for buffer in buffers) > BUFFER_BYTES:
                 yield from self._flush(buffers, stats)
         yield from self._flush(buffers, stats)
+        yield from sender.finish() if sender else []
         yield Result(stats)
 
     def _flush(self, buffers: list[list[pa.RecordBatch]], stats: LogStats) -> Outputs:
@@ -169,7 +190,7 @@ class EventScan:
                 )
                 sizes = {start: count * width for start, count in _tally(slots).items()}
                 stats.event_bytes.setdefault(number, Counter()).update(sizes)
-                yield writer.pack_new_rows(events, number)
+                yield writer.pack_new_rows(narrowed(events), number)
             buffer.clear()
 
     def _row_hashes(self, parsed: ParsedColumns) -> np.ndarray:
@@ -215,13 +236,14 @@ class EventScan:
         if len(self.sought):
             is_sought = self.sought.take(self.sought.searchsorted(hashes), mode="clip") == hashes
             stats.found.update(_tally(hashes[is_sought]))
+        distinct, counts = np.unique(hashes, return_counts=True)
         found = Input(file.input, "", "")._replace(
             rows=len(times),
             unreadable=int(np.count_nonzero(~is_readable)),
             impossible=len(impossible),
             earliest=int(times.min(initial=LATEST)),
             latest=int(times.max(initial=NO_TIME)),
-            sample=ledger.sample_of(*np.unique(hashes, return_counts=True)),
+            sample=ledger.sample_of(distinct[: ledger.SAMPLE_ROWS], counts[: ledger.SAMPLE_ROWS]),
         )
         stats.add_input(found)
         return is_usable

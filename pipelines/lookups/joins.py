@@ -45,7 +45,9 @@ class SideTable(Lookup):
 
     def timeline(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         """Sorts the table's rows into a timeline, and refuses a repeated key."""
-        order, starts = timelines.sort_pairs(rows["key"].to_numpy(), rows["time"].to_numpy())
+        keys, times = rows["key"].to_numpy(), rows["time"].to_numpy()
+        order = timelines.sort_order(keys, times)
+        starts = np.flatnonzero(timelines.is_first(keys[order], times[order]))
         copies = np.diff(starts, append=len(rows))
         if (copies > 1).any():
             repeated = rows.take(order[starts[copies > 1]][:EXAMPLES]).select([KEY_TEXT, "time"])
@@ -105,11 +107,7 @@ class SideTable(Lookup):
             matched = to_mask(timeline[PRESENT].take(newest))
         return pa.record_batch({"matched": matched, **values})
 
-    def output_values(
-        self,
-        results: pa.RecordBatch,
-        has_key: np.ndarray,
-        times: np.ndarray,
-        priors: Mapping[str, float],
+    def found_values(
+        self, results: pa.RecordBatch, has_key: np.ndarray, priors: Mapping[str, float]
     ) -> dict[str, pa.Array]:
         return {name: results[stored_name(name)] for name in self.outputs}

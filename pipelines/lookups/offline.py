@@ -17,20 +17,17 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-import numpy as np
-
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data, Feature
 from xdeepfm.pipelines import readers
 from xdeepfm.pipelines.artifacts import added
 from xdeepfm.pipelines.artifacts.dataset import LookupInfo
 from xdeepfm.pipelines.artifacts.lookups import IdRule, StoredLookups
-from xdeepfm.pipelines.engine.base import Engine
+from xdeepfm.pipelines.engine.base import Engine, Frame
 from xdeepfm.pipelines.features.encoder import Encoder
-from xdeepfm.pipelines.features.spellings import two_spellings
-from xdeepfm.pipelines.features.values import Values
 from xdeepfm.pipelines.lookups import counting, side_tables
 from xdeepfm.pipelines.lookups.as_of_join import AsOfJoin
+from xdeepfm.pipelines.lookups.columns import ParsedColumns
 from xdeepfm.pipelines.lookups.event_scan import LogStats
 from xdeepfm.pipelines.lookups.options import UpdateOptions
 from xdeepfm.pipelines.lookups.plan import LookupPlan
@@ -79,7 +76,7 @@ class Update:
     """The result of `update` or `count`."""
 
     store: StoredLookups  # not yet published
-    rows: LogRows  # with the joins that counting needed, so that `enrich` need not repeat them
+    rows: LogRows  # with any lookups that counting applied, so `enrich` need not repeat them
     stats: LogStats | None  # None if there was no aggregate to count
 
 
@@ -104,12 +101,14 @@ def update(
     options: UpdateOptions,
     trained: TrainedInputs | None = None,
     check_tables: Callable[[StoredLookups, LogRows], None] | None = None,
+    priors: Mapping[str, float] | None = None,
 ) -> Update:
     """Stores each side table that has changed, and makes the aggregates count `options.log`.
 
     `rows` must have at least the inputs that `counting.inputs_to_read` names.
     A lookup that is stored for the first time reads its ids as the `trained` model's features do.
     `check_tables` may refuse the new side tables, before any time is spent on counting.
+    A caller that will `enrich` the same rows passes its `priors`, which saves a pass over the log.
     """
     rows = _replan(rows, store)
     configured = _declared_exact(rows.raw.data, rows.raw.encoder.features, are_trained=False)
@@ -119,7 +118,7 @@ def update(
     _refuse_clashes(rows, store)
     if check_tables:
         check_tables(store, rows)
-    updated = _count(store, rows, options, exact_ids)
+    updated = _count(store, rows, options, exact_ids, priors=priors)
     _warn_of_merged_ids(updated, configured)
     return updated
 
@@ -143,9 +142,7 @@ def enrich(
     A rate's prior is measured on the training rows, unless it is among `priors`.
     """
     rows = _replan(rows, store)
-    names = {each.name for each in rows.plan.aggregates}
-    known = {name: prior for name, prior in (priors or {}).items() if name in names}
-    rows = _apply(replace(rows, priors=known), store, rows.plan.lookups)
+    rows = _apply(_with_priors(rows, priors or {}), store, rows.plan.lookups)
     _check_match_rates(rows, store)
     return rows
 
@@ -171,13 +168,18 @@ def _replan(rows: LogRows, store: StoredLookups) -> LogRows:
     return replace(rows, raw=raw, plan=plan)
 
 
+def _with_priors(rows: LogRows, priors: Mapping[str, float]) -> LogRows:
+    known = {each.name: priors[each.name] for each in rows.plan.aggregates if each.name in priors}
+    return replace(rows, priors={**rows.priors, **known})
+
+
 def _update_tables(
     store: StoredLookups, rows: LogRows, options: UpdateOptions, exact_ids: "_ExactIds"
 ) -> tuple[StoredLookups, "_ExactIds"]:
     plan, stored = rows.plan, set(store.entries)
     new_tables = [each for each in plan.joins if options.rebuild or each.fingerprint not in stored]
-    new_aggregates = [each for each in plan.aggregates if each.fingerprint not in stored]
-    exact_ids = exact_ids.inferred(rows, [*new_tables, *new_aggregates])
+    undecided = exact_ids.undecided(rows, new_tables)
+    exact_ids = exact_ids.decided(undecided, _columns_with_two_spellings(rows, undecided))
     dated_tables = LookupPlan(options.dated or rows.raw.data, {}).joins
     for table, dated in zip(plan.joins, dated_tables, strict=True):
         rule = table.ids
@@ -196,6 +198,7 @@ def _count(
     options: UpdateOptions,
     exact_ids: "_ExactIds",
     skip: Collection[str] = (),
+    priors: Mapping[str, float] | None = None,
 ) -> Update:
     distinct = {each.fingerprint: each for each in rows.plan.aggregates}
     aggregates = [each for fingerprint, each in distinct.items() if fingerprint not in skip]
@@ -205,34 +208,57 @@ def _count(
     if len(rows.raw.partitions):
         rows = _apply(rows, store, rows.plan.dependencies_of(inputs))
     new = [each for each in aggregates if each.fingerprint not in store.entries]
-    exact_ids = exact_ids.inferred(rows, new)
-    aggregates = [
-        each.with_ids(exact_ids.rule_for(each)) if each in new else each for each in aggregates
-    ]
-    store, stats = counting.count(rows.engine, rows.raw, aggregates, store, options)
-    return Update(store, _replan(rows, store), stats)
+    undecided, rules = (
+        exact_ids.undecided(rows, new),
+        {e.fingerprint: exact_ids.rule_for(e) for e in new},
+    )
+    aggregates = [each.with_ids(rules.get(each.fingerprint, each.ids)) for each in aggregates]
+    join = None
+    # The scan can send the rows' keys if it is known by now that none of the rows has expired.
+    if priors is not None and options.retention is None and len(new) == len(distinct):
+        group = _passes_left(rows, rows.plan.lookups)[0]
+        group = [each.with_ids(rules.get(each.fingerprint, each.ids)) for each in group]
+        rows, join = _with_priors(rows, priors), AsOfJoin(rows.raw, group, store)
+    try:
+        with counting.count(
+            rows.engine, rows.raw, aggregates, store, options, undecided, join
+        ) as counted:
+            rows = _replan(rows, counted.store)
+            if join and counted.scanned:
+                rows = _joined(rows, join, counted.scanned, counted.store)
+            return Update(counted.store, rows, counted.stats)
+    except counting.SpellingsError as error:
+        exact_ids = exact_ids.decided(undecided, error.columns)
+    return _count(store, rows, options, exact_ids, skip, priors)
+
+
+def _passes_left(rows: LogRows, lookups: Iterable[Lookup]) -> list[list[Lookup]]:
+    return rows.plan.passes(each for each in lookups if each.setting not in rows.applied)
 
 
 def _apply(rows: LogRows, store: StoredLookups, lookups: Iterable[Lookup]) -> LogRows:
     """Adds the columns of those lookups that the rows do not have yet."""
-    for group in rows.plan.passes(each for each in lookups if each.setting not in rows.applied):
-        columns = rows.raw.added
+    for group in _passes_left(rows, lookups):
         join = AsOfJoin(rows.raw, group, store)
-        stats, priors = join.run(rows.engine, columns.lookups, columns.rounds, rows.priors)
-        total = max(1, stats.rows)
-        row_bytes = columns.row_bytes + stats.bytes / total
-        tables = [table for table in rows.plan.joins if table in group]
-        match_rates = {table.name: stats.matched[table.name] / total for table in tables}
-        rows = replace(
-            rows,
-            raw=rows.raw.with_added(
-                replace(columns, rounds=columns.rounds + 1, row_bytes=row_bytes)
-            ),
-            applied=rows.applied | {each.setting for each in group},
-            match_rates={**rows.match_rates, **match_rates},
-            priors=priors,
-        )
+        with join.send_keys(rows.engine) as sent:
+            rows = _joined(rows, join, sent, store)
     return rows
+
+
+def _joined(rows: LogRows, join: AsOfJoin, sent: Frame, store: StoredLookups) -> LogRows:
+    """Finishes a join whose keys have been sent, and returns the rows with its columns."""
+    stats, priors = join.finish(rows.engine, sent, store, rows.priors)
+    columns, total = rows.raw.added, max(1, stats.rows)
+    row_bytes = columns.row_bytes + stats.bytes / total
+    applied = {each.setting for each in join.lookups}
+    tables = [table.name for table in rows.plan.joins if table.setting in applied]
+    return replace(
+        rows,
+        raw=rows.raw.with_added(replace(columns, rounds=columns.rounds + 1, row_bytes=row_bytes)),
+        applied=rows.applied | applied,
+        match_rates={**rows.match_rates, **{name: stats.matched[name] / total for name in tables}},
+        priors=priors,
+    )
 
 
 @dataclass(frozen=True)
@@ -242,15 +268,16 @@ class _ExactIds:
     is_exact: Mapping[str, bool]  # by column, for the columns that are decided
     examined: frozenset[str] = frozenset()  # the columns that have been read for this purpose
 
-    def inferred(self, rows: LogRows, lookups: Sequence[Lookup]) -> "_ExactIds":
-        """Reads the log to decide the lookups' id columns that no feature has decided.
+    def undecided(self, rows: LogRows, lookups: Sequence[Lookup]) -> set[str]:
+        """Returns the lookups' id columns that only reading the log can decide.
 
         A column that a join adds is read again, since the rows may not have had it before.
         """
         columns = {name for each in lookups for name in each.id_columns()} - self.is_exact.keys()
-        columns -= self.examined - rows.plan.outputs
-        found = _columns_with_two_spellings(rows.engine, rows.raw, columns)
-        return _ExactIds({**self.is_exact, **dict.fromkeys(found, True)}, self.examined | columns)
+        return columns - (self.examined - rows.plan.outputs)
+
+    def decided(self, examined: set[str], exact: set[str]) -> "_ExactIds":
+        return _ExactIds({**self.is_exact, **dict.fromkeys(exact, True)}, self.examined | examined)
 
     def rule_for(self, lookup: Lookup) -> IdRule:
         return IdRule(tuple(sorted(filter(self.is_exact.get, set(lookup.id_columns())))))
@@ -270,23 +297,20 @@ def _declared_exact(
     return declared
 
 
-def _columns_with_two_spellings(engine: Engine, raw: RawRows, columns: set[str]) -> set[str]:
+def _columns_with_two_spellings(rows: LogRows, columns: set[str]) -> set[str]:
     """Returns the columns in which one file has two spellings of a value, such as 1.1 and 1.10."""
+    raw = rows.raw
 
     def search_partition(partition: int) -> set[str]:
         found: set[str] = set()
         for batch in raw.batches(partition, {}, columns):
-            for name in columns - found:
-                written, merged = Values.of(batch.records, name, raw.data).written_and_ids()
-                if merged is not written:
-                    files = np.unique(batch.urls, return_inverse=True)[1]
-                    if two_spellings(written, merged, files):
-                        found.add(name)
+            parsed = ParsedColumns(batch.records, raw.data)
+            found |= {n for n in columns - found if parsed.has_two_spellings(n, batch.urls)}
         return found
 
     if not (columns and len(raw.partitions)):
         return set()
-    return set[str]().union(*engine.call(len(raw.partitions), search_partition))
+    return set[str]().union(*rows.engine.call(len(raw.partitions), search_partition))
 
 
 def _warn_of_merged_ids(updated: Update, configured: Mapping[str, bool]) -> None:

@@ -141,10 +141,10 @@ def _merged(change: SegmentChange, spans: list[_Span]) -> list[_Span]:
 
 
 def _route(
-    routes: Sequence[tuple[int, np.ndarray, np.ndarray]], number: int, events: pa.RecordBatch
+    routes: Sequence[tuple[int, np.ndarray, np.ndarray]], number: int, times: np.ndarray
 ) -> np.ndarray:
     """A route has an aggregate's first timeline, and the bounds of its spans after an empty one."""
-    (first, starts, ends), times = routes[number], events["time"].to_numpy()
+    first, starts, ends = routes[number]
     places = np.searchsorted(starts, times, "right") - 1
     return np.where(times < ends[places], first + places - 1, -1)
 
@@ -163,7 +163,7 @@ def _spec(change: SegmentChange, span: _Span, is_oldest: bool) -> writer.Timelin
         return events.filter(~is_dropped | (events["time"].to_numpy() < cut))
 
     def build(new: pa.RecordBatch, old: list[pa.RecordBatch]) -> pa.RecordBatch:
-        events = aggregate.merge(pa.concat_batches([new, *old]))
+        events = aggregate.merge(pa.concat_batches([*old, new]) if old else new)
         return aggregate.timeline(events if prune_at is None else aggregate.prune(events, prune_at))
 
     old = [segment.parts for segment in span.old]

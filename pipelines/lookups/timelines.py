@@ -16,6 +16,8 @@ from xdeepfm.pipelines.artifacts.lookups import Entry, IdRule, Part
 from xdeepfm.pipelines.lookups.columns import NO_KEY, format_time
 from xdeepfm.pipelines.readers.records import Problems
 
+MANY_KEYS = 1024  # a search for fewer keys than this is dominated by its number of calls
+
 
 class Timeline:
     """The rows of one part. Each column is converted to NumPy once, and not for each request."""
@@ -32,15 +34,23 @@ class Timeline:
     def key_ranges(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the positions at which each key's rows start and end."""
         stored = self["key"]
-        return stored.searchsorted(keys, "left"), stored.searchsorted(keys, "right")
+        if len(keys) < MANY_KEYS:
+            return stored.searchsorted(keys, "left"), stored.searchsorted(keys, "right")
+        # A log's keys come sorted, so they repeat, and lie in a short stretch of the timeline.
+        firsts = np.flatnonzero(is_first(keys))
+        distinct, copies = keys[firsts], np.diff(firsts, append=len(keys))
+        offset = stored.searchsorted(distinct.min())
+        near = stored[offset : stored.searchsorted(distinct.max(), "right")]
+        starts, ends = near.searchsorted(distinct, "left"), near.searchsorted(distinct, "right")
+        return (starts + offset).repeat(copies), (ends + offset).repeat(copies)
 
     def bisect(self, starts: np.ndarray, ends: np.ndarray, times: np.ndarray) -> np.ndarray:
         """Returns, in each range of rows, the first at or after the time, or else its end."""
-        stored, low = self["time"], starts.copy()
+        stored, earlier, last = self["time"], starts - 1, ends - 1
         for bit in reversed(range(int((ends - starts).max(initial=0)).bit_length())):
-            further = np.minimum(low + (1 << bit), ends)
-            low = np.where(stored[further - 1] < times, further, low)
-        return low
+            further = np.minimum(earlier + (1 << bit), last)
+            earlier += (further - earlier) * (stored[further] < times)  # `np.where` would branch
+        return earlier + 1
 
     def before(self, column: str, positions: np.ndarray) -> np.ndarray:
         """Returns the column's value in the row before each position, or 0 before the first row."""
@@ -94,6 +104,16 @@ class Lookup:
         """Returns one row of results for each key and cutoff time. It opens only what it needs."""
         raise NotImplementedError
 
+    def found_values(
+        self, results: pa.RecordBatch, has_key: np.ndarray, priors: Mapping[str, float]
+    ) -> dict[str, pa.Array]:
+        """Turns the results of `search` into values that all rows with that cutoff time share."""
+        raise NotImplementedError
+
+    def at_times(self, values: dict[str, pa.Array], times: np.ndarray) -> dict[str, pa.Array]:
+        """Turns `found_values` into the columns of rows that have these times."""
+        return values
+
     def output_values(
         self,
         results: pa.RecordBatch,
@@ -102,7 +122,7 @@ class Lookup:
         priors: Mapping[str, float],
     ) -> dict[str, pa.Array]:
         """Turns the results of `search` into the columns that are added to the rows."""
-        raise NotImplementedError
+        return self.at_times(self.found_values(results, has_key, priors), times)
 
     def reject_expired(
         self, keys: np.ndarray, cutoff_times: np.ndarray, entry: Entry, problems: Problems
@@ -117,26 +137,33 @@ class Lookup:
             )
 
 
-def pair_ranks(keys: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """Returns one number for each pair, which sorts as the pairs do.
-
-    Sorting these numbers is far faster than `np.lexsort`.
-    """
-    return _ranks(keys) * len(keys) + _ranks(times)
-
-
-def _ranks(values: np.ndarray) -> np.ndarray:
-    coded = pa.array(values).dictionary_encode()
-    ranks = np.empty(len(coded.dictionary), np.int64)
-    ranks[np.argsort(coded.dictionary.to_numpy())] = np.arange(len(ranks))
-    return ranks[coded.indices.to_numpy()]
+def sort_order(*columns: np.ndarray) -> np.ndarray:
+    """Returns the stable order that sorts rows by these int64 columns, the first of them first."""
+    order = None
+    for column in reversed(columns):
+        values = column if order is None else column[order]
+        if not _is_sorted(values):
+            order = _stable_order(values) if order is None else order[_stable_order(values)]
+    return np.arange(len(columns[0])) if order is None else order
 
 
-def sort_pairs(keys: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the order that sorts the pairs, and the position in it of each distinct pair."""
-    ranks = pair_ranks(keys, times)
-    order = np.argsort(ranks)
-    return order, np.flatnonzero(is_first(ranks[order]))
+def _stable_order(values: np.ndarray) -> np.ndarray:
+    """Sorts the values with their positions in their low bits, which is far faster than argsort."""
+    bits, packed = len(values).bit_length(), (values - values.min()).view(np.uint64)
+    lost_bits = max(0, int(packed.max()).bit_length() + bits - 64)
+    packed >>= lost_bits
+    packed <<= bits
+    packed |= np.arange(len(values), dtype=np.uint64)
+    packed.sort()
+    packed &= 2**bits - 1
+    order = packed.view(np.int64)
+    if lost_bits and not _is_sorted(ordered := values[order]):
+        return order[np.argsort(ordered, kind="stable")]
+    return order
+
+
+def _is_sorted(values: np.ndarray) -> bool:
+    return bool((values[1:] >= values[:-1]).all())
 
 
 def is_first(*columns: np.ndarray) -> np.ndarray:
@@ -164,10 +191,9 @@ def by_part(count: int, keys: np.ndarray, rows: np.ndarray) -> Iterator[tuple[in
         yield number, rows[numbers == number]
 
 
-def part_of(keys: np.ndarray, parts: int) -> np.ndarray:
+def part_of(keys: np.ndarray, parts: int | np.ndarray) -> np.ndarray:
     """Returns the part that holds each key. The number of parts is a power of two.
 
     Keys are hashes, so their leading bits cut them into ranges that fill evenly.
     """
-    bits = parts.bit_length() - 1
-    return (keys >> (64 - bits)) + 2 ** (bits - 1) if bits else np.zeros(len(keys), np.int64)
+    return ((keys >> 32) + 2**31) * parts >> 32

@@ -1,6 +1,5 @@
-"""Sorts rows into timelines and writes them, with one task for each range of keys."""
+"""Sorts rows into timelines and writes them, in parts that each have a range of keys."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -9,34 +8,36 @@ import pyarrow as pa
 
 from xdeepfm.pipelines.artifacts.lookups import Part, Segment, map_part, write_part
 from xdeepfm.pipelines.engine import blobs
-from xdeepfm.pipelines.engine.base import Batches, Engine, Frame, Outputs, Result
+from xdeepfm.pipelines.engine.base import Batches, Engine, Frame, Outputs, Result, grouped
 from xdeepfm.pipelines.lookups.columns import LATEST, NO_TIME
-from xdeepfm.pipelines.lookups.timelines import part_of
+from xdeepfm.pipelines.lookups.narrowing import scales_of, widened
+from xdeepfm.pipelines.lookups.timelines import part_of, sort_order
 
 PART_BYTES = 2**24  # the rows of one part, which a task holds several times over as it sorts them
+PARTS_PER_TASK = 4  # a task writes or searches about this many full parts
 NEW_ROWS = blobs.frame_schema("lookup")  # the schema of the frame that `write_timelines` takes
-# Given a lookup's number and some of its rows, returns each row's timeline, or -1 to drop the row.
-Route = Callable[[int, pa.RecordBatch], np.ndarray]
+# Given a lookup's number and its rows' times, returns each row's timeline, or -1 to drop the row.
+Route = Callable[[int, np.ndarray], np.ndarray]
 
 
-class TaskRanges:
-    """Numbers the tasks of a step in which each lookup has a consecutive range of them."""
+class KeyRanges:
+    """Numbers the ranges of keys of several owners, such as timelines, one owner after another."""
 
     def __init__(self, counts: Sequence[int]) -> None:
-        self.counts, self._starts = list(counts), [0, *itertools.accumulate(counts)]
-        self.total = self._starts[-1]
+        self.counts, self._starts = np.array(counts), np.cumsum([0, *counts])
+        self.total = int(self._starts[-1])
 
-    def of_lookup(self, lookup: int) -> slice:
-        return slice(self._starts[lookup], self._starts[lookup + 1])
+    def of_owner(self, owner: int) -> slice:
+        return slice(self._starts[owner], self._starts[owner + 1])
 
-    def of_keys(self, lookup: int, keys: np.ndarray) -> np.ndarray:
-        """Returns the task that is responsible for each of a lookup's keys."""
-        return self._starts[lookup] + part_of(keys, self.counts[lookup])
+    def of_keys(self, owners: int | np.ndarray, keys: np.ndarray) -> np.ndarray:
+        """Returns the range that holds each key of its owner."""
+        return self._starts[owners] + part_of(keys, self.counts[owners])
 
-    def locate(self, task: int) -> tuple[int, int]:
-        """Returns a task's lookup, and the task's position in that lookup's range."""
-        lookup = int(np.searchsorted(self._starts, task, "right")) - 1
-        return lookup, task - self._starts[lookup]
+    def locate(self, number: int) -> tuple[int, int]:
+        """Returns a range's owner, and its position among that owner's ranges."""
+        owner = int(np.searchsorted(self._starts, number, "right")) - 1
+        return owner, number - int(self._starts[owner])
 
 
 def power_of_two_above(value: float) -> int:
@@ -75,26 +76,33 @@ def write_timelines(
 
     With no `route`, each lookup's rows go to the timeline at the lookup's position.
     """
-    tasks = TaskRanges([power_of_two_above(spec.size() / PART_BYTES) for spec in specs])
+    parts = KeyRanges([power_of_two_above(spec.size() / PART_BYTES) for spec in specs])
+    sizes = np.repeat([spec.size() for spec in specs] / parts.counts, parts.counts)
+    filled = (sizes.cumsum() - sizes) // (PARTS_PER_TASK * PART_BYTES)
+    task_of_part = np.unique(filled, return_inverse=True)[1]
+    tasks = int(task_of_part[-1]) + 1
 
-    def write(task: int, batches: Batches) -> Outputs:
-        timeline, number = tasks.locate(task)
-        spec, count = specs[timeline], tasks.counts[timeline]
-        new = [pa.RecordBatch.from_pylist([], spec.schema)]
-        new += [rows for _, rows in blobs.unpack_each(batches)]
-        old = [rows for parts in spec.old for rows in _old_rows(url, spec, parts, number, count)]
-        rows = spec.build(pa.concat_batches(new), old)
+    def write_one(part: int, batches: Batches) -> Segment:
+        timeline, number = parts.locate(part)
+        spec, count = specs[timeline], int(parts.counts[timeline])
+        empty = pa.RecordBatch.from_pylist([], spec.schema)
+        new = pa.concat_batches([empty, *(widened(rows) for _, rows in blobs.unpack_each(batches))])
+        old = [rows for each in spec.old for rows in _old_rows(url, spec, each, number, count)]
+        rows = spec.build(new, old)
         times = rows["time"].to_numpy()
         start, end = int(times.min(initial=LATEST)), int(times.max(initial=NO_TIME)) + 1
-        yield Result(Segment(start, end, [write_part(url, rows)]))
+        return Segment(start, end, [write_part(url, rows)])
+
+    def write(task: int, batches: Batches) -> Outputs:
+        written = {part: write_one(part, own) for part, own in grouped(batches, "part")}
+        for part in np.flatnonzero(task_of_part == task).tolist():
+            yield Result(written.get(part) or write_one(part, iter([])))
 
     if new_rows is None:
-        written = engine.generate(tasks.total, lambda task: write(task, iter([])))
-    elif route is None and tasks.total == len(specs):  # a timeline's number is then its task's
-        written = engine.shuffle(new_rows, ["lookup"], tasks.total, write, include_empty=True)
+        written = engine.generate(tasks, lambda task: write(task, iter([])))
     else:
-        by_task = _split_by_task(engine, new_rows, tasks, route)
-        written = engine.shuffle(by_task, ["task"], tasks.total, write, include_empty=True)
+        by_part = _split_by_part(engine, new_rows, parts, task_of_part, route)
+        written = engine.shuffle(by_part, ["task", "part"], tasks, write, include_empty=True)
     results: list[Segment] = engine.collect(written)
     return [
         Segment(
@@ -102,7 +110,7 @@ def write_timelines(
             max(each.end for each in pieces),
             [each.parts[0] for each in pieces],
         )
-        for pieces in (results[tasks.of_lookup(number)] for number in range(len(specs)))
+        for pieces in (results[parts.of_owner(number)] for number in range(len(specs)))
     ]
 
 
@@ -111,32 +119,37 @@ def _old_rows(
 ) -> list[pa.RecordBatch]:
     """Reads the old rows whose keys belong in part `number` of the `new_count` new parts."""
     first, end = number * len(parts) // new_count, -(-(number + 1) * len(parts) // new_count)
-    overlapping = (spec.decode(map_part(url, part)) for part in parts[first:end])
+    overlapping = [spec.decode(map_part(url, part)) for part in parts[first:end]]
+    if new_count <= len(parts):
+        return overlapping
     return [
         rows.filter(part_of(rows["key"].to_numpy(), new_count) == number) for rows in overlapping
     ]
 
 
-def _split_by_task(
-    engine: Engine, new_rows: Frame, tasks: TaskRanges, route: Route | None
+def _split_by_part(
+    engine: Engine, new_rows: Frame, parts: KeyRanges, task_of_part: np.ndarray, route: Route | None
 ) -> Frame:
-    """Repacks the rows by task. The number of tasks was not known when they were first packed."""
+    """Repacks the rows by part. The number of parts was not known when they were first packed."""
 
     def repack(batches: Batches) -> Outputs:
         for batch in batches:
-            by_lookup: dict[int, list[pa.RecordBatch]] = {}
+            alike: dict[tuple[int, bytes], list[pa.RecordBatch]] = {}
             for keys, rows in blobs.unpack_each([batch]):
-                by_lookup.setdefault(keys["lookup"], []).append(rows)
-            for lookup, pieces in by_lookup.items():
+                alike.setdefault((keys["lookup"], scales_of(rows)), []).append(rows)
+            for (lookup, _), pieces in alike.items():
                 rows = pa.concat_batches(pieces)
-                hashes = rows["key"].to_numpy()
-                timelines = route(lookup, rows) if route else np.full(len(rows), lookup)
-                targets = np.full(len(rows), -1)
-                for timeline in np.flatnonzero(np.bincount(timelines + 1)[1:]).tolist():
-                    own = timelines == timeline
-                    targets[own] = tasks.of_keys(timeline, hashes[own])
-                order = np.argsort(targets, kind="stable")[np.count_nonzero(targets < 0) :]
-                if len(order):
-                    yield blobs.pack(rows.take(order), with_schema=True, task=targets[order])
+                hashes, times = (
+                    each.to_numpy() for each in widened(rows.select(["key", "time"])).columns
+                )
+                timelines = route(lookup, times) if route else np.full(len(rows), lookup)
+                targets = parts.of_keys(timelines, hashes)
+                targets[timelines < 0] = -1
+                if (np.diff(targets, prepend=0) < 0).any():
+                    order = sort_order(targets)[np.count_nonzero(targets < 0) :]
+                    rows, targets = rows.take(order), targets[order]
+                if len(rows):
+                    tasks = task_of_part[targets]
+                    yield blobs.pack(rows, with_schema=True, task=tasks, part=targets)
 
-    return engine.map(new_rows, repack, blobs.frame_schema("task"))
+    return engine.map(new_rows, repack, blobs.frame_schema("task", "part"))
