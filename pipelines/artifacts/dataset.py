@@ -47,6 +47,7 @@ class PretrainedInfo(TypedDict):
     seen: int  # ids that have a vector and occur in the training rows
     unseen: int  # ids that have a vector and do not occur there
     share: float  # the share of the training rows' values that have a vector
+    width: NotRequired[int]  # of the vectors. Earlier releases did not store it
 
 
 @dataclass

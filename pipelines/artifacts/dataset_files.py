@@ -384,12 +384,9 @@ def read_rejects(dataset: StoredDataset, count: int) -> list[StoredReject]:
 # The build time and the boosted trees
 
 
-def write_seconds(build: str, seconds: float) -> None:
-    storage.write_json(storage.join(build, "seconds.json"), {"preprocessing": seconds})
-
-
 def read_seconds(dataset: StoredDataset) -> dict[str, float]:
-    return storage.read_json(storage.join(dataset.build_url, "seconds.json"))
+    usage = storage.read_json(storage.join(dataset.build_url, "seconds.json"))
+    return {"preprocessing": usage["preprocessing"]}
 
 
 def _trees_url(dataset: StoredDataset, settings: Mapping[str, object]) -> str:

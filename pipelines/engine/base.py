@@ -9,6 +9,7 @@ and exit status, but as one of `configs.errors.ERRORS` and not as its own subcla
 """
 
 import itertools
+import math
 import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,6 +25,9 @@ from xdeepfm.pipelines import storage
 
 T = TypeVar("T")
 NO_COLUMNS = pa.schema([])
+MIN_OVERHEAD_MB = 384  # Spark's minimum, which holds a Python worker for a few features
+_FEW_FEATURES = 40
+_MEMORY_PER_BATCH_BYTE = 32  # a worker's peak memory, as a multiple of the bytes that it reads
 
 
 @dataclass(frozen=True)
@@ -133,6 +137,15 @@ def grouped(batches: Iterable[pa.RecordBatch], column: str) -> Iterator[tuple[in
         yield value, (batch for _, batch in group)
 
 
+def task_ranges(partitions: int) -> list[range]:
+    """Deals input partitions to the tasks of a step that has little work for each.
+
+    A shuffle has a block for each pair of tasks, so the tasks grow in size as well as in number.
+    """
+    size = max(1, math.isqrt(partitions) // 2)
+    return [range(first, min(first + size, partitions)) for first in range(0, partitions, size)]
+
+
 def one_row(**values: object) -> pa.RecordBatch:
     return pa.record_batch({name: pa.array([value]) for name, value in values.items()})
 
@@ -143,6 +156,12 @@ def read_batch_bytes(features: int) -> int:
     Each feature has a fixed cost in each batch, so many features need large batches.
     """
     return min(2**25, max(2**21, features * 80_000))
+
+
+def worker_megabytes(features: int) -> int:
+    """Returns the memory that one of Spark's Python workers needs."""
+    excess = max(0, read_batch_bytes(features) - read_batch_bytes(_FEW_FEATURES))
+    return MIN_OVERHEAD_MB + _MEMORY_PER_BATCH_BYTE * excess // 2**20
 
 
 def check_visible(folder: str, paths: Iterable[str]) -> None:

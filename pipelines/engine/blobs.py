@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 BLOB_BYTES = 2**17  # roughly the largest blob. Spark limits a batch by its rows, not by its size
-_LENGTH_TYPE = np.dtype(np.int32)
+_LENGTH_TYPE, _BYTE = np.dtype(np.int32), np.dtype(np.uint8)
 # The items of one part of a column, and each row's offset in them unless every row has one item.
 _Buffer = tuple[np.ndarray, np.ndarray | None]
 
@@ -31,22 +31,31 @@ def pack(
     A key is one number, or a number for each row. A new blob begins wherever a key changes, so the
     rows should be sorted by their keys. `start` is the position of a blob's first row, by which a
     shuffle can keep the order. Unless `with_schema` is set, the columns must hold numbers, lists of
-    numbers or strings, and no nulls.
+    numbers, strings or bytes of a fixed length, and no nulls.
     """
     key_columns = {name: np.broadcast_to(key, len(rows)) for name, key in keys.items()}
     if with_schema:
-        sizes_before = np.arange(len(rows)) * rows.nbytes // max(1, len(rows))
-        bounds = _blob_bounds(sizes_before, key_columns.values())
+        is_first = np.zeros(len(rows), bool)
+        is_first[:: BLOB_BYTES * len(rows) // max(1, rows.nbytes) + 1] = True
+        bounds = _blob_bounds(is_first, keys.values())
         streams = [_ipc_stream(rows[first:stop]) for first, stop in itertools.pairwise(bounds)]
         blobs = pa.array(streams, pa.binary())
     else:
-        buffers = [buffer for column in rows.columns for buffer in _buffers(column)]
-        bounds = _blob_bounds(_sizes_before(buffers, len(rows)), key_columns.values())
+        buffers = [buffer for column in rows.columns for buffer in buffers_of(column)]
+        is_first = np.diff(_sizes_before(buffers, len(rows)) // BLOB_BYTES, prepend=-1) != 0
+        bounds = _blob_bounds(is_first, keys.values())
         blobs = _joined(buffers, bounds)
     numbers = {name: key[bounds[:-1]] for name, key in key_columns.items()}
     numbers |= {"start": start + bounds[:-1], "rows": np.diff(bounds)}
     columns = {name: values.astype(np.int32) for name, values in numbers.items()}
     return pa.record_batch({**columns, "blob": blobs})
+
+
+def replaced(blobs: pa.RecordBatch, rows: pa.RecordBatch) -> pa.RecordBatch:
+    """Packs rows in the place of some blobs, of which only the keys and `rows` are given."""
+    buffers = [buffer for column in rows.columns for buffer in buffers_of(column)]
+    bounds = np.append(0, np.cumsum(blobs["rows"].to_numpy()))
+    return blobs.append_column("blob", _joined(buffers, bounds))
 
 
 def unpack(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
@@ -70,11 +79,14 @@ def unpack(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
         if pa.types.is_primitive(column_type):
             columns.append(pa.array(read(counts, np.dtype(column_type.to_pandas_dtype()))))
             continue
-        offsets = np.append(0, np.cumsum(read(counts, _LENGTH_TYPE))).astype(np.int32)
+        if pa.types.is_fixed_size_binary(column_type):
+            buffers = [None, pa.py_buffer(read(counts * column_type.byte_width, _BYTE))]
+            columns.append(pa.Array.from_buffers(column_type, int(counts.sum()), buffers))
+            continue
+        offsets = to_offsets(read(counts, _LENGTH_TYPE))
         items = np.diff(offsets[np.append(0, np.cumsum(counts))]).astype(np.int64)
         if pa.types.is_string(column_type):
-            buffers = map(pa.py_buffer, (offsets, read(items, np.dtype(np.uint8))))
-            columns.append(pa.StringArray.from_buffers(len(offsets) - 1, *buffers))
+            columns.append(strings_of(offsets, read(items, _BYTE)))
         else:
             values = read(items, np.dtype(column_type.value_type.to_pandas_dtype()))
             columns.append(pa.ListArray.from_arrays(offsets, values))
@@ -96,12 +108,22 @@ def unpack_each(
                 yield keys, pa.ipc.open_stream(blob).read_next_batch()
 
 
-def _blob_bounds(sizes_before: np.ndarray, keys: Iterable[np.ndarray]) -> np.ndarray:
+def to_offsets(lengths: np.ndarray) -> np.ndarray:
+    offsets = np.zeros(len(lengths) + 1, np.int32)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def strings_of(offsets: np.ndarray, content: np.ndarray) -> pa.Array:
+    return pa.StringArray.from_buffers(len(offsets) - 1, *map(pa.py_buffer, (offsets, content)))
+
+
+def _blob_bounds(is_first: np.ndarray, keys: Iterable[np.ndarray | int]) -> np.ndarray:
     """Returns the first row of each blob, and then the number of rows."""
-    is_first = np.diff(sizes_before // BLOB_BYTES, prepend=-1) != 0
     for key in keys:
-        is_first[1:] |= key[1:] != key[:-1]
-    return np.append(np.flatnonzero(is_first), len(sizes_before))
+        if isinstance(key, np.ndarray):
+            is_first[1:] |= key[1:] != key[:-1]
+    return np.append(np.flatnonzero(is_first), len(is_first))
 
 
 def _ipc_stream(rows: pa.RecordBatch) -> bytes:
@@ -111,10 +133,13 @@ def _ipc_stream(rows: pa.RecordBatch) -> bytes:
     return sink.getvalue().to_pybytes()
 
 
-def _buffers(column: pa.Array) -> list[_Buffer]:
+def buffers_of(column: pa.Array) -> list[_Buffer]:
     """Returns a column's values, which for strings and lists follow their lengths."""
     if pa.types.is_primitive(column.type):
         return [(column.to_numpy(), None)]
+    if pa.types.is_fixed_size_binary(column.type):
+        size, content = column.type.byte_width, column.buffers()[1] or b""
+        return [(np.frombuffer(content, f"V{size}", len(column), column.offset * size), None)]
     if pa.types.is_string(column.type):
         items, offsets = _bytes_and_offsets(column, np.int32)
     else:
@@ -150,5 +175,5 @@ def _bytes_and_offsets(
 
 
 def _binary_array(content: np.ndarray, offsets: np.ndarray) -> pa.Array:
-    buffers = [None, pa.py_buffer(offsets.astype(np.int64)), pa.py_buffer(content)]
+    buffers = [None, pa.py_buffer(offsets.astype(np.int64)), pa.py_buffer(content.view(_BYTE))]
     return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)

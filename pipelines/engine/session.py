@@ -27,7 +27,7 @@ from pyspark.sql import SparkSession
 from xdeepfm.configs.errors import JobError, UserError
 from xdeepfm.configs.schema import CATALOG_FORMAT, Config, Spark
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.engine.base import read_batch_bytes
+from xdeepfm.pipelines.engine.base import MIN_OVERHEAD_MB, worker_megabytes
 from xdeepfm.pipelines.engine.choice import SparkOnDemand
 from xdeepfm.pipelines.engine.spark import sql_options, task_errors
 from xdeepfm.pipelines.runtime import extras
@@ -48,9 +48,6 @@ _LOOPBACK_ONLY = {
 }
 _LOCAL_DEFAULTS = {**_LOOPBACK_ONLY, "spark.driver.memory": "2g"}
 _LOCAL_TASK_ATTEMPTS = "3"
-_MIN_OVERHEAD_MB = 384  # Spark's minimum, which holds a Python worker for a few features
-_FEW_FEATURES = 40
-_MEMORY_PER_BATCH_BYTE = 32  # a worker's peak memory, as a multiple of the bytes that it reads
 _MEMORY_KEYS = {
     f"spark.executor.{key}" for key in ("memoryOverhead", "memoryOverheadFactor", "pyspark.memory")
 }
@@ -106,16 +103,12 @@ class JobNeeds:
         formats = [config.data.format, *(join.format for join in config.data.joins.values())]
         return cls(CATALOG_FORMAT in formats, len(config.features))
 
-    def worker_megabytes(self) -> int:
-        excess = max(0, read_batch_bytes(self.features) - read_batch_bytes(_FEW_FEATURES))
-        return _MIN_OVERHEAD_MB + _MEMORY_PER_BATCH_BYTE * excess // 2**20
-
     def properties(self, given: Mapping[str, str]) -> dict[str, str]:
         requested = {"spark.sql.catalogImplementation": "hive"} if self.catalog else {}
-        worker = self.worker_megabytes()
-        if worker > _MIN_OVERHEAD_MB and not given.keys() & _MEMORY_KEYS:
+        worker = worker_megabytes(self.features)
+        if worker > MIN_OVERHEAD_MB and not given.keys() & _MEMORY_KEYS:
             cores = int(given.get("spark.executor.cores", "1"))
-            requested["spark.executor.memoryOverhead"] = f"{_MIN_OVERHEAD_MB + cores * worker}m"
+            requested["spark.executor.memoryOverhead"] = f"{MIN_OVERHEAD_MB + cores * worker}m"
         return requested
 
 

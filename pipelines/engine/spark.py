@@ -4,6 +4,8 @@ It uses only DataFrame calls that both Spark 3.5 and Spark Connect have.
 """
 
 import contextlib
+import functools
+import gc
 import json
 import pickle
 import posixpath
@@ -141,6 +143,7 @@ class SparkEngine(base.Engine):
             pa.default_memory_pool().release_unused()  # what the worker's previous task left
             if shared_file and not storage.exists(shared_file):
                 raise base.not_shared_error(posixpath.dirname(shared_file))
+            _freeze_imports()
             yield from task(batches)
 
         return _Step(dataframe_of(frame), run, schema)
@@ -166,7 +169,9 @@ class SparkEngine(base.Engine):
                 yield from task(group, _without_placeholders(own) if include_empty else own)
 
         rows = rows.repartition(partitions, partitioning_key(self.spark, key, partitions))
-        return self.map(SparkFrame(rows.sortWithinPartitions(*by)), run, schema)
+        if len(by) > 1:  # a partition holds one group
+            rows = rows.sortWithinPartitions(*by[1:])
+        return self.map(SparkFrame(rows), run, schema)
 
     def collect(self, frame: Frame) -> list[Any]:
         if isinstance(frame, _Step):
@@ -198,6 +203,12 @@ def partitioning_key(spark: SparkSession, column: str, partitions: int) -> Colum
     # One string is far quicker to send to the JVM than a literal for each integer.
     table = F.split(F.lit(",".join(map(str, integers))), ",").cast("array<int>")
     return F.element_at(table, (F.col(column) + 1).cast("int"))
+
+
+@functools.cache
+def _freeze_imports() -> None:
+    """Hides a worker's modules from the garbage collector, which PySpark runs after every task."""
+    gc.freeze()
 
 
 def _without_placeholders(batches: Batches) -> Batches:

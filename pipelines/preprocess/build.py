@@ -18,9 +18,11 @@ from xdeepfm.pipelines.artifacts.lookups import StoredLookups
 from xdeepfm.pipelines.artifacts.manifests import dataset_fingerprint_parts
 from xdeepfm.pipelines.artifacts.run import write_trial_rows
 from xdeepfm.pipelines.artifacts.staged import remove_all_staged
+from xdeepfm.pipelines.artifacts.usage import write_preprocess_usage
 from xdeepfm.pipelines.engine.base import Engine
 from xdeepfm.pipelines.engine.choice import GetSpark, run_job, spark_engine
 from xdeepfm.pipelines.engine.local import LocalEngine
+from xdeepfm.pipelines.engine.meter import Meter
 from xdeepfm.pipelines.features import encoder
 from xdeepfm.pipelines.preprocess import data_checks, vectors
 from xdeepfm.pipelines.preprocess.dataset_lookups import (
@@ -31,6 +33,7 @@ from xdeepfm.pipelines.preprocess.dataset_lookups import (
 from xdeepfm.pipelines.preprocess.inputs import Inputs, inputs_from_config, inputs_from_sets
 from xdeepfm.pipelines.preprocess.job import write_dataset
 from xdeepfm.pipelines.preprocess.replay import Replay
+from xdeepfm.pipelines.preprocess.scratch import Scratch
 from xdeepfm.pipelines.readers.files import revisions, stamp
 from xdeepfm.pipelines.resume import datasets
 from xdeepfm.pipelines.sources.raw_rows import FileSet, RawRows
@@ -181,12 +184,24 @@ def _build(
             log.warning("%s The dataset is built again.", dataset_files.damaged_file(old))
             storage.remove_file(storage.join(url, MANIFEST))  # it is incomplete until this ends
 
-        files, start = inputs.files(), time.perf_counter()
-        dataset = _run_on_engine(config, inputs, raw, get_spark, build, replay)
+        files, start, meter = inputs.files(), time.perf_counter(), Meter()
+        scratch = Scratch(build)
+        try:
+            dataset = _run_on_engine(config, inputs, raw, get_spark, scratch, replay, meter)
+        except Exception:
+            with contextlib.suppress(UserError, OSError):
+                held.check()  # otherwise the files may be another job's
+                scratch.remove()
+            raise
+        held.check()
+        scratch.remove()
         for number, each in enumerate(inputs.sets):
             if each.staged and each.staged.rejected_before_sql:
                 dataset_files.copy_rejects(posixpath.dirname(each.files[0].url), number, build)
-        dataset_files.write_seconds(build, time.perf_counter() - start)
+        input_bytes = sum(file.size for each in inputs.sets for file in each.files)
+        write_preprocess_usage(
+            build, time.perf_counter() - start, meter.usage, input_bytes, scratch.peak_bytes
+        )
 
         data_checks.check_unchanged(revisions_before, revisions(files))
         if rows := rows_for_trial(config.data, inputs.sets, dataset):
@@ -203,21 +218,24 @@ def _run_on_engine(
     inputs: Inputs,
     raw: RawRows,
     get_spark: GetSpark,
-    build: str,
+    scratch: Scratch,
     replay: Replay | None,
+    meter: Meter,
 ) -> StoredDataset:
     url = config.dataset_url
     marker = storage.absolute(storage.join(url, owned.DATASET.marker))
 
     def job(engine: Engine) -> StoredDataset:
-        ownership.remove(build, owned.BUILD)  # what an earlier attempt left
+        ownership.remove(scratch.build, owned.BUILD)  # what an earlier attempt left
         where = "" if isinstance(engine, LocalEngine) else " with Spark"
         log.info(f"Reading {inputs.describe()}{where}.")
-        if inputs.unstaged:
-            inputs.stage(spark_engine(config, get_spark, marker), url)
-            return write_dataset(engine, _raw_rows(config, inputs), inputs, config, build, replay)
-        # The job sets cuts and inferred options in its rows, and it may run twice.
-        return write_dataset(engine, copy.deepcopy(raw), inputs, config, build, replay)
+        with meter.measuring(engine):
+            if inputs.unstaged:
+                inputs.stage(spark_engine(config, get_spark, marker), url)
+                rows = _raw_rows(config, inputs)
+            else:  # the job sets cuts and inferred options in its rows, and it may run twice
+                rows = copy.deepcopy(raw)
+            return write_dataset(engine, rows, inputs, config, scratch, replay)
 
     lookup_bytes = lookup_input_size(config, inputs)
     input_bytes = sum(file.size for file in inputs.files()) + (lookup_bytes or 0)

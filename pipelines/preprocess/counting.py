@@ -1,16 +1,15 @@
-"""The first pass over the log: counts every feature's values, and summarises the rows."""
+"""The pass over the log: parses the rows, counts every feature's values, and summarises."""
 
 import dataclasses
 import pickle
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
 from xdeepfm.pipelines.artifacts.dataset_files import Reject
-from xdeepfm.pipelines.engine import blobs
 from xdeepfm.pipelines.engine.base import Batches, Engine, Frame, Outputs, Result
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.classes import ClassCounts
@@ -19,8 +18,9 @@ from xdeepfm.pipelines.features.kinds.base import Observations
 from xdeepfm.pipelines.features.labels import TaskLabels
 from xdeepfm.pipelines.features.positions import PositionCounts
 from xdeepfm.pipelines.features.sketch import POINTS, Sketch
-from xdeepfm.pipelines.preprocess import replay, vocabulary
+from xdeepfm.pipelines.preprocess import parsed_rows, replay, vocabulary
 from xdeepfm.pipelines.preprocess.groups import GroupSizes
+from xdeepfm.pipelines.preprocess.scratch import Scratch, narrowed, to_record
 from xdeepfm.pipelines.sources import rejects
 from xdeepfm.pipelines.sources.raw_rows import TRAIN, UNUSED, FileSet, LabelledRows, RawRows
 from xdeepfm.pipelines.sources.rejects import RejectCounts
@@ -29,11 +29,11 @@ from xdeepfm.pipelines.sources.rejects import RejectCounts
 SUMMARY_SCHEMA = pa.schema(
     {"merger": pa.int32(), "partition": pa.int32(), "part": pa.int32(), "summary": pa.binary()}
 )
-# A row of the first pass holds a part of a summary, some rejected rows, or a blob of entries.
-_OUTPUT_SCHEMA = pa.schema([*SUMMARY_SCHEMA, ("rejects", pa.binary()), *blobs.frame_schema()])
+# A row of the pass's output holds a part of a summary, or some rejected rows.
+OUTPUT_SCHEMA = pa.schema([*SUMMARY_SCHEMA, ("rejects", pa.binary())])
 TASK_MERGES, DRIVER_MERGES = 32, 4  # the most summaries that a task, and the driver, adds up
 SKETCH_POINTS = 2**21  # the most that a summary holds, over all features
-SPAN_BYTES = 20 * 2**20  # a task adds up this many bytes of entries before it passes them on
+SPAN_BYTES = 36 * 2**20  # a task adds up entries of this `entry_bytes` before it writes them
 _COMMONEST = 100  # the number of distinct values that a counter of examples keeps
 
 
@@ -67,6 +67,7 @@ class Summary:
     present: Counter[str] = field(default_factory=Counter)  # cells that are not missing, by feature
     observations: dict[str, Observations] = field(default_factory=dict)  # by feature
     label_sums: dict[str, LabelSums] = field(default_factory=dict)  # by task
+    doubles: set[str] = field(default_factory=set)  # features with a number too fine for float32
     values: int = 0  # how many numbers the rows will hold once they are encoded
     entry_bytes: int = 0  # the size of the vocabulary entries that the pass has put out
     rejects: RejectCounts = field(default_factory=RejectCounts)
@@ -83,6 +84,7 @@ class Summary:
         for name, sums in other.label_sums.items():
             self.label_sums.setdefault(name, LabelSums()).add(sums)
         self.present.update(other.present)
+        self.doubles |= other.doubles
         self.values += other.values
         self.entry_bytes += other.entry_bytes
         self.rejects.add(other.rejects)
@@ -131,95 +133,100 @@ class SummaryTree:
         )
 
 
-def count_values(engine: Engine, raw: RawRows, tree: SummaryTree, grouped: bool = False) -> Frame:
-    """Returns the step that puts out vocabulary entries, rejected rows and summaries."""
+def count_values(
+    engine: Engine, raw: RawRows, scratch: Scratch, tree: SummaryTree, grouped: bool = False
+) -> Frame:
+    """Returns the step that writes the scratch files, and puts out rejected rows and summaries."""
 
     def task(partition: int) -> Outputs:
         summary = Summary()
-        yield from count_partition(raw, partition, summary, grouped)
-        if partition == 0:
-            yield from map(blobs.pack, _fixed_entries(raw.encoder))
+        yield from count_partition(raw, partition, scratch, summary, grouped)
         yield tree.send(summary, partition)
 
-    return engine.generate(len(raw.partitions), task, _OUTPUT_SCHEMA)
+    return engine.generate(len(raw.partitions), task, OUTPUT_SCHEMA)
 
 
 def count_partition(
-    raw: RawRows, partition: int, summary: Summary, grouped: bool = False
+    raw: RawRows, partition: int, scratch: Scratch, summary: Summary, grouped: bool = False
 ) -> Batches:
-    """Yields a partition's entries and rejected rows, and adds its rows to `summary`.
+    """Writes a partition's parsed rows and entries, adds to `summary`, and yields rejected rows.
 
     A span of batches gives one entry for each distinct value in it, so a value that fills half the
     log weighs no more in the shuffle than a rare one.
     """
     files, reject_parts = raw.set_of(partition), 0
     span: list[pa.RecordBatch] = []
-    first_batch = 0
-    # If replayed rows renewed their values, those could stay in the vocabulary for ever.
-    idle = vocabulary.NOT_SEEN if files.name == replay.SET_NAME else 0
+    span_bytes = 0
+    with (
+        scratch.writer("rows", partition) as write_rows,
+        scratch.writer("places", partition) as write_places,
+        scratch.writer("entries", partition) as write_entries,
+    ):
 
-    def end_span() -> pa.RecordBatch:
-        entries, _ = vocabulary.merge_entries(pa.Table.from_batches(span, vocabulary.ENTRY))
-        span.clear()
-        summary.entry_bytes += entries.nbytes
-        return blobs.pack(entries)
+        def end_span() -> None:
+            entries, places = vocabulary.merge_entries(
+                pa.Table.from_batches(span, vocabulary.LOG_ENTRY)
+            )
+            write_places(parsed_rows.span_record(len(span), places))
+            span.clear()
+            entries = entries.cast(vocabulary.LOG_ENTRY)
+            write_entries(to_record(entries))
+            summary.entry_bytes += vocabulary.entry_bytes(entries)
 
-    for number, rows in enumerate(raw.read(partition)):
-        rejected = _rejected_rows(rows, files)
-        for part in rejects.to_batches(partition, rejected, reject_parts):
-            reject_parts += 1
-            yield part
-        summary.add(_summarise(rows, raw))
-        if grouped:
-            summary.groups.add(GroupSizes.of(rows))
-        classes = ClassCounts.of(rows.records, raw.data, raw.encoder.tasks)
-        read, lines = len(rows.split), rows.records.line_count
-        summary.rejects.add(RejectCounts.of(files.given, partition, read, lines, rejected, classes))
-        span += _entries(raw.encoder, rows, partition, first_batch, idle)
-        if sum(batch.get_total_buffer_size() for batch in span) > SPAN_BYTES:
-            yield end_span()
-            first_batch = number + 1
-    yield end_span()
+        for rows in raw.read(partition):
+            rejected = _rejected_rows(rows, files)
+            for part in rejects.to_batches(partition, rejected, reject_parts):
+                reject_parts += 1
+                yield part
+            summary.add(_summarise(rows, raw))
+            if grouped:
+                summary.groups.add(GroupSizes.of(rows))
+            classes = ClassCounts.of(rows.records, raw.data, raw.encoder.tasks)
+            read, lines = len(rows.split), rows.records.line_count
+            counts = RejectCounts.of(files.given, partition, read, lines, rejected, classes)
+            summary.rejects.add(counts)
+            write_rows(parsed_rows.to_record(raw.encoder, rows))
+            # If replayed rows renewed their values, those could stay in the vocabulary for ever.
+            span.append(_entries(raw.encoder, rows, renews=files.name != replay.SET_NAME))
+            span_bytes += vocabulary.entry_bytes(span[-1])
+            if span_bytes > SPAN_BYTES:
+                end_span()
+                span_bytes = 0
+        if span:
+            end_span()
 
 
-def _entries(
-    encoder: Encoder, rows: LabelledRows, partition: int, span: int, idle: int
-) -> Iterator[pa.RecordBatch]:
-    """Yields each value with its count in training rows.
+def _entries(encoder: Encoder, rows: LabelledRows, renews: bool) -> pa.RecordBatch:
+    """Returns each value with its count in training rows.
 
     A value with a count of 0 is listed too, so that the span learns its id.
     """
-    table_numbers = {name: number for number, name in enumerate(encoder.vocabularies())}
-    tables, values, counts, is_seen = [], [], [], []
+    if not (texts := parsed_rows.texts_to_look_up(encoder, rows)):
+        return pa.RecordBatch.from_pylist([], vocabulary.LOG_ENTRY)
+    names = encoder.vocabularies()
+    table_numbers = {name: number for number, name in enumerate(names)}
+    table_hashes = hashing.hash_text(names)
     # Rows that are read again only to find their period's held-out rows renew no value.
-    is_used = rows.split != UNUSED
-    for name, cells in rows.parsed.items():
-        kind = encoder.kinds[name]
-        if cells.text is None or not kind.has_vocabulary(name):
-            continue
-        counted = rows.counted if cells.lengths is None else np.repeat(rows.counted, cells.lengths)
-        size = len(cells.text.values)
-        tables.append(np.full(size, table_numbers[kind.table(name)], np.int32))
-        values.append(cells.text.values)
-        counts.append(np.bincount(cells.text.index[counted] + 1, minlength=size + 1)[1:])
-        used = is_used if cells.lengths is None else np.repeat(is_used, cells.lengths)
-        is_seen.append(np.bincount(cells.text.index[used] + 1, minlength=size + 1)[1:] > 0)
-    if tables:
-        table, value = np.concatenate(tables), pa.concat_arrays(values)
-        table_hashes = hashing.hash_text(pa.array(list(table_numbers)))[table]
-        key = hashing.vocabulary_keys(hashing.hash_text(value), table_hashes)
-        count = np.concatenate(counts)
-        idles = np.where(np.concatenate(is_seen), idle, vocabulary.NOT_SEEN)
-        yield vocabulary.entry_batch(
-            table, key, value, count, partition=partition, span=span, idle=idles
-        )
+    is_used = (rows.split != UNUSED) & renews
+    tables, keys, counts, is_seen = [], [], [], []
+    for name, text in texts.items():
+        table, lengths = table_numbers[encoder.kinds[name].table(name)], rows.parsed[name].lengths
+        tables.append(np.full(len(text.given), table, np.int32))
+        keys.append(hashing.vocabulary_keys(text.hashes, table_hashes[table : table + 1]))
+        counts.append(text.counts(_by_cell(rows.counted, lengths)))
+        is_seen.append(text.counts(_by_cell(is_used, lengths)) > 0)
+    columns = {
+        "table": np.concatenate(tables),
+        "key": np.concatenate(keys),
+        "value": pa.concat_arrays([text.values for text in texts.values()]),
+        "count": np.concatenate(counts, dtype=np.int32),
+        "seen": np.concatenate(is_seen).view(np.int8),
+    }
+    return pa.record_batch(columns, vocabulary.LOG_ENTRY)
 
 
-def _fixed_entries(encoder: Encoder) -> Iterator[pa.RecordBatch]:
-    """Yields the values that have an id whether or not the log has them."""
-    for number, table in enumerate(encoder.vocabularies()):
-        if values := encoder.kinds[table].fixed_values(table):
-            yield vocabulary.guaranteed_entries(table, number, pa.array(values))
+def _by_cell(by_row: np.ndarray, lengths: np.ndarray | None) -> np.ndarray:
+    return by_row if lengths is None else by_row.repeat(lengths)
 
 
 def _summarise(rows: LabelledRows, raw: RawRows) -> Summary:
@@ -231,10 +238,16 @@ def _summarise(rows: LabelledRows, raw: RawRows) -> Summary:
     summary.positives += np.bincount(rows.split[is_positive], minlength=UNUSED)[:UNUSED]
     weights = np.bincount(2 * rows.split + is_positive, rows.columns.get("weight"), 2 * UNUSED)
     summary.weights += weights[: 2 * UNUSED].reshape(-1, 2)
-    file_numbers = np.where(is_training, np.cumsum(rows.urls != np.roll(rows.urls, 1)), -1)
+    urls = rows.urls
+    is_one_file = not len(urls) or urls[0] == urls[-1]  # comparing each row's URL is slow
+    file_numbers = np.where(
+        is_training, 0 if is_one_file else np.cumsum(urls != np.roll(urls, 1)), -1
+    )
     for name, cells in rows.parsed.items():
         kind = raw.encoder.kinds[name]
         summary.present[name] = cells.present()
+        if cells.numbers is not None and narrowed(cells.numbers).dtype == np.float64:
+            summary.doubles.add(name)
         if (sketch := kind.sketch(name, cells, is_training)) is not None:
             summary.sketches[name] = sketch
         if observed := kind.observe(name, cells, file_numbers):

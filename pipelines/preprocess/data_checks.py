@@ -9,7 +9,7 @@ from xdeepfm.configs.schema import Data
 from xdeepfm.pipelines.artifacts.dataset import SPLITS, TaskInfo
 from xdeepfm.pipelines.features.labels import TaskLabels, check_binary
 from xdeepfm.pipelines.preprocess.counting import LabelSums, Summary
-from xdeepfm.pipelines.sources.raw_rows import REJECTED, TEST, TRAIN, VALID, RawRows
+from xdeepfm.pipelines.sources.raw_rows import TEST, TRAIN, VALID, RawRows
 
 log = logging.getLogger(__name__)
 FILES_TRIED = 8  # in each split, before the job starts
@@ -44,13 +44,8 @@ def check_summary(raw: RawRows, summary: Summary) -> None:
     _check_splits(raw.data, summary)
 
 
-def check_written(rows: int, summary: Summary) -> None:
-    if rows != summary.rows[:REJECTED].sum():
-        raise UserError(f"The input files changed while they were being read. {_TRY_AGAIN}")
-
-
 def check_unchanged(before: Mapping[str, object], after: Mapping[str, object]) -> None:
-    """Refuses files that changed between the passes, whose rows would not fit the vocabulary."""
+    """Refuses files that changed during the job, which may have read parts of two versions."""
     for url in before:
         if before[url] != after[url]:
             raise UserError(f"{url} changed while it was being read. {_TRY_AGAIN}")

@@ -58,7 +58,7 @@ def enriched_rows(
             labels = frozenset(label_columns(config.tasks))
             listing = _listing(data, inputs.sets)
             options = UpdateOptions(now(), log=listing, labels=labels, rebuild=True)
-            updated = offline.update(store, rows, options, inputs.parent, _check_tables)
+            updated = offline.update(store, rows, options, inputs.parent, _check_tables, priors)
         _warn_of_unused_lookups(updated.rows)
         _warn_of_leaks(updated)
         rows = offline.enrich(updated.rows, updated.store, priors)

@@ -6,6 +6,7 @@ import numpy as np
 
 from xdeepfm.pipelines.artifacts.dataset import MAX_GROUP_ROWS
 from xdeepfm.pipelines.features import hashing
+from xdeepfm.pipelines.preprocess.parsed_rows import ParsedRows
 from xdeepfm.pipelines.sources.raw_rows import TRAIN, LabelledRows
 
 COUNTED_GROUPS = 2**15
@@ -35,7 +36,7 @@ class GroupSizes:
             sizes -= np.sort(sizes)[-COUNTED_GROUPS - 1]
         self.groups, self.sizes = groups[sizes > 0], sizes[sizes > 0]
 
-    def shuffle_keys(self, rows: LabelledRows) -> np.ndarray:
+    def shuffle_keys(self, rows: ParsedRows) -> np.ndarray:
         """Returns the hashes that choose the rows' shards and places. A group's rows share one.
 
         A large group is dealt at random into parts, so that it fills neither a batch nor a shard.
@@ -49,5 +50,5 @@ class GroupSizes:
         return np.where(_is_grouped(rows), hashing.combine(groups, own % parts), own)
 
 
-def _is_grouped(rows: LabelledRows) -> np.ndarray:
+def _is_grouped(rows: LabelledRows | ParsedRows) -> np.ndarray:
     return (rows.split == TRAIN) & (rows.columns["group"] != 0)

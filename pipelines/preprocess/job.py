@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from xdeepfm.configs.schema import Config
 from xdeepfm.pipelines.artifacts import dataset_files
 from xdeepfm.pipelines.artifacts.dataset import SPLITS, FieldInfo, SplitInfo, StoredDataset
-from xdeepfm.pipelines.engine import blobs
 from xdeepfm.pipelines.engine.base import Engine, Frame, Outputs, Result, check_visible
 from xdeepfm.pipelines.features.encoder import ENCODING_VERSION, Encoder
 from xdeepfm.pipelines.features.kinds.base import Fitted, Kind
@@ -22,13 +21,15 @@ from xdeepfm.pipelines.preprocess import (
     vocabulary,
     vocabulary_output,
 )
+from xdeepfm.pipelines.preprocess.compact_rows import CompactRows
 from xdeepfm.pipelines.preprocess.counting import Summary
 from xdeepfm.pipelines.preprocess.dataset_lookups import enriched_rows
 from xdeepfm.pipelines.preprocess.inputs import Inputs
 from xdeepfm.pipelines.preprocess.replay import Replay, Sampler, WithReplayedRows, rows_to_replay
+from xdeepfm.pipelines.preprocess.scratch import Scratch
 from xdeepfm.pipelines.preprocess.shards import ShardSizes, WrittenShard
-from xdeepfm.pipelines.preprocess.vocabulary import IdLimits
-from xdeepfm.pipelines.preprocess.vocabulary_output import NewVocabulary, StoredVocabulary
+from xdeepfm.pipelines.preprocess.vocabulary import IdLimits, LogEntries
+from xdeepfm.pipelines.preprocess.vocabulary_output import StoredVocabulary
 from xdeepfm.pipelines.resume import datasets
 from xdeepfm.pipelines.sources import rejects
 from xdeepfm.pipelines.sources.raw_rows import REJECTED, SAMPLED_OUT, TRAIN, FileSet, RawRows
@@ -38,7 +39,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class _FirstPass:
+class _Counted:
     output: Frame
     summary: Summary
     inferred_options: dict[str, Json]  # by feature
@@ -49,10 +50,11 @@ def write_dataset(
     raw: RawRows,
     inputs: Inputs,
     config: Config,
-    build: str,
+    scratch: Scratch,
     replay: Replay | None = None,
 ) -> StoredDataset:
-    """Writes a dataset's files in the folder `build`. The caller publishes the manifest."""
+    """Writes a dataset's files in the folder `scratch.build`. The caller publishes the manifest."""
+    build = scratch.build
     parent, folder = inputs.parent, posixpath.dirname(build)
     settings = datasets.dataset_settings(config)
     grouped = "grouped" in settings
@@ -64,8 +66,8 @@ def write_dataset(
         dataset_files.write_moved_groups(build, {each.name: each.moved_groups for each in raw.sets})
         raw, lookup_info = stack.enter_context(enriched_rows(engine, raw, inputs, config, build))
 
-        # First pass: count the values, and check the rows.
-        counted = stack.enter_context(_first_pass(engine, raw, parent, grouped))
+        # Parse the rows, count their values, and check them.
+        counted = stack.enter_context(_counted(engine, raw, scratch, parent, grouped))
         summary, encoder = counted.summary, raw.encoder
         rejects.write(engine, counted.output, summary.rejects, raw.partitions, build)
         rejects.check_limit(
@@ -74,7 +76,7 @@ def write_dataset(
         read_rows, sampler = int(summary.rows.sum()), None
         if replay and config.retrain.replay_rows:
             sampler = Sampler.of(config.retrain, replay, raw, parent)
-            raw, sampler = stack.enter_context(_with_older_rows(engine, raw, counted, sampler))
+            raw, sampler = _with_older_rows(engine, raw, scratch, summary, sampler)
         replayed_rows = int(summary.rows.sum()) - read_rows
         data_checks.check_summary(raw, summary)
         earlier_tasks = parent.task_infos if parent else {}
@@ -83,7 +85,15 @@ def write_dataset(
 
         # Turn the counts into ids, and the sketches into scalers and bucket edges.
         limits = IdLimits.of(encoder, config.dataset, config.retrain, parent)
-        ids = stack.enter_context(_vocabulary(engine, counted, encoder, inputs, limits, build))
+        partitions = len(raw.partitions) + isinstance(raw, WithReplayedRows)
+        entries = LogEntries(scratch, partitions, summary.entry_bytes)
+        others = [vocabulary.fixed_entries(encoder)]
+        others += [
+            vectors.vocabulary_entries(encoder, *each) for each in inputs.vector_files.items()
+        ]
+        ids = stack.enter_context(
+            vocabulary.write(engine, entries, others, limits, parent, inputs.ageing)
+        )
         vector_paths, coverage = {}, {}
         for name, files in inputs.vector_files.items():
             vector_paths[name], coverage[name] = vectors.add_to_dataset(
@@ -91,21 +101,31 @@ def write_dataset(
             )
         fitted = _fitted(encoder, summary, parent)
 
-        # Second pass: encode the rows, and shuffle them into shards.
+        # Give the rows their ids, and shuffle them into shards.
         sizes = ShardSizes.of(summary, config.dataset.shard_rows, grouped)
-        encoded = shards.encode(engine, ids.span_ids, raw, fitted, sizes, sampler)
-        schema = shards.encoded_schema(raw, fitted, sizes)
-        written, sample = shards.write(engine, encoded, schema, encoder, sizes, build, sampler)
+        table_rows = {
+            name: kind.table_rows(
+                name, fitted.get(name, {}), ids.stored.sizes.get(kind.table(name), 0)
+            )
+            for name, kind in encoder.kinds.items()
+        }
+        compact = CompactRows(
+            encoder, raw.empty_batch(), fitted, table_rows, summary.doubles, grouped
+        )
+        dealt = shards.deal(engine, entries, ids.span_ids, raw, compact, sizes, sampler)
+        written, sample = shards.write(engine, dealt, compact, sizes, build, sampler)
 
     written_rows = sum(each.shard.rows for each in written)
-    data_checks.check_written(written_rows, summary)
+    assert written_rows == summary.rows[:REJECTED].sum()
     check_visible(folder, [*ids.stored.files, *sample, *(each.shard.path for each in written)])
     vocabulary_files = vocabulary_output.finish(engine, ids)
     by_split = {split: [each for each in written if each.split == split] for split in SPLITS}
     by_split = {split: own for split, own in by_split.items() if own}
     fields = {}
     for name, kind in encoder.kinds.items():
-        fields[name] = info = _field_info(name, kind, by_split, fitted.get(name), ids.stored)
+        fields[name] = info = _field_info(
+            name, kind, by_split, fitted.get(name), ids.stored, table_rows[name]
+        )
         info.pretrained = coverage.get(name)
         info.has_gain = parent is not None and _needs_gain(name, encoder, parent)
     return StoredDataset(
@@ -141,9 +161,9 @@ def write_dataset(
 
 
 @contextlib.contextmanager
-def _first_pass(
-    engine: Engine, raw: RawRows, parent: StoredDataset | None, grouped: bool
-) -> Iterator[_FirstPass]:
+def _counted(
+    engine: Engine, raw: RawRows, scratch: Scratch, parent: StoredDataset | None, grouped: bool
+) -> Iterator[_Counted]:
     """Counts the values, and sets in `raw.encoder` the options that the config leaves to the data.
 
     In the rare case that an option changes how rows are parsed, the pass is repeated. A feature
@@ -155,7 +175,7 @@ def _first_pass(
     raw.encoder = raw.encoder.with_options(options)
     tree = counting.SummaryTree(len(raw.partitions))
     while True:
-        with engine.cached(counting.count_values(engine, raw, tree, grouped)) as output:
+        with engine.cached(counting.count_values(engine, raw, scratch, tree, grouped)) as output:
             summary, must_repeat = tree.total(engine, output), False
             for name, observed in summary.observations.items():
                 kind = raw.encoder.kinds[name]
@@ -170,51 +190,30 @@ def _first_pass(
                     log.warning("%s", inferred.warning)
             raw.encoder = raw.encoder.with_options(options)
             if not must_repeat:
-                yield _FirstPass(output, summary, options)
+                yield _Counted(output, summary, options)
                 return
 
 
-@contextlib.contextmanager
 def _with_older_rows(
-    engine: Engine, raw: RawRows, counted: _FirstPass, sampler: Sampler
-) -> Iterator[tuple[RawRows, Sampler]]:
-    """Yields the rows with the older ones that training replays, and adds those to `counted`."""
-    summary = counted.summary
+    engine: Engine, raw: RawRows, scratch: Scratch, summary: Summary, sampler: Sampler
+) -> tuple[RawRows, Sampler]:
+    """Returns the rows with the older ones that training replays, and adds those to `summary`."""
     new_rows = int(summary.rows[TRAIN])
     sampler = sampler.for_log(max(1, new_rows), max(1, summary.values / max(1, summary.rows.sum())))
     count = rows_to_replay(sampler.settings, new_rows)
     if not (count and sampler.parent_urls):
-        yield raw, sampler
-        return
+        return raw, sampler
     rows = WithReplayedRows(raw, sampler, count)
 
     def task(_: int) -> Outputs:
         older = Summary()
-        yield from counting.count_partition(rows, rows.replayed_partition, older)
+        yield from counting.count_partition(rows, rows.replayed_partition, scratch, older)
         yield Result(older)
 
-    with engine.cached(engine.generate(1, task, blobs.frame_schema())) as output:
-        (older,) = engine.collect(output)
-        older.present.clear()  # a feature that the new rows lack must still be noticed
-        summary.add(older)
-        counted.output = counted.output.having("blob", ["rows", "blob"]).union(output)
-        yield rows, sampler
-
-
-def _vocabulary(
-    engine: Engine,
-    counted: _FirstPass,
-    encoder: Encoder,
-    inputs: Inputs,
-    limits: IdLimits,
-    build: str,
-) -> contextlib.AbstractContextManager[NewVocabulary]:
-    """Writes the vocabulary of the log's values, the pretrained ones, and the parent's."""
-    entries, size = counted.output.having("blob", ["rows", "blob"]), counted.summary.entry_bytes
-    for name, files in inputs.vector_files.items():
-        entries = entries.union(vectors.vocabulary_entries(engine, encoder, name, files))
-        size += sum(file.size for file in files)
-    return vocabulary.write(engine, entries, size, limits, inputs.parent, inputs.ageing, build)
+    (older,) = engine.collect(engine.generate(1, task, counting.OUTPUT_SCHEMA))
+    older.present.clear()  # a feature that the new rows lack must still be noticed
+    summary.add(older)
+    return rows, sampler
 
 
 def _fitted(encoder: Encoder, summary: Summary, parent: StoredDataset | None) -> dict[str, Fitted]:
@@ -265,6 +264,7 @@ def _field_info(
     by_split: dict[str, list[WrittenShard]],
     fitted: Fitted | None,
     stored: StoredVocabulary,
+    table_rows: int,
 ) -> FieldInfo:
     values_per_row, missing_rate, unknown_rate = {}, {}, {}
     for split, written in by_split.items():
@@ -277,7 +277,7 @@ def _field_info(
     table = kind.table(name)
     return FieldInfo(
         table=table,
-        table_rows=kind.table_rows(name, fitted or {}, stored.sizes.get(table, 0)),
+        table_rows=table_rows,
         cardinality=stored.cardinalities.get(table),
         values_per_row=values_per_row["train"],
         missing_rate=missing_rate,

@@ -92,8 +92,12 @@ class Sampler:
         capacity = min(self.settings.replay_rows, MAX_BYTES / values_per_row)
         return replace(self, offered_share=min(1.0, OFFERED * capacity / rows))
 
-    def offered(self, rows: LabelledRows, period: str) -> pa.RecordBatch | None:
-        """Returns those of a batch's newly learned rows that may enter the sample."""
+    def offered(self, raw: RawRows, partition: int) -> Iterator[pa.RecordBatch]:
+        """Reads a partition again, and yields the newly learned rows that may enter the sample."""
+        period = raw.set_of(partition).name
+        return filter(None, (self._offered(rows, period) for rows in raw.read(partition)))
+
+    def _offered(self, rows: LabelledRows, period: str) -> pa.RecordBatch | None:
         hashes = rows.columns["shuffle"]
         chosen = np.flatnonzero(rows.counted & (_draws(hashes, _PRIORITY) < self.offered_share))
         if not len(chosen):

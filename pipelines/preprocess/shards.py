@@ -1,6 +1,5 @@
-"""The second pass over the log: encodes and shuffles the rows, and writes even Parquet shards."""
+"""Gives the parsed rows their ids, shuffles them, and writes them as even Parquet shards."""
 
-import functools
 import itertools
 import math
 import tempfile
@@ -13,27 +12,27 @@ import pyarrow as pa
 from xdeepfm.pipelines.artifacts import dataset_files
 from xdeepfm.pipelines.artifacts.dataset import MAX_GROUP_ROWS, SPLITS, ShardFile, group_starts
 from xdeepfm.pipelines.engine import blobs
-from xdeepfm.pipelines.engine.base import Batches, Engine, Frame, Outputs, Result, grouped
+from xdeepfm.pipelines.engine.base import Batches, Engine, Frame, Outputs, Result, task_ranges
+from xdeepfm.pipelines.engine.sorting import sort_order
 from xdeepfm.pipelines.features.bags import take_rows
-from xdeepfm.pipelines.features.encoder import Encoder, search
-from xdeepfm.pipelines.features.kinds.base import Counts, Fitted, KeySearch, Learned
+from xdeepfm.pipelines.features.kinds.base import Counts
+from xdeepfm.pipelines.preprocess import parsed_rows, vocabulary
+from xdeepfm.pipelines.preprocess.compact_rows import IN_GROUP, SHUFFLE, CompactRows
 from xdeepfm.pipelines.preprocess.counting import Summary
 from xdeepfm.pipelines.preprocess.groups import GroupSizes
 from xdeepfm.pipelines.preprocess.replay import (
-    SET_NAME,
     Sampler,
     WithReplayedRows,
     with_marked_ids_hidden,
     with_rare_ids_marked,
 )
-from xdeepfm.pipelines.preprocess.vocabulary import KEY_TO_ID
-from xdeepfm.pipelines.sources.raw_rows import REJECTED, TRAIN, LabelledRows, RawRows
+from xdeepfm.pipelines.preprocess.vocabulary import LogEntries
+from xdeepfm.pipelines.sources.raw_rows import REJECTED, TRAIN, RawRows
 
 SHARD_VALUES = 24_000_000  # the most numbers in a shard
 BLOCK_VALUES = 500_000  # the most numbers in a block, of which a loader holds many
 BUFFER_BYTES = 24 * 2**20  # a task sorts this many bytes of encoded rows at once
 SLICE_VALUES = 1_000_000  # a shard is put in its final order this many numbers at a time
-_IN_GROUP = "in_group"  # a column of hashes that order the rows with one `shuffle` key
 
 
 @dataclass
@@ -77,69 +76,61 @@ class WrittenShard:
     longest_group: int  # 0 if its groups are not kept together
 
 
-def encode(
+def deal(
     engine: Engine,
+    log: LogEntries,
     span_ids: Frame,
     raw: RawRows,
-    fitted: dict[str, Fitted],
+    compact: CompactRows,
     sizes: ShardSizes,
     sampler: Sampler | None = None,
 ) -> Frame:
-    """Returns blobs of encoded rows with their `shard`, given the ids that each span needs.
+    """Returns blobs of compact rows with their `shard`, given the ids of the log's entries.
 
     The raw rows that are offered to the replay sample travel as one more shard, after the last.
     """
+    scratch, encoder, partitions = log.scratch, compact.encoder, task_ranges(log.partitions)
     slice_starts = np.unique(np.arange(8) * sum(sizes.shards) // 8)
+    replayed = raw.replayed_partition if isinstance(raw, WithReplayedRows) else None
+    sampled = raw if sampler else None  # only then do the tasks need the list of files
 
-    def encoded_batches(partition: int, batches: Batches, offered: list[pa.RecordBatch]) -> Batches:
-        spans = ((span, blobs.unpack_all(own, KEY_TO_ID)) for span, own in grouped(batches, "span"))
-        learned, next_span = (
-            Learned(fitted, _key_search(KEY_TO_ID.empty_table())),
-            next(spans, None),
-        )
-        period = raw.set_of(partition).name
-        for number, rows in enumerate(raw.read(partition)):
-            while next_span and next_span[0] <= number:
-                learned, next_span = Learned(fitted, _key_search(next_span[1])), next(spans, None)
-            if sampler and (some := sampler.offered(rows, period)):
-                offered.append(blobs.pack(some, with_schema=True, shard=sum(sizes.shards)))
-            encoded = _encoded(raw.encoder, rows, learned, sizes)
-            if period == SET_NAME:
-                encoded = with_rare_ids_marked(encoded, raw.encoder)
-            yield _with_shard_numbers(encoded, rows, sizes)
+    def compact_batches(task: int, batches: Batches) -> Batches:
+        ids = vocabulary.ids_by_span(batches)
+        for partition in partitions[task]:
+            for rows in parsed_rows.read(scratch, partition, encoder, ids):
+                if sizes.groups:
+                    keys = sizes.groups.shuffle_keys(rows)
+                    rows.columns |= {SHUFFLE: keys, IN_GROUP: rows.columns[SHUFFLE]}
+                encoded = compact.encode(rows)
+                if partition == replayed:
+                    encoded = with_rare_ids_marked(encoded, encoder)
+                yield _with_shard_numbers(compact.pack(encoded), rows.split, sizes)
 
-    def task(partition: int, batches: Batches) -> Batches:
-        offered: list[pa.RecordBatch] = []
-        for buffer in _buffered(encoded_batches(partition, batches, offered)):
+    def task(number: int, batches: Batches) -> Batches:
+        for buffer in _buffered(compact_batches(number, batches)):
             for rows in _sorted_slices(buffer, "shard", slice_starts):
                 yield blobs.pack(rows.drop_columns("shard"), shard=rows["shard"].to_numpy())
-            yield from offered
-            offered.clear()
+        for partition in partitions[number]:
+            if sampler and sampled and partition != replayed:
+                for offered in sampler.offered(sampled, partition):
+                    yield blobs.pack(offered, with_schema=True, shard=sum(sizes.shards))
 
-    # A partition must be encoded even if none of its values has an id.
-    order, schema = ["partition", "span"], blobs.frame_schema("shard")
-    partitions = len(raw.partitions) + isinstance(raw, WithReplayedRows)
-    return engine.shuffle(span_ids, order, partitions, task, schema, include_empty=True)
-
-
-def encoded_schema(raw: RawRows, fitted: dict[str, Fitted], sizes: ShardSizes) -> pa.Schema:
-    """Returns the schema of the rows in the blobs that `encode` makes."""
-    learned = Learned(fitted, _key_search(KEY_TO_ID.empty_table()))
-    return _encoded(raw.encoder, raw.empty_batch(), learned, sizes).schema
+    # A partition must be dealt even if it has no entries.
+    order, schema = vocabulary.ID_ORDER, blobs.frame_schema("shard")
+    return engine.shuffle(span_ids, order, len(partitions), task, schema, include_empty=True)
 
 
 def write(
     engine: Engine,
-    encoded: Frame,
-    schema: pa.Schema,
-    encoder: Encoder,
+    dealt: Frame,
+    compact: CompactRows,
     sizes: ShardSizes,
     build: str,
     sampler: Sampler | None = None,
 ) -> tuple[list[WrittenShard], list[str]]:
     """Returns the shards that it has written, and the paths of the replay sample."""
-    stored_schema = pa.schema(each for each in schema if each.name not in ("shuffle", _IN_GROUP))
-    is_weighted = "weight" in schema.names
+    encoder, schema, stored_schema = compact.encoder, compact.schema, compact.stored_schema
+    is_weighted = "weight" in stored_schema.names
 
     def write_shard(number: int, batches: Batches) -> WrittenShard:
         split, number_in_split = sizes.locate(number)
@@ -147,15 +138,15 @@ def write(
         grouped, longest = sizes.groups is not None and split == TRAIN, [0]
 
         def counted(slices: Batches) -> Batches:
-            for rows in slices:
+            for packed in filter(len, slices):
+                rows = compact.unpack(packed)
                 weight = rows["weight"].to_numpy().sum(dtype=float) if is_weighted else len(rows)
                 weights.append(weight)
                 for name, kind in encoder.kinds.items():
                     counts[name].add(kind.count(name, rows))
-                if grouped and len(rows):  # a slice holds all rows of its keys
-                    longest.append(int(np.unique(rows["shuffle"], return_counts=True)[1].max()))
-                rows = with_marked_ids_hidden(rows, encoder) if sampler else rows
-                yield rows.select(stored_schema.names)
+                if grouped:  # a slice holds all rows of its keys
+                    longest.append(int(np.unique(packed[SHUFFLE], return_counts=True)[1].max()))
+                yield with_marked_ids_hidden(rows, encoder) if sampler else rows
 
         slices = _shuffled((blobs.unpack(batch, schema) for batch in batches), schema, sizes.slices)
         blocks = in_blocks(counted(slices), stored_schema, sizes.block_rows[split], grouped)
@@ -171,7 +162,7 @@ def write(
 
     # The parent's sample is carried over even if no new row is offered.
     groups = sum(sizes.shards) + bool(sampler)
-    results = engine.collect(engine.shuffle(encoded, ["shard"], groups, task, include_empty=True))
+    results = engine.collect(engine.shuffle(dealt, ["shard"], groups, task, include_empty=True))
     written = [each for each in results if isinstance(each, WrittenShard)]
     sample = [path for each in results if isinstance(each, list) for path in each]
     return sorted(written, key=lambda each: each.shard.path), sample
@@ -194,32 +185,14 @@ def in_blocks(
         yield rest.combine_chunks()
 
 
-def _key_search(known: pa.Table) -> KeySearch:
-    keys, ids = known["key"].to_numpy(), known["id"].to_numpy()
-    order = np.lexsort((ids, keys))
-    return functools.partial(search, keys[order], ids[order])
-
-
-def _encoded(
-    encoder: Encoder, rows: LabelledRows, learned: Learned, sizes: ShardSizes
-) -> pa.RecordBatch:
-    columns = rows.columns
-    if sizes.groups:
-        columns = columns | {
-            "shuffle": sizes.groups.shuffle_keys(rows),
-            _IN_GROUP: columns["shuffle"],
-        }
-    return pa.record_batch({**columns, **encoder.encode(rows.parsed, learned)})
-
-
 def _with_shard_numbers(
-    encoded: pa.RecordBatch, rows: LabelledRows, sizes: ShardSizes
+    encoded: pa.RecordBatch, splits: np.ndarray, sizes: ShardSizes
 ) -> pa.RecordBatch:
     """Drops the rows that are in no split, and gives each other row a shard by its hash."""
-    is_kept = rows.split < REJECTED
-    counts, split = np.array(sizes.shards), rows.split[is_kept]
+    is_kept = splits < REJECTED
+    counts, split = np.array(sizes.shards), splits[is_kept]
     encoded = encoded if is_kept.all() else encoded.filter(is_kept)
-    in_split = encoded["shuffle"].to_numpy() % np.maximum(1, counts[split]).astype(np.uint64)
+    in_split = encoded[SHUFFLE].to_numpy() % np.maximum(1, counts[split]).astype(np.uint64)
     shards = (np.cumsum(counts) - counts)[split] + in_split.astype(np.int64)
     return encoded.append_column("shard", pa.array(shards.astype(np.int32)))
 
@@ -246,8 +219,11 @@ def _sorted_slices(buffer: list[pa.RecordBatch], column: str, starts: np.ndarray
     rows = pa.concat_batches(buffer)
     buffer.clear()
     values = rows[column].to_numpy()
-    has_ties = column == "shuffle" and _IN_GROUP in rows.schema.names
-    order = np.lexsort((rows[_IN_GROUP].to_numpy(), values) if has_ties else (values,))
+    if column == SHUFFLE and IN_GROUP in rows.schema.names:
+        order = sort_order(rows[IN_GROUP].to_numpy())
+        order = order[sort_order(values[order])]
+    else:
+        order = sort_order(values)
     for positions in np.split(order, np.searchsorted(values[order], starts[1:])):
         yield take_rows(rows, positions)
 
@@ -258,10 +234,10 @@ def _shuffled(batches: Batches, schema: pa.Schema, slices: int) -> Batches:
     with tempfile.NamedTemporaryFile(prefix="xdeepfm-shard-") as spill:
         with pa.ipc.new_file(spill.name, schema) as writer:
             for buffer in _buffered(batches):
-                for rows in _sorted_slices(buffer, "shuffle", starts):
+                for rows in _sorted_slices(buffer, SHUFFLE, starts):
                     writer.write_batch(rows)
         with pa.OSFile(spill.name) as file:
             reader = pa.ipc.open_file(file)
             for number in range(slices):
                 pieces = map(reader.get_batch, range(number, reader.num_record_batches, slices))
-                yield from _sorted_slices(list(pieces), "shuffle", starts[:1])
+                yield from _sorted_slices(list(pieces), SHUFFLE, starts[:1])

@@ -41,6 +41,7 @@ class _WrittenFile:
     seen: int = 0
     unseen: int = 0
     occurrences: int = 0  # of its ids in training rows
+    width: int = 0  # of its vectors
 
 
 def read_vectors(url: str) -> Iterator[tuple[pa.Array, pa.Array]]:
@@ -98,16 +99,16 @@ def _normalised_vectors(url: str, exact: bool) -> Iterator[tuple[pa.Array, pa.Ar
         yield values if exact else spellings.plain(values), vectors.filter(is_named)
 
 
-def vocabulary_entries(engine: Engine, encoder: Encoder, table: str, files: list[File]) -> Frame:
-    """Returns blobs of entries that give an id to each value that has a vector."""
+def vocabulary_entries(encoder: Encoder, table: str, files: list[File]) -> vocabulary.EntrySource:
+    """Returns the entries that give an id to each value that has a vector."""
     urls, exact = [file.url for file in files], encoder.kinds[table].is_exact(table)
     table_number = encoder.vocabularies().index(table)
 
     def read(number: int) -> Batches:
         for values, _ in _normalised_vectors(urls[number], exact):
-            yield blobs.pack(vocabulary.guaranteed_entries(table, table_number, values))
+            yield vocabulary.guaranteed_entries(table, table_number, values)
 
-    return engine.generate(len(urls), read, blobs.frame_schema())
+    return vocabulary.EntrySource(len(urls), read, sum(file.size for file in files))
 
 
 def add_to_dataset(
@@ -139,7 +140,8 @@ def add_to_dataset(
         f"vector, which covers {share:.1%} of its training values. {unseen:,} more ids, "
         "which training does not have, keep theirs.",
     )
-    coverage = PretrainedInfo(seen=seen, unseen=unseen, share=share)
+    width = max(file.width for file in written)
+    coverage = PretrainedInfo(seen=seen, unseen=unseen, share=share, width=width)
     return sorted(file.path for file in written), coverage
 
 
@@ -219,6 +221,7 @@ def _write(
                 written.seen += int((counts > 0).sum())
                 written.unseen += int((counts == 0).sum())
                 written.occurrences += int(counts.sum())
+                written.width = len(rows["vector"][0])
                 yield from rows.to_batches()
 
         blocks = shards.in_blocks(sorted_rows(), _MATCHED, BATCH_ROWS)

@@ -99,7 +99,7 @@ class Destination:
 class NewVocabulary:
     """A vocabulary that has been written, and that `finish` makes ready for the manifest."""
 
-    span_ids: Frame  # blobs of `KEY_TO_ID`, with the `partition` and `span` that need them
+    span_ids: Frame  # blobs of the ids of the log's entries, with the keys `vocabulary.ID_ORDER`
     stored: StoredVocabulary
     free_rows: dict[str, FreeRows]  # by table
     destination: Destination

@@ -10,11 +10,11 @@ import pyarrow as pa
 
 from xdeepfm.pipelines.artifacts import dataset_files
 from xdeepfm.pipelines.artifacts.dataset import Ageing, FieldInfo, StoredDataset
-from xdeepfm.pipelines.engine import blobs
 from xdeepfm.pipelines.engine.local import LocalEngine
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.bags import FIRST_ID
 from xdeepfm.pipelines.preprocess import vocabulary, vocabulary_output
+from xdeepfm.pipelines.preprocess.scratch import Scratch
 
 
 @dataclass
@@ -64,12 +64,11 @@ def grow(url, parent, period, engine=None, entries=None) -> StoredDataset:
     )
     ageing = Ageing(period.hours / 24, period.half_life, period.evict)
     entries, build = entries_of(period) if entries is None else entries, "0" * 16
-    packed = blobs.pack(entries)
-    frame = engine.generate(1, lambda _: [packed], blobs.frame_schema())
-    with vocabulary.write(
-        engine, frame, entries.nbytes, limits, parent, ageing, f"{url}/{build}"
-    ) as new:
+    log = vocabulary.LogEntries(Scratch(f"{url}/{build}"), 0, 0)
+    source = vocabulary.EntrySource(1, lambda _: [entries], entries.nbytes)
+    with vocabulary.write(engine, log, [source], limits, parent, ageing) as new:
         stored = new.stored
+    log.scratch.remove()
     files = vocabulary_output.finish(engine, new)
     fields = {
         name: FieldInfo(
