@@ -168,9 +168,9 @@ def convert_present(
         converted = convert(strings)
     except pa.ArrowInvalid:
         return None
-    if converted is None or is_full:
-        return converted
-    numbers[places] = converted
+    if converted is None:
+        return None
+    numbers[slice(None) if is_full else places] = converted
     return numbers
 
 
