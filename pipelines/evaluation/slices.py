@@ -1,5 +1,6 @@
 """Breaks metrics down by a feature's commonest values, by ranges of a number, or by new ids."""
 
+import functools
 import itertools
 from collections.abc import Mapping
 
@@ -8,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from xdeepfm.pipelines.artifacts.dataset import FieldInfo, StoredDataset
-from xdeepfm.pipelines.artifacts.dataset_files import vocabulary_parts
+from xdeepfm.pipelines.artifacts.dataset_files import read_vocabulary
 from xdeepfm.pipelines.artifacts.results import Metrics
 from xdeepfm.pipelines.evaluation.metrics import ScoreHistogram
 from xdeepfm.pipelines.features.bags import FIRST_ID, IDS, MISSING, UNKNOWN, bags_of
@@ -91,12 +92,20 @@ class SliceMetrics:
         ]
 
     def _value_names(self) -> dict[int, str]:
-        table = self.dataset.fields[self.name].table
-        names: dict[int, str] = {}
-        for part in vocabulary_parts(self.dataset, ["table", "value", "id"]):
-            common = part.filter((pc.field("table") == table) & (pc.field("id") < OTHER_VALUES))
-            names |= dict(zip(common["id"].to_pylist(), common["value"].to_pylist(), strict=True))
+        urls = tuple(map(self.dataset.url_of, self.dataset.vocabulary))
+        names = _commonest_values(urls).get(self.dataset.fields[self.name].table, {})
         return dict(sorted(names.items()))
+
+
+@functools.lru_cache(1)
+def _commonest_values(vocabulary_urls: tuple[str, ...]) -> dict[str, dict[int, str]]:
+    """Reads a vocabulary once for all features and splits. Its URLs hold its fingerprint."""
+    by_table: dict[str, dict[int, str]] = {}
+    for url in vocabulary_urls:
+        part = read_vocabulary(url, ["table", "value", "id"])
+        for entry in part.filter(pc.field("id") < OTHER_VALUES).to_pylist():
+            by_table.setdefault(entry["table"], {})[entry["id"]] = entry["value"]
+    return by_table
 
 
 class NewIdMetrics:
