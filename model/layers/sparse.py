@@ -3,6 +3,7 @@
 import ctypes
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,6 +36,11 @@ class Pattern(NamedTuple):
         build.call(_library().transpose, _Job(rows, self.columns), tensors)
         return Pattern(masks, rows, self.density)
 
+    def used_columns(self) -> Tensor:
+        """Returns the indices of the columns that are not all zero."""
+        masks = np.bitwise_or.reduce(self.masks.numpy(), 1)
+        return torch.from_numpy(np.flatnonzero(masks[:, None] >> np.arange(DEPTH) & 1))
+
 
 def is_built() -> bool:
     return build.library("sparse") is not None
@@ -51,7 +57,8 @@ def _empty_masks(rows: int, columns: int) -> Tensor:
     return torch.empty(-(-columns // DEPTH), rows, dtype=torch.int64, device="cpu")
 
 
-def _find(a: Tensor, **options: float) -> Pattern:
+def find(a: Tensor, **options: float) -> Pattern:
+    """Returns the pattern of a row-major matrix. `options` are fields of the kernel's job."""
     assert a.is_contiguous() and a.dtype == torch.float32
     masks, threads = _empty_masks(*a.shape), torch.get_num_threads()
     job = _Job(*a.shape, threads=threads, a=a.data_ptr(), masks=masks.data_ptr(), **options)
@@ -62,9 +69,9 @@ def _find(a: Tensor, **options: float) -> Pattern:
 def rectify(a: Tensor, dropout: float) -> Pattern:
     """Applies ReLU and dropout in place. It draws the same numbers as torch's dropout."""
     if not dropout:
-        return _find(a, rectifies=True)
+        return find(a, rectifies=True)
     kept = torch.empty_like(a, dtype=torch.int32).bernoulli_(1 - dropout)
-    return _find(a, rectifies=True, kept=kept.data_ptr(), scale=1 / (1 - dropout))
+    return find(a, rectifies=True, kept=kept.data_ptr(), scale=1 / (1 - dropout))
 
 
 def multiply(
@@ -90,5 +97,5 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None, densest: float) -> Tensor
     """Multiplies (M, K) by (K, N) in float32, or returns None if `a` is denser than `densest`."""
     if not is_built():
         return None
-    pattern = _find(a.T).transposed() if a.T.is_contiguous() else _find(a.contiguous())
+    pattern = find(a.T).transposed() if a.T.is_contiguous() else find(a.contiguous())
     return multiply(a, pattern, b, bias)[0] if pattern.density <= densest else None

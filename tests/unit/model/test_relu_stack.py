@@ -23,11 +23,18 @@ def is_fused(output):
     return "ReluStack" in type(output.grad_fn).__name__
 
 
-@pytest.mark.parametrize("densest", [0, 1])
+@pytest.mark.parametrize("shifts", [(0, 0), (-1, 1), ("half", 0), ("half", "half"), (0, -99)])
+@pytest.mark.parametrize("densest", [0, 0.4, 1])
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
-def test_values_and_two_derivatives_are_torchs(dropout, densest, monkeypatch):
+def test_values_and_two_derivatives_are_torchs(dropout, densest, shifts, monkeypatch):
+    """The biases' shifts make either factor the sparser, and silence half of the units or all."""
     monkeypatch.setattr(gemm, "DENSEST", densest)
     layers, x = tower(dropout)
+    for layer, shift in zip((layers[0], layers[4]), shifts, strict=True):
+        if shift == "half":
+            layer.bias.data[::2] = -99
+        else:
+            layer.bias.data += shift
     results = []
     for form, dtype in ((mlp.Layers, torch.float32), (nn.Sequential, torch.float64)):
         own = copy.deepcopy(layers).to(dtype)
@@ -40,7 +47,7 @@ def test_values_and_two_derivatives_are_torchs(dropout, densest, monkeypatch):
         second = torch.autograd.grad(sum(each.square().sum() for each in slopes), wrt)
         results.append([output, *first, *slopes, *second])
     for ours, right in zip(*results, strict=True):
-        assert (ours - right).norm() < 1e-5 * right.norm()
+        assert (ours - right).norm() <= 1e-5 * right.norm()
 
 
 def test_evaluation_drops_nothing_and_a_nan_reaches_the_output():
