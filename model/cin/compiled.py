@@ -59,7 +59,7 @@ Shape = tuple[_Products, _Products]  # the weights' columns, and their rows
 def _call(name: str, shape: Shape, **tensors: Tensor) -> Tensor:
     """Calls a C function.
 
-    A backward one returns the weights' gradient, and the others return `out`.
+    A backward one returns the weights' gradient in tiles, and the others return `out`.
     """
     library, (pairs, maps) = build.library("cin"), shape
     assert library is not None
@@ -67,12 +67,12 @@ def _call(name: str, shape: Shape, **tensors: Tensor) -> Tensor:
     threads = build.threads(a.shape[1])
     if "grad" in tensors:
         width = library.panel_width()
-        size = (threads, pairs.count + -pairs.count % ROWS, maps.count + -maps.count % width)
+        size = (threads, -(-pairs.count // ROWS), -(-maps.count // width), ROWS, width)
         tensors["grad_weight"] = a.new_zeros(size)
     job = _Job(a.shape[1], threads, len(a), len(b), maps.count, pairs, maps)
     build.call(getattr(library, name), job, tensors)
     if "grad" in tensors:
-        return functools.reduce(torch.add, tensors["grad_weight"])[: pairs.count, : maps.count].T
+        return functools.reduce(torch.add, tensors["grad_weight"])
     return tensors["out"]
 
 
@@ -106,6 +106,17 @@ def _staircase_shape(rows: int, m: int) -> tuple[Shape, Tensor, Tensor]:
     return (pairs, outer), outer.packed_cells(count, 1), pairs.packed_cells(1, count)
 
 
+@functools.cache
+def _places_in_tiles(rows: int, m: int, width: int) -> Tensor:
+    """Returns where `add_weight_gradient` leaves each cell of a staircase."""
+    (pairs, _), *_ = _staircase_shape(rows, m)
+    row, column = torch.arange(rows)[:, None], torch.arange(pairs.count)
+    last = (column[::ROWS] + ROWS - 1).clamp(max=pairs.count - 1)
+    counts = -(-pairs.table[3, last] // width)  # of the tiles of each block of columns
+    tile = (counts.cumsum(0) - counts)[column // ROWS] + row // width
+    return ((tile * ROWS + column % ROWS) * width + row % width).flatten().int()
+
+
 class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shape: Shape, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -120,10 +131,11 @@ class _Layer(torch.autograd.Function):
         weight, a, b = ctx.saved_tensors
         grads = {"grad_a": a.new_empty(a.shape), "grad_b": b.new_empty(b.shape)}
         transposed = _packed(weight.T)
-        grad_weight = _call(
+        tiles = _call(
             "layer_backward", ctx.shape, a=a, b=b, transposed=transposed, grad=grad, **grads
         )
-        return None, grad_weight, *grads.values()
+        by_product = tiles.transpose(1, 2).flatten(2).flatten(0, 1)
+        return None, by_product.T[: len(weight), : weight.shape[1]], *grads.values()
 
 
 class _Quartic(torch.autograd.Function):
@@ -142,7 +154,9 @@ class _Quartic(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         """Off the staircase the coefficients' gradient is arbitrary. The fold does not read it."""
         x, slope = ctx.saved_tensors
-        return slope * grad, _call("quartic_backward", ctx.shape, a=x, grad=grad), None, None
+        tiles, rows = _call("quartic_backward", ctx.shape, a=x, grad=grad), ctx.shape[1].count
+        cells = tiles.flatten().index_select(0, _places_in_tiles(rows, len(x), tiles.shape[3]))
+        return slope * grad, cells.view(rows, -1), None, None
 
 
 def _quadratic(weight: Tensor, x: Tensor) -> Tensor:

@@ -230,6 +230,11 @@ class CIN(nn.Module):
 
         def fast(dtype: torch.dtype) -> Tensor:
             frozen = self._frozen if head is self.head else None
+            if self._folds and len(layers) == 2 and not frozen and self._can_use_moments(x):
+                cheapest = folded.cheapest(layers, rows * dim, self._kernels(dtype)[0])
+                if (order or self._shared_order or cheapest) == "cubic":
+                    coefficients = folded.polynomial(layers, self._average)
+                    return moments.cubic(coefficients.float(), x.float()).to(x.dtype)
             return self._sum_columns(frozen or self._prepare(layers, rows * dim, dtype, order), x)
 
         return self._evaluate(fast, outer_product_form, x, layers) + self._pooled_input(x, head)

@@ -96,10 +96,10 @@ static void transpose(row *chunk, const row *grad, long maps, long panel) {
         }
 }
 
-/* sums[product][map] gains a chunk's share. a and b hold the chunk's panels one after another. */
+/* sums gains a chunk's share. It lists tiles of ROWS products by WIDTH maps, in the order of their
+ * products, and leaves out those with no weights. a and b hold the chunk's panels one after another. */
 static void add_weight_gradient(const job *j, row *sums, const row *a, const row *b,
                                 const row *chunk) {
-    long blocks = padded(j->maps, WIDTH) / WIDTH;
     row formed[ROWS][PANELS] __attribute__((aligned(64)));
     for (long p = 0; p < j->pairs.count; p += ROWS) {
         long last = least(p + ROWS, j->pairs.count) - 1;
@@ -108,9 +108,11 @@ static void add_weight_gradient(const job *j, row *sums, const row *a, const row
             for (int s = 0; s < PANELS; s++)
                 formed[i][s] = times(a[s * j->a_rows + left], b[s * j->b_rows + right]);
         }
-        for (long h = 0; h * WIDTH < j->pairs.to[last]; h++)
-            tile(sums + p * blocks + h, blocks, GAIN, (float *)formed, CHUNK, 1, chunk + h * CHUNK,
-                 CHUNK);
+        const row *maps = chunk;
+        for (long rest = j->pairs.to[last]; rest > 0; rest -= WIDTH, maps += CHUNK, sums += ROWS) {
+            if (rest > LANES) tile(sums, 1, GAIN, (float *)formed, CHUNK, 1, maps, CHUNK);
+            else tile(sums, 1, GAIN | HALF, (float *)formed, CHUNK, 1, maps, CHUNK);
+        }
     }
 }
 

@@ -53,6 +53,13 @@ CASES["adam"] = (
     ["train.deep={optimizer: adam, lr: 0.01}", "train.deep.features.item={lr: 0.003, l2: 0.01}"],
     ["train.table_sharding={item: row_wise, user: column_wise, slot: data_parallel}"],
 )
+# The ranks average the gradient of these CINs' polynomials, and not that of their weights. Adam
+# would hide a gradient of the wrong size.
+CASES["quartic"] = (
+    [*PLAIN, "train.epochs=1", "model.cin={layers: [150, 150, 150], bias: true, pool_input: true}"],
+    [],
+)
+CASES["cubic"] = ([*PLAIN, "train.epochs=1", "model.cin.layers=[200, 200]"], [])
 # On the dataset with tasks and a history: the sharing, and where the history's table goes.
 WITH_TASKS = {"shared": "column_wise", "mmoe": "row_wise", "ple": "data_parallel"}
 

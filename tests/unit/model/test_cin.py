@@ -1,4 +1,5 @@
 import itertools
+import math
 import random
 
 import pytest
@@ -88,6 +89,45 @@ def test_float32_at_paper_size(options):
             [value, *torch.autograd.grad(value.square().sum(), inputs)], wanted, strict=True
         ):
             assert (a - b).norm() < 1e-5 * b.norm()
+
+
+@pytest.mark.parametrize("sizes", [[48, 48], [48, 48, 48]])
+@pytest.mark.parametrize("tasks", [1, 2])
+def test_ranks_that_average_the_polynomials_gradient_get_the_whole_batchs(
+    sizes, tasks, monkeypatch
+):
+    monkeypatch.setattr(module, "FEWEST_SAVED", 0)
+    torch.manual_seed(0)
+    cin, x = CIN(3, sizes, bias=True), torch.randn(9, 3, 4)
+    heads, weights = torch.randn(tasks, len(cin.head)), list(cin.weights)
+    expected = torch.autograd.grad((cin.pooled(x) @ heads.T).square().sum() / 2, weights)
+    sent = []
+
+    def average(grad):
+        """Keeps what the first rank sends, and gives the second rank the mean."""
+        sent.append(grad)
+        return (grad + sent[-1 - tasks]) / 2 if len(sent) > tasks else grad
+
+    assert cin.average_folded_gradient(average, 4096, 4, tasks)
+    for rows in x.split([8, 1]):  # one row alone would not repay the fold
+        found = torch.autograd.grad(cin.logits(rows, heads).square().sum(), weights)
+    assert [len(grad) for grad in sent] == [math.comb(4 + len(sizes), 3)] * 2 * tasks
+    for a, b in zip(found, expected, strict=True):
+        assert (a - b).norm() < 1e-5 * b.norm()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "tasks"),
+    [
+        ([16, 16], {}, 1),
+        ([200] * 4, {}, 1),
+        ([200] * 3, {"activation": "relu"}, 1),
+        ([200] * 3, {"rank": 4}, 1),
+        ([200] * 3, {}, 30),
+    ],
+)
+def test_other_cins_leave_their_gradient_to_the_trainer(sizes, options, tasks):
+    assert not CIN(39, sizes, **options).average_folded_gradient(torch.clone, 2048, 10, tasks)
 
 
 def test_the_public_shapes():
