@@ -1,7 +1,7 @@
 """What a quarter of the tables' bytes costs in AUC, when each table has a width of its own.
 
-DATA holds criteo/. The model is the preset `criteo_sample`, and the widths come from the rule that
-`xdeepfm plan` uses, so nothing is chosen by a score. Both counts of bytes include the first-order
+DATA holds criteo/. The settings are the preset `criteo_sample`. The widths come from the rule that
+`xdeepfm plan` uses, so none is chosen by a score. Both counts of bytes include the first-order
 weights. Scores are means of three seeds. It resumes if interrupted.
 """
 
@@ -46,10 +46,10 @@ def total_bytes(network: Network, count: str) -> int:
 
 
 class Runs:
-    def __init__(self, data: Path, output: Path, ranks: Ranks) -> None:
-        self.output, self.ranks = output, ranks
+    def __init__(self, data: Path, output: Path, model: str, ranks: Ranks) -> None:
+        self.output, self.ranks = output / model, ranks
         self.base = {"base": "criteo_sample", "data": files_of(data, "criteo")}
-        self.base["dataset"] = {"url": str(output / "dataset")}
+        self.base |= {"dataset": {"url": str(output / "dataset")}, "model": {"name": model}}
         self.dataset = preprocess(self.config(UNIFORM_DIM, {}))
 
     def config(self, dim: int, widths: dict[str, int], seed: int = 0) -> Config:
@@ -79,17 +79,19 @@ class Runs:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, metavar="DATA")
+    parser.add_argument("--model", default="xdeepfm")
+    parser.add_argument("--dims", nargs="+", type=int, default=list(CASES), choices=CASES)
     parser.add_argument("--output", type=Path, default=Path("runs/widths"))
     arguments = parser.parse_args()
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     losses = {}
     with join_ranks(Train(device="cpu")) as ranks:
-        runs = Runs(arguments.data, arguments.output, ranks)
+        runs = Runs(arguments.data, arguments.output, arguments.model, ranks)
         print("| `model.dim` | Own widths | Training, MB | Exported, MB | Valid AUC | Test AUC |")
         print("|---" * 6 + "|")
-        for dim, count in CASES.items():
-            whole = runs.network(dim, {})
+        for dim in arguments.dims:
+            whole, count = runs.network(dim, {}), CASES[dim]
             widths = fitting_widths(whole, SHARE * total_bytes(whole, count), BYTES_PER_ROW[count])
             assert widths
             name = f"Test AUC lost with a quarter of the {count} bytes of model.dim={dim}"

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -117,6 +118,23 @@ def select_fields(x: Tensor, places: Sequence[int]) -> Tensor:
     if torch.compiler.is_compiling():
         return x[:, list(places)]
     return x.index_select(1, _index(tuple(places), x.device))
+
+
+class Reordered(torch.autograd.Function):
+    """Is `select_fields` for places that hold each field once.
+
+    The gradient is then gathered back, which takes a fraction of the time that adding it up does.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, places: Sequence[int]) -> Tensor:
+        ctx.places = places
+        return select_fields(x, places)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        back = sorted(range(len(ctx.places)), key=ctx.places.__getitem__)
+        return select_fields(grad, back), None
 
 
 @dataclass(frozen=True)

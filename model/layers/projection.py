@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from xdeepfm.model.axes import FieldAxis, Label, of_fields
-from xdeepfm.model.fields import Inputs, TableGroup, select_fields
+from xdeepfm.model.fields import Inputs, Reordered, TableGroup, select_fields
 
 # Each weight moves about as far in a step, so a long vector's sum of them is scaled down. This
 # much lets a field keep pace with the tables' rows.
@@ -112,4 +112,5 @@ class TableProjections(nn.ModuleDict):
                 vectors = vectors.unflatten(2, (-1, matrices.shape[1]))
                 vectors = torch.einsum("bmkd,mde->bmke", vectors, matrices).flatten(2)
             parts.append(vectors)
-        return select_fields(torch.cat(parts, 1), self.order)
+        reorder = Reordered.apply if self.training else select_fields
+        return reorder(torch.cat(parts, 1), self.order)

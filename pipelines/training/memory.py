@@ -81,7 +81,8 @@ def fitting_widths(
             total += member.rows * bytes_per_row(replace(group, width=round(group.width * scale)))
         return total
 
-    total, queue = 0, []
+    queue: list[tuple[float, str, int]] = []  # the next table to be narrowed comes first
+    total = 0
     for name, ((_, member), *_) in tables.items():
         dim = member.dim or network.dim
         total += size(name, dim)

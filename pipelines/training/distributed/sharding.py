@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from torchrec.distributed import sharding_plan as pins
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fbgemm_qcomm_codec import (
@@ -210,10 +211,16 @@ def _planned(
         proposer=FewProposals(left_out),
         stats=[],
     )
-    if left_out == constraints.keys():
+    # The planner refuses a plan that has none of a group's tables, so it is not shown such groups.
+    groups = {
+        name: tables
+        for name, tables in model.tables.items()
+        if sharder.shardable_parameters(tables).keys() - left_out
+    }
+    if not groups:
         return ShardingPlan({})
     try:
-        return planner.plan(model, [sharder])
+        return planner.plan(nn.ModuleDict({"tables": nn.ModuleDict(groups)}), [sharder])
     except PlannerError:
         raise limits.does_not_fit(network, train, topology) from None
 

@@ -11,7 +11,7 @@ from torchrec.modules.embedding_modules import EmbeddingBagCollection
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
 from xdeepfm.model import listwise, tasks
-from xdeepfm.model.fields import DENSE, Inputs, select_fields
+from xdeepfm.model.fields import DENSE, Inputs, Reordered
 from xdeepfm.model.network import Network
 from xdeepfm.pipelines.training.data.batch import Batch
 
@@ -41,7 +41,7 @@ class TowersAndLoss(nn.Module):
             order = {field: at for at, field in enumerate(pooled[name].keys())}
             places = tuple(order[bag] for bag in self.bags[name])
             vectors = pooled[name].values().unflatten(1, (-1, self.padded[name]))
-            inputs[name] = select_fields(vectors, places)[:, :, : group.width]
+            inputs[name] = Reordered.apply(vectors[:, :, : group.width].contiguous(), places)
         in_bfloat16 = self.trains_in_bfloat16 and self.training
         if self.graphed and self.training:
             outputs = self.graphed(inputs).float()

@@ -11,12 +11,15 @@ from rigs.kills import tensors
 from rigs.outcomes import outcome_rows
 from sklearn.metrics import log_loss
 from support import assert_same_weights, write_csv
+from torchrec.distributed.planner import Topology
 
 from xdeepfm import Scorer
 from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines.config import load_config
+from xdeepfm.pipelines.networks.build import network_for
 from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.training import stages
+from xdeepfm.pipelines.training.distributed import sharding
 from xdeepfm.pipelines.training.embeddings import write_embeddings
 from xdeepfm.pipelines.training.export import export
 
@@ -95,6 +98,14 @@ def test_another_width_keeps_the_dataset_and_is_another_run(log, one_rank):
         stages.train(other, one_rank)
     unset = log.config(log.first.url, features=FEATURES | {"user": {}})
     assert stages.train(unset, one_rank)["test"]["auc"] == log.first.metrics["test"]["auc"]
+
+
+def test_the_only_table_of_a_width_can_be_pinned(log):
+    config = log.config(log.first.url, "train.table_sharding={user: row_wise, item: column_wise}")
+    model = sharding.build_model(network_for(config, preprocess(config)), config.train, 2)
+    plan = sharding.make_plan(model, config.train, {}, Topology(world_size=2, compute_device="cpu"))
+    kinds = {each["group"]: each["sharding"] for each in sharding.describe_plan(model, plan)}
+    assert (kinds["deep3"], kinds["deep5"]) == ("row_wise", "column_wise")
 
 
 @pytest.mark.parametrize(
