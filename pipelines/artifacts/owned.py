@@ -73,7 +73,7 @@ LOOKUPS = MarkedFolder(
 # Datasets.
 SHARDS = OwnedPaths("{train,valid,test}/part-{n}.parquet")
 VECTORS = OwnedPaths("vectors/{n}-{n}.parquet")
-SCRATCH = OwnedPaths("scratch/{rows,places,entries,values}-{n}.{arrow,zst}")  # during a build
+SCRATCH = OwnedPaths("scratch/{rows,places,entries,values,offered}-{n}.zst")  # during a build
 TRIAL_ROWS = OwnedPaths("{hex16}.arrow.gz")
 BUILD = OwnedPaths(
     SHARDS,

@@ -36,8 +36,9 @@ class TrainingUsage(TypedDict):
     threads: int  # of each rank
     peak_bytes: int  # the resident memory of the fullest rank
     table_bytes: int  # on the fullest rank, with their optimiser state
-    # Of `starting` the process and building the model, `filling` the tables, `finishing` the last
-    # save, `loading` the best checkpoint, and `evaluating` it.
+    # Of `starting` the process and building the model, `filling` the tables, the `first_step`
+    # (which the loop counts too), `finishing` the last save, `loading` the best checkpoint, and
+    # `evaluating` it.
     seconds: dict[str, float]
 
 
@@ -51,14 +52,14 @@ class ExportUsage(TypedDict):
 
 
 def write_preprocess_usage(
-    build: str, seconds: float, engine: EngineUsage | None, input_bytes: int, work_bytes: int = 0
+    build: str, seconds: float, engine: EngineUsage | None, input_bytes: int, work_bytes: int
 ) -> None:
     stored = {name: _folder_bytes(storage.join(build, name)) for name in storage.names(build)}
     usage: PreprocessUsage = {
         "preprocessing": seconds,
         "engine": engine,
         "input_bytes": input_bytes,
-        "work_bytes": work_bytes or stored.pop("scratch", 0),
+        "work_bytes": work_bytes,
         "stored_bytes": {name: size for name, size in stored.items() if size},
     }
     storage.write_json(storage.join(build, "seconds.json"), usage)

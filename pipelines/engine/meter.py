@@ -50,8 +50,10 @@ class Meter:
 def _totals(context: Any) -> tuple[int, float, int]:
     """Returns the live executors' cores, and all executors' task seconds and shuffled bytes."""
     context.listenerBus().waitUntilEmpty()
-    listed = context.statusStore().executorList(False)
-    executors = [listed.apply(number) for number in range(listed.size())]
+    store = context.statusStore()
+    listed = store.executorList(False)
+    # The list gives the driver's uptime as its tasks' time, and in local mode it runs them all.
+    executors = [store.executorSummary(listed.apply(at).id()) for at in range(listed.size())]
     return (
         sum(each.maxTasks() for each in executors if each.isActive()),
         sum(each.totalDuration() for each in executors) / 1000,

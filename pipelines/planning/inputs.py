@@ -11,7 +11,7 @@ SPARK_START_SECONDS = 20
 CORE_WARM_UP_SECONDS = 5  # in a core's first tasks, while Python imports and the JVM compiles
 HEAP_BYTES_PER_CORE = 2**30
 INPUT_BYTES_PER_VALUE, SHARD_BYTES_PER_VALUE = 6, 3
-SCRATCH_BYTES_PER_VALUE, WORK_BYTES_PER_VALUE = 10, 10
+SCRATCH_BYTES_PER_VALUE, WORK_BYTES_PER_VALUE = 4, 3
 VOCABULARY_BYTES_PER_ENTRY = 20
 # For a row on one core: for each column of a value's embedding, and each weight of the towers.
 TRAIN_SECONDS_PER_COLUMN, TRAIN_SECONDS_PER_WEIGHT = 60e-9, 30e-12

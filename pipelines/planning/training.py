@@ -134,14 +134,17 @@ class TrainingEstimate:
         assert self.small is not None
         record, usage = run.record, run.record["usage"]
         splits = {name: split.rows for name, split in self.small.dataset.splits.items()}
-        rows = Schedule(run.config.train, splits["train"]).rows_between(
-            0, record["history"][-1]["step"]
-        )
-        speed = Speed(
-            record["seconds"]["training"] / rows,
-            record["seconds"]["validating"] / len(record["history"]) / splits["valid"],
-            usage["seconds"]["evaluating"] / _evaluated_rows(splits),
-        )
+        schedule, history = Schedule(run.config.train, splits["train"]), record["history"]
+        stepping = record["seconds"]["training"] - usage["seconds"]["first_step"]
+        if stepping > 0 and (rows := schedule.rows_between(1, history[-1]["step"])):
+            speed = Speed.of_training(stepping / rows)
+        else:
+            speed = Speed.of_training(record["seconds"]["training"] / splits["train"])
+        # A short pass over held-out rows is mostly fixed costs, so it would mislead.
+        if (seconds := record["seconds"]["validating"] / len(history)) >= assumed.TIMEABLE_SECONDS:
+            speed.validating = speed.evaluating = seconds / splits["valid"]
+        if _evaluated_rows(splits) >= 4 * EVIDENCE_ROWS:
+            speed.evaluating = usage["seconds"]["evaluating"] / _evaluated_rows(splits)
         ranks = f"{counted(record['ranks'], 'rank')} of {counted(usage['threads'], 'core')}"
         if self.on_gpus:
             ranks = f"{record['ranks']} x {usage['device_name']}"
@@ -149,7 +152,7 @@ class TrainingEstimate:
         was, now = map(_speed_settings, (run.config, self.config))
         if changed := [key for key in now if now[key] != was[key]]:
             self.inputs.assumed("training", value, f"your run, which had another {changed[0]}")
-        elif record["seconds"]["training"] < assumed.TIMEABLE_SECONDS:
+        elif stepping < assumed.TIMEABLE_SECONDS:
             self.inputs.assumed("training", value, "your run, which is too short to time well")
         else:
             self.inputs.measured("training", value, "your run")
@@ -168,7 +171,8 @@ class TrainingEstimate:
             usage, rows = run.record["usage"], self.small.dataset.splits["train"].rows
             seconds, size = usage["seconds"], usage["table_bytes"]
             saves = _saves(run.config.train, rows, _last_epoch(run))
-            start, copy = seconds["starting"], run.record["seconds"].get("saving", 0) / saves
+            start = seconds["starting"] + seconds["first_step"]
+            copy = run.record["seconds"].get("saving", 0) / saves
             spent = [copy, seconds["finishing"], seconds["filling"] + seconds["loading"]]
             self.inputs.measured("starting the ranks", format_seconds(start), "your run")
         else:

@@ -60,8 +60,10 @@ class Stopwatch:
         self._since = time.perf_counter()
 
     def lap(self, name: str, excluded: float = 0) -> None:
-        now = time.perf_counter()
-        self.seconds[name], self._since = max(0, now - self._since - excluded), now
+        """Ends a part, unless it has ended before."""
+        if name not in self.seconds:
+            now = time.perf_counter()
+            self.seconds[name], self._since = max(0, now - self._since - excluded), now
 
 
 @dataclass
@@ -221,11 +223,17 @@ def _train(
         settings = runs.ConfiguredRun.of(config, dataset).settings
         saver = CheckpointSaver(checkpoint_set, settings, config.train.checkpoint, ranks, lock)
         earlier = _loop_seconds(progress)
-        with profiled(config.output, config.train.profile_steps, ranks.rank) as step_taken:
+        with profiled(config.output, config.train.profile_steps, ranks.rank) as profile_step:
+
+            def step_taken() -> None:
+                watch.lap("first_step")
+                profile_step()
+
             monitor = Monitor(schedule, progress, curves, step_taken, ranks.is_leader, tracker)
             with contextlib.closing(monitor):
                 trainer.fit(model, batches, schedule, progress, monitor, saver, stop_requested)
-        watch.lap("finishing", excluded=_loop_seconds(progress) - earlier)
+        after_first_step = _loop_seconds(progress) - earlier - watch.seconds["first_step"]
+        watch.lap("finishing", excluded=after_first_step)
 
     checkpoints = ranks.from_leader(checkpoint_set.checkpoints)
     best = next(each for each in checkpoints if each.step == progress.best_step)

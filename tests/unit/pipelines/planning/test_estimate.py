@@ -18,6 +18,8 @@ from xdeepfm.pipelines.preprocess.build import preprocess
 
 TRAIN, VALID, TEST = 2503, 401, 603
 ROWS = TRAIN + VALID + TEST
+# Two epochs of 1,000 times the rows, and the final evaluation with its 100,000 training rows.
+LOOP_SECONDS = 1000 * (2 * TRAIN / 10 + (3 * VALID + TEST + 100) / 50)
 
 
 def size_of(folder, pattern):
@@ -44,8 +46,8 @@ def timed(clicks, trained_copy):
         input_bytes=10**9,
     )
     usage = json.loads((trained_copy / "training.json").read_text())["usage"]
-    usage["seconds"] = dict.fromkeys(usage["seconds"], 0) | {"starting": 40}
-    seconds = {"training": 2 * TRAIN / 10, "validating": 2 * VALID / 50, "saving": 0}
+    usage["seconds"] = dict.fromkeys(usage["seconds"], 0) | {"starting": 30, "first_step": 10}
+    seconds = {"training": 10 + (2 * TRAIN - 251) / 10, "validating": 2 * VALID / 50, "saving": 0}
     change(trained_copy / "training.json", usage=usage, seconds=seconds)
     place = [f"output={trained_copy}", f"dataset.url={dataset}"]
     return lambda *words: load_config(clicks.config, [*place, *words])
@@ -54,7 +56,7 @@ def timed(clicks, trained_copy):
 def test_rates_grow_with_the_rows_and_start_up_costs_do_not(timed):
     found = estimate(timed(), 1000 * ROWS, Hardware(executors=5, executor_cores=2))
     assert found.preprocess_seconds == pytest.approx(30 + 1000 * ROWS / 100 / 10)
-    assert found.train_seconds == pytest.approx(40 + 2 * 1000 * (TRAIN / 10 + VALID / 50), abs=1)
+    assert found.train_seconds == pytest.approx(40 + LOOP_SECONDS, abs=1)
     assert found.scratch_bytes == 7_000_000
     assert {"preprocessing", "training", "table sizes", "encoded rows"} <= measured(found)
     assert not {"saving", "export", "epochs"} & measured(found)  # its tables are too small to time
@@ -78,7 +80,7 @@ def test_a_speed_is_measured_only_for_the_same_model_batch_and_device(timed):
 def test_a_gpu_run_gives_gpu_hours(timed):
     change(Path(timed().output, "training.json"), device="cuda")
     found = estimate(timed("train.device=auto"), 1000 * ROWS, Hardware(ranks=2))
-    assert found.train_seconds == pytest.approx(40 + 1000 * (TRAIN / 10 + VALID / 50), abs=1)
+    assert found.train_seconds == pytest.approx(40 + LOOP_SECONDS / 2, abs=1)
     assert "training" in measured(found)
 
 
