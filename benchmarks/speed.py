@@ -32,6 +32,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", required=True, help="the Python of the peers' environment")
     parser.add_argument("--only", nargs="+", default=PARTS, choices=PARTS)
+    parser.add_argument("--pairs", type=int, default=5, help="pairs of runs on one rank and on two")
     parser.add_argument("--plot", type=Path, default=Path("runs/speed.png"))
     arguments = parser.parse_args()
     os.environ.update(SAME_FOR_ALL)
@@ -41,7 +42,7 @@ def main() -> None:
         parts = {
             "cin": lambda: cin.on_cpu(arguments.peers),
             "training": lambda: training.beside_peers(space, arguments.peers),
-            "ranks": lambda: training.two_ranks(space),
+            "ranks": lambda: training.two_ranks(space, arguments.pairs),
             "scoring": lambda: scoring.beside_peers(space, arguments.peers),
             "scaling": lambda: training.scaling(space),
         }

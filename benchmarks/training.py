@@ -17,7 +17,6 @@ from memory import peaks
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 ROWS = 50 * BATCH
-PAIRS = 5  # of runs on one rank and on two
 PEER_BATCHES = {"paper": (32, 64, 128, 256, 512), "narrow": (256, 512, 1024, 2048, 4096, 8192)}
 
 
@@ -38,8 +37,11 @@ class Run:
 class Workspace:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        for name, count in (("valid", 2 * BATCH), (ROWS, ROWS), (10 * ROWS, 10 * ROWS)):
-            pq.write_table(raw_rows(count, seed=count), folder / f"{name}.parquet", 2**17)
+        self.write_rows("valid", 2 * BATCH)
+        self.write_rows(ROWS, ROWS)
+
+    def write_rows(self, name: object, count: int) -> None:
+        pq.write_table(raw_rows(count, seed=count), self.folder / f"{name}.parquet", 2**17)
 
     def config(self, table_rows: int = TABLE_ROWS, rows: int = ROWS) -> Path:
         """Returns the config of a dataset that has been built."""
@@ -94,7 +96,7 @@ def best_peer(python: str, task: str, shape: str, batches: tuple[int, ...]) -> d
 
 def beside_peers(space: Workspace, python: str) -> list[Verdict]:
     found = []
-    for shape, least in (("narrow", 4), ("paper", 30)):
+    for shape, least in (("narrow", 5), ("paper", 32)):
         run = space.train(shape, space.config(), *shaped(shape))
         peer = max(best_peer(python, "train", shape, PEER_BATCHES[shape]).values())
         ratio = run.rows_per_second / peer
@@ -102,11 +104,11 @@ def beside_peers(space: Workspace, python: str) -> list[Verdict]:
     return found
 
 
-def two_ranks(space: Workspace) -> list[Verdict]:
+def two_ranks(space: Workspace, pairs: int) -> list[Verdict]:
     if len(os.sched_getaffinity(0)) < 2:
         return []
     ratios = []
-    for turn in range(PAIRS):
+    for turn in range(pairs):
         one, two = (
             space.train(
                 f"{n} rank, turn {turn}", space.config(), *shaped("paper"), f"train.nproc={n}"
@@ -115,7 +117,7 @@ def two_ranks(space: Workspace) -> list[Verdict]:
         )
         ratios.append(two.rows_per_second / one.rows_per_second)
     print(f"  {min(ratios):.2f} to {max(ratios):.2f}")
-    return [verdict("Two ranks over one", statistics.median(ratios), least=1.7)]
+    return [verdict("Two ranks over one", statistics.median(ratios), least=1.75)]
 
 
 def scaling(space: Workspace) -> list[Verdict]:
@@ -128,6 +130,7 @@ def scaling(space: Workspace) -> list[Verdict]:
         )
         growth[optimizer] = small.rows_per_second / large.rows_per_second
     print(f"A step with 100 times the table rows, FTRL: {growth['ftrl']:.3g}")
+    space.write_rows(10 * ROWS, 10 * ROWS)
     few, many = (
         space.train(f"lr, {rows:,} rows", space.config(rows=rows), "model.name=lr")
         for rows in (ROWS, 10 * ROWS)
