@@ -38,7 +38,7 @@ def pack(
         is_first = np.zeros(len(rows), bool)
         is_first[:: BLOB_BYTES * len(rows) // max(1, rows.nbytes) + 1] = True
         bounds = _blob_bounds(is_first, keys.values())
-        streams = [_ipc_stream(rows[first:stop]) for first, stop in itertools.pairwise(bounds)]
+        streams = [ipc_stream(rows[first:stop]) for first, stop in itertools.pairwise(bounds)]
         blobs = pa.array(streams, pa.binary())
     else:
         buffers = [buffer for column in rows.columns for buffer in buffers_of(column)]
@@ -126,7 +126,7 @@ def _blob_bounds(is_first: np.ndarray, keys: Iterable[np.ndarray | int]) -> np.n
     return np.append(np.flatnonzero(is_first), len(is_first))
 
 
-def _ipc_stream(rows: pa.RecordBatch) -> bytes:
+def ipc_stream(rows: pa.RecordBatch) -> bytes:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, rows.schema) as writer:
         writer.write_batch(rows)

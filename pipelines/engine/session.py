@@ -35,6 +35,8 @@ from xdeepfm.pipelines.runtime import extras
 log = logging.getLogger(__name__)
 _DEFAULTS = {
     "spark.app.name": "xdeepfm",
+    # A finished shuffle leaves the executors' disks only when the driver collects its garbage.
+    "spark.cleaner.periodicGC.interval": "1min",
     # A task is one core's work, and the pools of NumPy and Arrow would fight the other tasks.
     "spark.executorEnv.OMP_NUM_THREADS": "1",
     "spark.ui.showConsoleProgress": "false",

@@ -4,6 +4,7 @@ import dataclasses
 import pickle
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -33,7 +34,7 @@ SUMMARY_SCHEMA = pa.schema(
 OUTPUT_SCHEMA = pa.schema([*SUMMARY_SCHEMA, ("rejects", pa.binary())])
 TASK_MERGES, DRIVER_MERGES = 32, 4  # the most summaries that a task, and the driver, adds up
 SKETCH_POINTS = 2**21  # the most that a summary holds, over all features
-SPAN_BYTES = 36 * 2**20  # a task adds up entries of this `entry_bytes` before it writes them
+SPAN_BYTES = 2**25  # a task adds up entries of this `entry_bytes` before it writes them
 _COMMONEST = 100  # the number of distinct values that a counter of examples keeps
 
 
@@ -134,20 +135,30 @@ class SummaryTree:
 
 
 def count_values(
-    engine: Engine, raw: RawRows, scratch: Scratch, tree: SummaryTree, grouped: bool = False
+    engine: Engine,
+    raw: RawRows,
+    scratch: Scratch,
+    tree: SummaryTree,
+    grouped: bool,
+    sampler: replay.Sampler | None,
 ) -> Frame:
     """Returns the step that writes the scratch files, and puts out rejected rows and summaries."""
 
     def task(partition: int) -> Outputs:
         summary = Summary()
-        yield from count_partition(raw, partition, scratch, summary, grouped)
+        yield from count_partition(raw, partition, scratch, summary, grouped, sampler)
         yield tree.send(summary, partition)
 
     return engine.generate(len(raw.partitions), task, OUTPUT_SCHEMA)
 
 
 def count_partition(
-    raw: RawRows, partition: int, scratch: Scratch, summary: Summary, grouped: bool = False
+    raw: RawRows,
+    partition: int,
+    scratch: Scratch,
+    summary: Summary,
+    grouped: bool = False,
+    sampler: replay.Sampler | None = None,
 ) -> Batches:
     """Writes a partition's parsed rows and entries, adds to `summary`, and yields rejected rows.
 
@@ -156,11 +167,12 @@ def count_partition(
     """
     files, reject_parts = raw.set_of(partition), 0
     span: list[pa.RecordBatch] = []
-    span_bytes = 0
+    span_bytes = counted_rows = 0
     with (
         scratch.writer("rows", partition) as write_rows,
         scratch.writer("places", partition) as write_places,
         scratch.writer("entries", partition) as write_entries,
+        scratch.writer("offered", partition) if sampler else nullcontext() as write_offered,
     ):
 
         def end_span() -> None:
@@ -186,6 +198,10 @@ def count_partition(
             counts = RejectCounts.of(files.given, partition, read, lines, rejected, classes)
             summary.rejects.add(counts)
             write_rows(parsed_rows.to_record(raw.encoder, rows))
+            if sampler and write_offered:
+                counted_rows += int(rows.counted.sum())
+                expected_rows = counted_rows * len(raw.partitions)
+                write_offered(sampler.candidates(rows, files.name, expected_rows))
             # If replayed rows renewed their values, those could stay in the vocabulary for ever.
             span.append(_entries(raw.encoder, rows, renews=files.name != replay.SET_NAME))
             span_bytes += vocabulary.entry_bytes(span[-1])

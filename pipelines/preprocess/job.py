@@ -67,15 +67,17 @@ def write_dataset(
         raw, lookup_info = stack.enter_context(enriched_rows(engine, raw, inputs, config, build))
 
         # Parse the rows, count their values, and check them.
-        counted = stack.enter_context(_counted(engine, raw, scratch, parent, grouped))
+        sampler = None
+        if replay and config.retrain.replay_rows:
+            sampler = Sampler.of(config.retrain, replay, raw, parent)
+        counted = stack.enter_context(_counted(engine, raw, scratch, parent, grouped, sampler))
         summary, encoder = counted.summary, raw.encoder
         rejects.write(engine, counted.output, summary.rejects, raw.partitions, build)
         rejects.check_limit(
             summary.rejects, raw.partitions, raw.data.max_rejected, raw.unit(), build
         )
-        read_rows, sampler = int(summary.rows.sum()), None
-        if replay and config.retrain.replay_rows:
-            sampler = Sampler.of(config.retrain, replay, raw, parent)
+        read_rows = int(summary.rows.sum())
+        if sampler:
             raw, sampler = _with_older_rows(engine, raw, scratch, summary, sampler)
         replayed_rows = int(summary.rows.sum()) - read_rows
         data_checks.check_summary(raw, summary)
@@ -162,7 +164,12 @@ def write_dataset(
 
 @contextlib.contextmanager
 def _counted(
-    engine: Engine, raw: RawRows, scratch: Scratch, parent: StoredDataset | None, grouped: bool
+    engine: Engine,
+    raw: RawRows,
+    scratch: Scratch,
+    parent: StoredDataset | None,
+    grouped: bool,
+    sampler: Sampler | None,
 ) -> Iterator[_Counted]:
     """Counts the values, and sets in `raw.encoder` the options that the config leaves to the data.
 
@@ -175,7 +182,8 @@ def _counted(
     raw.encoder = raw.encoder.with_options(options)
     tree = counting.SummaryTree(len(raw.partitions))
     while True:
-        with engine.cached(counting.count_values(engine, raw, scratch, tree, grouped)) as output:
+        step = counting.count_values(engine, raw, scratch, tree, grouped, sampler)
+        with engine.cached(step) as output:
             summary, must_repeat = tree.total(engine, output), False
             for name, observed in summary.observations.items():
                 kind = raw.encoder.kinds[name]

@@ -90,7 +90,8 @@ def _from_record(encoder: Encoder, record: Record, distinct_ids: np.ndarray) -> 
             by_feature.setdefault(name, {})[content] = array
     ids = iter(np.split(distinct_ids, np.cumsum(record["distinct:"])))
     for name, arrays in by_feature.items():
-        cells = rows.parsed[name] = Parsed(**{key: arrays.get(key) for key in _ARRAYS})
+        lengths, weights, numbers = map(arrays.get, _ARRAYS)
+        cells = rows.parsed[name] = Parsed(lengths=lengths, weights=weights, numbers=numbers)
         if "vector_values" in arrays:
             cells.vectors = Vectors(*(arrays[f"vector_{key}"] for key in _VECTOR_ARRAYS))
         if "hashes" in arrays:

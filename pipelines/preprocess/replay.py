@@ -10,6 +10,7 @@ whatever order the tasks deliver them.
 """
 
 import copy
+import itertools
 import logging
 import math
 from collections.abc import Iterable, Iterator
@@ -25,9 +26,11 @@ from xdeepfm.configs.schema import Retrain
 from xdeepfm.pipelines.artifacts import replay_sample
 from xdeepfm.pipelines.artifacts.dataset import StoredDataset
 from xdeepfm.pipelines.artifacts.replay_sample import BYTES, HASH, IS_POSITIVE, OWN_COLUMNS, PERIOD
+from xdeepfm.pipelines.engine import blobs
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.bags import FIRST_ID, IDS, UNKNOWN, flat, with_ids
 from xdeepfm.pipelines.features.encoder import Encoder
+from xdeepfm.pipelines.preprocess.scratch import Record, Scratch
 from xdeepfm.pipelines.readers.records import Records
 from xdeepfm.pipelines.sources.partitions import RowBatch
 from xdeepfm.pipelines.sources.raw_rows import (
@@ -92,23 +95,41 @@ class Sampler:
         capacity = min(self.settings.replay_rows, MAX_BYTES / values_per_row)
         return replace(self, offered_share=min(1.0, OFFERED * capacity / rows))
 
-    def offered(self, raw: RawRows, partition: int) -> Iterator[pa.RecordBatch]:
-        """Reads a partition again, and yields the newly learned rows that may enter the sample."""
-        period = raw.set_of(partition).name
-        return filter(None, (self._offered(rows, period) for rows in raw.read(partition)))
+    def candidates(self, rows: LabelledRows, period: str, expected_rows: int) -> Record:
+        """Returns a batch's raw rows that would be offered if the log had half the expected rows.
 
-    def _offered(self, rows: LabelledRows, period: str) -> pa.RecordBatch | None:
+        They are kept while the log is parsed, since its size is not known until then.
+        """
+        share = min(1.0, 2 * OFFERED * self.settings.replay_rows / max(1, expected_rows))
+        content = blobs.ipc_stream(self._drawn(rows, period, share))
+        return {"share": np.array([share]), "rows": np.frombuffer(content, np.uint8)}
+
+    def offered(self, raw: RawRows, scratch: Scratch, partition: int) -> Iterator[pa.RecordBatch]:
+        """Yields those of a partition's newly learned rows that may enter the sample."""
+        for rows in self._kept_candidates(raw, scratch, partition):
+            rows = rows.filter(_draws(rows[HASH].to_numpy(), _PRIORITY) < self.offered_share)
+            if len(rows):
+                row_bytes = math.ceil(rows.select(self.columns).nbytes / len(rows))
+                yield rows.append_column(BYTES, pa.repeat(row_bytes, len(rows)))
+
+    def _kept_candidates(
+        self, raw: RawRows, scratch: Scratch, partition: int
+    ) -> Iterator[pa.RecordBatch]:
+        for number, record in enumerate(scratch.read("offered", partition)):
+            if record["share"][0] < self.offered_share:  # it has far more rows than the others
+                for rows in itertools.islice(raw.read(partition), number, None):
+                    yield self._drawn(rows, raw.set_of(partition).name, self.offered_share)
+                return
+            yield pa.ipc.open_stream(pa.py_buffer(record["rows"])).read_next_batch()
+
+    def _drawn(self, rows: LabelledRows, period: str, share: float) -> pa.RecordBatch:
         hashes = rows.columns["shuffle"]
-        chosen = np.flatnonzero(rows.counted & (_draws(hashes, _PRIORITY) < self.offered_share))
-        if not len(chosen):
-            return None
+        chosen = np.flatnonzero(rows.counted & (_draws(hashes, _PRIORITY) < share))
         cells = {name: _decoded(rows.records.columns[name].take(chosen)) for name in self.columns}
-        row_bytes = math.ceil(sum(column.nbytes for column in cells.values()) / len(chosen))
         own = {
             PERIOD: pa.repeat(period, len(chosen)),
             HASH: hashes[chosen],
             IS_POSITIVE: rows.columns["label"][chosen] == 1,
-            BYTES: np.full(len(chosen), row_bytes),
         }
         return pa.record_batch(cells | own)
 

@@ -16,11 +16,10 @@ import pyarrow as pa
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import owned
 from xdeepfm.pipelines.engine.blobs import buffers_of, strings_of, to_offsets
-from xdeepfm.pipelines.storage import ownership
+from xdeepfm.pipelines.storage import ownership, stores
 
-# `rows`, `places` and `entries` have a file for each input partition, and `values` one for each
-# range of keys.
-Content = Literal["rows", "places", "entries", "values"]
+# `values` has a file for each range of keys, and the others one for each input partition.
+Content = Literal["rows", "places", "entries", "offered", "values"]
 Record = dict[str, np.ndarray]
 Write = Callable[[Mapping[str, np.ndarray]], None]
 _FOLDER, _CODEC, _HEADER_SIZE_BYTES = "scratch", "zstd", 4
@@ -71,7 +70,7 @@ class Scratch:
     def remove(self, content: Content | None = None) -> None:
         """Removes the files of one content, or all, once not even a repeated task needs them."""
         folder = storage.join(self.build, _FOLDER)
-        listed = storage.entries(*storage.locate(folder), folder)
+        listed = storage.entries(*stores.locate(folder), folder)
         self.peak_bytes = max(self.peak_bytes, sum(entry["size"] for _, entry in listed))
         prefix = f"{_FOLDER}/{content or ''}"
         ownership.remove(self.build, owned.SCRATCH, lambda path: not path.startswith(prefix))

@@ -112,7 +112,7 @@ def deal(
                 yield blobs.pack(rows.drop_columns("shard"), shard=rows["shard"].to_numpy())
         for partition in partitions[number]:
             if sampler and sampled and partition != replayed:
-                for offered in sampler.offered(sampled, partition):
+                for offered in sampler.offered(sampled, scratch, partition):
                     yield blobs.pack(offered, with_schema=True, shard=sum(sizes.shards))
 
     # A partition must be dealt even if it has no entries.

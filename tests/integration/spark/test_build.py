@@ -9,7 +9,6 @@ from support import read_split, read_vocabulary
 from unit.pipelines.preprocess import test_build
 from unit.pipelines.preprocess.test_build import config_for, numbered, numbers_in
 
-from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines.preprocess import vocabulary
 from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.readers import lines
@@ -67,11 +66,8 @@ def test_vectors_start_a_table(tmp_path, one_rank):
     )
     config.train.epochs, config.train.deep.lr, config.train.deep.l2 = 1, 1e-9, 0
     preprocess(config)
-    with pytest.raises(UserError, match=r"vectors are 3 wide, and model.dim is 10"):
-        stages.train(config, one_rank)
-    config.model.dim = 3
     stages.train(config, one_rank)
     ids = [read_vocabulary(config.dataset_url)["user", user][1] for user in ("u1", "u2")]
     np.testing.assert_allclose(
-        Predictor(export(config)).tables["deep"][ids], [[1, 2, 3], [-1, -2, -3]], atol=1e-6
+        Predictor(export(config)).tables["deep3"][ids], [[1, 2, 3], [-1, -2, -3]], atol=1e-6
     )

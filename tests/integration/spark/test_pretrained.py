@@ -56,6 +56,7 @@ def test_ids_that_training_lacks_keep_their_vectors_and_the_share_is_told(first,
         "seen": 39,
         "unseen": 10,
         "share": pytest.approx(share),
+        "width": 10,
     }
     assert dataset.fields["item"].cardinality == ITEMS
     assert "for 39 of its 40 ids" in (folder / "run/report.html").read_text()

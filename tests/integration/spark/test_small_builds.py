@@ -9,6 +9,7 @@ from rigs import shop, shop_run
 from support import contents, read_csv, write_csv
 
 from xdeepfm.pipelines.artifacts.dataset import Ageing
+from xdeepfm.pipelines.artifacts.usage import read_preprocess_usage
 from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.engine.choice import SparkOnDemand
 from xdeepfm.pipelines.engine.session import spark_on_demand
@@ -76,9 +77,11 @@ def test_the_dataset_is_sparks_byte_for_byte(spark, clicks, tmp_path, monkeypatc
             "parent": clicks.dataset,
             "ageing": Ageing(days=3, half_life_days=2),
         }
-    _, by_spark = built(clicks, tmp_path / "a", lambda: spark, *words, **options)
+    dataset, by_spark = built(clicks, tmp_path / "a", lambda: spark, *words, **options)
     _, here = built(clicks, tmp_path / "b", SparkOnDemand(no_spark, False), *words, **options)
     assert here == by_spark and len(here) > 4
+    engine = read_preprocess_usage(dataset)["engine"]
+    assert engine["on_spark"] and engine["cores"] == 2 and engine["core_seconds"] > 0
 
 
 def test_joins_and_aggregates_are_sparks_byte_for_byte(spark, tmp_path, monkeypatch):

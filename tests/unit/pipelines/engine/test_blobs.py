@@ -16,10 +16,11 @@ ROW = st.fixed_dictionaries({
     "text": st.text(max_size=9),
     "bag": st.lists(st.integers(0, 2**31 - 1), max_size=4),
     "wide": st.integers(0, 2**64 - 1),
+    "fixed": st.binary(min_size=3, max_size=3),
 })  # fmt: skip
 SCHEMA = pa.schema({
     "group": pa.int32(), "small": pa.int8(), "text": pa.string(), "bag": pa.list_(pa.int32()),
-    "wide": pa.uint64(),
+    "wide": pa.uint64(), "fixed": pa.binary(3),
 })  # fmt: skip
 
 

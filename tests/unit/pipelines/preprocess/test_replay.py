@@ -11,6 +11,7 @@ from xdeepfm.pipelines.preprocess import replay
 from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.preprocess.replay import Replay
 from xdeepfm.pipelines.readers.files import list_files
+from xdeepfm.pipelines.sources import raw_rows
 from xdeepfm.pipelines.sources.raw_rows import FileSet
 
 ROWS = 500
@@ -94,6 +95,15 @@ def test_the_sample_and_the_replayed_rows_are_bounded(log):
     assert topped_up.splits["train"].rows == 700
     large = log.build(7, dataset, rows=3000, replay_rows=700)
     assert not replayed(large, 7) and len(sampled(large)) == 700
+
+
+def test_a_partition_that_kept_too_few_candidates_is_read_again(log, monkeypatch):
+    monkeypatch.setattr(raw_rows, "MAX_BATCH_ROWS", 100)
+    expected, candidates = sampled(log.build(1, replay_rows=50)), replay.Sampler.candidates
+    monkeypatch.setattr(  # as if the log had five partitions, of which four are empty
+        replay.Sampler, "candidates", lambda *given: candidates(*given[:-1], 5 * given[-1])
+    )
+    assert sampled(log.build(1, replay_rows=50)) == expected and len(expected) == 50
 
 
 def test_the_sample_is_bounded_in_bytes(log, monkeypatch):
