@@ -16,7 +16,7 @@ from harness import Verdict, hardware, measure, verdict
 from rigs.criteo import COUNTS, IDS, all_distinct, criteo_shaped, write_log
 
 FILES = 2_000
-PARTS = ("speed", "shuffle", "vocabulary", "memory")
+PARTS = ("conversion", "growth", "shuffle", "vocabulary", "memory")
 
 
 def with_spark(task: str, path: str, output: str, *overrides: str) -> dict[str, float]:
@@ -85,13 +85,26 @@ def _shuffled_bytes(events: Path) -> int:
         return sum(task["Shuffle Write Metrics"]["Shuffle Bytes Written"] for task in tasks if task)
 
 
-def with_fuxictr(path: str, output: str) -> dict[str, float]:
-    """Its quickest set-up for this job: numbers stay numbers, and it writes Parquet in blocks."""
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    import ray
-    from fuxictr.preprocess import FeatureProcessor, build_dataset
+def _start_ray(cores: int) -> None:
+    """Starts Ray on loopback alone.
 
-    ray.init(include_dashboard=False, _node_ip_address="127.0.0.1")  # untimed, as Spark's start is
+    Its API server is left out, since that asks the clouds' metadata services where it runs, even
+    with the dashboard and the usage statistics off.
+    """
+    os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    import ray
+
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        ray.init(address="local", num_cpus=cores, include_dashboard=False)
+    ray.data.DataContext.get_current().enable_progress_bars = False
+
+
+def with_fuxictr(path: str, output: str, rows: str) -> dict[str, float]:
+    """Its quickest set-up: it only scales the numbers, holds out no rows, does not shuffle, and
+    writes Parquet in blocks. The start of Ray is not timed, as that of Spark is not."""
+    cores = len(os.sched_getaffinity(0))
+    _start_ray(cores)
+    from fuxictr.preprocess import FeatureProcessor, build_dataset
 
     columns = [
         {
@@ -106,24 +119,29 @@ def with_fuxictr(path: str, output: str) -> dict[str, float]:
     ]
     start = time.perf_counter()
     processor = FeatureProcessor(columns, {"name": "label", "dtype": "float"}, "bench", output)
-    build_dataset(
-        processor, train_data=path, min_categr_count=10, data_format="csv", data_block_size=500_000
-    )
-    return {"seconds": time.perf_counter() - start}
+    block_rows = min(500_000, int(rows) // cores)
+    with mock.patch("os.cpu_count", return_value=2 * cores):  # it would use only half the cores
+        build_dataset(processor, train_data=path, min_categr_count=10, data_block_size=block_rows)
+    seconds = time.perf_counter() - start
+    import pyarrow.dataset
+
+    assert pyarrow.dataset.dataset(f"{output}/bench/train").count_rows() == int(rows)
+    return {"seconds": seconds}
 
 
 class Bench:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._ours: dict[int, dict] = {}  # by the log's rows
 
     def run(self, task: str, path: Path, *overrides: str, python: str = sys.executable) -> dict:
         """`task` is a config, "shuffle", "convert" or "fuxictr"."""
         with tempfile.TemporaryDirectory(dir=self.folder) as output:
             result = measure(python, __file__, task, path, f"{output}/out", *overrides)
+        worker = f", a Python worker {result['worker_bytes'] / 2**20:.0f} MB"
         print(
             f"{Path(task).stem:10} {path.stem:>22}: {result['seconds']:6.1f} s, peak "
-            f"{result['tree_bytes'] / 1e9:.1f} GB, a Python worker "
-            f"{result['worker_bytes'] / 2**20:.0f} MB",
+            f"{result['tree_bytes'] / 1e9:.1f} GB{worker if result['worker_bytes'] else ''}",
             flush=True,
         )
         return result
@@ -132,12 +150,26 @@ class Bench:
         (self.folder / f"{name}.yaml").write_text(json.dumps(tree))
         return str(self.folder / f"{name}.yaml")
 
+    def ours(self, rows: int) -> dict:
+        if rows not in self._ours:
+            self._ours[rows] = self.run("criteo", self.log(rows))
+        return self._ours[rows]
+
     def log(self, rows: int) -> Path:
         path = self.folder / f"{rows:,} rows.csv".replace(",", "_")
         return path if path.exists() else write_log(path, rows, criteo_shaped)
 
 
-def speed(bench: Bench, rows: int) -> list[Verdict]:
+def conversion(bench: Bench, rows: int, peers: str | None) -> list[Verdict]:
+    ours, bare = bench.ours(rows)["seconds"], bench.run("convert", bench.log(rows))["seconds"]
+    found = [verdict("time over a bare conversion", ours / bare, most=1)]
+    if peers:
+        fuxictr = bench.run("fuxictr", bench.log(rows), str(rows), python=peers)["seconds"]
+        print(f"time over FuxiCTR's: {ours / fuxictr:.3g}", flush=True)
+    return found
+
+
+def growth(bench: Bench, rows: int) -> list[Verdict]:
     large, scattered = bench.log(rows), bench.folder / f"{FILES} files"
     scattered.mkdir()
     with large.open("rb") as lines:
@@ -145,12 +177,10 @@ def speed(bench: Bench, rows: int) -> list[Verdict]:
         for number in range(FILES):
             own = itertools.islice(lines, -(-rows // FILES))
             (scattered / f"{number:04}.csv").write_bytes(b"".join([header, *own]))
-    cases = [("criteo", bench.log(rows // 10)), ("criteo", large), ("criteo", scattered)]
-    runs = [bench.run(*case) for case in [*cases, ("convert", large)]]
-    tenth, whole, many, bare = (run["seconds"] for run in runs)
+    runs = [bench.ours(rows // 10), bench.ours(rows), bench.run("criteo", scattered)]
+    tenth, whole, many = (run["seconds"] for run in runs)
     worker = max(run["worker_bytes"] for run in runs) / 2**20
     return [
-        verdict("time over a bare conversion", whole / bare, most=2),
         verdict("time for ten times the rows", whole / tenth, most=11),
         verdict(f"time for {FILES:,} files, over one", many / whole, most=1.5),
         verdict("a Python worker's MB", worker, most=384),
@@ -181,12 +211,12 @@ def vocabulary(bench: Bench, distinct: int) -> list[Verdict]:
 
 def memory(bench: Bench) -> list[Verdict]:
     """A job with many features asks Spark for more than the 384 MB that any other may use."""
-    from xdeepfm.pipelines.engine.session import JobNeeds
+    from xdeepfm.pipelines.engine.base import worker_megabytes
 
     found = []
     for name, (path, tree) in hard_inputs.write_all(bench.folder).items():
         peak = bench.run(bench.config(name, **tree), path)["worker_bytes"] / 2**20
-        allowed = JobNeeds(features=len(tree["features"])).worker_megabytes()
+        allowed = worker_megabytes(len(tree["features"]))
         found.append(verdict(f"a Python worker's MB for {name}", peak, most=allowed))
     return found
 
@@ -202,14 +232,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder))
         parts = {
-            "speed": lambda: speed(bench, arguments.rows),
+            "conversion": lambda: conversion(bench, arguments.rows, arguments.peers),
+            "growth": lambda: growth(bench, arguments.rows),
             "shuffle": lambda: shuffle(bench, arguments.rows // 5),
             "vocabulary": lambda: vocabulary(bench, arguments.distinct),
             "memory": lambda: memory(bench),
         }
         met = [each for name in arguments.only for each in parts[name]()]
-        if arguments.peers:
-            bench.run("fuxictr", bench.log(arguments.rows), python=arguments.peers)
     sys.exit(not all(met))
 
 
