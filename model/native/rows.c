@@ -1,4 +1,4 @@
-/* A whole step of the looked-up rows of some tables: their average, the optimiser's update and L2.
+/* The lookup of some tables, and a whole step of its rows: their average, the update and L2.
  *
  * The rows are scattered over more memory than a cache holds. So each is touched once, and fetched
  * some turns before that. pipelines/training/optim/cpu_step.py calls this.
@@ -9,6 +9,7 @@
 #include <string.h>
 
 #define AHEAD 12
+#define BAGS 128 /* of each lookup, that are summed in one turn */
 #define REMEMBERED 1024 /* powers */
 
 typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
@@ -22,6 +23,7 @@ typedef struct {
     const float *l2;                             /* by shard */
     const int64_t *ids, *offsets;                /* bag b of lookup f is number f * batch + b */
     const float *id_weights, *grad;              /* grad is (batch, lookups, width) */
+    float *out;                                  /* and so is this */
 } job;
 
 typedef struct { long count; int64_t *rows; four *sums; } gradients;
@@ -31,18 +33,22 @@ static inline __attribute__((always_inline)) void fetch(const float *row, long w
     __builtin_prefetch(row + width - 1);
 }
 
+/* As in FBGEMM's lookup, an id that is out of range means the first row. */
+static inline int64_t row_of(const job *j, long shard, long i) {
+    int64_t start = j->shard_starts[shard], rows = j->shard_starts[shard + 1] - start;
+    return start + ((uint64_t)j->ids[i] < (uint64_t)rows ? j->ids[i] : 0);
+}
+
 /* Sums each distinct row's gradient. `places` is an empty hash table of 2**bits entries. */
 static void add_up(const job *j, long shard, gradients *g, int32_t *places, int bits) {
     long fours = j->width / 4, across = j->first_lookups[j->shards] * j->width;
-    long start = j->shard_starts[shard], rows = j->shard_starts[shard + 1] - start;
     for (long f = j->first_lookups[shard]; f < j->first_lookups[shard + 1]; f++)
         for (long b = 0; b < j->batch; b++) {
             const float *grad = j->grad + b * across + f * j->width;
             const int64_t *bag = j->offsets + f * j->batch + b;
             fetch(grad + AHEAD * across, j->width);
             for (long i = bag[0]; i < bag[1]; i++) {
-                /* As in FBGEMM's lookup, an id that is out of range means the first row. */
-                int64_t row = start + ((uint64_t)j->ids[i] < (uint64_t)rows ? j->ids[i] : 0);
+                int64_t row = row_of(j, shard, i);
                 uint64_t at = (uint64_t)row * 0x9E3779B97F4A7C15u >> (64 - bits);
                 while (places[at] && g->rows[places[at] - 1] != row) at = (at + 1) % (1ul << bits);
                 if (!places[at]) g->rows[g->count] = row, places[at] = ++g->count;
@@ -124,4 +130,35 @@ int step(const job *j) {
         free(places), free(g.rows), free(g.sums);
     }
     return failed;
+}
+
+/* Writes each bag's weighted sum of rows to `out`. */
+int look_up(const job *j) {
+    long lookups = j->first_lookups[j->shards], width = j->width, batch = j->batch;
+#pragma omp parallel for num_threads(j->threads)
+    for (long first = 0; first < batch; first += BAGS) {
+        long count = batch - first < BAGS ? batch - first : BAGS;
+        /* Each turn fetches the rows of one lookup's bags, and sums those of the lookup before. */
+        for (long f = 0, shard = 0, before = 0; f <= lookups; f++, before = shard) {
+            if (f < lookups) {
+                while (j->first_lookups[shard + 1] <= f) shard++;
+                const int64_t *bags = j->offsets + f * batch + first;
+                for (long i = bags[0]; i < bags[count]; i++)
+                    fetch(j->weight + row_of(j, shard, i) * width, width);
+            }
+            for (long b = first; f && b < first + count; b++) {
+                const int64_t *bag = j->offsets + (f - 1) * batch + b;
+                four *sum = (four *)(j->out + (b * lookups + f - 1) * width);
+                for (long c = 0; c < width / 4; c++) {
+                    four total = {0};
+                    for (long i = bag[0]; i < bag[1]; i++) {
+                        const four *row = (const four *)(j->weight + row_of(j, before, i) * width);
+                        total += j->id_weights[i] * row[c];
+                    }
+                    sum[c] = total;
+                }
+            }
+        }
+    }
+    return 0;
 }

@@ -1,6 +1,7 @@
-"""Runs the optimiser's step, L2 and averaging on a CPU, in one pass of native/rows.c.
+"""Looks up rows on a CPU, and runs their step, L2 and averaging in one pass of native/rows.c.
 
-FBGEMM's CPU step waits for memory at every row, and takes several times as long.
+FBGEMM's CPU step waits for memory at every row, and takes several times as long. Its lookup makes a
+pass of its own to check the ids.
 """
 
 import ctypes
@@ -16,13 +17,14 @@ from xdeepfm.pipelines.training.optim.lazy import LazyUpdates
 
 _SIZES = ("threads", "batch", "width", "squares_width", "shards", "step", "averaged_to")
 _STATE = ("weight", "squares", "average", "last_step", "shard_starts", "first_lookups", "l2")
+_BATCH = ("ids", "offsets", "id_weights", "grad", "out")
 
 
 class _Job(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_long) for name in _SIZES),
         *((name, ctypes.c_double) for name in ("power", "lr", "eps")),
-        *((name, ctypes.c_void_p) for name in (*_STATE, "ids", "offsets", "id_weights", "grad")),
+        *((name, ctypes.c_void_p) for name in (*_STATE, *_BATCH)),
     )
 
 
@@ -38,6 +40,29 @@ class CpuStep:
             "first_lookups": torch.tensor([0, *itertools.accumulate(lookups_by_shard)]),
             "l2": lazy_updates.l2,
         }
+        self._lookups = sum(lookups_by_shard)
+
+    def look_up(self, bags: Mapping[str, Tensor], step: int, averaged_to: int, lr: float) -> Tensor:
+        """Stands in for FBGEMM's forward pass, given its arguments. The backward pass steps."""
+        updates, library = self.lazy_updates, build.library("rows")
+        assert library is not None
+        batch, weight = (len(bags["offsets"]) - 1) // self._lookups, updates.state["weight"]
+        squares_width = updates.state["squares"].shape[1] if "squares" in updates.state else 0
+        sizes = torch.get_num_threads(), batch, weight.shape[1], squares_width, len(updates.l2)
+        job = _Job(*sizes, step, averaged_to, updates.power, lr, updates.eps)
+        tensors = self._tensors | {
+            "ids": bags["indices"].long(),
+            "offsets": bags["offsets"].long(),
+            "id_weights": bags["per_sample_weights"],
+        }
+        pooled = weight.new_empty(batch, self._lookups * weight.shape[1])
+        build.call(library.look_up, job, tensors | {"out": pooled})
+        if not torch.is_grad_enabled():
+            return pooled
+        return _TakesGradient.apply(
+            pooled.requires_grad_(),
+            lambda grad: build.call(library.step, job, tensors | {"grad": grad}),
+        )
 
     def in_backward(
         self, pooled: Tensor, bags: Mapping[str, Tensor], step: int, averaged_to: int, lr: float
