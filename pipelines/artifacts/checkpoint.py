@@ -25,6 +25,7 @@ class ModelSettings(TypedDict):
     model: Tree
     train: Tree
     task_weights: NotRequired[dict[str, float]]
+    widths: NotRequired[dict[str, int]]  # each `features.NAME.dim` that is set
 
 
 class RunSettings(ModelSettings):

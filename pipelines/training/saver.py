@@ -4,6 +4,7 @@ import contextlib
 import copy
 import logging
 import os
+import socket
 import tempfile
 import threading
 import time
@@ -123,7 +124,8 @@ class CheckpointSaver:
         """
         if self.ranks.device.type == "cuda" and self._was_copied:
             return True  # the copy is in pinned memory, which torch keeps for the next save
-        own = CopyNeed(os.environ.get("GROUP_RANK", "0"), size, free_host_bytes())
+        # Several of torchrun's nodes may share a machine, and so its memory.
+        own = CopyNeed(socket.gethostname(), size, free_host_bytes())
         # Another rank may still be finishing the last save, for longer than `train.timeout`.
         self._was_copied = copies_fit(self.ranks.gather(own, self.ranks.background))
         return self._was_copied

@@ -110,7 +110,10 @@ class SplitMetrics:
         sliced = [scores for field in self._fields for scores in field.scores]
         by_task = self.tasks.scores.values() if self.tasks else []
         _merge_on_leader([self.scores, *sliced, *by_task], self.ranks)
-        metrics = self.ranks.from_leader(self._merged_metrics)
+        # Naming the slices reads the vocabulary, which may take longer than `train.timeout`. Only
+        # the final evaluation has slices, so no save is using that group.
+        group = self.ranks.background if self.slices else None
+        metrics = self.ranks.from_leader(self._merged_metrics, group)
         for name, groups in self.task_groups.items():
             metrics["tasks"][name] |= groups.metrics()
         return metrics | self.groups.metrics() if self.groups else metrics

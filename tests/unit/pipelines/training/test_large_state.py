@@ -164,7 +164,7 @@ def test_the_c_kernels_train_as_fbgemm_and_arrow_do(train_here, tmp_path, monkey
 def test_all_ranks_copy_or_all_wait_for_the_disk(needs, fits, monkeypatch):
     everyones = [saver.CopyNeed(*need) for need in needs]
     for own in everyones:
-        monkeypatch.setenv("GROUP_RANK", own.machine)
+        monkeypatch.setattr("socket.gethostname", lambda own=own: own.machine)
         monkeypatch.setattr(saver, "free_host_bytes", lambda own=own: own.free)
 
         def gather(value, group, own=own):
