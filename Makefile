@@ -4,6 +4,9 @@ NEWEST_PYTHON ?= python3.13
 DEVICE ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 # The earlier Spark that `make test-spark` runs on: 3.5, 4.0 or 4.1.
 SPARK ?= 3.5
+# The sizes that `make bench-large` compares, and where it keeps its files and results.
+ROWS ?= 10000000 100000000
+FOLDER ?= runs/large
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 JOURNEYS := tests/integration/test_journeys.py
@@ -11,8 +14,8 @@ INSTALLED := .venv/installed-$(DEVICE)
 # Container images often set this. Each of the tests' many processes would then compile its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo wheel docs lint tools test test-integration test-spark test-gpu test-schedulers
-.PHONY: bench bench-gpu bench-preprocess bench-publishing bench-scale bench-serve
+.PHONY: install demo wheel docs lint spark-classes tools test test-integration test-spark test-gpu test-schedulers
+.PHONY: bench bench-gpu bench-large bench-preprocess bench-publishing bench-scale bench-serve
 
 install: $(INSTALLED)
 
@@ -32,7 +35,12 @@ demo: install
 test: install
 	$(PYTEST) $(JOURNEYS) tests/unit
 
-tools: .tools/mlflow/bin/mlflow .venv-newest/installed .tools/spark-$(SPARK)/pyspark
+tools: .tools/mlflow/bin/mlflow .venv-newest/installed spark-classes
+
+# Each writes an archive from which the tests' JVMs start faster, unless it is there.
+spark-classes: $(INSTALLED) .tools/spark-$(SPARK)/pyspark
+	$(BIN)/python tests/rigs/spark_classes.py
+	PYTHONPATH=$(CURDIR)/.tools/spark-$(SPARK) $(BIN)/python tests/rigs/spark_classes.py
 
 test-integration: install tools
 	$(PYTEST) -m 'not gpu and not spark' --deselect $(JOURNEYS) tests/stored tests/gpu tests/integration
@@ -95,6 +103,9 @@ bench-gpu:
 	@nvidia-smi -L >/dev/null 2>&1 || { echo 'There is no GPU here: nvidia-smi finds none. `$(BIN)/python benchmarks/gpu.py --size tiny` runs on a CPU.' >&2; exit 1; }
 	$(MAKE) install .peers/installed DEVICE=cuda
 	$(BIN)/python benchmarks/gpu.py --peers .peers/bin/python
+
+bench-large: install
+	$(BIN)/python benchmarks/large.py $(FOLDER) --rows $(ROWS) $(if $(STAGES),--stages $(STAGES))
 
 bench-publishing: install
 	$(BIN)/python benchmarks/publishing.py
