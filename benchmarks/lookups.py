@@ -27,6 +27,7 @@ from xdeepfm.pipelines.lookups import segments
 from xdeepfm.pipelines.retraining.refresh import refresh
 
 DAYS = 30
+PARTS = ("cost", "growth", "refresh")
 # Half the rows have one value of C1. C3 has up to 10 million values, and C10 has 93,000.
 AGGREGATES = {
     "hot_count": {"kind": "count", "by": "C1", "window": "1h"},
@@ -107,23 +108,23 @@ def refresh_seconds(folder: Path, days: int, rows_an_hour: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=5_000_000)
-    parser.add_argument("--shape", choices=SHAPES, default="criteo")
+    parser.add_argument("--shape", choices=SHAPES, default="narrow")
     parser.add_argument("--rows-an-hour", type=int, default=10_000)
-    parser.add_argument("--only", choices=["preprocess", "refresh"])
+    parser.add_argument("--only", nargs="+", default=PARTS, choices=PARTS)
     arguments, met = parser.parse_args(), []
     print(hardware())
     with tempfile.TemporaryDirectory() as folder:
-        if arguments.only != "refresh":
-            run = functools.partial(seconds, Path(folder), arguments.shape)
-            plain, counted = run(arguments.rows, {}), run(arguments.rows, AGGREGATES)
-            tenth = run(arguments.rows // 10, AGGREGATES)
-            met += [
-                verdict(
-                    "Time with six aggregates, divided by time with none", counted / plain, most=2
-                ),
-                verdict("Time for all rows, divided by time for a tenth", counted / tenth, most=12),
-            ]
-        if arguments.only != "preprocess":
+        run = functools.partial(seconds, Path(folder), arguments.shape)
+        counted = functools.cache(lambda rows: run(rows, AGGREGATES))
+        if "cost" in arguments.only:
+            ratio = counted(arguments.rows) / run(arguments.rows, {})
+            met.append(
+                verdict("Time with six aggregates, divided by time with none", ratio, most=2)
+            )
+        if "growth" in arguments.only:
+            ratio = counted(arguments.rows) / counted(arguments.rows // 10)
+            met.append(verdict("Time for all rows, divided by time for a tenth", ratio, most=12))
+        if "refresh" in arguments.only:
             few, many = (
                 refresh_seconds(Path(folder), n, arguments.rows_an_hour) for n in (3, DAYS)
             )

@@ -135,9 +135,9 @@ class Aggregation(Lookup):
         A segment that lies wholly within every window needs no search by time.
         """
         if len(rows) >= timelines.MANY_KEYS:  # a log's rows span more time than one segment serves
-            cutoffs = cutoff_times[rows]
             end = segment.end + self.window if self.window else LATEST
-            rows = rows[(cutoffs > segment.start) & (cutoffs < end)]
+            can_see = (cutoff_times > segment.start) & (cutoff_times < end)
+            rows = rows if can_see.all() else rows.compress(can_see[rows])
         for number, own in timelines.by_part(len(segment.parts), keys, rows):
             part, cutoffs = open_part(segment.parts[number]), cutoff_times[own]
             if not (len(part.rows) and len(own)):

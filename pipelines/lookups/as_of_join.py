@@ -132,7 +132,7 @@ class AsOfJoin:
 
             for address, rows in blobs.unpack_each(batches):
                 keys, cutoff_times = (each.to_numpy() for each in widened(rows).columns)
-                values = {}
+                values: dict[str, pa.Array] = {}
                 for lookup in self.groups[address["group"]]:
                     entry, cutoffs = entries[lookup.fingerprint], cutoff_times
                     if isinstance(lookup, Aggregation):

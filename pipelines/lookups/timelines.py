@@ -34,13 +34,13 @@ class Timeline:
     def key_ranges(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the positions at which each key's rows start and end."""
         stored = self["key"]
-        if len(keys) < MANY_KEYS:
+        if len(keys) < MANY_KEYS or not _is_sorted(keys):
             return stored.searchsorted(keys, "left"), stored.searchsorted(keys, "right")
-        # A log's keys come sorted, so they repeat, and lie in a short stretch of the timeline.
+        # An as-of join's keys are sorted, so they repeat, and lie close together in the timeline.
         firsts = np.flatnonzero(is_first(keys))
         distinct, copies = keys[firsts], np.diff(firsts, append=len(keys))
-        offset = stored.searchsorted(distinct.min())
-        near = stored[offset : stored.searchsorted(distinct.max(), "right")]
+        offset = stored.searchsorted(distinct[0])
+        near = stored[offset : stored.searchsorted(distinct[-1], "right")]
         starts, ends = near.searchsorted(distinct, "left"), near.searchsorted(distinct, "right")
         return (starts + offset).repeat(copies), (ends + offset).repeat(copies)
 

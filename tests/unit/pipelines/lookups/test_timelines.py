@@ -13,7 +13,7 @@ from xdeepfm.pipelines.artifacts.lookups import Entry, Part, Segment
 from xdeepfm.pipelines.lookups.aggregates import AGGREGATES
 from xdeepfm.pipelines.lookups.columns import LATEST, NO_KEY, NO_TIME, ParsedColumns
 from xdeepfm.pipelines.lookups.joins import KEY_TEXT, SideTable, stored_name
-from xdeepfm.pipelines.lookups.timelines import Timeline
+from xdeepfm.pipelines.lookups.timelines import Timeline, sort_order
 from xdeepfm.pipelines.readers.records import Records
 
 START, REFRESH, PRIOR = 1_700_000_040, 60, 0.25
@@ -133,3 +133,11 @@ def test_a_huge_value_of_one_key_does_not_blur_anothers_sum():
     assert in_one_pass(lookup, log, [row | {"user": "small", "time": START + 60, "watch": 0}]) == [
         0.3
     ]
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 1024])
+def test_rows_are_sorted_stably_even_if_their_keys_differ_only_in_low_bits(count):
+    draw = np.random.default_rng(count)
+    keys = draw.choice([-(2**63), 0, 2**63 - 9], count) + draw.integers(0, 8, count)
+    times, inputs = draw.integers(-3, 3, count), np.zeros(count, np.int64)
+    assert sort_order(keys, times, inputs).tolist() == np.lexsort([inputs, times, keys]).tolist()
