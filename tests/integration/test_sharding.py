@@ -60,6 +60,11 @@ CASES["quartic"] = (
     [],
 )
 CASES["cubic"] = ([*PLAIN, "train.epochs=1", "model.cin.layers=[200, 200]"], [])
+# Each of these tables is the only one of its width, so a rank may hold nothing of a lookup.
+CASES["widths"] = (
+    ["features={item: {dim: 6}, user: {dim: 2}, slot: {dim: 13}, price: {dim: 4}}"],
+    ["train.table_sharding={item: column_wise, user: row_wise, slot: table_wise}"],
+)
 # On the dataset with tasks and a history: the sharing, and where the history's table goes.
 WITH_TASKS = {"shared": "column_wise", "mmoe": "row_wise", "ple": "data_parallel"}
 
