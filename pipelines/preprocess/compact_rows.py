@@ -68,7 +68,9 @@ class CompactRows:
             fused[name] = encoded[name].to_numpy()
         buffers = [None, pa.py_buffer(fused.view(np.uint8))]
         column = pa.Array.from_buffers(self.schema.types[0], len(fused), buffers)
-        return pa.record_batch([column, *encoded.select(self.schema.names[1:])], self.schema)
+        return pa.record_batch(
+            [column, *encoded.select(self.schema.names[1:]).columns], self.schema
+        )
 
     def unpack(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         """Returns rows of `stored_schema`."""
