@@ -104,7 +104,12 @@ def _disk(found: Estimate) -> list[list[str]]:
 
 
 def _notes(found: Estimate, estimator: Estimator) -> list[str]:
-    notes, small = [], estimator.small
+    notes, small, cluster = [], estimator.small, estimator.placement.cluster
+    if (needed := found.rank_bytes * min(cluster.per_node, cluster.ranks)) > cluster.host_bytes:
+        notes.append(
+            f"A node's ranks may need {format_bytes(needed)} of host memory, and it has "
+            f"{format_bytes(cluster.host_bytes)}. Add nodes with --world-size."
+        )
     if small and estimator.scale > 1 and (shares := small.turnover()):
         names = sorted(shares, key=lambda name: -shares[name])[:NAMED]
         notes.append(
@@ -116,12 +121,12 @@ def _notes(found: Estimate, estimator: Estimator) -> list[str]:
             "The time on GPUs is unknown until you train this config on one, or give "
             "--rows-per-second. For CPU ranks, set train.device=cpu."
         )
-    if not estimator.placement.cluster.gpu_bytes:
+    if not cluster.gpu_bytes:
         with contextlib.suppress(UserError):  # with train.device=cuda, the command says why not
             gpus = replace(estimator.hardware, ranks=None, ranks_per_node=None).gpus()
             count = estimator.model.place_on_enough(gpus).cluster.ranks
             notes.append(
                 f"The tables would fit {counted(count, 'GPU')} of "
-                f"{format_bytes(gpus.gpu_bytes or 0)}. Set train.device=cuda to plan for that."
+                f"{format_bytes(gpus.gpu_bytes or 0)}. To plan for that, set train.device=cuda."
             )
     return notes

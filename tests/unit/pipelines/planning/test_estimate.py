@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from rigs import days
 from support import tensors
 
 from xdeepfm.configs.errors import UserError
@@ -38,7 +39,7 @@ def measured(found):
 def timed(clicks, trained_copy):
     """Makes configs of a run that preprocessed 100 rows a second, and trained on 10."""
     dataset = shutil.copytree(clicks.url, trained_copy / "dataset")
-    engine = {"on_spark": True, "cores": 2, "core_seconds": 10 + ROWS / 100, "scratch_bytes": 7000}
+    engine = {"on_spark": True, "cores": 2, "core_seconds": 8 + ROWS / 100, "scratch_bytes": 7000}
     change(
         next(dataset.rglob("seconds.json")),
         preprocessing=30 + ROWS / 200,
@@ -117,6 +118,17 @@ def test_values_that_come_and_go_are_pointed_out(clicks, tmp_path):
     config = load_config({"output": str(tmp_path / "run"), "data": data, "features": features})
     preprocess(config)
     assert "are new: 100% of story. If" in describe_plan(config, 10**6, Hardware())
+
+
+def test_retraining_is_planned_from_its_last_training_from_scratch(one_rank, tmp_path):
+    words = [f"output={tmp_path}/out", f"data.train='{tmp_path}/{{date}}.csv'", "train.epochs=1"]
+    config = load_config("demo", [*words, *days.GENERATED, *days.UNGATED, "model.name=lr"])
+    for day, rows in enumerate([2000, 2200]):
+        days.write_day(tmp_path, day, rows)
+        days.retrain(config, days.DATES[day], one_rank)
+    small = SmallRun.open(config)
+    assert small.rows == 2000 and small.training
+    assert {"table sizes", "encoded rows"} <= measured(estimate(config, 10**6, Hardware()))
 
 
 def test_with_no_dataset_all_is_assumed_and_gpus_follow_from_memory():
