@@ -8,6 +8,7 @@ import argparse
 import dataclasses
 import itertools
 import json
+import logging
 import shutil
 import sys
 from collections.abc import Callable
@@ -151,6 +152,7 @@ def make_plan(small: Run, large: Run) -> Facts:
     from xdeepfm.pipelines.config import load_config
     from xdeepfm.pipelines.planning.estimate import Hardware, estimate
 
+    logging.disable(logging.WARNING)  # TorchRec's planner logs a line for each table
     machines = Hardware(
         device="cpu",
         executors=EXECUTORS,
@@ -182,7 +184,7 @@ def judge_plan(small: Run, large: Run, results: Results) -> list[Verdict]:
     return [
         verdict(
             f"The plan's error in {key} ({plan[key]:,.0f} planned, {value:,.0f} measured)",
-            abs(plan[key] / value - 1),
+            abs(plan[key] / max(1, value) - 1),
             most=0.3,
         )
         for key, value in actual.items()

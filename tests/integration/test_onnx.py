@@ -75,7 +75,8 @@ OTHER_CIN = ["model.cin={layers: [6, 4, 2], activation: relu, split_half: true, 
 @pytest.mark.parametrize(
     "words",
     [[f"model.name={name}"] for name in MODELS if name != "xdeepfm"]
-    + [[*OTHER_CIN, "model.dnn.batch_norm=true", "model.cin.fields=[slot, item]"]],
+    + [[*OTHER_CIN, "model.dnn.batch_norm=true", "model.cin.fields=[slot, item]"]]
+    + [["features={item: {dim: 6}, user: {dim: 2}, price: {dim: 13}}", "export.tables=int8"]],
     ids=lambda words: words[0],
 )
 def test_every_network_goes_to_onnx_and_is_explained(words, train_here, trees, rows, tmp_path):

@@ -64,31 +64,6 @@ class CpuStep:
             lambda grad: build.call(library.step, job, tensors | {"grad": grad}),
         )
 
-    def in_backward(
-        self, pooled: Tensor, bags: Mapping[str, Tensor], step: int, averaged_to: int, lr: float
-    ) -> Tensor:
-        """Returns FBGEMM's pooled output, with this step in place of its backward pass."""
-        lazy_updates, state, library = (
-            self.lazy_updates,
-            self.lazy_updates.state,
-            build.library("rows"),
-        )
-        assert library is not None
-        sizes = (
-            *(torch.get_num_threads(), len(pooled), state["weight"].shape[1]),
-            *(state["squares"].shape[1] if "squares" in state else 0, len(lazy_updates.l2)),
-        )
-        job = _Job(*sizes, step, averaged_to, lazy_updates.power, lr, lazy_updates.eps)
-        tensors = self._tensors | {
-            "ids": bags["indices"].long(),
-            "offsets": bags["offsets"].long(),
-            "id_weights": bags["per_sample_weights"],
-        }
-        return _TakesGradient.apply(
-            pooled.detach().requires_grad_(),
-            lambda grad: build.call(library.step, job, tensors | {"grad": grad}),
-        )
-
 
 class _TakesGradient(torch.autograd.Function):
     @staticmethod

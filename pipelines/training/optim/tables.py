@@ -169,7 +169,7 @@ class LocalTables:
             self._cpu_step = cpu_step.CpuStep(
                 self.lazy_updates, [len(s.feature_names) for s in self.shards]
             )
-            self.module.register_forward_hook(self._step_in_backward, with_kwargs=True)
+            self.module.forward = self._look_up_on_cpu
         elif not self._only_shrinks or "last_step" in self.state:
             lookup.register_forward_pre_hook(self._note_rows)
             if not on_cpu and self._only_shrinks and self.weight.dtype == torch.float32:
@@ -214,10 +214,8 @@ class LocalTables:
                     TensorPart(view, (row, offset), (shard.num_embeddings, width), copy),
                 )
 
-    def _step_in_backward(self, _: nn.Module, __: Any, bags: Any, pooled: Tensor) -> Tensor:
-        if not pooled.requires_grad:
-            return pooled
-        return self._cpu_step.in_backward(pooled, bags, self.step, self.averaged_to, self.lr)
+    def _look_up_on_cpu(self, **bags: Tensor) -> Tensor:
+        return self._cpu_step.look_up(bags, self.step, self.averaged_to, self.lr)
 
     @torch.no_grad()
     def _note_rows(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:
