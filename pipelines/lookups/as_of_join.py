@@ -26,7 +26,7 @@ from xdeepfm.pipelines.engine.base import Batches, Engine, Frame, Outputs, Resul
 from xdeepfm.pipelines.lookups import timelines, writer
 from xdeepfm.pipelines.lookups.aggregates import Aggregation, Last, Rate
 from xdeepfm.pipelines.lookups.columns import LATEST, NO_KEY, NO_TIME, ParsedColumns
-from xdeepfm.pipelines.lookups.narrowing import narrowed, widened
+from xdeepfm.pipelines.lookups.narrowing import from_steps, to_steps
 from xdeepfm.pipelines.lookups.timelines import Lookup, Timeline
 from xdeepfm.pipelines.lookups.writer import KeyRanges, power_of_two_above
 from xdeepfm.pipelines.sources.partitions import RowBatch
@@ -117,7 +117,7 @@ class AsOfJoin:
 
         def split_by_task(batches: Batches) -> Outputs:
             for address, rows in blobs.unpack_each(batches):
-                keys = widened(rows.select(["key"]))["key"].to_numpy()
+                keys = from_steps(rows.select(["key"]))["key"].to_numpy()
                 task = tasks.of_keys(address["group"], keys)
                 yield blobs.pack(rows, with_schema=True, task=task, **address)
 
@@ -131,7 +131,7 @@ class AsOfJoin:
                 return opened[part.name]
 
             for address, rows in blobs.unpack_each(batches):
-                keys, cutoff_times = (each.to_numpy() for each in widened(rows).columns)
+                keys, cutoff_times = (each.to_numpy() for each in from_steps(rows).columns)
                 values: dict[str, pa.Array] = {}
                 for lookup in self.groups[address["group"]]:
                     entry, cutoffs = entries[lookup.fingerprint], cutoff_times
@@ -158,7 +158,7 @@ class AsOfJoin:
             if number < len(self.groups):
                 values[number] = pa.concat_batches([rows for _, rows in run])
             else:
-                yield from (self._new_columns(widened(rows), values, stats) for _, rows in run)
+                yield from (self._new_columns(from_steps(rows), values, stats) for _, rows in run)
 
     def _new_columns(
         self, rows: pa.RecordBatch, values: Mapping[int, pa.RecordBatch], stats: JoinStats
@@ -249,10 +249,10 @@ class KeySender:
             cutoff_times = lookup.cutoff_times(times, entry)
             pairs, rows[f"position {number}"] = _distinct_pairs(keys[number], cutoff_times)
             yield blobs.pack(
-                narrowed(pairs), with_schema=True, origin=partition, chunk=chunk, group=number
+                to_steps(pairs), with_schema=True, origin=partition, chunk=chunk, group=number
             )
         yield blobs.pack(
-            narrowed(pa.record_batch(rows)),
+            to_steps(pa.record_batch(rows)),
             with_schema=True,
             partition=partition,
             chunk=chunk,

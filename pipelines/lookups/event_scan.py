@@ -24,7 +24,7 @@ from xdeepfm.pipelines.lookups.as_of_join import AsOfJoin, KeySender
 from xdeepfm.pipelines.lookups.columns import LATEST, NO_TIME, ParsedColumns, format_time
 from xdeepfm.pipelines.lookups.ledger import Input
 from xdeepfm.pipelines.lookups.migration import WatermarkFilter
-from xdeepfm.pipelines.lookups.narrowing import narrowed
+from xdeepfm.pipelines.lookups.narrowing import to_steps
 from xdeepfm.pipelines.lookups.segments import slot_length
 from xdeepfm.pipelines.lookups.timelines import is_first
 from xdeepfm.pipelines.sources.raw_rows import RawRows
@@ -190,7 +190,7 @@ class EventScan:
                 )
                 sizes = {start: count * width for start, count in _tally(slots).items()}
                 stats.event_bytes.setdefault(number, Counter()).update(sizes)
-                yield writer.pack_new_rows(narrowed(events), number)
+                yield writer.pack_new_rows(to_steps(events), number)
             buffer.clear()
 
     def _row_hashes(self, parsed: ParsedColumns) -> np.ndarray:

@@ -14,7 +14,7 @@ _SCALES = b"scales"
 _SAMPLE_ROWS = 64  # the step is guessed from this many values, and then checked on all
 
 
-def narrowed(rows: pa.RecordBatch) -> pa.RecordBatch:
+def to_steps(rows: pa.RecordBatch) -> pa.RecordBatch:
     """Narrows the int64 columns, which must have no nulls. The rows can still be cut and taken."""
     columns, scales = dict(zip(rows.schema.names, rows.columns, strict=True)), {}
     for name, column in columns.items():
@@ -36,8 +36,8 @@ def narrowed(rows: pa.RecordBatch) -> pa.RecordBatch:
     return pa.record_batch(columns).replace_schema_metadata({_SCALES: json.dumps(scales)})
 
 
-def widened(rows: pa.RecordBatch) -> pa.RecordBatch:
-    """Undoes `narrowed`, and returns any other batch as it is."""
+def from_steps(rows: pa.RecordBatch) -> pa.RecordBatch:
+    """Undoes `to_steps`, and returns any other batch as it is."""
     if not (scales := scales_of(rows)):
         return rows
     columns = dict(zip(rows.schema.names, rows.columns, strict=True))
@@ -53,5 +53,5 @@ def widened(rows: pa.RecordBatch) -> pa.RecordBatch:
 
 
 def scales_of(rows: pa.RecordBatch) -> bytes:
-    """Returns a value that batches must share if they are to be joined before they are widened."""
+    """Returns a value that batches must share if they are to be joined before `from_steps`."""
     return (rows.schema.metadata or {}).get(_SCALES, b"")

@@ -10,7 +10,7 @@ from xdeepfm.pipelines.artifacts.lookups import Part, Segment, map_part, write_p
 from xdeepfm.pipelines.engine import blobs
 from xdeepfm.pipelines.engine.base import Batches, Engine, Frame, Outputs, Result, grouped
 from xdeepfm.pipelines.lookups.columns import LATEST, NO_TIME
-from xdeepfm.pipelines.lookups.narrowing import scales_of, widened
+from xdeepfm.pipelines.lookups.narrowing import from_steps, scales_of
 from xdeepfm.pipelines.lookups.timelines import part_of, sort_order
 
 PART_BYTES = 2**24  # the rows of one part, which a task holds several times over as it sorts them
@@ -86,7 +86,9 @@ def write_timelines(
         timeline, number = parts.locate(part)
         spec, count = specs[timeline], int(parts.counts[timeline])
         empty = pa.RecordBatch.from_pylist([], spec.schema)
-        new = pa.concat_batches([empty, *(widened(rows) for _, rows in blobs.unpack_each(batches))])
+        new = pa.concat_batches(
+            [empty, *(from_steps(rows) for _, rows in blobs.unpack_each(batches))]
+        )
         old = [rows for each in spec.old for rows in _old_rows(url, spec, each, number, count)]
         rows = spec.build(new, old)
         times = rows["time"].to_numpy()
@@ -140,7 +142,7 @@ def _split_by_part(
             for (lookup, _), pieces in alike.items():
                 rows = pa.concat_batches(pieces)
                 hashes, times = (
-                    each.to_numpy() for each in widened(rows.select(["key", "time"])).columns
+                    each.to_numpy() for each in from_steps(rows.select(["key", "time"])).columns
                 )
                 timelines = route(lookup, times) if route else np.full(len(rows), lookup)
                 targets = parts.of_keys(timelines, hashes)

@@ -21,7 +21,7 @@ from xdeepfm.pipelines.features.positions import PositionCounts
 from xdeepfm.pipelines.features.sketch import POINTS, Sketch
 from xdeepfm.pipelines.preprocess import parsed_rows, replay, vocabulary
 from xdeepfm.pipelines.preprocess.groups import GroupSizes
-from xdeepfm.pipelines.preprocess.scratch import Scratch, narrowed, to_record
+from xdeepfm.pipelines.preprocess.scratch import Scratch, in_smallest_type, to_record
 from xdeepfm.pipelines.sources import rejects
 from xdeepfm.pipelines.sources.raw_rows import TRAIN, UNUSED, FileSet, LabelledRows, RawRows
 from xdeepfm.pipelines.sources.rejects import RejectCounts
@@ -262,7 +262,7 @@ def _summarise(rows: LabelledRows, raw: RawRows) -> Summary:
     for name, cells in rows.parsed.items():
         kind = raw.encoder.kinds[name]
         summary.present[name] = cells.present()
-        if cells.numbers is not None and narrowed(cells.numbers).dtype == np.float64:
+        if cells.numbers is not None and in_smallest_type(cells.numbers).dtype == np.float64:
             summary.doubles.add(name)
         if (sketch := kind.sketch(name, cells, is_training)) is not None:
             summary.sketches[name] = sketch

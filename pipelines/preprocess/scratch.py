@@ -40,7 +40,9 @@ class Scratch:
         ):
 
             def write(record: Mapping[str, np.ndarray]) -> None:
-                stored = [np.ascontiguousarray(narrowed(array)) for array in record.values()]
+                stored = [
+                    np.ascontiguousarray(in_smallest_type(array)) for array in record.values()
+                ]
                 columns = [
                     (name, given.dtype.str, own.dtype.str, own.nbytes)
                     for (name, given), own in zip(record.items(), stored, strict=True)
@@ -79,7 +81,7 @@ class Scratch:
         return storage.join(self.build, _FOLDER, f"{content}-{number:05}.zst")
 
 
-def narrowed(numbers: np.ndarray) -> np.ndarray:
+def in_smallest_type(numbers: np.ndarray) -> np.ndarray:
     """Returns the same numbers in the smallest type that holds them exactly."""
     if numbers.dtype == np.float64:
         with np.errstate(over="ignore"):

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from xdeepfm.pipelines.lookups.columns import LATEST, NO_TIME
-from xdeepfm.pipelines.lookups.narrowing import narrowed, widened
+from xdeepfm.pipelines.lookups.narrowing import from_steps, to_steps
 
 
 def test_any_rows_of_a_narrowed_batch_are_restored_and_regular_columns_shrink():
@@ -19,8 +19,8 @@ def test_any_rows_of_a_narrowed_batch_are_restored_and_regular_columns_shrink():
         "extremes": draw.choice([NO_TIME, LATEST], count),
         "text": ["a", None] * (count // 2),
     })  # fmt: skip
-    narrow, some = narrowed(rows), draw.permutation(count)[:70]
-    assert widened(narrow) == rows == widened(rows)
-    assert widened(narrow.take(some)[3:]) == rows.take(some)[3:]
-    assert widened(narrowed(rows[:0])) == rows[:0]
+    narrow, some = to_steps(rows), draw.permutation(count)[:70]
+    assert from_steps(narrow) == rows == from_steps(rows)
+    assert from_steps(narrow.take(some)[3:]) == rows.take(some)[3:]
+    assert from_steps(to_steps(rows[:0])) == rows[:0]
     assert [narrow[name].nbytes // count for name in ("time", "constant", "signed")] == [1, 0, 2]
