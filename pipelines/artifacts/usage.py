@@ -15,7 +15,7 @@ class EngineUsage(TypedDict):
     on_spark: bool
     cores: int  # that could run tasks at once
     core_seconds: float  # summed over the tasks
-    scratch_bytes: int | None  # shuffled and cached by Spark
+    scratch_bytes: int | None  # the most that Spark's shuffles and cached rows hold at once
 
 
 class PreprocessUsage(TypedDict):

@@ -35,15 +35,17 @@ class Meter:
         if context is None:
             yield
             return
+        started = time.time()
         with _cached_sizes(context) as cached:
             yield
         with contextlib.suppress(Exception):
             cores, seconds, shuffled = _totals(context)
+            shuffled -= shuffled_before + _freed_bytes(spark, context, started)
             self.usage = EngineUsage(
                 on_spark=True,
                 cores=max(1, cores),
                 core_seconds=seconds - seconds_before,
-                scratch_bytes=shuffled - shuffled_before + max(cached) - cached[0],
+                scratch_bytes=shuffled + max(cached) - cached[0],
             )
 
 
@@ -59,6 +61,24 @@ def _totals(context: Any) -> tuple[int, float, int]:
         sum(each.totalDuration() for each in executors) / 1000,
         sum(each.totalShuffleWrite() for each in executors),
     )
+
+
+def _freed_bytes(spark: Any, context: Any, since: float) -> int:
+    """Returns what all recent queries but the largest have shuffled.
+
+    A query's shuffles leave the disks soon after it ends, so in a long job they do not add up.
+    """
+    listed, by_query = spark._jsparkSession.sharedState().statusStore().executionsList(), []
+    for at in reversed(range(listed.size())):
+        if (query := listed.apply(at)).submissionTime() < 1000 * since:
+            break
+        by_query.append(set(map(int, query.stages().mkString(" ").split())))
+    store = context.statusStore()
+    sizes = {
+        stage: store.lastStageAttempt(stage).shuffleWriteBytes() for stage in set().union(*by_query)
+    }
+    largest = max((sum(sizes[stage] for stage in stages) for stages in by_query), default=0)
+    return int(sum(sizes.values()) - largest)
 
 
 @contextlib.contextmanager
