@@ -39,7 +39,7 @@ def measured(found):
 def timed(clicks, trained_copy):
     """Makes configs of a run that preprocessed 100 rows a second, and trained on 10."""
     dataset = shutil.copytree(clicks.url, trained_copy / "dataset")
-    engine = {"on_spark": True, "cores": 2, "core_seconds": 8 + ROWS / 100, "scratch_bytes": 7000}
+    engine = {"on_spark": True, "cores": 2, "core_seconds": 30 + ROWS / 100, "scratch_bytes": 7000}
     change(
         next(dataset.rglob("seconds.json")),
         preprocessing=30 + ROWS / 200,
