@@ -15,6 +15,7 @@ import pyarrow as pa
 from xdeepfm.pipelines.artifacts.lookups import Entry, IdRule, Part
 from xdeepfm.pipelines.lookups.columns import NO_KEY, format_time
 from xdeepfm.pipelines.readers.records import Problems
+from xdeepfm.pipelines.runtime import sorting
 
 MANY_KEYS = 1024  # a search for fewer keys than this is dominated by its number of calls
 
@@ -143,23 +144,9 @@ def sort_order(*columns: np.ndarray) -> np.ndarray:
     for column in reversed(columns):
         values = column if order is None else column[order]
         if not _is_sorted(values):
-            order = _stable_order(values) if order is None else order[_stable_order(values)]
+            own = sorting.sort_order(values)
+            order = own if order is None else order[own]
     return np.arange(len(columns[0])) if order is None else order
-
-
-def _stable_order(values: np.ndarray) -> np.ndarray:
-    """Sorts the values with their positions in their low bits, which is far faster than argsort."""
-    bits, packed = len(values).bit_length(), (values - values.min()).view(np.uint64)
-    lost_bits = max(0, int(packed.max()).bit_length() + bits - 64)
-    packed >>= lost_bits
-    packed <<= bits
-    packed |= np.arange(len(values), dtype=np.uint64)
-    packed.sort()
-    packed &= 2**bits - 1
-    order = packed.view(np.int64)
-    if lost_bits and not _is_sorted(ordered := values[order]):
-        return order[np.argsort(ordered, kind="stable")]
-    return order
 
 
 def _is_sorted(values: np.ndarray) -> bool:

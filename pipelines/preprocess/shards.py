@@ -13,7 +13,6 @@ from xdeepfm.pipelines.artifacts import dataset_files
 from xdeepfm.pipelines.artifacts.dataset import MAX_GROUP_ROWS, SPLITS, ShardFile, group_starts
 from xdeepfm.pipelines.engine import blobs
 from xdeepfm.pipelines.engine.base import Batches, Engine, Frame, Outputs, Result, task_ranges
-from xdeepfm.pipelines.engine.sorting import sort_order
 from xdeepfm.pipelines.features.bags import take_rows
 from xdeepfm.pipelines.features.kinds.base import Counts
 from xdeepfm.pipelines.preprocess import parsed_rows, vocabulary
@@ -27,6 +26,7 @@ from xdeepfm.pipelines.preprocess.replay import (
     with_rare_ids_marked,
 )
 from xdeepfm.pipelines.preprocess.vocabulary import LogEntries
+from xdeepfm.pipelines.runtime.sorting import sort_order
 from xdeepfm.pipelines.sources.raw_rows import REJECTED, TRAIN, RawRows
 
 SHARD_VALUES = 24_000_000  # the most numbers in a shard

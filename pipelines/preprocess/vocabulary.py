@@ -44,7 +44,6 @@ from xdeepfm.pipelines.engine.base import (
     grouped,
     task_ranges,
 )
-from xdeepfm.pipelines.engine.sorting import sort_order
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.features.bags import FIRST_ID, UNKNOWN
 from xdeepfm.pipelines.features.encoder import Encoder
@@ -55,6 +54,7 @@ from xdeepfm.pipelines.preprocess.vocabulary_output import (
     NewVocabulary,
     StoredVocabulary,
 )
+from xdeepfm.pipelines.runtime.sorting import sort_order
 
 RANGE_BYTES = 2**25  # a task holds entries of about this `entry_bytes`
 _SORTING_BYTES = 8  # for each entry

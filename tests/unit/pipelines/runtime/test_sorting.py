@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from xdeepfm.pipelines.engine.sorting import sort_order
+from xdeepfm.pipelines.runtime.sorting import sort_order
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64, np.uint64])
