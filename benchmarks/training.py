@@ -5,6 +5,7 @@ import os
 import statistics
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -105,18 +106,21 @@ def beside_peers(space: Workspace, python: str) -> list[Verdict]:
 
 
 def two_ranks(space: Workspace, pairs: int) -> list[Verdict]:
+    """Also times two separate runs at once, which is the most that the machine's cores give."""
     if len(os.sched_getaffinity(0)) < 2:
         return []
-    ratios = []
+    config, ratios, ceilings = space.config(), [], []
+
+    def speed(name: str, ranks: int = 1) -> float:
+        return space.train(name, config, *shaped("paper"), f"train.nproc={ranks}").rows_per_second
+
     for turn in range(pairs):
-        one, two = (
-            space.train(
-                f"{n} rank, turn {turn}", space.config(), *shaped("paper"), f"train.nproc={n}"
-            )
-            for n in (1, 2)
-        )
-        ratios.append(two.rows_per_second / one.rows_per_second)
-    print(f"  {min(ratios):.2f} to {max(ratios):.2f}")
+        one = speed(f"1 rank, turn {turn}")
+        ratios.append(speed(f"2 ranks, turn {turn}", 2) / one)
+        with ThreadPoolExecutor(2) as pool:
+            ceilings.append(sum(pool.map(speed, [f"run {n}, turn {turn}" for n in "ab"])) / one)
+    print(f"  two ranks: {min(ratios):.2f} to {max(ratios):.2f}")
+    print(f"  two separate runs: {statistics.median(ceilings):.2f}")
     return [verdict("Two ranks over one", statistics.median(ratios), least=1.75)]
 
 
