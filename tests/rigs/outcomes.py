@@ -57,6 +57,6 @@ def outcome_rows(count, seed, first_item=0):
 def write_own_model(folder):
     """The example in the docs, as it stands there."""
     (code,) = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/own-model.md").read_text(), re.DOTALL
+        r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL
     )
     (folder / "my_models.py").write_text(code)
