@@ -2,7 +2,7 @@
 
 Every measurement has a worker process. The workers first prepare side by side: they import, build
 datasets and compile. Then they take turns, so that each is timed on an otherwise idle machine.
-docs/gpus.md describes the method.
+docs/benchmarks.md describes the method.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The networks, as plain one-device PyTorch. docs/own-model.md says how to write another."""
+"""The networks, as plain one-device PyTorch. docs/extending.md says how to write another."""
 
 from xdeepfm.configs.schema import option
 from xdeepfm.model.axes import FieldAxis

@@ -1,4 +1,4 @@
-"""Click and ranking models at scale. These names are the public ones: see docs/python.md."""
+"""Click and ranking models at scale. These names are the public ones: see docs/concepts.md."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -1,7 +1,7 @@
 """The entries that xdeepfm owns in each kind of folder. Nothing else is ever replaced or removed.
 
 A new kind of output file must be named here. storage/ownership.py explains the placeholders, the
-markers and the signatures, and docs/formats.md says what each file holds.
+markers and the signatures, and docs/architecture.md says what each file holds.
 """
 
 from xdeepfm.configs.models import MODELS

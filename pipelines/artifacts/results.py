@@ -1,7 +1,7 @@
 """The types of the results that are stored as JSON: metrics, comparisons and retraining's records.
 
-Their keys are part of the stored formats, so they keep their names. docs/report.md and
-docs/formats.md describe them.
+Their keys are part of the stored formats, so they keep their names. docs/evaluation.md and
+docs/architecture.md describe them.
 """
 
 from typing import NotRequired, TypedDict, cast

@@ -1,6 +1,6 @@
 """The types of retraining's status, as `xdeepfm versions --json` prints it.
 
-Scripts read these keys, so they keep their names. docs/operating.md describes them.
+Scripts read these keys, so they keep their names. docs/retraining.md describes them.
 """
 
 from collections.abc import Iterable

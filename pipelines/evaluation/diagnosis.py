@@ -1,7 +1,7 @@
 """Warns when a trained model looks bad, with the likely cause and what to try.
 
 A figure raises a warning only if its whole interval is beyond the threshold, so that a small split
-raises no false alarm. docs/report.md lists them.
+raises no false alarm. docs/evaluation.md lists them.
 """
 
 from collections.abc import Callable, Mapping

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-# These are the project's own figures from docs/performance.md, all on CPUs. A value is one feature
+# These are the project's own figures from docs/benchmarks.md, all on CPUs. A value is one feature
 # of one row, or one item of a list.
 PROJECT = "the project's CPU benchmarks"
 PREPROCESS_SECONDS_PER_VALUE = 0.6e-6  # of one core, on Spark

@@ -28,7 +28,7 @@ class RejectedRowsError(UserError):
 
 
 def list_files(patterns: Sequence[str], key: str) -> list[File]:
-    """Returns the committed files in a fixed order. docs/stores.md says which are left out."""
+    """Returns the committed files in a fixed order. docs/cluster.md says which are left out."""
     # A pattern's thread waits for its folders' threads, so the two cannot share a pool.
     with ThreadPoolExecutor(_THREADS) as folders, ThreadPoolExecutor(_THREADS) as pool:
         matches = pool.map(lambda pattern: _matching_files(pattern, key, folders), patterns)

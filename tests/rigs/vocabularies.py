@@ -108,7 +108,7 @@ class _Entry:
 
 
 class PlainVocabulary:
-    """The rules of docs/warm-starts.md, applied to every value in every period."""
+    """The rules of docs/retraining.md, applied to every value in every period."""
 
     def __init__(self) -> None:
         self.values: dict[tuple[str, str], _Entry] = {}

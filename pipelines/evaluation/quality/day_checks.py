@@ -1,6 +1,6 @@
 """The checks for which a period's data can be refused. Each compares a measure with the baseline.
 
-Those on its totals are in totals.py. docs/checks.md describes them all.
+Those on its totals are in totals.py. docs/retraining.md describes them all.
 """
 
 import itertools

@@ -1,7 +1,7 @@
 """The data checks on a period's totals: its rows, its repeated rows and its positive labels.
 
 Their limits follow from sampling error and from how much the log has varied before, so a large and
-steady log is held more tightly than a small or erratic one. docs/checks.md describes them.
+steady log is held more tightly than a small or erratic one. docs/retraining.md describes them.
 """
 
 import math
