@@ -1,6 +1,10 @@
-"""A Scorer's time for one raw row and for ranking 500 candidates. No row is scored twice."""
+"""A Scorer's time for one raw row and for 500 candidates, beside c87a59b's and ONNX Runtime's.
+
+No row is scored twice in a process.
+"""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -8,14 +12,30 @@ import time
 from pathlib import Path
 
 import pyarrow.csv
-from harness import SHAPES, Verdict, measure
+from harness import SHAPES, Verdict, measure, verdict
 from rigs.criteo import COUNTS, IDS, criteo_shaped, write_log
 
-TRAINING_ROWS, SINGLE_ROWS, RANKINGS, CANDIDATES, TURNS = 20_000, 600, 100, 500, 3
+TRAINING_ROWS, SINGLE_ROWS, RANKINGS, CANDIDATES, TURNS = 20_000, 600, 100, 500, 5
+RELEASE = "c87a59b"
+ROW, RANKING = "One row of 39 fields", "Ranking 500 candidates"
 CONTEXT = [*COUNTS[:6], *IDS[:13]]  # 19 of Criteo's 39 columns
 
 
-def export_models(folder: Path) -> None:
+def release(folder: Path) -> tuple[Path, dict[str, str]]:
+    """Returns a folder of the earlier release's models, and the variables that select its code."""
+    own = folder / RELEASE
+    variables = {"PYTHONPATH": f"{own}/source/.package"}
+    if not own.exists():
+        (own / "source").mkdir(parents=True)
+        archive = subprocess.check_output(
+            ["git", "archive", RELEASE], cwd=Path(__file__).parents[1]
+        )
+        subprocess.run(["tar", "-x", "-C", own / "source"], input=archive, check=True)
+    export_models(own, **variables)
+    return own, variables
+
+
+def export_models(folder: Path, **variables: str) -> None:
     """The demo's model with its 10 fields, and the narrow one with Criteo's 39."""
     if (folder / "criteo/model").exists():
         return
@@ -32,7 +52,9 @@ def export_models(folder: Path) -> None:
     for name, words in configs.items():
         words += [f"output={folder / name}", "train.epochs=1", "train.nproc=1"]
         command = [sys.executable, "-m", "xdeepfm.jobs.cli", "run", *words]
-        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        subprocess.run(
+            command, cwd=folder, check=True, capture_output=True, env=os.environ | variables
+        )
 
 
 def new_rows(path: Path) -> list[dict]:
@@ -71,18 +93,57 @@ def one(folder: Path) -> dict[str, float]:
     criteo_rows = new_rows(folder / "new.csv")[:SINGLE_ROWS]
     return {
         "One row of 10 fields": median_seconds(lambda row: small.score([row]), demo_rows),
-        "One row of 39 fields": median_seconds(lambda row: large.score([row]), criteo_rows),
-        "Ranking 500 candidates": median_seconds(lambda r: large.rank(**r), rankings(folder)),
+        ROW: median_seconds(lambda row: large.score([row]), criteo_rows),
+        RANKING: median_seconds(lambda r: large.rank(**r), rankings(folder)),
+    }
+
+
+def with_onnx_runtime(folder: Path) -> dict[str, float]:
+    """It is given rows that are encoded already, and runs on one thread with every optimisation."""
+    import onnxruntime
+
+    from xdeepfm import Scorer
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    session = onnxruntime.InferenceSession(folder / "criteo.onnx", options)
+    encode = Scorer(folder / "criteo").onnx_inputs
+    feeds = {
+        ROW: [encode([row]) for row in new_rows(folder / "new.csv")[:SINGLE_ROWS]],
+        RANKING: [encode([r["context"] | c for c in r["candidates"]]) for r in rankings(folder)],
+    }
+    return {
+        name: median_seconds(lambda f: session.run(None, f), own) for name, own in feeds.items()
     }
 
 
 def times(folder: Path) -> list[Verdict]:
     export_models(folder)
-    turns = [measure(sys.executable, __file__, folder) for _ in range(TURNS)]
-    for name in (name for name in turns[0] if not name.endswith("_bytes")):
-        print(f"{name}: {statistics.median(turn[name] for turn in turns) * 1e3:.2f} ms")
-    return []
+    earlier, variables = release(folder)
+    words = ["onnx", folder / "criteo", folder / "criteo.onnx"]
+    subprocess.run(
+        [sys.executable, "-m", "xdeepfm.jobs.cli", *words], check=True, capture_output=True
+    )
+    turns = [
+        {
+            "today": measure(sys.executable, __file__, "scorer", folder),
+            RELEASE: measure(sys.executable, __file__, "scorer", earlier, **variables),
+            "ONNX Runtime": measure(sys.executable, __file__, "onnx", folder),
+        }
+        for _ in range(TURNS)
+    ]
+    for side, first in turns[0].items():
+        for name in (name for name in first if not name.endswith("_bytes")):
+            print(f"{name}, {side}: {statistics.median(t[side][name] for t in turns) * 1e3:.2f} ms")
+    return [
+        verdict(
+            f"{name}, as a share of {RELEASE}'s time",
+            statistics.median(turn["today"][name] / turn[RELEASE][name] for turn in turns),
+            most=most,
+        )
+        for name, most in ((ROW, 1 / 3), (RANKING, 1 / 2))
+    ]
 
 
 if __name__ == "__main__":
-    print(json.dumps(one(Path(sys.argv[2]))))
+    print(json.dumps({"scorer": one, "onnx": with_onnx_runtime}[sys.argv[2]](Path(sys.argv[3]))))

@@ -22,7 +22,7 @@ spec:
         - name: serve
           image: xdeepfm
           command:
-            [xdeepfm, serve, "s3://my-bucket/ads", --host, 0.0.0.0, --port, "8080", --threads, "2", --wait]
+            [xdeepfm, serve, "s3://my-bucket/ads", --host, 0.0.0.0, --port, "8080", --workers, "2", --wait]
           envFrom:
             - secretRef: {name: xdeepfm-storage}
             - secretRef: {name: xdeepfm-token}

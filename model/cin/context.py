@@ -4,6 +4,7 @@ The context's values are put into the polynomial once. That leaves, for each of 
 polynomial in the candidates' own fields alone, which has far fewer terms.
 """
 
+import ctypes
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -14,12 +15,45 @@ from torch import Tensor
 from xdeepfm.model.cin.kernels import Evaluate
 from xdeepfm.model.cin.products import pair_count
 from xdeepfm.model.cin.quartic import cells_of
+from xdeepfm.model.native import build
 
 # What making one coordinate's polynomial costs, in a kernel's multiply-adds.
 FIXED_COST, TERM_COST = 2_000_000, 40
 
 
-class InContext:
+class _Cubic(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_long) for name in ("m", "dim", "shared")),
+        *((name, ctypes.c_void_p) for name in ("order", "coefficients")),
+    )
+
+
+class CubicInContext:
+    """Gives the (B,) logits of two folded layers for (B, m, D) fields, in native/frozen.c."""
+
+    def __init__(
+        self, coefficients: Tensor, is_shared: Sequence[bool], library: ctypes.CDLL
+    ) -> None:
+        m, by_sharing = (
+            len(is_shared),
+            torch.tensor(is_shared).argsort(descending=True, stable=True),
+        )
+        self._order = torch.cat([torch.tensor([m]), by_sharing])  # the constant 1 comes first
+        is_ordered = torch.ones(m + 1, m + 1, dtype=torch.bool).triu()
+        monomials = self._order[(is_ordered[:, :, None] & is_ordered).nonzero()]
+        self._coefficients = coefficients.flatten()[cells_of(monomials, m + 1)].float()
+        self._shared, self._run = 1 + sum(is_shared), library.run_cubic
+        self._run.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long, ctypes.c_void_p
+
+    def __call__(self, x: Tensor) -> Tensor:
+        (rows, m, dim), x = x.shape, x.contiguous()
+        job = _Cubic(m, dim, self._shared, self._order.data_ptr(), self._coefficients.data_ptr())
+        out = x.new_empty(rows)
+        build.check(self._run(ctypes.byref(job), x.data_ptr(), rows, out.data_ptr()))
+        return out
+
+
+class QuarticInContext:
     """Evaluates columns (m, B * D) that end in 1, and whose shared fields are equal in all rows.
 
     With too few rows to repay the substitution, it calls `whole`.
@@ -37,9 +71,8 @@ class InContext:
         self.is_shared = torch.tensor([*is_shared, False])
         self.own = (~self.is_shared).nonzero()[:, 0]  # the constant 1 is the last
         m, own = len(self.is_shared), len(self.own)
-        self.degree = 3 if len(coefficients) == m else 4
-        self.shape = own if self.degree == 3 else pair_count(own), pair_count(own)
-        terms, left = (math.comb(size + self.degree - 1, self.degree) for size in (m, own))
+        self.shape = pair_count(own), pair_count(own)
+        terms, left = (math.comb(size + 3, 4) for size in (m, own))
         self.fewest_rows = (FIXED_COST + TERM_COST * terms) / (terms - left)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -64,15 +97,15 @@ class InContext:
         """
         m, own = len(self.is_shared), len(self.own)
         rows, columns = self.coefficients.nonzero().T
-        left = torch.arange(m)[None] if self.degree == 3 else torch.tril_indices(m, m)
-        fields = torch.cat([left[:, rows], torch.triu_indices(m, m)[:, columns]]).T
+        left, right = torch.tril_indices(m, m), torch.triu_indices(m, m)
+        fields = torch.cat([left[:, rows], right[:, columns]]).T
         is_shared = self.is_shared[fields]
 
         own_places = (~self.is_shared).cumsum(0) - 1
         cells = cells_of(torch.where(is_shared, own - 1, own_places[fields]), own)
         shared = torch.where(is_shared, fields, m - 1)
         distinct, uses = cells_of(shared, m).unique(return_inverse=True)
-        factors = shared.new_empty(len(distinct), self.degree)
+        factors = shared.new_empty(len(distinct), 4)
         factors[uses] = shared.sort(1).values
 
         order = cells.argsort(stable=True)

@@ -13,13 +13,14 @@ from xdeepfm.configs.schema import Cin
 from xdeepfm.model import devices
 from xdeepfm.model.axes import FieldAxis, of_fields, of_no_field
 from xdeepfm.model.cin import compiled, fallback, folded, moments, tiled
-from xdeepfm.model.cin.context import InContext
+from xdeepfm.model.cin.context import CubicInContext, QuarticInContext
 from xdeepfm.model.cin.definition import Layer, outer_product_form, pooled_maps
 from xdeepfm.model.cin.kernels import TORCH, TRACEABLE, Evaluate, Kernels
 from xdeepfm.model.cin.products import pair_count
 from xdeepfm.model.cin.quartic import GradientHook
 from xdeepfm.model.layers.hidden import Hidden
 from xdeepfm.model.layers.mlp import ACTIVATIONS
+from xdeepfm.model.native import build
 from xdeepfm.model.native.build import needs_plain_operators
 
 # Values held at once: about the size of a CPU's cache, and enough to fill a GPU.
@@ -81,6 +82,8 @@ class CIN(nn.Module):
         self.head = nn.Parameter(torch.randn(sum(self._pooled)) * sum(self._pooled) ** -0.5)
         self.kernels: Kernels | None = None  # None is compiled C for float32 on a CPU, else PyTorch
         self._frozen: Prepared | None = None
+        self._one_row: CubicInContext | None = None  # a single row is its own context
+        self._in_context: CubicInContext | None = None
         self._average: GradientHook | None = None  # see `average_folded_gradient`
         self._shared_order: str | None = None
 
@@ -117,18 +120,33 @@ class CIN(nn.Module):
         """Folds the layers once, for scoring. Later changes to the parameters have no effect."""
         with torch.no_grad():
             self._frozen = self._prepare(self.layers(), SCORED_COLUMNS, self.head.dtype, None)
+        self._one_row = self._cubic_in_context([True] * self.num_fields)
 
     def in_context(self, is_shared: Sequence[bool], dim: int) -> "CIN":
         """Returns a copy of a frozen CIN for rows in which the shared fields are all equal."""
         if not (self._frozen and self._folds and any(is_shared)):
             return self
         (whole, height, dtype), twin = self._frozen, copy.copy(self)
+        twin._in_context = self._cubic_in_context(is_shared)
         with torch.no_grad():
             layers, (kernels, _) = self.layers(), self._kernels(dtype)
-            if kernel := kernels.polynomial(folded.cheapest(layers, SCORED_COLUMNS, kernels)):
+            if kernels.quartic and folded.cheapest(layers, SCORED_COLUMNS, kernels) == "quartic":
                 coefficients = folded.polynomial(layers).to(dtype)
-                twin._frozen = InContext(coefficients, kernel, whole, is_shared, dim), height, dtype
+                quartic = QuarticInContext(coefficients, kernels.quartic, whole, is_shared, dim)
+                twin._frozen = quartic, height, dtype
         return twin
+
+    @torch.no_grad()
+    def _cubic_in_context(self, is_shared: Sequence[bool]) -> CubicInContext | None:
+        """Returns None unless the CIN is best scored as a cubic in C."""
+        layers, (kernels, dtype) = self.layers(), self._kernels(self.head.dtype)
+        if self.kernels or not self._folds or dtype != torch.float32:
+            return None
+        if folded.cheapest(layers, SCORED_COLUMNS, kernels) != "cubic":
+            return None
+        if (library := build.library("frozen")) is None:
+            return None
+        return CubicInContext(folded.polynomial(layers), is_shared, library)
 
     def average_folded_gradient(
         self, average: GradientHook, rows: int, dim: int, tasks: int
@@ -155,7 +173,9 @@ class CIN(nn.Module):
         `order` is a key of `folded.multiply_adds`, and by default the cheapest.
         """
         if self._frozen and torch.is_inference_mode_enabled():  # so no derivative can be asked for
-            logits = self._sum_columns(self._frozen, x := self._checked(x))
+            x = self._checked(x)
+            cubic = self._one_row if x.shape[0] == 1 else self._in_context if len(x) else None
+            logits = cubic(x) if cubic else self._sum_columns(self._frozen, x)
             return logits + self._pooled_input(x, self.head) if self._pooled[0] else logits
         return self._logit(self._checked(x), self.head, order)
 

@@ -13,7 +13,9 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -22,6 +24,7 @@ log = logging.getLogger(__name__)
 ROWS = 6  # as in tile.h
 _FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp"]
 _FLAGS += ["-shared", "-fPIC"]
+_NO_BYTES = ctypes.c_char * 0
 _BUILDING = threading.Lock()  # so that threads do not all run the compiler
 
 
@@ -77,6 +80,22 @@ def _fingerprint(source: Path, command: list[str]) -> str:
     return hashlib.sha256(described.encode()).hexdigest()[:16]
 
 
+def holding_gil(name: str, function: str, *arguments: Any) -> Callable[..., int] | None:
+    """Returns a library's function for calls too short to be worth waiting for the GIL after."""
+    built = library(name)
+    return None if built is None else _bound(built, function, arguments)
+
+
+@functools.cache
+def _bound(built: ctypes.CDLL, function: str, arguments: tuple[Any, ...]) -> Callable[..., int]:
+    return ctypes.PYFUNCTYPE(ctypes.c_int, *arguments)((function, built))
+
+
+def address(array: np.ndarray) -> int:
+    """Returns where a contiguous, writable array starts, sooner than `ndarray.ctypes` does."""
+    return ctypes.addressof(_NO_BYTES.from_buffer(array))  # type: ignore[arg-type]
+
+
 def threads(columns: int) -> int:
     return max(1, min(torch.get_num_threads(), columns // 256))
 
@@ -100,5 +119,9 @@ def call(
     for name, tensor in held.items():
         assert tensor.is_cpu and (tensor.dtype == torch.float32 or not tensor.is_floating_point())
         setattr(job, name, tensor.data_ptr())
-    if function(ctypes.byref(job)):
+    check(function(ctypes.byref(job)))
+
+
+def check(status: int) -> None:
+    if status:
         raise MemoryError("A kernel ran out of memory.")

@@ -61,6 +61,21 @@ class Rounding(TypedDict):
     largest_change: float  # in any row's probability
 
 
+class Histogram(TypedDict):
+    """How one value is spread over validation rows."""
+
+    edges: list[float]
+    shares: list[float]  # of the missing values, those below the first edge, and so on
+    mean: float
+
+
+class Distributions(TypedDict):
+    """What a server measures drift against: see evaluation/drift.py."""
+
+    probability: Histogram
+    features: dict[str, Histogram]  # of each numeric feature's standard scores
+
+
 @dataclass
 class Bundle:
     url: str  # the folder that holds the manifest
@@ -75,6 +90,7 @@ class Bundle:
     task_infos: dict[str, TaskInfo] = field(default_factory=dict)
     positions: list[PositionInfo] = field(default_factory=list)
     rounding: Rounding | None = None
+    distributions: Distributions | None = None  # None if an earlier format stored it
     table_rows: TableRows = field(default_factory=dict)  # empty if an earlier format stored it
     inherited: list[chains.Link] = field(default_factory=list)  # empty if the bundle is whole
     base_table_rows: TableRows = field(default_factory=dict)  # of the first inherited link
@@ -249,6 +265,13 @@ def find_bundle(url: str) -> Bundle:
     if storage.exists(config_url := RunFolder(url).config_url):
         remedy = f"Run `xdeepfm export {config_url}` to write one."
     raise UserError(f"There is no finished model in {url}. {remedy}")
+
+
+def version_of(bundle: Bundle) -> str:
+    """Returns a promoted version's name, or else a fingerprint of the export."""
+    if registry_of(bundle.url):
+        return posixpath.basename(bundle.run_url)
+    return storage.fingerprint(bundle.identity)[:12]
 
 
 def registry_of(url: str) -> str | None:

@@ -156,6 +156,29 @@ class ComparisonResult(PairedMetrics):
     tasks: NotRequired[dict[str, PairedMetrics]]
 
 
+class DifferingRow(TypedDict):
+    request: str | None
+    row: str | None
+    prediction: str  # the one that differs most: `probability`, or a task's name
+    served: float
+    offline: float
+
+
+class ServedDifferences(TypedDict):
+    rows: int
+    differing: int
+    largest: float
+    listed: list[DifferingRow]  # the first ones
+
+
+class ServedCheck(TypedDict):
+    """How one model's scores in a request log compare with those that it gives offline."""
+
+    version: str
+    as_logged: ServedDifferences  # with the looked-up values that the log has
+    looked_up_again: ServedDifferences | None  # None if it has none
+
+
 class ComparisonReport(ComparisonResult):
     """The file that `xdeepfm compare --json` writes."""
 
@@ -165,6 +188,7 @@ class ComparisonReport(ComparisonResult):
     rows: int
     rejected: int
     group: str | None
+    served: list[ServedCheck]  # for each model, if the rows are from a request log
     warnings: list[str]
 
 

@@ -19,6 +19,7 @@ from xdeepfm.pipelines.artifacts.results import (
     Interval,
     Metrics,
     PairedMetrics,
+    ServedDifferences,
     metric_chance,
     metric_interval,
     metric_value,
@@ -38,7 +39,7 @@ from xdeepfm.pipelines.features.hashing import mix
 from xdeepfm.pipelines.runtime.tables import text_table
 
 SPILL_FILES = 128
-MAX_SLICE_NAME_LENGTH = 30
+MAX_SLICE_NAME_LENGTH, SHOWN_DIFFERENCES = 30, 10
 # The titles of the metrics whose differences get an interval, and of the others.
 _PAIRED = {"auc": "AUC", "logloss": "logloss", "calibration": "calibration"}
 _UNPAIRED = {"pr_auc": "PR-AUC", "normalized_entropy": "norm. entropy"}
@@ -244,7 +245,29 @@ def format_comparison(report: ComparisonReport) -> str:
 
     for feature, slices in report["slices"].items():
         lines += ["", text_table(_slice_rows(feature, slices, tags), align="<>")]
+    for tag, check in zip(tags, report["served"], strict=False):
+        lines += _served_lines(f"Rows that {tag} served", check["as_logged"])
+        lines += _served_lines("The same, with their lookups made again", check["looked_up_again"])
     return "\n".join(lines)
+
+
+def _served_lines(title: str, found: ServedDifferences | None) -> list[str]:
+    if not found or not found["rows"]:
+        return []
+    count, outcome = found["differing"], "All get the same score offline."
+    if count:
+        outcome = f"{count:,} get another score offline, by up to {found['largest']:.2g}."
+    lines, rows = ["", f"{title}: {found['rows']:,}. {outcome}"], []
+    for each in found["listed"][:SHOWN_DIFFERENCES]:
+        names = each["request"] or "", each["row"] or "", each["prediction"]
+        rows.append([*map(_printable, names), f"{each['served']:.6g}", f"{each['offline']:.6g}"])
+    if rows:
+        lines.append(
+            text_table([["request", "row", "prediction", "served", "offline"], *rows], "<>")
+        )
+    if count > len(rows):
+        lines.append(f"--json lists the first {len(found['listed']):,}.")
+    return lines
 
 
 def _order_tables(task: str, paired: PairedMetrics, tags: Sequence[str]) -> list[str]:

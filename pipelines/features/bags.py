@@ -1,5 +1,6 @@
 """Holds encoded rows. A field has a bag of weighted ids, a dense value, or both."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -83,6 +84,42 @@ class Bags:
     ids: np.ndarray
     weights: np.ndarray
     lengths: np.ndarray  # (fields, rows)
+
+
+class GatheredFields(NamedTuple):
+    names: tuple[str, ...]
+    numeric: tuple[str, ...]
+    weighted: Collection[str]
+    listed: Collection[str]  # those whose rows may have several ids
+
+
+class GatheredRows(EncodedRows):
+    """Holds encoded rows whose bags lie end to end already, as a network's pooling takes them."""
+
+    def __init__(
+        self, fields: GatheredFields, bags: Bags, sizes: np.ndarray, numbers: np.ndarray
+    ) -> None:
+        """`sizes` counts each field's ids. `numbers` has NaN for a missing dense value."""
+        self.fields, self.bags, self.sizes, self.numbers = fields, bags, sizes, numbers
+        self.count = bags.lengths.shape[1]
+
+    @functools.cached_property
+    def columns(self) -> dict[str, Column]:  # type: ignore[override]
+        fields, ids, columns, start = self.fields, self.bags.ids.astype(np.int32), {}, 0
+        ends = self.sizes.cumsum().tolist()
+        for name, lengths, end in zip(fields.names, self.bags.lengths, ends, strict=True):
+            own = lengths if name in fields.listed else None
+            columns[f"{IDS}:{name}"] = Column(ids[start:end], own)
+            if name in fields.weighted:
+                columns[f"{WEIGHTS}:{name}"] = Column(self.bags.weights[start:end], own)
+            start = end
+        values = zip(fields.numeric, np.where(np.isnan(self.numbers), 0, self.numbers), strict=True)
+        return columns | {f"{VALUE}:{name}": Column(own) for name, own in values}
+
+
+def side_by_side(first: EncodedRows, second: EncodedRows) -> EncodedRows:
+    """Joins two sets of columns of the same rows."""
+    return EncodedRows(first.columns | second.columns, first.count)
 
 
 def flat(column: pa.Array) -> np.ndarray:

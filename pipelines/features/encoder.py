@@ -18,7 +18,7 @@ from xdeepfm.pipelines.features.cells import ColumnContext, Text
 from xdeepfm.pipelines.features.kinds import KINDS
 from xdeepfm.pipelines.features.kinds.base import MAX_VALUES, Ids, Kind, Learned, Parsed, hashed_ids
 from xdeepfm.pipelines.readers.in_memory import from_values
-from xdeepfm.pipelines.readers.records import Records
+from xdeepfm.pipelines.readers.records import Problems, Records
 
 # Raise this with any change to what raw files become: in a reader, a parser, a kind or the split.
 # Datasets record it, and one of another version is out of date. Where a change would alter a stored
@@ -181,14 +181,7 @@ class Encoder:
         """
         parsed = {}
         for name, column in self._raw_columns(names).items():
-            context = ColumnContext(column, data, records.problems, None, name in self._legacy)
-            # A log's mark for a missing value, such as 0, is no such thing in a count of ours.
-            usual = [] if column in data.aggregates else data.missing
-            if (missing := [*usual, *self.features[name].missing]) != data.missing:
-                context = dataclasses.replace(
-                    context, data=dataclasses.replace(data, missing=missing)
-                )
-            kind = self.kinds[name]
+            kind, context = self.kinds[name], self.context(name, data, records.problems)
             if objects and column in objects:
                 values = objects[column]
                 parsed[name] = kind.parse_plain(name, values, context) or kind.parse(
@@ -199,6 +192,15 @@ class Encoder:
         for name in self._chosen(names):
             self.kinds[name].check_rows(name, parsed, records.problems)
         return parsed
+
+    def context(self, name: str, data: Data, problems: Problems) -> ColumnContext:
+        """Says how to read the cells of a feature that has a raw column."""
+        column = self._all_raw_columns[name]
+        # A log's mark for a missing value, such as 0, is no such thing in a count of ours.
+        usual = [] if column in data.aggregates else data.missing
+        if (missing := [*usual, *self.features[name].missing]) != data.missing:
+            data = dataclasses.replace(data, missing=missing)
+        return ColumnContext(column, data, problems, None, name in self._legacy)
 
     def row_sizes(self, parsed: Mapping[str, Parsed], rows: int, names: Names = None) -> np.ndarray:
         """Estimates how many values each row will have once it is encoded."""

@@ -128,11 +128,18 @@ def plain_numbers(cells: list[Any], context: ColumnContext) -> np.ndarray | None
 
 def _unmarked(numbers: np.ndarray, context: ColumnContext) -> np.ndarray:
     """Returns the numbers with NaN for each that `data.missing` lists."""
+    for mark in missing_numbers(context):
+        numbers = np.where(numbers == mark, np.nan, numbers)
+    return numbers
+
+
+def missing_numbers(context: ColumnContext) -> list[float]:
+    """Returns those of the marks for a missing value that are numbers."""
+    marks = []
     for spelling in context.data.missing:
         with contextlib.suppress(ValueError):
-            mark = float(spelling) if context.legacy else narrowed_number(float(spelling))
-            numbers = np.where(numbers == mark, np.nan, numbers)
-    return numbers
+            marks.append(float(spelling) if context.legacy else narrowed_number(float(spelling)))
+    return marks
 
 
 def cast_if_only(strings: pa.Array, allowed: bytes) -> np.ndarray | None:

@@ -20,7 +20,7 @@ from typing import Protocol
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.schema import Data, Feature
 from xdeepfm.pipelines import readers
-from xdeepfm.pipelines.artifacts import added
+from xdeepfm.pipelines.artifacts import added, served_columns
 from xdeepfm.pipelines.artifacts.dataset import LookupInfo
 from xdeepfm.pipelines.artifacts.lookups import IdRule, StoredLookups
 from xdeepfm.pipelines.engine.base import Engine, Frame
@@ -341,9 +341,19 @@ def _check_match_rates(rows: LogRows, store: StoredLookups) -> None:
 
 
 def _refuse_clashes(rows: LogRows, store: StoredLookups) -> None:
-    """Refuses a column that would be added twice, or that is used before its join has added it."""
+    """Refuses a column that would be added twice, or that is used before its join has added it.
+
+    A request log has the lookups' columns already, and they are made again.
+    """
     plan = rows.plan
     origins = dict.fromkeys(map(simplify, _log_columns(rows.raw)), "the log")
+    if served_columns.VERSION in origins:
+        origins = {}
+        if plan.aggregates:
+            log.warning(
+                "The rows are from a request log, so the aggregates count only the requests that "
+                "were logged. To train on the logged values, leave out data.aggregates."
+            )
     not_yet_added = {name: table for table in plan.joins for name in table.outputs}
     for lookup in plan.lookups:
         is_join = lookup in plan.joins

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -86,6 +86,13 @@ class ModelLookups:
         """Opens the lookups now, rather than when a row first needs them."""
         if self.plan.lookups and self._opened is None:
             self._open()
+
+    def freshness(self) -> Iterator[tuple[str, int, int]]:
+        """Yields each open lookup's key, the time up to which it is complete, and its period."""
+        if opened := self._opened:
+            for lookup in self.plan.lookups:
+                until = opened.stored.entries[lookup.fingerprint].until
+                yield lookup.setting, until, self._period(lookup)
 
     def take_warnings(self) -> dict[str, str]:
         """Returns the warnings since the last call, by kind."""
@@ -228,14 +235,20 @@ class ModelLookups:
             "tables."
         )
 
+    def _period(self, lookup: Lookup) -> int:
+        """Returns the time between refreshes. A side table has none without `data.refresh`."""
+        return (
+            lookup.refresh
+            if isinstance(lookup, Aggregation)
+            else duration(self.data.refresh or "0")
+        )
+
     def _warn_if_stale(
         self, opened: OpenedLookups, lookup: Lookup, entry: Entry, times: np.ndarray, clock: int
     ) -> None:
-        """A side table's age counts from its last reading, and only if `data.refresh` is set."""
-        if isinstance(lookup, Aggregation):
-            period, lag = lookup.refresh, int(times.max(initial=NO_TIME)) - entry.until
-        else:
-            period, lag = duration(self.data.refresh or "0"), clock - entry.until
+        """A side table's age counts from its last reading."""
+        newest = int(times.max(initial=NO_TIME)) if isinstance(lookup, Aggregation) else clock
+        period, lag = self._period(lookup), newest - entry.until
         if period and lag > STALE_PERIODS * period and not opened.has_warned:
             opened.has_warned = True
             self._warnings[STALE] = (

@@ -1,5 +1,6 @@
 """Looks up and pools a network's inputs for encoded rows, on one machine and without TorchRec."""
 
+import ctypes
 from collections.abc import Callable, Collection, Iterator, Mapping
 
 import numpy as np
@@ -7,13 +8,13 @@ import torch
 from torch import Tensor
 
 from xdeepfm.model.fields import DENSE, Field, TableGroup
+from xdeepfm.model.native import build
 from xdeepfm.model.network import Network
-from xdeepfm.pipelines.features.bags import Bags, Encoded, as_arrow, dense_values
+from xdeepfm.pipelines.features.bags import Bags, Encoded, GatheredRows, as_arrow, dense_values
 from xdeepfm.pipelines.networks.build import group_bags
 
 BATCH_VALUES = 2**21  # of pooled vectors
 BATCH_ROWS = 4096
-FEW_IDS = 200  # up to which NumPy sums them sooner than torch starts to
 Tables = Mapping[
     str, Callable[[np.ndarray], np.ndarray]
 ]  # by group: the float32 rows at some places
@@ -35,29 +36,7 @@ def table_places(rows: Encoded, group: TableGroup) -> np.ndarray:
     return bags.ids + _FieldBags(group, group.fields).starts.repeat(bags.lengths.sum(1))
 
 
-class _Gathered:
-    def __init__(self, bags: Bags) -> None:
-        self.ids, self.weights, self.sizes = bags.ids, bags.weights, bags.lengths.sum(1)
-        self.lengths = bags.lengths.ravel()
-        self.starts, self.filled = self.lengths.cumsum() - self.lengths, self.lengths > 0
-
-    def sums(self, vectors: np.ndarray) -> np.ndarray:
-        """Returns each bag's weighted sum of its ids' vectors."""
-        if len(vectors) > FEW_IDS:
-            return torch.embedding_bag(
-                torch.from_numpy(vectors),
-                torch.arange(len(vectors)),
-                torch.from_numpy(self.starts),
-                per_sample_weights=torch.from_numpy(self.weights),
-            )[0].numpy()
-        sums = np.zeros((len(self.lengths), vectors.shape[1]), np.float32)
-        sums[self.filled] = np.add.reduceat(
-            vectors * self.weights[:, None], self.starts[self.filled]
-        )
-        return sums
-
-
-Gathered = dict[tuple[str, ...], _Gathered]
+Gathered = dict[tuple[str, ...], tuple[Bags, np.ndarray]]  # with each bag's number of ids
 
 
 class _FieldBags:
@@ -66,20 +45,46 @@ class _FieldBags:
     def __init__(self, group: TableGroup, fields: list[Field]) -> None:
         self.group, self.fields = group, fields
         own, starts = group.bags(fields), first_rows(group)
-        self.places = [at for at, name in enumerate(group.bags()) if name in own]
+        self.places = np.array(
+            [at for at, name in enumerate(group.bags()) if name in own], np.int64
+        )
         self.starts = np.array([starts[member.name] for member in own.values()], np.int64)
         # Groups mostly look up the same bags, which are then gathered once.
         self.key = tuple(own)
 
     def pool(
-        self, rows: Encoded, table: Callable[[np.ndarray], np.ndarray], seen: Gathered
-    ) -> np.ndarray:
-        """Returns the pooled vectors as (bags, B, width)."""
-        if self.key not in seen:
-            seen[self.key] = _Gathered(group_bags(rows, self.group, self.fields))
-        bags = seen[self.key]
-        vectors = table(bags.ids + self.starts.repeat(bags.sizes))
-        return bags.sums(vectors).reshape(len(self.starts), len(rows), self.group.width)
+        self,
+        rows: Encoded,
+        table: Callable[[np.ndarray], np.ndarray],
+        seen: Gathered,
+        out: np.ndarray,
+    ) -> None:
+        """Writes each bag's weighted sum to its place in `out`, which is (B, all bags, width)."""
+        if self.key in seen:
+            bags, sizes = seen[self.key]
+        elif isinstance(rows, GatheredRows) and rows.fields.names == self.key:
+            bags, sizes = rows.bags, rows.sizes
+        else:
+            bags = group_bags(rows, self.group, self.fields)
+            _, sizes = seen[self.key] = bags, bags.lengths.sum(1)
+        vectors = table(bags.ids + self.starts.repeat(sizes))
+        if kernel := _pooling_kernel():
+            arrays = map(build.address, (vectors, bags.weights, bags.lengths, self.places))
+            kernel(*arrays, len(self.places), *out.shape, build.address(out))
+            return
+        lengths = torch.from_numpy(bags.lengths).flatten()
+        sums, *_ = torch.embedding_bag(
+            torch.from_numpy(vectors),
+            torch.arange(len(vectors)),
+            lengths.cumsum(0) - lengths,
+            per_sample_weights=torch.from_numpy(bags.weights),
+        )
+        out[:, self.places] = sums.view(len(self.places), len(out), -1).transpose(0, 1).numpy()
+
+
+def _pooling_kernel() -> Callable[..., int] | None:
+    pointer, number = ctypes.c_void_p, ctypes.c_long
+    return build.holding_gil("lookup", "pool", *[pointer] * 4, *[number] * 4, pointer)
 
 
 class Pooling:
@@ -117,16 +122,14 @@ class Pooling:
         inputs = {DENSE: torch.from_numpy(self._dense(rows, context))}
         seen: Gathered = {}
         for name, (own, shared) in self._bags.items():
-            table = self.tables[name]
+            shape = len(rows), len(own.places) + len(shared.places), own.group.width
+            pooled = np.empty(shape, np.float32)
             if shared.fields:
-                shape = len(own.places) + len(shared.places), len(rows), own.group.width
-                pooled = np.empty(shape, np.float32)
-                pooled[shared.places] = shared.pool(context, table, seen)
-                if own.fields:
-                    pooled[own.places] = own.pool(rows, table, seen)
-            else:
-                pooled = own.pool(rows, table, seen)
-            inputs[name] = torch.from_numpy(pooled.transpose(1, 0, 2))
+                shared.pool(context, self.tables[name], seen, pooled[:1])
+                pooled[1:] = pooled[0]
+            if own.fields:
+                own.pool(rows, self.tables[name], seen, pooled)
+            inputs[name] = torch.from_numpy(pooled)
         return inputs
 
     def _dense(self, rows: Encoded, context: Encoded | None) -> np.ndarray:

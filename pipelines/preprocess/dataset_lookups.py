@@ -76,7 +76,7 @@ def lookup_input_size(config: Config, inputs: Inputs) -> int | None:
         return inputs.lookups.size()
     if side_tables.needs_spark(config.data):
         return None
-    changed = _changed_tables(config.data, config.output, inputs.side_stamps)
+    changed = _readers(config.data, config.output, inputs.side_stamps)
     return side_tables.input_bytes(config.data) + sum(entry.size() for entry, _ in changed.values())
 
 
@@ -85,7 +85,7 @@ def earlier_snapshots(config: Config, stamps: Sequence[str]) -> list[Snapshot]:
 
     `stamps` has the `source_fingerprint` of each join's table.
     """
-    changed = _changed_tables(config.data, config.output, stamps)
+    changed = _readers(config.data, config.output, stamps)
     return [snapshot for _, snapshots in changed.values() for snapshot in snapshots]
 
 
@@ -101,7 +101,7 @@ def rows_for_trial(
     return sample_rows(raw, columns, features)
 
 
-def _changed_tables(
+def _readers(
     data: Data, output: str, stamps: Sequence[str]
 ) -> dict[str, tuple[Entry, list[Snapshot]]]:
     """Finds the side tables that the output has served with other content than they have now.
@@ -123,7 +123,7 @@ def _changed_tables(
 
 def _initial_store(data: Data, output: str, stamps: Sequence[str], build: str) -> StoredLookups:
     """Starts a build's lookups with a copy of the snapshots that the output has served."""
-    entries = {key: entry for key, (entry, _) in _changed_tables(data, output, stamps).items()}
+    entries = {key: entry for key, (entry, _) in _readers(data, output, stamps).items()}
     StoredLookups(folder_in(output), entries).copy_files(folder_in(build))
     return StoredLookups(folder_in(build), entries, dataset=posixpath.basename(build))
 

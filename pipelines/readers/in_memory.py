@@ -1,10 +1,10 @@
-"""Converts rows that a Python program holds (dicts, an Arrow table or a DataFrame) to columns."""
+"""Converts rows that a Python program holds (in dicts, lists, Arrow or pandas) to columns."""
 
 import contextlib
 import difflib
 import itertools
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,8 @@ _TYPO_SIMILARITY = 0.75  # a key at least this similar to a wanted one is taken 
 class Columns:
     """The columns of some in-memory rows. A column is converted only when it is requested."""
 
-    values: Callable[[str], list[Any]] | None = None  # unconverted, if the rows are dicts
+    values: Callable[[str], list[Any]] | None = None  # unconverted, if they are Python's own
+    objects: list[dict[str, Any]] | dict[str, list[Any]] | None = None  # what holds such cells
 
     def __init__(
         self, count: int, names: Sequence[str], label: str, wanted: Collection[str]
@@ -38,6 +39,12 @@ class Columns:
     def find(self, name: str) -> str | None:
         """Returns the name if the rows have that column, in any spelling."""
         return name if name in self._exact or self._spellings(name) else None
+
+    def spelt_once(self) -> Collection[str]:
+        """Returns the names that no unread column is another spelling of."""
+        if unread := set(map(joined_words, self._exact.difference(self._wanted))):
+            return {name for name in self._exact if joined_words(name) not in unread}
+        return self._exact
 
     def leaves_null(self, name: str) -> bool:
         """Returns whether an absent `a.b` is a missing value, and not a mistake.
@@ -52,13 +59,16 @@ class Columns:
         spellings = self._spellings(name)
         if len(spellings) == 1:
             return self._column(spellings[0], problems)
+        return from_values(name, self._merged(name, spellings), problems)
+
+    def _merged(self, name: str, spellings: Sequence[str]) -> list[Any]:
         rows = zip(*map(self._cells, spellings), strict=True)
         given = [[cell for cell in row if cell is not None] for row in rows]
         if all(len(cells) < 2 for cells in given):
-            return from_values(name, [cells[0] if cells else None for cells in given], problems)
+            return [cells[0] if cells else None for cells in given]
         if name not in spellings:
             raise several_columns(name, spellings, self.label)
-        return self._column(name, problems)
+        return self._cells(name)
 
     def _spellings(self, name: str) -> list[str]:
         if not self._by_words:
@@ -83,7 +93,7 @@ class _Dicts(Columns):
         self, rows: Sequence[Any], label: str, nested: Sequence[str], wanted: Collection[str]
     ) -> None:
         keys = set().union(*rows)
-        if set(map(type, rows)) != {dict} or set(map(type, keys)) != {str}:
+        if set(map(type, keys)) != {str}:
             rows = [{str(key): value for key, value in row.items()} for row in rows]
             keys = set(map(str, keys))
         inner = [
@@ -92,7 +102,7 @@ class _Dicts(Columns):
             if name not in keys and any(v is not None for v in jsonl.values_of(rows, name, label))
         ]
         super().__init__(len(rows), sorted([*keys, *inner]), label, wanted)
-        self._rows = rows
+        self._rows = self.objects = rows if type(rows) is list else list(rows)
 
     def values(self, name: str) -> list[Any]:
         try:
@@ -105,6 +115,38 @@ class _Dicts(Columns):
 
     def _as_dicts(self, name: str) -> Sequence[Mapping[str, Any]]:
         return self._rows
+
+
+class _Lists(Columns):
+    """Columns that are each a list of Python values."""
+
+    def __init__(
+        self, columns: Mapping[Any, Any], label: str, nested: Sequence[str], wanted: Collection[str]
+    ) -> None:
+        lists = {str(name): _as_list(cells, name, label) for name, cells in columns.items()}
+        first, count = next(((name, len(cells)) for name, cells in lists.items()), ("", 0))
+        for name, cells in lists.items():
+            if len(cells) != count:
+                raise UserError(
+                    f"The columns of {label} differ in length: {first[:60]!r} has {count:,} "
+                    f"cells, and {name[:60]!r} has {len(cells):,}."
+                )
+        outer = _parents_among(lists, nested)
+        objects = zip(*map(lists.__getitem__, outer), strict=True)
+        rows = [dict(zip(outer, cells, strict=True)) for cells in objects]
+        self._lists = self.objects = lists
+        self._nested = _Dicts(rows, label, nested, wanted)
+        super().__init__(count, list(dict.fromkeys([*lists, *self._nested.names])), label, wanted)
+
+    def values(self, name: str) -> list[Any]:
+        spellings = self._spellings(name)
+        return self._cells(spellings[0]) if len(spellings) == 1 else self._merged(name, spellings)
+
+    def _cells(self, name: str) -> list[Any]:
+        return self._lists[name] if name in self._lists else self._nested.values(name)
+
+    def _as_dicts(self, name: str) -> Sequence[Mapping[str, Any]]:
+        return self._nested._as_dicts(name)
 
 
 class _Table(Columns):
@@ -129,8 +171,7 @@ class _Frame(Columns):
         self, frame: Any, label: str, nested: Sequence[str], wanted: Collection[str]
     ) -> None:
         _require_distinct(list(frame.columns), label)
-        parents = {joined_words(name.partition(".")[0]) for name in nested}
-        outer = [name for name in frame.columns if joined_words(name) in parents]
+        outer = _parents_among(frame.columns, nested)
         objects = frame[outer].to_dict("records") if outer else []
         self._frame, self._nested = frame, _Dicts(objects, label, nested, wanted)
         names = list(dict.fromkeys([*frame.columns, *self._nested.names]))
@@ -154,7 +195,7 @@ class _Frame(Columns):
 def columns_of(
     rows: Any, label: str, nested: Sequence[str] = (), wanted: Collection[str] = ()
 ) -> Columns:
-    """Wraps dicts, an Arrow table or a DataFrame. `label` names the rows in messages.
+    """Wraps dicts, a dict of columns, an Arrow table or a DataFrame. `label` names them.
 
     `wanted` lists every column that will be read, so that none is taken for a spelling of another.
     `nested` lists the names like `a.b`, which may be keys of a dict within a row.
@@ -164,17 +205,40 @@ def columns_of(
         return _Frame(rows.rename(columns=str), label, nested, wanted)
     if hasattr(rows, "__arrow_c_stream__"):
         return _Table(pa.table(rows), label, wanted)
+    if isinstance(rows, Mapping):
+        return _Lists(rows, label, nested, wanted)
     if not isinstance(rows, Sequence) or isinstance(rows, str | bytes):
         raise UserError(
-            f"{label} must be a list of dicts, an Arrow table or a DataFrame, "
+            f"{label} must be a list of dicts, a dict of columns, an Arrow table or a DataFrame, "
             f"not this {type(rows).__name__}."
         )
-    for at, row in enumerate(rows):
-        if type(row) is not dict and not isinstance(row, Mapping):
-            raise UserError(
-                f"{label} must be a list of dicts, and row {at} is this {type(row).__name__}."
-            )
+    if not set(map(type, rows)) <= {dict}:
+        for at, row in enumerate(rows):
+            if not isinstance(row, Mapping):
+                raise UserError(
+                    f"{label} must be a list of dicts, and row {at} is this {type(row).__name__}."
+                )
+        rows = list(map(dict, rows))
     return _Dicts(rows, label, nested, wanted)
+
+
+def _parents_among(names: Iterable[str], nested: Sequence[str]) -> list[str]:
+    """Returns the columns whose cells may be objects that hold a nested column."""
+    parents = {joined_words(name.partition(".")[0]) for name in nested}
+    return [name for name in names if joined_words(name) in parents] if parents else []
+
+
+def _as_list(cells: Any, name: object, label: str) -> list[Any]:
+    if type(cells) is list:
+        return cells
+    if hasattr(cells, "to_pylist"):
+        return list(cells.to_pylist())
+    if isinstance(cells, list | tuple | range) or getattr(cells, "ndim", 0) > 0:
+        return list(cells)
+    raise UserError(
+        f"{label} must be a list of dicts or a dict of columns, and {str(name)[:60]!r} is not a "
+        "list of cells. To give one row, put it in a list."
+    )
 
 
 def _has_valid_parent(row: Mapping[str, Any], name: str, wanted: Collection[str]) -> bool | None:

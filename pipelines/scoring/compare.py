@@ -31,6 +31,7 @@ from xdeepfm.pipelines.lookups.columns import ParsedColumns
 from xdeepfm.pipelines.readers.records import ColumnRequest, Records
 from xdeepfm.pipelines.scoring.inputs import InputBatch
 from xdeepfm.pipelines.scoring.results import ScoringSummary, rejection_limit
+from xdeepfm.pipelines.scoring.served import ServedScores
 from xdeepfm.pipelines.sources.raw_rows import hash_column
 
 if TYPE_CHECKING:
@@ -89,7 +90,9 @@ def compare(
     comparison = ModelComparison(list(map(as_compared, models)), data, top_k, slice_names)
     tasks = comparison.labels.tasks
     task_labels = label_columns(tasks)
-    columns = _columns_to_read(models, slicers, task_labels, data)
+    served = ServedScores(models)
+    optional = dict.fromkeys(served.columns(), "a request log") | task_labels
+    columns = _columns_to_read(models, slicers, optional, data)
 
     summary, classes = ScoringSummary(), ClassCounts()
     present: set[str] = set()
@@ -99,7 +102,8 @@ def compare(
             records.columns[column] = pa.nulls(len(records), pa.string())
         for model in models:
             model.inputs.reject_label_leaks(records, source)
-        _add_batch(comparison, models, slicers, records, settings)
+        scores = _add_batch(comparison, models, slicers, records, settings)
+        served.add(records, settings, [each.ranking for each in scores])
         summary.extend(ScoringSummary.of(source, records))
         classes.add(ClassCounts.of(records, settings, tasks))
     _check_rows(comparison.rows, summary, classes, rejection_limit(data, max_rejected))
@@ -126,7 +130,8 @@ def compare(
         "rejected": summary.rejected,
         "group": data.group,
         **result,
-        "warnings": warnings,
+        "served": served.checks(),
+        "warnings": warnings + served.warnings(),
     }
 
 
@@ -172,7 +177,7 @@ def _require_same_label(named: Sequence[NamedModel]) -> None:
 def _columns_to_read(
     models: Sequence["Predictor"],
     slicers: Sequence["_Slicer"],
-    task_labels: dict[str, str],
+    if_present: dict[str, str],
     data: Data,
 ) -> ColumnRequest:
     roles = {"the label": data.label, "data.weight": data.weight, "the group": data.group}
@@ -188,7 +193,7 @@ def _columns_to_read(
         # Labelled rows lie in the past, so the newest lookups would leak: the rows need their time.
         if time in columns.optional:
             never_optional.add(str(time))
-    wanted = task_labels | dict.fromkeys(position_columns(models), "data.position")
+    wanted = if_present | dict.fromkeys(position_columns(models), "data.position")
     optional = (optional - never_optional) | (wanted.keys() - required.keys())
     return ColumnRequest(wanted | required, data.label, frozenset(optional))
 
@@ -199,7 +204,7 @@ def _add_batch(
     slicers: Sequence["_Slicer"],
     records: Records,
     data: Data,
-) -> None:
+) -> list[TaskScores]:
     def context(column: str) -> ColumnContext:
         return ColumnContext(column, data, records.problems)
 
@@ -215,6 +220,7 @@ def _add_batch(
     scores = score_together(models, records, data)
     columns = {"label": labels, "weight": weights, "group": groups, **task_columns}
     comparison.add(scores, records.readable(), columns, masks)
+    return scores
 
 
 def _check_rows(measured: int, summary: ScoringSummary, classes: ClassCounts, limit: float) -> None:

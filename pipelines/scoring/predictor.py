@@ -30,20 +30,20 @@ from xdeepfm.pipelines.artifacts.lookups import StoredLookups
 from xdeepfm.pipelines.artifacts.overlay import Arrays, BundleArrays
 from xdeepfm.pipelines.evaluation.metrics import sigmoid
 from xdeepfm.pipelines.features import background, hashing
-from xdeepfm.pipelines.features.bags import Column, Encoded, EncodedRows, as_arrow
+from xdeepfm.pipelines.features.bags import Column, Encoded, EncodedRows, GatheredRows, as_arrow
 from xdeepfm.pipelines.features.encoder import Encoder, Names
 from xdeepfm.pipelines.features.forest import Forest
 from xdeepfm.pipelines.features.kinds.base import Counts, Learned
 from xdeepfm.pipelines.features.positions import TaskScores, position_indices, read_positions
 from xdeepfm.pipelines.lookups.online import ModelLookups
 from xdeepfm.pipelines.networks.build import build_network, task_specs
-from xdeepfm.pipelines.networks.changed_tables import table_reader, vocabulary_reader
 from xdeepfm.pipelines.networks.pooling import BATCH_ROWS, Pooling
 from xdeepfm.pipelines.networks.positions import (
     PositionEffect,
     at_logged_positions,
     describe_effects,
 )
+from xdeepfm.pipelines.networks.readers import table_reader, vocabulary_reader
 from xdeepfm.pipelines.readers.records import Problems, Records
 from xdeepfm.pipelines.scoring.inputs import ModelInputs
 from xdeepfm.pipelines.storage import DamagedError
@@ -195,15 +195,15 @@ class Predictor(BasePredictor):
         return {name: array.joined() for name, array in self.arrays.whole_tables().items()}
 
     def predictions(self, rows: Encoded) -> Predictions:
-        return self._to_predictions(self.scores(rows))
+        return self.to_predictions(self.scores(rows))
 
     def predictions_in_context(
         self, rows: EncodedRows, context: EncodedRows, shared: frozenset[str]
     ) -> Predictions:
-        if self.forest or not rows.columns:
+        if self.forest or len(shared) == len(self.encoder.kinds):
             return super().predictions_in_context(rows, context, shared)
         network, pooling = self._for_context(shared)
-        return self._to_predictions(self._run(network, pooling.batches(rows, context)))
+        return self.to_predictions(self._run(network, pooling.batches(rows, context)))
 
     def logits(self, rows: Encoded) -> np.ndarray:
         """Returns the main task's logits, (B,)."""
@@ -255,7 +255,7 @@ class Predictor(BasePredictor):
         with torch.inference_mode():
             return scores(_outputs(network, batches), network.tasks, self.shift).numpy()
 
-    def _to_predictions(self, task_scores: np.ndarray) -> Predictions:
+    def to_predictions(self, task_scores: np.ndarray) -> Predictions:
         predictions = {PROBABILITY: sigmoid(task_scores[:, 0])}
         for index, task in enumerate(self.network.tasks, 1):
             values = task_scores[:, index]
@@ -287,20 +287,34 @@ def equalise_duplicates(predictions: Predictions, rows: EncodedRows) -> Predicti
     (near,) = (ordered[1:] <= ordered[:-1] * (1 + _MAX_ROUNDING_ERROR)).nonzero()
     if not len(near):
         return predictions
-    # Only rows with nearly equal scores can be duplicates, and a column or two tells most apart.
-    suspects = np.union1d(order[near], order[near + 1])
-    keys = np.zeros(len(suspects), np.uint64)
-    for column in rows.columns.values():
-        keys = hashing.combine(keys, _cell_hashes(column, suspects))
-        _, groups, sizes = np.unique(keys, return_inverse=True, return_counts=True)
-        has_duplicate = sizes[groups] > 1
-        suspects, keys = suspects[has_duplicate], keys[has_duplicate]
-        if not len(suspects):
-            return predictions
+    is_suspect = np.zeros(len(rows), bool)  # only rows with nearly equal scores can be duplicates
+    is_suspect[order[near]] = is_suspect[order[near + 1]] = True
+    suspects, keys = _row_hashes(rows, is_suspect.nonzero()[0])
+    if len(set(keys.tolist())) == len(keys):
+        return predictions
     _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
     originals = np.arange(len(rows))
     originals[suspects] = suspects[firsts][groups]
     return {name: values[originals] for name, values in predictions.items()}
+
+
+def _row_hashes(rows: EncodedRows, suspects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns at least those of the suspects that have a duplicate, and a hash of each."""
+    if isinstance(rows, GatheredRows):  # a bag's first id and weight say what its second is
+        bags = rows.bags
+        ends = bags.lengths.cumsum(dtype=np.int32).reshape(bags.lengths.shape)
+        firsts = ends[:, suspects] - bags.lengths[:, suspects]
+        floats = bags.weights[firsts], rows.numbers[:, suspects]
+        cells = np.concatenate([bags.ids[firsts], *(each.view(np.int32) for each in floats)])
+        return suspects, hashing.mix(cells + (np.arange(len(cells))[:, None] << 33)).sum(0)
+    keys = np.zeros(len(suspects), np.uint64)
+    for column in rows.columns.values():  # a column or two tells most rows apart
+        keys = hashing.combine(keys, _cell_hashes(column, suspects))
+        _, groups, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+        suspects, keys = suspects[sizes[groups] > 1], keys[sizes[groups] > 1]
+        if not len(suspects):
+            break
+    return suspects, keys
 
 
 def _cell_hashes(column: Column, rows: np.ndarray) -> np.ndarray:
@@ -320,7 +334,9 @@ def _cell_hashes(column: Column, rows: np.ndarray) -> np.ndarray:
 def _build_kernels(network: Network) -> None:
     """Compiles the network's C kernels now, so that the first request does not wait for them."""
     needed = {"cin" for module in network.modules() if isinstance(module, CIN)}
-    needed |= {"sparse" for module in network.modules() if isinstance(module, Linear)}
+    needed |= {"cells", "lookup"} | {
+        "sparse" for module in network.modules() if isinstance(module, Linear)
+    }
     if not all(map(build.library, needed)):
         _warn_once_of_missing_kernels()
 

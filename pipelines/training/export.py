@@ -50,7 +50,7 @@ from xdeepfm.pipelines.resume.datasets import locked_dataset
 from xdeepfm.pipelines.sources.sql.syntax import overridden_options
 from xdeepfm.pipelines.storage import DamagedError, naming_full_disks
 from xdeepfm.pipelines.storage.lock import Lock
-from xdeepfm.pipelines.training import rounding
+from xdeepfm.pipelines.training.export_sample import ExportSample, describe_rounding, is_notable
 
 log = logging.getLogger(__name__)
 TINY = 1e-15  # products of smaller values are subnormal, which a CPU is very slow at
@@ -136,40 +136,50 @@ def _write_bundle(
         name: {table: members[0].rows for table, members in group.tables().items()}
         for name, group in network.groups.items()
     }
+    sample = None if is_promoted(config.output) else ExportSample(network, dataset, forest, dtype)
+
+    def table_blocks(group: str, table: str) -> Iterator[np.ndarray]:
+        blocks = _table_blocks(reader, network, group, table)
+        return sample.watched(group, table, blocks) if sample else blocks
+
+    def measure_and_check(written: Bundle) -> None:
+        if sample:
+            freeze(network)
+            written.distributions, written.rounding = sample.measure()
+        elif old := Bundle.read(url):  # a promoted version's validation rows are gone
+            written.distributions = old.distributions
+            is_alike = old.rounding and old.rounding["tables"] == dtype
+            written.rounding = old.rounding if is_alike else None
+        check(written)
+
     content = NewContent(
         bundle.table_rows,
         {name: group.width for name, group in network.groups.items()},
         dtype,
-        functools.partial(_table_blocks, reader, network),
+        table_blocks,
         functools.partial(_vocabulary_blocks, dataset),
     )
     tables: dict[str, BlockedArray] = {}
-    blocks, float32_size = {}, 0
+    float32_size = 0
     for name, rows in bundle.table_rows.items():
         shape = sum(rows.values()), content.widths[name]
-        blocks[name] = functools.partial(_group_blocks, content, name)
-        tables |= table_arrays(name, shape, blocks[name], dtype)
+        tables |= table_arrays(name, shape, functools.partial(_group_blocks, content, name), dtype)
         float32_size += 4 * math.prod(shape)
-    if is_promoted(config.output):  # its validation rows are gone
-        earlier = old.rounding if (old := Bundle.read(url)) else None
-        bundle.rounding = earlier if earlier and earlier["tables"] == dtype else None
-    elif dtype != "float32":
-        freeze(network)
-        bundle.rounding = rounding.measure(network, blocks, dtype, dataset, forest)
     whole = {TABLES: tables, VOCABULARY: _vocabulary(dataset)}
     whole_bytes = sum(array.nbytes for arrays in whole.values() for array in arrays.values())
     with contextlib.ExitStack() as stack:
         changes = _inherit(bundle, content, whole_bytes, parent, stack) if parent else None
-        bundle.write({NETWORK: towers, **({CHANGES: changes} if changes else whole)}, check)
+        files = {NETWORK: towers, **({CHANGES: changes} if changes else whole)}
+        bundle.write(files, measure_and_check)
     if changes:
         log.info(
             f"The bundle stores only what changed: {bundle.files[CHANGES] / 1e6:,.2f} MB in place "
             f"of {whole_bytes / 1e6:,.2f} MB."
         )
     if bundle.rounding:
-        level = logging.WARNING if rounding.is_notable(bundle.rounding) else logging.INFO
+        level = logging.WARNING if is_notable(bundle.rounding) else logging.INFO
         size = sum(array.nbytes for array in tables.values())
-        log.log(level, rounding.describe(bundle.rounding, size, float32_size))
+        log.log(level, describe_rounding(bundle.rounding, size, float32_size))
 
 
 def _inherit(

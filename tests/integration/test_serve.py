@@ -1,17 +1,22 @@
 """`xdeepfm serve`, as a process on loopback."""
 
+import contextlib
 import json
+import os
 import re
 import signal
 import socket
+import subprocess
+from pathlib import Path
 from types import SimpleNamespace
 
 import jsonschema
+import pyarrow.parquet as pq
 import pytest
 import yaml
-from prometheus_client.parser import text_string_to_metric_families
-from rigs.server import Client, add_version, server, under_promotions
-from support import ROOT, read_csv, wait_until
+from rigs.processes import descendants
+from rigs.server import Client, add_version, samples, server, under_promotions
+from support import ROOT, command, program, read_csv, wait_until
 
 from xdeepfm import Scorer
 from xdeepfm.jobs import cli
@@ -48,6 +53,10 @@ def client(served):
     return Client(served.port, TOKEN)
 
 
+def by_column(rows):
+    return {name: [row[name] for row in rows] for name in rows[0]}
+
+
 def begun(port, start=b"", length=1000):
     """A client whose request has only the start of its body. With no length it is chunked."""
     client = Client(port)
@@ -57,15 +66,6 @@ def begun(port, start=b"", length=1000):
     client.connection.putheader(*size)
     client.connection.endheaders(start if length else b"%x\r\n%b\r\n" % (len(start), start))
     return client
-
-
-def samples(client):
-    families = text_string_to_metric_families(client.ask("/metrics")[1])
-    return {
-        (sample.name, *(v for _, v in sorted(sample.labels.items()))): sample.value
-        for family in families
-        for sample in family.samples
-    }
 
 
 def test_it_answers_as_the_scorer_does_and_as_it_says(client, trained, rows, ranking):
@@ -83,14 +83,18 @@ def test_it_answers_as_the_scorer_does_and_as_it_says(client, trained, rows, ran
         schema = part["content"]["application/json"]["schema"]
         jsonschema.validate(value, schema | {"components": described["components"]})
 
+    in_columns = ranking | {"candidates": by_column(ranking["candidates"])}
+    assert client.ask("/rank", in_columns)[1] == ranked
+    assert client.ask("/score", {"rows": by_column(rows)})[1] == scored
     exchanges = [({"rows": rows[:9]}, scored), (ranking, ranked), (blending, blended)]
+    exchanges += [({"rows": by_column(rows[:9])}, scored), (in_columns, ranked)]
     for request, answer in exchanges:
         operation = described["paths"]["/score" if "rows" in request else "/rank"]["post"]
         check(request, operation["requestBody"])
         check(answer, operation["responses"]["200"])
     assert described["components"]["schemas"]["Row"]["required"] == scorer.columns
     limits = re.findall(r'"maxItems": (\d+)', json.dumps(described))
-    assert limits == [str(MAX_ROWS), str(MAX_ROWS), "39"]
+    assert set(limits) == {str(MAX_ROWS), "39"}
     (explained,) = client.ask("/explain", {"rows": rows[:1]})[1]["explanations"]
     expected = scorer.explain(rows[:1])[0]["predictions"]["probability"]["shares"]
     assert explained["predictions"]["probability"]["shares"] == pytest.approx(expected, abs=1e-6)
@@ -114,6 +118,8 @@ def test_a_bad_request_is_named(client, served, rows, ranking):
         ("/score", {"rows": [row, 7]}, 422, "Row 1 of rows"),
         ("/score", {"row": [row]}, 422, "Did you mean 'rows'"),
         ("/score", {"rows": row}, 422, "needs 'rows'"),
+        ("/score", {"rows": by_column(rows) | {"slot": []}}, 422, "differ in length"),
+        ("/score", {"rows": {"slot": 10_001 * [0]}}, 422, "limit is 10,000"),
         ("/score", {"rows": [{}] * 10_001}, 422, "limit is 10,000"),
         ("/score", {"rows": [{str(n): 0} for n in range(5001)]}, 422, "over 5,000 columns"),
         (
@@ -194,28 +200,37 @@ def test_metrics_count_each_features_unknown_values(client, rows):
     assert after[answered] - before.get(answered, 0) == 4
 
 
+def mapped_copies(pid):
+    """Counts the unnamed files that a process has mapped, which are a model's."""
+    return Path(f"/proc/{pid}/maps").read_text().count("/#")
+
+
 def test_it_waits_follows_keeps_a_good_model_and_drains(
     trained, train_here, ranking, rows, tmp_path
 ):
     export(train_here(tmp_path / "other", "seed=1", "train.epochs=1")[0])
     output = tmp_path / "ads"
     registry = Registry(str(output))
-    with server(output, "--wait", "--poll=0.05") as (child, port):
+    with server(output, "--wait", "--poll=0.05", "--workers=2") as (child, port):
         client = Client(port)
         assert client.ask("/health")[0] == 200
         assert client.ask("/ready")[0] == client.ask("/rank", ranking)[0] == 503
         add_version(output, "a", trained)
         add_version(output, "b", tmp_path / "other")
         registry.make_current("a")
-        wait_until(lambda: client.ask("/ready")[0] == 200)
+        other = Client(port)  # which the second worker gets
+        wait_until(lambda: client.ask("/ready")[0] == other.ask("/ready")[0] == 200)
+        copies = list(map(mapped_copies, descendants(child.pid)))
         found = under_promotions(output, port, ranking, 6)
-        assert set(found) == {"a", "b"}
+        assert set(found) == {"a", "b"} and min(copies) > 0
+        wait_until(lambda: list(map(mapped_copies, descendants(child.pid))) == copies, 30)
 
         add_version(output, "broken", trained)
         tables = next((output / "versions/broken").rglob("tables.safetensors"))
         tables.write_bytes(b"\xff" * tables.stat().st_size)
         registry.make_current("broken")
         wait_until(lambda: samples(client)["xdeepfm_serving_load_failing",])
+        wait_until(lambda: output.with_suffix(".log").read_text().count("Version a stays") == 2)
         assert client.ask("/rank", ranking)[1]["version"] == "a"
         registry.make_current("b", is_rollback=True)
         wait_until(lambda: client.ask("/ready")[1] == {"version": "b"})
@@ -228,15 +243,112 @@ def test_it_waits_follows_keeps_a_good_model_and_drains(
         slow.connection.send(body[9:])
         assert len(slow.answer()[1]["probability"]) == 2 and child.wait(30) == 0
     shown = output.with_suffix(".log").read_text()
-    assert shown.count("Version a stays") == 1 and "Traceback" not in shown
+    assert shown.count("Version a stays") == 2 and "Traceback" not in shown
+
+
+def test_workers_share_connections_and_metrics_and_are_replaced(trained, rows, tmp_path):
+    def answered(client):
+        found = samples(client)
+        assert found["xdeepfm_serving_info", version] == 1
+        rows_counted = found["xdeepfm_feature_rows_total", "item", version]
+        return found["xdeepfm_requests_total", "score", "200"], rows_counted
+
+    (output := tmp_path / "run").symlink_to(trained)
+    with server(output, "--workers=2") as (child, port):
+        clients, workers = [Client(port) for _ in range(4)], descendants(child.pid)
+        for client in 3 * clients:
+            version = client.ask("/score", {"rows": rows[:2]})[1]["version"]
+        assert len(workers) == 2 and len({len(os.listdir(f"/proc/{w}/fd")) for w in workers}) == 1
+        wait_until(lambda: answered(clients[0]) == answered(clients[1]) == (12, 24))
+
+        os.kill(workers[0], signal.SIGKILL)
+        wait_until(lambda: "was killed by SIGKILL" in output.with_suffix(".log").read_text())
+        assert Client(port).ask("/score", {"rows": rows[:2]})[0] == 200
+        wait_until(lambda: answered(Client(port)) == (13, 14), 60)  # a new worker's rows restart
+        replaced = descendants(child.pid)
+        assert len(replaced) == 2 and workers[0] not in replaced
+
+        child.kill()
+        wait_until(lambda: not any(map(is_running, replaced)), 60)
+
+
+def is_running(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    return False
+
+
+def test_a_log_and_a_shadow_watch_the_requests_and_delay_none(
+    trained, train_here, rows, ranking, tmp_path
+):
+    def counted(name, *labels):
+        return samples(client).get((f"xdeepfm_{name}", *labels), 0)
+
+    export(train_here(tmp_path / "other", "seed=1", "train.epochs=1")[0])
+    (output := tmp_path / "run").symlink_to(trained)
+    words = f"--log-requests={tmp_path}/requests", f"--shadow={tmp_path}/other"
+    with server(output, *words, "--log-share=1", "--shadow-share=1") as (child, port):
+        client = Client(port)
+        scored, made_up = client.ask("/score", {"rows": rows})[1], client.request_id
+        client.headers["X-Request-Id"] = "=ours"
+        ranked = client.ask("/rank", ranking)[1]["ranking"]
+        wait_until(lambda: counted("shadow_requests_total", "scored") == 2)
+        both = [*rows, *(ranking["context"] | each for each in ranking["candidates"])]
+        ours, theirs = (Scorer(run).score(both) for run in (trained, tmp_path / "other"))
+        assert counted("shadow_difference_count") == len(both)
+        assert counted("shadow_difference_sum") == pytest.approx(abs(ours - theirs).sum(), 1e-4)
+        assert counted("shadow_probability_total", "shadow") == pytest.approx(theirs.sum(), 1e-5)
+        is_same = ours[len(rows) :].argmax() == theirs[len(rows) :].argmax()
+        assert counted("shadow_rankings_total", "same" if is_same else "other") == 1
+        checking = [program("promtool"), "check", "metrics"]
+        subprocess.run(checking, input=client.ask("/metrics")[1], text=True, check=True)
+
+        # While the two take nothing, every request is still answered, and the excess is dropped.
+        watchers = descendants(child.pid)[:2]
+        for pid in watchers:
+            os.kill(pid, signal.SIGSTOP)
+        client.headers["X-Request-Id"], sent = "filler", 0
+        filler = json.dumps({"rows": rows[:1]}).encode().ljust(2_000_000)
+        while not counted("log_requests_total", "dropped"):
+            assert client.ask("/score", filler)[0] == 200 and (sent := sent + 1) < 200
+        dropped = counted("log_requests_total", "dropped")
+        for pid in watchers:
+            os.kill(pid, signal.SIGCONT)
+        child.terminate()
+        assert child.wait(60) == 0
+
+    files = sorted((tmp_path / "requests").glob("*/*/*.parquet"))
+    logged = [row for file in files for row in pq.read_table(file).to_pylist()]
+    assert len(logged) == len(both) + sent - dropped
+    first, second = ([r for r in logged if r["served_request"] == id] for id in (made_up, "=ours"))
+    assert [row["served_probability"] for row in first] == scored["probability"]
+    assert [{key: row[key] or "" for key in rows[0]} for row in first] == rows
+    best = sorted((row["served_rank"], row["served_row"]) for row in second if row["served_rank"])
+    assert [row for _, row in best] == [each["candidate"] for each in ranked]
+    assert "Traceback" not in output.with_suffix(".log").read_text()
+
+
+def test_the_alerts_fire_when_they_should_and_read_metrics_that_exist():
+    folder = ROOT / "deploy/prometheus"
+    command(program("promtool"), "test", "rules", folder / "alerts_test.yaml")
+    rules = (folder / "alerts.yaml").read_text()
+    tested = (folder / "alerts_test.yaml").read_text()
+    assert all(f"alertname: {name}\n" in tested for name in re.findall(r"alert: (\w+)", rules))
+    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("scoring", "retraining"))
+    assert all(f"`{name}`" in manual for name in re.findall(r"xdeepfm_(\w+)", rules))
 
 
 def test_a_server_that_cannot_start_says_why(trained, tmp_path, capfd, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for words, message in (
-            ([tmp_path], "no finished model"),
+            ([tmp_path, "--port=0"], "no finished model"),
             ([trained, "--port", taken.getsockname()[1]], "Cannot listen"),
             ([trained, "--max-requests=0"], "--max-requests cannot be 0"),
+            ([trained, "--workers=0"], "--workers must be from 1"),
+            ([trained, "--log-share=0.5"], "--log-share needs --log-requests"),
+            ([trained, f"--shadow={trained}", "--shadow-share=5"], "at most 1"),
+            ([trained, "--port=0", f"--shadow={tmp_path}"], "no finished model"),
+            ([trained, "--port=0", f"--log-requests={trained}/config.yaml"], "config.yaml"),
         ):
             assert cli.main(["serve", *map(str, words)]) == 2 and message in capfd.readouterr().err
     monkeypatch.setenv("XDEEPFM_TOKEN", "")

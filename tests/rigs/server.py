@@ -16,9 +16,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
 
 import xdeepfm
+from rigs.processes import kill_tree
 from xdeepfm.pipelines.artifacts.versions import Registry
+from xdeepfm.pipelines.scoring.server.metrics import Metrics
+from xdeepfm.pipelines.scoring.server.reloading import CurrentModel
+from xdeepfm.pipelines.scoring.server.statistics import Statistics
 
 CLIENTS = 4
 
@@ -37,6 +42,7 @@ class Client:
 
     def answer(self) -> tuple[int, dict | str]:
         response = self.connection.getresponse()
+        self.request_id = response.getheader("X-Request-Id")
         text, is_json = response.read().decode(), "json" in response.getheader("Content-Type")
         return response.status, json.loads(text) if is_json else text
 
@@ -54,8 +60,27 @@ def server(output: Path, *words: str, **variables: str) -> Iterator[tuple[subpro
             time.sleep(0.05)
         yield child, int(shown.partition("Listening on")[2].split()[0].rpartition(":")[2])
     finally:
-        child.kill()
+        if child.poll() is None:
+            kill_tree(child.pid)
         child.wait()
+
+
+def by_name_and_labels(families) -> dict[tuple[str, ...], float]:
+    return {
+        (sample.name, *(value for _, value in sorted(sample.labels.items()))): sample.value
+        for family in families
+        for sample in family.samples
+    }
+
+
+def samples(client: Client) -> dict[tuple[str, ...], float]:
+    return by_name_and_labels(text_string_to_metric_families(client.ask("/metrics")[1]))
+
+
+def metrics_of(current: CurrentModel) -> dict[tuple[str, ...], float]:
+    """What a server would export for a model that is followed in this process."""
+    own = Statistics(is_load_failing=current.is_failing, model=current.model.state())
+    return by_name_and_labels(Metrics([own]).collect())
 
 
 def add_version(output: Path, name: str, run: Path) -> None:

@@ -1,22 +1,16 @@
-"""The server's routes as a Starlette application, and the uvicorn process that runs them."""
+"""The server's routes, as a Starlette application."""
 
 import asyncio
-import contextlib
-import gc
 import hmac
-import ipaddress
 import json
 import logging
-import socket
-import threading
 import time
 import traceback
+import uuid
 from collections.abc import Callable, Mapping
-from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass
+from concurrent.futures import Executor
 
-import torch
-import uvicorn
+import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -26,87 +20,39 @@ from starlette.routing import Route
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.secrets import redact
+from xdeepfm.configs.tasks import PROBABILITY
+from xdeepfm.pipelines.lookups.columns import now
 from xdeepfm.pipelines.scoring.server import endpoints
-from xdeepfm.pipelines.scoring.server.limits import (
-    IDLE_SECONDS,
-    LimitedConnection,
-    parse_body,
-    raise_open_file_limit,
-    read_body,
-)
-from xdeepfm.pipelines.scoring.server.metrics import Metrics
-from xdeepfm.pipelines.scoring.server.reloading import CurrentModel, ServedModel
+from xdeepfm.pipelines.scoring.server.limits import parse_body, read_body
+from xdeepfm.pipelines.scoring.server.metrics import LATENCY_BUCKETS, Metrics
+from xdeepfm.pipelines.scoring.server.reloading import CurrentModel
+from xdeepfm.pipelines.scoring.server.samples import Sample, Samplers
+from xdeepfm.pipelines.scoring.server.served_model import ServedModel
+from xdeepfm.pipelines.scoring.server.settings import Settings
+from xdeepfm.pipelines.scoring.server.statistics import LOG, Recorder
 
 log = logging.getLogger(__name__)
 MAX_ERROR_CHARACTERS = 1000  # an error message may quote the request
-DRAIN_SECONDS = 30  # the time that requests in flight get to finish after a signal
+SMALL_BODY_BYTES = 2**18  # such a request is soon scored, and a second thread would only slow it
+REQUEST_ID, MAX_ID_CHARACTERS = "x-request-id", 200  # the header that names a request in the log
 
-Endpoint = Callable[[ServedModel, endpoints.RequestBody], Mapping[str, object]]
-
-
-@dataclass(frozen=True)
-class Limits:
-    body_bytes: int
-    requests: int  # the most that may be in flight: being read, queued or scored
-
-
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server(address[:2], family=family)
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"Cannot listen on {host}, port {port}: {error}.") from None
-    # Connections inherit this. Without it a response's body waits for the client's delayed ACK.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
-def serve(
-    current: CurrentModel,
-    listener: socket.socket,
-    limits: Limits,
-    token: str | None,
-    threads: int,
-    poll_seconds: float,
-) -> None:
-    """Serves until a signal arrives, and returns once the requests in flight are answered."""
-    host, port = listener.getsockname()[:2]
-    if not (token or ipaddress.ip_address(host).is_loopback):
-        log.warning("Anyone who can reach %s can use this server. Set XDEEPFM_TOKEN.", host)
-    raise_open_file_limit()
-    torch.set_num_threads(1)  # the cores are used for concurrent requests
-    stopped = threading.Event()
-    threading.Thread(target=current.poll, args=(poll_seconds, stopped), daemon=True).start()
-    with ThreadPoolExecutor(threads) as workers:
-        config = uvicorn.Config(
-            Routes(current, workers, limits, token).application(),
-            http=LimitedConnection,
-            log_level="warning",
-            lifespan="off",
-            ws="none",
-            server_header=False,
-            timeout_keep_alive=IDLE_SECONDS,
-            timeout_graceful_shutdown=DRAIN_SECONDS,
-        )
-        gc.freeze()  # a full collection over torch's modules would hold up a request
-        log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-        with contextlib.suppress(KeyboardInterrupt):  # uvicorn raises the signal again as it exits
-            uvicorn.Server(config).run([listener])
-    stopped.set()
-    log.info("Stopped.")
+Endpoint = Callable[[ServedModel, endpoints.RequestBody], endpoints.Answer]
 
 
 class Routes:
-    """Reads requests on the event loop, and parses and scores them in the worker threads."""
+    """Reads requests on the event loop. Large and concurrent ones are scored in other threads."""
 
     def __init__(
-        self, current: CurrentModel, workers: Executor, limits: Limits, token: str | None
+        self,
+        current: CurrentModel,
+        threads: Executor,
+        settings: Settings,
+        recorder: Recorder,
+        samplers: Samplers,
     ) -> None:
-        self._current, self._workers, self._limits = current, workers, limits
-        self._token = token and token.encode()
-        self._in_flight = 0  # needs no lock, since only the event loop's thread changes it
-        self._metrics = Metrics(current)
-        self._metrics.in_flight.set_function(lambda: self._in_flight)
+        self._current, self._threads, self._settings = current, threads, settings
+        self._recorder, self._samplers = recorder, samplers
+        self._token = settings.token and settings.token.encode()
 
     def application(self) -> Starlette:
         routes = [
@@ -137,7 +83,8 @@ class Routes:
 
     def metrics(self, request: Request) -> Response:
         self._authorise(request)
-        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        text = generate_latest(Metrics(self._recorder.of_all_processes()))
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     def openapi(self, request: Request) -> Response:
         self._authorise(request)
@@ -154,29 +101,46 @@ class Routes:
         except Exception:
             log.error("A request to /%s failed.\n%s", route, traceback.format_exc())
             response = _json_response({"error": "The server failed. Its log has the cause."}, 500)
-        self._metrics.requests.labels(route, response.status_code).inc()
+        self._recorder.count("requests", route, str(response.status_code))
         if response.status_code == 200:
-            self._metrics.seconds.labels(route).observe(time.perf_counter() - started)
+            seconds = time.perf_counter() - started
+            self._recorder.observe(
+                "request_seconds", route, buckets=LATENCY_BUCKETS, values=seconds
+            )
         return response
 
     async def _read_and_dispatch(self, request: Request, endpoint: Endpoint) -> Response:
-        if self._in_flight >= self._limits.requests:
-            raise _unavailable(f"The server is busy with {self._in_flight} requests.")
-        self._in_flight += 1
+        statistics = self._recorder.statistics  # only the event loop's thread changes `in_flight`
+        if statistics.in_flight >= self._settings.max_requests:
+            raise _unavailable(f"The server is busy with {statistics.in_flight} requests.")
+        statistics.in_flight += 1
         try:
-            body = await read_body(request, self._limits.body_bytes)
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._workers, self._run_endpoint, endpoint, body)
+            body = await read_body(request, self._settings.max_body_bytes)
+            given_id = request.headers.get(REQUEST_ID, "")[:MAX_ID_CHARACTERS]
+            if endpoint is not endpoints.explain and len(body) <= SMALL_BODY_BYTES:
+                await asyncio.sleep(0)  # the requests that came with this one are counted first
+                if self._settings.threads == 1 or statistics.in_flight == 1:
+                    return self._run_endpoint(endpoint, body, given_id)
+            loop, work = asyncio.get_running_loop(), self._run_endpoint
+            return await loop.run_in_executor(self._threads, work, endpoint, body, given_id)
         finally:
-            self._in_flight -= 1
+            statistics.in_flight -= 1
 
-    def _run_endpoint(self, endpoint: Endpoint, body: bytearray) -> Response:
+    def _run_endpoint(self, endpoint: Endpoint, body: bytearray, given_id: str) -> Response:
         model = self._model()
         try:
-            return _json_response(endpoint(model, parse_body(body)))
+            content, scored = endpoint(model, parse_body(body))
         except UserError as error:
             message = redact(str(error)[:MAX_ERROR_CHARACTERS])
             return _json_response({"error": message, "version": model.version}, 422)
+        if scored is None:
+            return _json_response(content)
+        new_id = uuid.uuid4().hex if LOG in self._samplers and not given_id else ""
+        for sampler in self._samplers.values():
+            if sampler.wants() and len(scored.predictions[PROBABILITY]):
+                sampler.offer(Sample(model.description, given_id or new_id, now(), body, scored))
+        headers = {REQUEST_ID: new_id} if new_id else None
+        return Response(msgspec.json.encode(content) + b"\n", 200, headers, "application/json")
 
     def _model(self) -> ServedModel:
         if (model := self._current.model) is None:

@@ -8,7 +8,7 @@ import functools
 import json
 from collections.abc import Mapping, Sequence
 from importlib import resources
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import yaml
 
@@ -17,11 +17,11 @@ from xdeepfm.configs.tasks import PROBABILITY, SCORE, output_names
 from xdeepfm.pipelines.features.kinds.base import Kind
 from xdeepfm.pipelines.scoring.explainer import Explanation, explanation_cost
 from xdeepfm.pipelines.scoring.predictor import BasePredictor
-from xdeepfm.pipelines.scoring.server.reloading import ServedModel
+from xdeepfm.pipelines.scoring.scorer import Scored, entries_of
+from xdeepfm.pipelines.scoring.server.served_model import ServedModel
 
 MAX_ROWS = 10_000  # openapi.yaml states this too
 MAX_MIXED_ROWS = 50_000  # that are scored for one request to /explain, unless it has a single row
-MAX_COLUMNS = 5_000  # the distinct keys in all the rows, whether or not the model reads them
 
 RequestBody = Mapping[str, Any]  # as the client sent it, so nothing about it is known yet
 
@@ -48,34 +48,39 @@ class ColumnSchema(TypedDict):
     description: str
 
 
-def score(model: ServedModel, request: RequestBody) -> ScoreResponse:
+class Answer(NamedTuple):
+    content: Mapping[str, object]
+    scored: Scored | None = None
+
+
+def score(model: ServedModel, request: RequestBody) -> Answer:
     _refuse_unknown_keys(request, ["rows"])
-    predictions = model.predict(_rows(request, "rows"))
-    by_task = {name: values.tolist() for name, values in predictions.items()}
+    scored = model.score_request(_rows(request, "rows"))
+    by_task = {name: values.tolist() for name, values in scored.predictions.items()}
     response = ScoreResponse(version=model.version, probability=by_task.pop(PROBABILITY))
     if model.predictor.config.blend:
         response["score"] = by_task.pop(SCORE)
     if by_task:
         response["tasks"] = by_task
-    return response
+    return Answer(response, scored)
 
 
-def rank(model: ServedModel, request: RequestBody) -> RankResponse:
+def rank(model: ServedModel, request: RequestBody) -> Answer:
     _refuse_unknown_keys(request, ["context", "candidates", "top_k", "blend"])
     context, top_k = request.get("context", {}), request.get("top_k")
     if top_k is not None and type(top_k) is not int:
         raise UserError(f"top_k must be a whole number, not {json.dumps(top_k)[:60]}.")
     if not isinstance(context, dict):
         raise UserError("context must be an object of the columns that the candidates share.")
-    _check_column_count([context], "context")
-    ranked = model.rank(context, _rows(request, "candidates"), top_k, request.get("blend"))
-    return RankResponse(version=model.version, ranking=[entry._asdict() for entry in ranked])
+    scored = model.rank_request(context, _rows(request, "candidates"), top_k, request.get("blend"))
+    ranking = [entry._asdict() for entry in entries_of(scored)]
+    return Answer(RankResponse(version=model.version, ranking=ranking), scored)
 
 
-def explain(model: ServedModel, request: RequestBody) -> ExplainResponse:
+def explain(model: ServedModel, request: RequestBody) -> Answer:
     _refuse_unknown_keys(request, ["rows"])
     rows = _rows(request, "rows", _most_explained_rows(model))
-    return ExplainResponse(version=model.version, explanations=model.explain(rows))
+    return Answer(ExplainResponse(version=model.version, explanations=model.explain(rows)))
 
 
 def _most_explained_rows(model: ServedModel) -> int:
@@ -88,22 +93,20 @@ def _refuse_unknown_keys(request: RequestBody, known: Sequence[str]) -> None:
             raise UserError(f"The request has the unknown key {key[:60]!r}. {nearest(key, known)}")
 
 
-def _rows(request: RequestBody, key: str, limit: int = MAX_ROWS) -> list[dict[str, object]]:
+def _rows(request: RequestBody, key: str, limit: int = MAX_ROWS) -> object:
     rows = request.get(key)
-    if not isinstance(rows, list):
-        raise UserError(f"The request needs {key!r}: an array with an object for each row.")
-    if len(rows) > limit:
-        raise UserError(f"There are {len(rows):,} {key}, and the limit is {limit:,}.")
-    for index, row in enumerate(rows):
-        if not isinstance(row, dict):
-            raise UserError(f"Row {index} of {key} must be an object, with a key for each column.")
-    _check_column_count(rows, key)
+    columns: list[Any] = list(rows.values()) if isinstance(rows, dict) else [rows]
+    if not set(map(type, columns)) <= {list}:
+        raise UserError(
+            f"The request needs {key!r}: an array with an object for each row, or an object with "
+            "an array for each column."
+        )
+    if (count := max(map(len, columns), default=0)) > limit:
+        raise UserError(f"There are {count:,} {key}, and the limit is {limit:,}.")
+    if isinstance(rows, list) and not set(map(type, rows)) <= {dict}:
+        index = next(index for index, row in enumerate(rows) if not isinstance(row, dict))
+        raise UserError(f"Row {index} of {key} must be an object, with a key for each column.")
     return rows
-
-
-def _check_column_count(rows: list[dict[str, object]], key: str) -> None:
-    if len(set().union(*rows)) > MAX_COLUMNS:
-        raise UserError(f"There are over {MAX_COLUMNS:,} columns in {key}, which is the limit.")
 
 
 def describe_api(model: ServedModel, needs_token: bool) -> Mapping[str, Any]:
@@ -116,6 +119,11 @@ def describe_api(model: ServedModel, needs_token: bool) -> Mapping[str, Any]:
     optional = predictor.inputs.columns.optional
     # A column named like a.b is never required, since a row may give it as a nested object.
     schemas["Row"]["required"] = [n for n in columns if n not in optional and "." not in n]
+
+    arrays = {
+        n: {"type": "array", "items": cell, "maxItems": MAX_ROWS} for n, cell in columns.items()
+    }
+    schemas["ByColumn"]["properties"] = arrays
 
     shared, number = document.pop("x-shared"), {"type": "number"}
     numbers = {"type": "array", "items": number}

@@ -5,10 +5,11 @@ Each limit is enforced as soon as it is exceeded, without waiting for the rest o
 
 import asyncio
 import json
-import operator
 import resource
+from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import numpy as np
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -24,20 +25,15 @@ LINGER_SECONDS = 1  # between a refusal and the closing of its connection
 
 MAX_DEPTH = 20  # of nested objects and arrays
 BYTES_PER_CONTAINER = 16  # a body may have one object or array for so many bytes of its limit
-MAX_ITEMS = 100_000  # in one array or object. A feature takes at most 10,000
-MAX_CHARACTERS = 2**20  # in one string, as in a line of a file
 
-_IRRELEVANT_BYTES = bytes(set(range(256)) - set(b'"[]{}'))
-_DEPTH_CHANGE = np.zeros(256, np.int32)
-_DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
 _IDLE: dict[HttpToolsProtocol, None] = {}  # the connections between two requests, oldest first
 
 
 class NestingCounter:
     """Measures the depth and the number of objects and arrays in JSON that arrives in chunks.
 
-    `json` parses only a complete document. A streaming parser (ijson's C back end) takes 15 to 25
-    times as long as this, and twice as long as `json.loads`, all on the event loop's thread.
+    msgspec parses only a complete document. A streaming parser takes many times as long as this,
+    all on the event loop's thread.
     """
 
     def __init__(self) -> None:
@@ -49,17 +45,19 @@ class NestingCounter:
         if b"\\" in chunk:
             chunk = chunk.replace(b"\\\\", b"").replace(b'\\"', b"_")
             self._escape = b"\\" if chunk.endswith(b"\\") else b""
-        # Removing two adjacent quotes moves no bracket into or out of a string.
-        marks = np.frombuffer(
-            chunk.translate(None, _IRRELEVANT_BYTES).replace(b'""', b""), np.uint8
-        )
-        if len(marks):
-            quotes = self._quotes + np.cumsum(marks == ord('"'))
-            changes = _DEPTH_CHANGE[marks] * (quotes % 2 == 0)
-            depths = self._depth + np.cumsum(changes)
-            self.containers += int(np.count_nonzero(changes > 0))
-            self._quotes, self._depth = int(quotes[-1]), int(depths[-1])
-            self.max_depth = max(self.max_depth, int(depths.max()))
+        codes = np.frombuffer(chunk, np.uint8)
+        curly = codes | 0x20  # which makes a square bracket a curly one, and nothing else
+        (brackets,) = ((curly == ord("{")) | (curly == ord("}"))).nonzero()
+        is_quote = np.append(codes == ord('"'), False).view(np.uint8)
+        # Only the parity of the quotes up to each bracket counts, so the sums may overflow.
+        quotes = np.add.reduceat(is_quote, np.append(0, brackets), dtype=np.uint8).cumsum()
+        brackets = brackets[(quotes[:-1] + self._quotes) % 2 == 0]
+        self._quotes += int(quotes[-1])
+        if len(brackets):
+            opens = curly[brackets] == ord("{")
+            depths = self._depth + (2 * opens - 1).cumsum()
+            self.containers += int(np.count_nonzero(opens))
+            self._depth, self.max_depth = int(depths[-1]), max(self.max_depth, int(depths.max()))
 
 
 async def read_body(request: Request, max_bytes: int) -> bytearray:
@@ -91,33 +89,17 @@ async def read_body(request: Request, max_bytes: int) -> bytearray:
     return body
 
 
-def parse_body(body: bytearray) -> dict[str, object]:
-    may_have_long_values = len(body) > 2 * MAX_ITEMS
+def parse_body(body: bytearray) -> dict[str, Any]:
     try:
-        content = json.loads(
-            body.decode("utf-8-sig"),
-            object_hook=_refuse_long_values if may_have_long_values else None,
-        )
+        try:
+            content = msgspec.json.decode(body)
+        except ValueError:  # Python's clients write NaN for a missing number, which msgspec refuses
+            content = json.loads(body.decode("utf-8-sig"))
     except ValueError as error:
         raise HTTPException(400, f"The body is not JSON in UTF-8: {error}.") from None
     if not isinstance(content, dict):
         raise HTTPException(400, 'The body must be a JSON object, as in {"rows": [...]}.')
     return content
-
-
-def _refuse_long_values(members: dict[str, object]) -> dict[str, object]:
-    """Refuses a huge cell at once. A feature would too, but only after seconds of converting it."""
-    if max(map(operator.length_hint, members.values()), default=0) <= MAX_ITEMS:
-        return members
-    for key, value in members.items():
-        limit, unit = (
-            (MAX_CHARACTERS, "characters") if isinstance(value, str) else (MAX_ITEMS, "items")
-        )
-        if (length := operator.length_hint(value)) > limit:
-            raise HTTPException(
-                422, f"{key[:60]!r} has {length:,} {unit}, and the limit is {limit:,}."
-            )
-    return members
 
 
 def raise_open_file_limit() -> None:
@@ -133,8 +115,11 @@ class LimitedConnection(HttpToolsProtocol):
     byte. It also reads headers of any size. Here a timer runs for as long as a connection is open.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, on_close: Callable[[], None] = lambda: None, **kwargs: Any
+    ) -> None:
         super().__init__(*args, **kwargs)
+        self._on_close = on_close
         self._timer: asyncio.TimerHandle | None = None
         self._header_bytes = 0  # received since the end of the last headers or chunk of a body
         self._is_in_headers = self._is_in_body = self._is_refused = False
@@ -155,6 +140,7 @@ class LimitedConnection(HttpToolsProtocol):
         if self._timer:
             self._timer.cancel()
         _IDLE.pop(self, None)
+        self._on_close()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:

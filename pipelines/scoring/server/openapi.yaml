@@ -16,6 +16,7 @@ x-shared:
       tasks: *task_arrays
     required: [version, probability, score, tasks]
   explained_rows: &explained_rows {type: array, items: {$ref: "#/components/schemas/Row"}, maxItems: null}
+  by_column: &by_column {$ref: "#/components/schemas/ByColumn"}
   attributions: &attributions {type: object, properties: {}, required: [probability]}
   error: &error
     content: {application/json: {schema: {$ref: "#/components/schemas/Error"}}}
@@ -41,7 +42,10 @@ paths:
             schema:
               type: object
               properties:
-                rows: {type: array, items: {$ref: "#/components/schemas/Row"}, maxItems: 10000}
+                rows:
+                  oneOf:
+                    - {type: array, items: {$ref: "#/components/schemas/Row"}, maxItems: 10000}
+                    - *by_column
               required: [rows]
               additionalProperties: false
       responses:
@@ -63,7 +67,10 @@ paths:
               type: object
               properties:
                 context: {$ref: "#/components/schemas/Columns"}
-                candidates: {type: array, items: {$ref: "#/components/schemas/Columns"}, maxItems: 10000}
+                candidates:
+                  oneOf:
+                    - {type: array, items: {$ref: "#/components/schemas/Columns"}, maxItems: 10000}
+                    - *by_column
                 top_k: {type: [integer, "null"], minimum: 0}
                 blend: *blend
               required: [candidates]
@@ -99,7 +106,7 @@ paths:
           application/json:
             schema:
               type: object
-              properties: {rows: *explained_rows}
+              properties: {rows: {oneOf: [*explained_rows, *by_column]}}
               required: [rows]
               additionalProperties: false
       responses:
@@ -141,6 +148,7 @@ components:
   schemas:
     Row: {type: object, properties: {}, required: null}
     Columns: {type: object, properties: {}, required: []}
+    ByColumn: {type: object, properties: {}, description: An array for each column. All have the same length.}
     Reading:
       type: object
       properties:

@@ -1,53 +1,22 @@
-"""The model that answers requests, and its reloading after a promotion, a rollback or a refresh."""
+"""Follows the current model through a promotion, a rollback or a refresh."""
 
+import gc
 import logging
-import posixpath
 import threading
 import time
+import weakref
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines import storage
-from xdeepfm.pipelines.artifacts.bundle import Bundle, find_bundle, registry_of
-from xdeepfm.pipelines.features.kinds.base import Counts
-from xdeepfm.pipelines.scoring import preflight
+from xdeepfm.pipelines.artifacts.bundle import find_bundle
 from xdeepfm.pipelines.scoring.predictor import AllowedClasses, BasePredictor
-from xdeepfm.pipelines.scoring.scorer import Scorer, SizeLimits
+from xdeepfm.pipelines.scoring.server.served_model import ServedModel
 from xdeepfm.pipelines.storage import DamagedError
 
 log = logging.getLogger(__name__)
 # The wait before a bundle that failed to load is tried again doubles from the first to the second.
 FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS = 1.0, 30.0
-
-
-def version_of(bundle: Bundle) -> str:
-    """Returns a promoted version's name, or else a fingerprint of the export."""
-    if registry_of(bundle.url):
-        return posixpath.basename(bundle.run_url)
-    return storage.fingerprint(bundle.identity)[:12]
-
-
-class ServedModel(Scorer):
-    """A Scorer with size limits that has scored its trial rows, so no request waits for a file."""
-
-    _limits = SizeLimits(values=5_000_000, repeated_bytes=32_000_000, explained_values=50_000_000)
-    _null = "null"
-
-    def __init__(self, url: str, allow: AllowedClasses) -> None:
-        super().__init__(url, allow=allow)
-        self.version = version_of(self._model.bundle)
-        # A model with faults was published by force, or is the only one, so it is served anyway.
-        for fault in preflight.predictor_faults(self._model):
-            log.warning("Version %s is served, though %s.", self.version, fault)
-
-    @property
-    def predictor(self) -> BasePredictor:
-        return self._model
-
-    def feature_counts(self) -> dict[str, Counts]:
-        return self._monitor.totals()
-
-    def _refresh_lookups(self) -> None:
-        """Does nothing, since `CurrentModel` refreshes the lookups in its own thread."""
+LOCAL_POLL_SECONDS, REMOTE_POLL_SECONDS = 1, 10
 
 
 class CurrentModel:
@@ -56,12 +25,26 @@ class CurrentModel:
     A request reads `model` once, so a single version answers all of it.
     """
 
-    def __init__(self, url: str, allow: AllowedClasses) -> None:
-        self.url, self._allow = url, allow
+    def __init__(self, url: str, allow: AllowedClasses, is_shadow: bool = False) -> None:
+        self.url, self._allow, self._is_shadow = url, allow, is_shadow
         self.model: ServedModel | None = None
+        self.has_loaded = threading.Event()
         self.problem: str | None = None  # why the last attempt did not load the current bundle
         self._failed_bundle: object = None
         self._retry_seconds = self._retry_at = 0.0
+
+    @property
+    def is_failing(self) -> bool:
+        return bool(self.problem or (self.model and self.model.predictor.lookups.reload_error))
+
+    def start(self, may_wait: bool, poll_seconds: float | None) -> None:
+        """Loads the model, and follows it from then on. Unless it may wait, a failure is raised."""
+        if may_wait:
+            self.try_reload()
+        else:
+            self.load()
+        usual = LOCAL_POLL_SECONDS if storage.local_path(self.url) else REMOTE_POLL_SECONDS
+        threading.Thread(target=self._poll, args=[poll_seconds or usual], daemon=True).start()
 
     def load(self) -> None:
         """Switches to the current bundle, unless that is being served already."""
@@ -81,7 +64,9 @@ class CurrentModel:
                 self.model = ServedModel(bundle.url, self._allow)
             except (ValueError, KeyError, TypeError, IndexError, OSError) as error:
                 raise DamagedError(f"The model at {bundle.url} is damaged: {error!r}.") from None
-            log.info("Serving version %s.", self.model.version)
+            role = "The shadow is" if self._is_shadow else "Serving"
+            log.info("%s version %s.", role, self.model.version)
+            self.has_loaded.set()
         self.problem = self._failed_bundle = None
 
     def try_reload(self) -> None:
@@ -94,9 +79,15 @@ class CurrentModel:
             problem = str(error) if isinstance(error, UserError) else repr(error)
             if problem != self.problem:
                 state = f"Version {self.model.version} stays" if self.model else "Still waiting"
-                log.warning("%s, since the current model did not load. %s", state, problem)
+                subject = "the shadow" if self._is_shadow else "the current model"
+                log.warning("%s, since %s did not load. %s", state, subject, problem)
             self.problem = problem
 
-    def poll(self, seconds: float, stopped: threading.Event) -> None:
-        while not stopped.wait(seconds):
+    def _poll(self, seconds: float) -> None:
+        seen = weakref.WeakSet[BasePredictor]()
+        while True:
+            seen.update([self.model.predictor] if self.model else [])
+            if len(seen) > 1:  # a replaced model's tables stay until its cycles are collected
+                gc.collect()
+            time.sleep(seconds)
             self.try_reload()

@@ -15,7 +15,7 @@ from xdeepfm.pipelines.artifacts.arrays import BlockedArray, StoredTable, table_
 from xdeepfm.pipelines.artifacts.bundle import CHANGES, NETWORK, TABLES, VOCABULARY, Bundle
 from xdeepfm.pipelines.artifacts.bundle_changes import NewContent, find_changes
 from xdeepfm.pipelines.features.encoder import search
-from xdeepfm.pipelines.networks.changed_tables import table_reader, vocabulary_reader
+from xdeepfm.pipelines.networks.readers import table_reader, vocabulary_reader
 
 WIDTHS, UNKNOWN = {"deep": 6, "wide": 1}, 1
 KEYS = np.random.default_rng(0).integers(-(2**63), 2**63, 60)

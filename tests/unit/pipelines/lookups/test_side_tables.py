@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from rigs import shop, shop_run
 from rigs.days import UNGATED, retrain
+from rigs.server import metrics_of
 from rigs.shop_run import without
 from support import (
     contents,
@@ -22,7 +23,6 @@ from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.features.bags import MISSING
 from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.retraining import cycle
-from xdeepfm.pipelines.scoring.server.metrics import Metrics
 from xdeepfm.pipelines.scoring.server.reloading import CurrentModel
 from xdeepfm.pipelines.training import stages
 from xdeepfm.pipelines.training.export import export
@@ -126,7 +126,7 @@ def test_an_unreadable_row_costs_itself_and_past_rows_keep_their_snapshot(items,
 
 def test_damaged_lookups_are_refused_tried_again_and_rebuilt(items):
     def metric(name):
-        return Metrics(server).registry.get_sample_value(f"xdeepfm_{name}")
+        return metrics_of(server)[f"xdeepfm_{name}",]
 
     server, manifest = CurrentModel(f"{items}/run", allow=()), items / "run/lookups/manifest.json"
     server.load()

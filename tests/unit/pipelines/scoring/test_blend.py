@@ -14,7 +14,8 @@ from xdeepfm.pipelines.artifacts.bundle import find_bundle
 from xdeepfm.pipelines.scoring.files import predict
 from xdeepfm.pipelines.scoring.onnx import write_onnx
 from xdeepfm.pipelines.scoring.server import endpoints
-from xdeepfm.pipelines.scoring.server.reloading import CurrentModel, ServedModel
+from xdeepfm.pipelines.scoring.server.reloading import CurrentModel
+from xdeepfm.pipelines.scoring.server.served_model import ServedModel
 from xdeepfm.pipelines.tracking import pyfunc
 from xdeepfm.pipelines.training import stages, trainer
 from xdeepfm.pipelines.training.export import export
@@ -57,9 +58,9 @@ def test_the_scorer_and_the_server_use_it_unless_given_another(run):
     assert [each.candidate for each in plain] != [each.candidate for each in ranked]
 
     answers = {
-        "/score": endpoints.score(model, {"rows": ROWS}),
-        "/rank": endpoints.rank(model, {"context": CONTEXT, "candidates": ITEMS}),
-        "/explain": endpoints.explain(model, {"rows": ROWS[:1]}),
+        "/score": endpoints.score(model, {"rows": ROWS}).content,
+        "/rank": endpoints.rank(model, {"context": CONTEXT, "candidates": ITEMS}).content,
+        "/explain": endpoints.explain(model, {"rows": ROWS[:1]}).content,
     }
     np.testing.assert_allclose(answers["/score"]["score"], expected)
     assert list(answers["/score"]["tasks"]) == model.tasks

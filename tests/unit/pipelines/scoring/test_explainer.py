@@ -19,7 +19,7 @@ from xdeepfm.pipelines.features.forest import tree_settings
 from xdeepfm.pipelines.networks.pooling import first_rows
 from xdeepfm.pipelines.scoring.predictor import Predictor
 from xdeepfm.pipelines.scoring.server import endpoints
-from xdeepfm.pipelines.scoring.server.reloading import ServedModel
+from xdeepfm.pipelines.scoring.server.served_model import ServedModel
 from xdeepfm.pipelines.training.export import export
 
 
@@ -51,7 +51,7 @@ def encoded(scorer, row):
     """Returns the background, followed by the row."""
     model = scorer._model
     stored = background.stored_among(model.arrays.network)
-    own = scorer._encode(scorer._to_columns([row], "rows")).columns
+    own = scorer._requests.encode(scorer._requests.columns_of([row], "rows")).rows.columns
     return pa.record_batch(
         {key: pa.concat_arrays([stored[key].to_arrow(), own[key].to_arrow()]) for key in own}
     )
@@ -155,7 +155,7 @@ def test_the_server_answers_as_it_says_and_bounds_the_work(scorer, trained, rows
     model = ServedModel(str(trained), ())
     described, answer = (
         endpoints.describe_api(model, False),
-        endpoints.explain(model, {"rows": rows[:2]}),
+        endpoints.explain(model, {"rows": rows[:2]}).content,
     )
     assert answer["explanations"] == scorer.explain(rows[:2])
     operation = described["paths"]["/explain"]["post"]
@@ -167,7 +167,7 @@ def test_the_server_answers_as_it_says_and_bounds_the_work(scorer, trained, rows
     jsonschema.validate(json.loads(json.dumps(answer, allow_nan=False)), response)
 
     monkeypatch.setattr(Predictor, "scores", lambda *_: pytest.fail("It was scored."))
-    most = request["properties"]["rows"]["maxItems"]
+    most = request["properties"]["rows"]["oneOf"][0]["maxItems"]
     assert most == 50_000 // (128 * 10)
     with pytest.raises(UserError, match=f"the limit is {most}"):
         endpoints.explain(model, {"rows": rows[: most + 1]})

@@ -28,7 +28,7 @@ from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.readers.in_memory import from_values
 from xdeepfm.pipelines.readers.records import Records
 from xdeepfm.pipelines.scoring.onnx import write_onnx
-from xdeepfm.pipelines.scoring.server.reloading import ServedModel
+from xdeepfm.pipelines.scoring.server.served_model import ServedModel
 from xdeepfm.pipelines.training import stages
 from xdeepfm.pipelines.training.export import export
 
@@ -130,10 +130,23 @@ def test_a_cin_in_a_context_equals_its_definition(kernels, layers, is_shared, mo
     cin.kernels = kernels
     cin.freeze()
     twin = cin.in_context(list(map(bool, is_shared)), 4)
-    has_polynomial = kernels is None or len(layers) == 3
-    assert isinstance(twin._frozen[0], context.InContext) == has_polynomial
+    assert isinstance(twin._frozen[0], context.QuarticInContext) == (len(layers) == 3)
+    assert bool(twin._in_context) == (kernels is None and len(layers) == 2)
     with torch.inference_mode():
         torch.testing.assert_close(twin(x), cin.definition(x), rtol=1e-4, atol=1e-3)
+        torch.testing.assert_close(cin(x[:1]), cin.definition(x[:1]), rtol=1e-4, atol=1e-3)
+
+
+@given(st.integers(1, 9), st.integers(1, 40), st.integers(1, 70), st.integers(0, 511))
+def test_a_cubic_in_a_context_holds_for_any_sizes(fields, dim, rows, shared_bits):
+    torch.manual_seed(0)
+    is_shared = [bool(shared_bits >> at & 1) for at in range(fields)]
+    cin, x = CIN(fields, [16, 16], bias=True), torch.randn(rows, fields, dim)
+    x = torch.where(torch.tensor(is_shared)[:, None], x[:1], x)
+    cin.freeze()
+    with torch.inference_mode():
+        found = cin.in_context(is_shared, dim)(x)
+        torch.testing.assert_close(found, cin.definition(x), rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["deepfm", "cin", "dcn", "ffm"])
@@ -167,6 +180,14 @@ def test_the_server_refuses_a_small_request_that_a_cross_would_blow_up(one_rank,
         model.score(500 * [{"seen": hundred, "tags": hundred}])
     with pytest.raises(UserError, match="'seen' of context is repeated for 10,000 rows"):
         model.rank({"seen": "x" * 10**6}, 10_000 * [{"tags": "d"}])
+    for item, most in (([1], 100_000), ("a", 2**20)):
+        too_long = f"'tags' has {most + 1:,} .* limit is {most:,}"
+        for rows in ([{"tags": item * (most + 1)}], {"tags": 40 * [None] + [item * (most + 1)]}):
+            with pytest.raises(UserError, match=too_long):
+                model.rank({"seen": "a"}, rows)
+        with pytest.raises(UserError, match=too_long):
+            model.rank({"tags": item * (most + 1)}, [{"seen": "a"}])
+    assert len(model.score([{"seen": "a", "tags": "a" * 2**20}])) == 1
 
 
 @given(st.integers(0, 99), st.sampled_from([0, 1e-12, 1, 1e30]))

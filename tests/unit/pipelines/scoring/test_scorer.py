@@ -10,7 +10,6 @@ import pytest
 from support import probabilities
 
 from xdeepfm import Scorer, UserError
-from xdeepfm.pipelines.features.encoder import Encoder
 from xdeepfm.pipelines.scoring.files import predict
 
 
@@ -65,15 +64,13 @@ def test_rank_orders_as_score_does(scorer, rows, shared, monkeypatch):
     context = {name: rows[5][name] for name in shared}
     candidates = [{k: v for k, v in row.items() if k not in shared} for row in rows[:50]]
     expected = scorer.score([context | candidate for candidate in candidates])
-    sizes, encode = {}, Encoder.encode_in_numpy
+    sizes = {}
 
-    def counting(*given):
-        columns = encode(*given)
-        sizes.update({name: len(column.values) for name, column in columns.items()})
-        return columns
+    def counting(features, encoded):
+        sizes.update({name: len(column.values) for name, column in encoded.columns.items()})
 
-    monkeypatch.setattr(Encoder, "encode_in_numpy", counting)
-    for given in (candidates, pa.Table.from_pylist(candidates)):
+    monkeypatch.setattr(scorer._monitor, "add", counting)
+    for given in (candidates, table := pa.Table.from_pylist(candidates), table.to_pydict()):
         ranked = scorer.rank(context, given, 7)
         assert [each.candidate for each in ranked] == np.argsort(-expected)[:7].tolist()
         assert [p for _, p in ranked] == pytest.approx(np.sort(expected)[:-8:-1], abs=1e-6)
@@ -101,3 +98,18 @@ def test_a_bundle_at_a_url_is_memory_mapped(scorer, rows, trained):
     remote = Scorer("memory://bundle")
     assert remote.score(rows).tolist() == scorer.score(rows).tolist()
     assert not any(table.flags.writeable for table in remote._model.tables.values())
+
+
+def test_a_dict_of_columns_scores_as_its_rows_do(trained, rows):
+    scorer, columns = Scorer(trained), {key: [row[key] for row in rows] for key in rows[0]}
+    expected = scorer.score(rows).tolist()
+    assert scorer.score(columns).tolist() == expected
+    columns["SLOT"], columns["item"] = np.array(columns.pop("slot")), pa.array(columns["item"])
+    assert scorer.score(columns).tolist() == expected
+    assert not len(scorer.score({}))
+    with pytest.raises(
+        UserError, match=r"is not a list of cells\. To give one row, put it in a list"
+    ):
+        scorer.score(rows[0])
+    with pytest.raises(UserError, match=r"differ in length.*'price' has 2"):
+        scorer.score(columns | {"price": [1, 2]})

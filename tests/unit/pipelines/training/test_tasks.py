@@ -19,7 +19,7 @@ from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.features.bags import Bag, EncodedRows, as_arrow, places_of
 from xdeepfm.pipelines.preprocess.build import preprocess
 from xdeepfm.pipelines.scoring.server import endpoints
-from xdeepfm.pipelines.scoring.server.reloading import ServedModel
+from xdeepfm.pipelines.scoring.server.served_model import ServedModel
 from xdeepfm.pipelines.training import stages
 
 
@@ -103,9 +103,9 @@ def test_the_server_ranks_as_it_scores_each_task(run, outcomes, shared):
     context = {"user": "u3", "item": "i4", "history": ["i1", "i2"]}
     context = {key: context[key] for key in shared}
     candidates = [{key: row[key] for key in model.columns if key not in shared} for row in rows]
-    scored = endpoints.score(model, {"rows": [context | each for each in candidates]})
+    scored = endpoints.score(model, {"rows": [context | each for each in candidates]}).content
     request = {"context": context, "candidates": candidates, "blend": {"like": 1}}
-    ranked = endpoints.rank(model, request)
+    ranked = endpoints.rank(model, request).content
 
     in_order = sorted(ranked["ranking"], key=lambda each: each["candidate"])
     for name in CONFIG["tasks"]:

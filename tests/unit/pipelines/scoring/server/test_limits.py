@@ -12,7 +12,6 @@ import uvicorn
 from hypothesis import given
 from hypothesis import strategies as st
 from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.routing import Route
 from support import wait_until
@@ -44,13 +43,10 @@ def test_nesting_is_measured_in_any_pieces(value, size):
     assert (nesting.max_depth, nesting.containers) == (depth(value), containers(value))
 
 
-@pytest.mark.parametrize(("item", "most"), [([1], 100_000), ("a", 2**20)])
-def test_a_cell_is_read_up_to_its_limit(item, most):
-    request = {"rows": [{"price": 1, "tags": item * most}]}
-    assert limits.parse_body(json.dumps(request).encode()) == request
-    request["rows"][0]["tags"] += item
-    with pytest.raises(HTTPException, match=f"'tags' has {most + 1:,} .* limit is {most:,}"):
-        limits.parse_body(json.dumps(request).encode())
+def test_a_body_may_have_a_byte_order_mark_and_pythons_nan():
+    body = '\ufeff{"rows": [{"price": NaN, "user": 123456789012345678901234567890}]}'.encode()
+    (row,) = limits.parse_body(bytearray(body))["rows"]
+    assert row["price"] != row["price"] and row["user"] == 123456789012345678901234567890
 
 
 async def echo_length(request):

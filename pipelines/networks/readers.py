@@ -1,4 +1,4 @@
-"""Reads a chained bundle's tables and vocabulary with C kernels, so that it adds little latency."""
+"""Reads a bundle's vocabulary, and a chained bundle's tables, with the kernels of lookup.c."""
 
 import ctypes
 import functools
@@ -22,18 +22,19 @@ from xdeepfm.pipelines.features.encoder import search
 
 Reader = Callable[[np.ndarray], np.ndarray]  # from ids to their rows, or from keys to their ids
 Kernel = Callable[[np.ndarray, np.ndarray], np.ndarray]  # from ids or keys, into the second array
-# A call is too short to be worth releasing the GIL, and waiting to get it back.
-_PROTOTYPE = ctypes.PYFUNCTYPE(
-    ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long, ctypes.c_void_p
-)
+_ARGUMENTS = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long, ctypes.c_void_p
 
 
 def vocabulary_reader(index: VocabularyIndex) -> Reader:
     """Returns a function that finds the ids of keys. A key that is absent gets UNKNOWN."""
-    in_whole_copy = functools.partial(search, index.keys, index.ids)
+    is_built = build.library("lookup") is not None
+    in_whole_copy: Reader = functools.partial(search, index.keys, index.ids)
+    if is_built and len(index.keys):
+        find = _kernel("search", [index.keys, index.ids], [len(index.keys), UNKNOWN])
+        in_whole_copy = lambda keys: find(keys, np.empty(len(keys), np.int32))  # noqa: E731
     if index.overlay is None:
         return in_whole_copy
-    if build.library("overlay") is None:
+    if not is_built:
         return lambda keys: index.correct(keys, in_whole_copy(keys), UNKNOWN)
     arrays = [index.overlay[name] for name in (KEYS, IDS, FILTER)]
     correct = _kernel("correct", arrays, [len(arrays[0]), len(arrays[2]) - 1, REMOVED, UNKNOWN])
@@ -44,7 +45,7 @@ def table_reader(table: StoredTable | ChangedTable) -> Reader:
     """Returns a function that gives what `table.rows` does."""
     if isinstance(table, StoredTable) or table.offsets.dtype != np.int32:
         return table.rows
-    if build.library("overlay") is None:
+    if build.library("lookup") is None:
         return table.rows
     base, changed = table.base, table.changed
     values = _array_reader(table, base.values, changed.values)
@@ -66,17 +67,17 @@ def _array_reader(table: ChangedTable, base: np.ndarray, changed: np.ndarray) ->
 
 
 def _kernel(name: str, arrays: list[np.ndarray], numbers: list[int]) -> Kernel:
-    """Binds a function of overlay.c to its first argument, a struct of these arrays and numbers."""
-    function = _PROTOTYPE((name, build.library("overlay")))  # type: ignore[arg-type]
+    """Binds a function of lookup.c to its first argument, a struct of these arrays and numbers."""
+    function = build.holding_gil("lookup", name, *_ARGUMENTS)
+    assert function is not None
     words = [*(array.ctypes.data for array in arrays), *numbers]
     struct = (ctypes.c_long * len(words))(*words)
     struct.arrays = arrays  # type: ignore[attr-defined]  # so that they stay mapped
 
     def call(wanted: np.ndarray, out: np.ndarray) -> np.ndarray:
         if count := len(wanted):
-            # These ways to pass an array take a fraction of the time of `ndarray.ctypes`.
             given = wanted.astype(np.int64, copy=False).tobytes()
-            if function(struct, given, count, ctypes.byref(ctypes.c_char.from_buffer(out.data))):
+            if function(struct, given, count, build.address(out)):
                 raise IndexError("An id is beyond its table.")
         return out
 
