@@ -22,9 +22,12 @@ _MARGIN = 1e-4  # keeps an edge off a common value, which rounding could put on 
 
 def standard_scores(rows: Encoded, feature: str) -> np.ndarray:
     """Returns a numeric feature's dense values, with NaN where it is missing."""
+    values = column_of(rows, f"{VALUE}:{feature}").values
+    if f"{IDS}:{feature}" not in rows.column_names:  # its kind has no table
+        return values
     ids, lengths = column_of(rows, f"{IDS}:{feature}")
     first_ids = ids if lengths is None else ids[lengths.cumsum() - lengths]
-    return np.where(first_ids == MISSING, np.nan, column_of(rows, f"{VALUE}:{feature}").values)
+    return np.where(first_ids == MISSING, np.nan, values)
 
 
 def histogram_of(values: np.ndarray) -> Histogram:

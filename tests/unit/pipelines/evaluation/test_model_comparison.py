@@ -34,7 +34,8 @@ def compared(models, columns, members=()):
 
 
 def printed(result):
-    return format_comparison({"models": ["a", "b"], "rows": ROWS, "group": "request", **result})
+    header = {"models": ["a", "b"], "rows": ROWS, "group": "request", "served": []}
+    return format_comparison(header | result)
 
 
 @pytest.fixture(scope="module")
