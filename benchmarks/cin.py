@@ -134,7 +134,9 @@ def against_definition(device: str, batch: int) -> list[Verdict]:
         kernels = "PyTorch's" if cin.kernels is TORCH else "fused"
         print(f"  {precision}: {slow * 1e3:.2f} ms against {fast * 1e3:.2f} on {kernels} kernels")
         found.append(
-            verdict(f"CIN over its outer-product form, {precision}", slow / fast, least=10)
+            verdict(
+                f"CIN, as a multiple of its outer-product form, {precision}", slow / fast, least=10
+            )
         )
     return found
 

@@ -77,7 +77,11 @@ def main() -> None:
             f"{ranks} rank(s): the fullest rank {training / 1e9:.2f} GB, export "
             f"{export / 1e9:.2f} GB above idle"
         )
-    sys.exit(not verdict("two ranks' peak over one's", max(above[2]) / max(above[1]), most=0.65))
+    sys.exit(
+        not verdict(
+            "two ranks' peak, as a multiple of one's", max(above[2]) / max(above[1]), most=0.65
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -106,7 +106,11 @@ def replay(paths: list[Path], folder: Path, ranks: Ranks, overrides: list[str], 
                 "days that check refused", count_outcomes(daily, dates)["data refused"], most=0
             ),
             verdict("from scratch less daily", (by_way[1] - by_way[0]).mean(), most=0.002),
-            verdict("daily over from-scratch cost", warm_seconds / scratch_seconds, most=0.25),
+            verdict(
+                "daily, as a multiple of from-scratch cost",
+                warm_seconds / scratch_seconds,
+                most=0.25,
+            ),
         ]
     )
 

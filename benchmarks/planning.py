@@ -30,7 +30,9 @@ def seconds(fields: int) -> float:
 
 
 def growth() -> list[Verdict]:
-    return [verdict("Planning 400 fields over 40", seconds(400) / seconds(40), most=12)]
+    return [
+        verdict("Planning 400 fields, as a multiple of 40", seconds(400) / seconds(40), most=12)
+    ]
 
 
 def vocabularies(folder: Path, parts: int) -> None:

@@ -162,7 +162,7 @@ class Bench:
 
 def conversion(bench: Bench, rows: int, peers: str | None) -> list[Verdict]:
     ours, bare = bench.ours(rows)["seconds"], bench.run("convert", bench.log(rows))["seconds"]
-    found = [verdict("time over a bare conversion", ours / bare, most=1)]
+    found = [verdict("time, as a multiple of a bare conversion", ours / bare, most=1)]
     if peers:
         fuxictr = bench.run("fuxictr", bench.log(rows), str(rows), python=peers)["seconds"]
         print(f"time over FuxiCTR's: {ours / fuxictr:.3g}", flush=True)
@@ -182,7 +182,7 @@ def growth(bench: Bench, rows: int) -> list[Verdict]:
     worker = max(run["worker_bytes"] for run in runs) / 2**20
     return [
         verdict("time for ten times the rows", whole / tenth, most=11),
-        verdict(f"time for {FILES:,} files, over one", many / whole, most=1.5),
+        verdict(f"time for {FILES:,} files, as a multiple of one", many / whole, most=1.5),
         verdict("a Python worker's MB", worker, most=384),
     ]
 
@@ -193,7 +193,7 @@ def shuffle(bench: Bench, rows: int) -> list[Verdict]:
         bench.run("shuffle", bench.log(rows), f"dataset.shard_rows={size}")
         for size in (int(0.8 * rows / 5.9), rows // 6498)
     )
-    name = f"shuffled bytes with {many['shards']:,} shards, over {few['shards']}"
+    name = f"shuffled bytes with {many['shards']:,} shards, as a multiple of {few['shards']}"
     print(f"  {many['shuffled'] / 1e6:,.0f} and {few['shuffled'] / 1e6:,.0f} MB are shuffled")
     return [verdict(name, many["shuffled"] / few["shuffled"], most=1.3)]
 

@@ -138,10 +138,14 @@ def main(table_rows: int = 20_000_000, width: int = 4) -> list[Verdict]:
             verdict(
                 "A version's bytes, over a whole one's", added["All"] / whole["All"], most=0.05
             ),
-            verdict("Bytes read to switch, over a full load's", switch[0] / full[0], most=0.05),
-            verdict("Time to switch, over a full load's", switch[1] / full[1], most=1),
-            verdict("Time to score one row, over a whole bundle's", one, most=1.05),
-            verdict("Time to score 500 rows, over a whole bundle's", many, most=1.05),
+            verdict(
+                "Bytes read to switch, as a multiple of a full load's",
+                switch[0] / full[0],
+                most=0.05,
+            ),
+            verdict("Time to switch, as a multiple of a full load's", switch[1] / full[1], most=1),
+            verdict("Time to score one row, as a multiple of a whole bundle's", one, most=1.05),
+            verdict("Time to score 500 rows, as a multiple of a whole bundle's", many, most=1.05),
         ]
 
 

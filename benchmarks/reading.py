@@ -113,7 +113,9 @@ def main() -> None:
             path.write_bytes(content)
             ratio = time_ratio(path, table.column_names)
             if target:
-                verdicts.append(verdict(f"{name}, time over pyarrow's", ratio, most=target))
+                verdicts.append(
+                    verdict(f"{name}, time, as a multiple of pyarrow's", ratio, most=target)
+                )
             else:
                 print(f"{name}, time over pyarrow's: {ratio:.3g}", flush=True)
     sys.exit(not all(verdicts))

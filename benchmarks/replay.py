@@ -130,7 +130,7 @@ def movielens(
                 following.append(aucs(warm, DATES[day + 1], models, cuts[day + 1]))
     cost = np.mean(seconds, 0)
     print(f"Training's CPU seconds a slice, warm and from scratch: {cost.round(1)}")
-    results = [verdict("warm over from-scratch cost", cost[0] / cost[1], most=0.25)]
+    results = [verdict("warm, as a multiple of from-scratch cost", cost[0] / cost[1], most=0.25)]
     for name, found in (("its own slice", own), ("the next slice", following)):
         warm_aucs, scratch_aucs, _ = np.array(found).T
         by_slice = (scratch_aucs - warm_aucs).reshape(seeds, -1).mean(0)

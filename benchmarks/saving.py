@@ -55,7 +55,9 @@ def stall(folder: Path) -> list[Verdict]:
         f"{found['copy']:.2f} s; a save stalls {found['stall']:.2f} s, and is whole after "
         f"{found['whole']:.1f} s"
     )
-    return [verdict("A save's stall over a copy", found["stall"] / found["copy"], most=3)]
+    return [
+        verdict("A save's stall, as a multiple of a copy", found["stall"] / found["copy"], most=3)
+    ]
 
 
 if __name__ == "__main__":

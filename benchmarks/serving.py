@@ -124,7 +124,11 @@ def workers(folder: Path) -> list[Verdict]:
         rates = np.array([(rate(one), rate(two)) for _ in range(2 * PASSES)])
     print("  one worker: {:.0f} rankings a second; two: {:.0f}".format(*np.median(rates, 0)))
     return [
-        verdict("Two workers' rate over one's", np.median(rates[:, 1] / rates[:, 0]), least=1.8)
+        verdict(
+            "Two workers' rate, as a multiple of one's",
+            np.median(rates[:, 1] / rates[:, 0]),
+            least=1.8,
+        )
     ]
 
 
@@ -155,7 +159,9 @@ def smaller_tables(folder: Path, data: Path) -> list[Verdict]:
         aucs[dtype] = json.loads(result.read_text())["metrics"][0]["auc"]
         print(f"  {dtype}: {sizes[dtype]:,} bytes, test AUC {aucs[dtype]:.6f}")
     return [
-        verdict("int8's size over float32's", sizes["int8"] / sizes["float32"], most=1 / 3),
+        verdict(
+            "int8's size, as a multiple of float32's", sizes["int8"] / sizes["float32"], most=1 / 3
+        ),
         verdict("int8's change in AUC", abs(aucs["int8"] - aucs["float32"]), most=0.0005),
     ]
 

@@ -43,7 +43,7 @@ def main() -> None:
         shared, mmoe, ple = slower("default", [], ["shared", "mmoe", "ple"], repeats)
         (paper,) = slower("paper", shaped("paper"), ["shared"], 1)
     print(f"With mmoe: {mmoe:.3g}. With ple: {ple:.3g}. Shared, at the paper's size: {paper:.3g}")
-    sys.exit(not verdict("Three tasks over one, shared", shared, most=1.4))
+    sys.exit(not verdict("Three tasks, as a multiple of one, shared", shared, most=1.4))
 
 
 if __name__ == "__main__":

@@ -121,7 +121,7 @@ def two_ranks(space: Workspace, pairs: int) -> list[Verdict]:
             ceilings.append(sum(pool.map(speed, [f"run {n}, turn {turn}" for n in "ab"])) / one)
     print(f"  two ranks: {min(ratios):.2f} to {max(ratios):.2f}")
     print(f"  two separate runs: {statistics.median(ceilings):.2f}")
-    return [verdict("Two ranks over one", statistics.median(ratios), least=1.75)]
+    return [verdict("Two ranks, as a multiple of one", statistics.median(ratios), least=1.75)]
 
 
 def scaling(space: Workspace) -> list[Verdict]:
