@@ -1,10 +1,12 @@
 """The `xdeepfm` command: its arguments and help texts.
 
-commands.py has what each command does, and scoring_commands.py has the commands that score rows.
+commands.py has what each command does, but for those in scoring_commands.py and serve_command.py.
 """
 
 import argparse
+import atexit
 import contextlib
+import gc
 import sys
 from collections.abc import Callable, Sequence
 from decimal import Decimal
@@ -12,7 +14,7 @@ from importlib.metadata import version
 
 from xdeepfm.configs.errors import UserError
 from xdeepfm.configs.periods import period_name
-from xdeepfm.jobs import commands, scoring_commands
+from xdeepfm.jobs import commands, scoring_commands, serve_command
 from xdeepfm.jobs.console import (
     MODEL_FOLDER,
     RUN_FOLDER,
@@ -33,10 +35,16 @@ _STAGES = {
     "export": "Write the best checkpoint as a bundle that scores raw rows, and write report.html.",
 }
 _COUNT_SUFFIXES = {"K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
+# Importing torch makes a million lasting objects. Collecting garbage among them, at Python's usual
+# rate and again at exit, takes a third of a short command's time.
+YOUNG_OBJECTS = 50_000
 _RETRAINING_FOLDER = "The output folder of retraining, which is the config's `output`."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # the process is the command's own
+        gc.set_threshold(YOUNG_OBJECTS)
+        atexit.register(gc.freeze)
     arguments = parse(argv)
     show_progress()
     with sigterm_as_interrupt():
@@ -104,8 +112,8 @@ def build_parser() -> Parser:
     )
     add(
         "serve",
-        scoring_commands.serve,
-        scoring_commands.add_serve_arguments,
+        serve_command.serve,
+        serve_command.add_serve_arguments,
         "Answer POST /score, /rank and /explain with the current model.",
     )
     add(

@@ -1,4 +1,4 @@
-"""The function behind each command of `xdeepfm`, but for those in scoring_commands.py.
+"""The function behind each command of `xdeepfm`, but for those that score rows.
 
 Each function imports its own pipeline. A command therefore starts quickly, and runs on a machine
 that lacks the extras of the other commands.

@@ -1,4 +1,5 @@
 import csv
+import gc
 import io
 import logging
 import os
@@ -16,6 +17,7 @@ from rigs.outcomes import CONFIG, outcome_rows
 from support import LOOPBACK, ROOT, command, read_csv, write_csv
 
 from xdeepfm.configs.schema import Spark, Train
+from xdeepfm.jobs.cli import YOUNG_OBJECTS
 from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.engine.session import spark_session
 from xdeepfm.pipelines.preprocess.build import preprocess
@@ -36,6 +38,7 @@ settings.load_profile("seeded")
 os.environ.update(LOOPBACK)
 # Test processes run side by side, and OpenMP's threads would spin while one waits for a core.
 torch.set_num_threads(1)
+gc.set_threshold(YOUNG_OBJECTS)
 
 
 @pytest.fixture(autouse=True)
