@@ -30,7 +30,6 @@ from xdeepfm.pipelines.artifacts.versions import PROMOTED, REFUSED, Day, Registr
 from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.retraining import status
-from xdeepfm.pipelines.retraining.days import add_days
 from xdeepfm.pipelines.training import evaluate
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
 
@@ -75,7 +74,7 @@ def year(folder: Path, ranks: Ranks, count: int) -> tuple[np.ndarray, list[str]]
     )
     registry, measures, outcomes = Registry(config.output), [], []
     for day in range(count):
-        date = add_days("2026-01-05", day)
+        date = str(np.datetime64("2026-01-05") + day)
         pyarrow.csv.write_csv(day_log(day, date), folder / f"{date}.csv")
         start = time.process_time()
         retrain(config, date, ranks)

@@ -7,7 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from xdeepfm.configs.loader import PRESETS, preset_names
-from xdeepfm.configs.schema import Aggregate, Config, Feature, Join, TableRates, Task
+from xdeepfm.configs.schema import (
+    CATALOG_FORMAT,
+    Aggregate,
+    Config,
+    Feature,
+    Join,
+    TableRates,
+    Task,
+)
 from xdeepfm.pipelines.features.kinds import KINDS
 from xdeepfm.pipelines.readers import FORMATS
 
@@ -32,7 +40,7 @@ NAMED_SECTIONS = {
     "train.deep.features": TableRates(),
     "train.wide.features": TableRates(),
 }
-REGISTERED = {"data.format": FORMATS, "features.NAME.kind": KINDS}
+REGISTERED = {"data.format": [*FORMATS, CATALOG_FORMAT], "features.NAME.kind": KINDS}
 
 
 def rows(section: Any, prefix: str = "") -> Iterator[str]:

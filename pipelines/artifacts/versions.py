@@ -370,11 +370,6 @@ class Registry:
         late = [LateRows(**rows) for rows in content["late"]]
         return Day(**{**content, "plan": plan, "history": history, "late": late})
 
-    def days_before(self, date: str, count: int) -> list[Day]:
-        """Returns the records of up to `count` days before a date, newest first."""
-        earlier = [other for other in reversed(self.dates()) if other < date][:count]
-        return [day for other in earlier if (day := self.day(other))]
-
     def write_day(self, day: Day) -> None:
         """Stores a period's record, after adding any new outcome to its history."""
         day.note_outcome()

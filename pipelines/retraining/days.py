@@ -37,10 +37,6 @@ _SAFE_IN_SQL = re.compile(r"[A-Za-z0-9]+([-/:._ ][A-Za-z0-9]+)*")
 _PERIOD_PATH = re.compile(rf".*{_PLACEHOLDER.pattern}[^/]*")  # up to the period's own folder
 
 
-def add_days(date: str, days: int) -> str:
-    return str(datetime.date.fromisoformat(date) + datetime.timedelta(days))
-
-
 def hours_of(config: Config) -> int:
     return config.retrain.periods.length // HOUR
 
@@ -200,17 +196,6 @@ def with_possible_times(data: Data, files: FileSet, hours: int) -> FileSet:
     if data.effective_split.by != "time" or not has_times_within(data, files, possible):
         return files
     return dataclasses.replace(files, possible_times=possible)
-
-
-def fetch_or_skip(config: Config, date: str, get_spark: GetSpark | None) -> FileSet | None:
-    """Returns None for a missing or unreadable period, so that it does not block later ones."""
-    try:
-        return fetch(config, date, get_spark)
-    except JobError:
-        raise
-    except UserError as error:
-        warn_left_out(date, error)
-        return None
 
 
 def warn_left_out(date: str, error: UserError) -> None:

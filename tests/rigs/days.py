@@ -1,5 +1,6 @@
 """Writes days of the demo's log, and retrains on them with this process as the one rank."""
 
+import datetime
 import time
 from pathlib import Path
 
@@ -14,9 +15,13 @@ from xdeepfm.pipelines.artifacts.dataset_files import vocabulary_parts
 from xdeepfm.pipelines.preprocess.demo_log import click_log
 from xdeepfm.pipelines.retraining import cycle
 from xdeepfm.pipelines.retraining.attempt import Attempt
-from xdeepfm.pipelines.retraining.days import add_days
 from xdeepfm.pipelines.training import stages
 from xdeepfm.pipelines.training.distributed.ranks import Ranks
+
+
+def add_days(date, days):
+    return str(datetime.date.fromisoformat(date) + datetime.timedelta(days))
+
 
 DATES = [add_days("2026-03-01", day) for day in range(8)]
 GENERATED = ["data.generate=null", "data.valid=null", "data.test=null"]

@@ -13,7 +13,7 @@ import pytest
 import torch
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
-from rigs.days import DATES, retrain
+from rigs.days import DATES, add_days, retrain
 from rigs.kills import tensors
 from support import contents, flip_a_bit, read_vocabulary
 
@@ -25,7 +25,7 @@ from xdeepfm.pipelines.artifacts.dataset_files import read_freed
 from xdeepfm.pipelines.artifacts.versions import Day, Registry
 from xdeepfm.pipelines.config import load_config
 from xdeepfm.pipelines.preprocess.demo_log import click_log
-from xdeepfm.pipelines.retraining import cycle, days, planning, versions
+from xdeepfm.pipelines.retraining import cycle, planning, versions
 from xdeepfm.pipelines.retraining.versions import rollback
 from xdeepfm.pipelines.sources import partitions
 from xdeepfm.pipelines.training import stages, trainer
@@ -303,7 +303,7 @@ def test_old_records_logs_and_candidates_are_pruned(own):
     (logs / "2020-01-01-mine.log").touch()
     samples = Path(own.registry.day_folder(DATES[0]), "samples.parquet").read_bytes()
     for back in range(1, 40):
-        date = days.add_days(DATES[0], -back)
+        date = add_days(DATES[0], -back)
         own.registry.write_day(Day(date, "", {}, ["broken"]))
         Path(own.registry.day_folder(date), "samples.parquet").write_bytes(samples)
         (logs / f"{date}-retrain.log").touch()

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from rigs.broken_days import LOST, Columns, faults, replaced
+from rigs.days import add_days
 from support import config_of, contents
 
 from xdeepfm.configs.errors import RefusedError
@@ -18,7 +19,7 @@ from xdeepfm.pipelines.artifacts.versions import Registry
 from xdeepfm.pipelines.features import hashing
 from xdeepfm.pipelines.preprocess.demo_log import click_log
 from xdeepfm.pipelines.readers.files import list_files
-from xdeepfm.pipelines.retraining import days, measurement, planning
+from xdeepfm.pipelines.retraining import measurement, planning
 from xdeepfm.pipelines.sources import partitions
 from xdeepfm.pipelines.sources.raw_rows import FileSet
 
@@ -40,7 +41,7 @@ class Log:
         )
 
     def rows(self, day):
-        is_weekend = datetime.date.fromisoformat(days.add_days(MONDAY, day)).weekday() >= 5
+        is_weekend = datetime.date.fromisoformat(add_days(MONDAY, day)).weekday() >= 5
         rows = click_log(3600 if is_weekend else 6000, part=day)
         is_first = np.array(rows["slot"].to_pylist()) < "slot_2"
         rows = replaced(
@@ -53,7 +54,7 @@ class Log:
 
     def check(self, day, *parts, **options):
         """The refusal, or nothing."""
-        date = days.add_days(MONDAY, day)
+        date = add_days(MONDAY, day)
         (self.folder / date).mkdir(exist_ok=True)
         for number, rows in enumerate(parts or [self.rows(day)]):
             pq.write_table(rows, self.folder / date / f"{number}.parquet")
