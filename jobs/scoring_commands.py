@@ -248,6 +248,7 @@ def _input_query(
         if queries and arguments.sql is not False:
             from xdeepfm.pipelines.scoring.query_input import QueryOptions, schema_of_files
 
+            schema: InputSchema | None
             if format == CATALOG_FORMAT:
                 from xdeepfm.pipelines.scoring.spark import catalog_schema
 

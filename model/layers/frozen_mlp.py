@@ -107,8 +107,9 @@ class _LazyHidden(Hidden):
 
 def _with_batch_norm(linear: nn.Linear, norm: nn.Module) -> tuple[Tensor, Tensor]:
     """Returns the weight and the bias of a layer, with any batch norm folded into them."""
-    if not isinstance(norm, nn.BatchNorm1d):
+    if isinstance(norm, nn.Identity):
         return linear.weight, linear.bias
+    assert isinstance(norm, nn.BatchNorm1d)
     assert norm.running_mean is not None and norm.running_var is not None
     statistics = norm.running_mean, norm.running_var, norm.eps
     weight, bias = fuse_linear_bn_weights(linear.weight, None, *statistics, norm.weight, norm.bias)
