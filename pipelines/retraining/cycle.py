@@ -261,8 +261,8 @@ def _log_plan(plan: Plan) -> None:
     log.info(f"{plan.date}: starting {start}, on {', '.join(used)}{limit}.")
     if not plan.warm:
         log.info(
-            f"A cold start leaves out the log from before {plan.inputs[0].period}. To learn more "
-            "of it, raise retrain.window."
+            f"A cold start learns the log from {plan.inputs[0].period} on. If it has earlier rows, "
+            "raise retrain.window to learn those too."
         )
 
 

@@ -5,10 +5,13 @@ import random
 import pytest
 import torch
 
+from xdeepfm.configs.schema import Dnn
 from xdeepfm.model import CIN
 from xdeepfm.model.cin import compiled, folded, rectified, tuning
 from xdeepfm.model.cin.kernels import TORCH, TRACEABLE
 from xdeepfm.model.layers import sparse
+from xdeepfm.model.layers.frozen_mlp import FrozenMLP
+from xdeepfm.model.layers.mlp import MLP
 from xdeepfm.model.native import build
 
 
@@ -73,6 +76,18 @@ def test_the_c_kernels_equal_the_definition_at_each_vector_width(compiler, words
     check_random_shapes(compiled.kernels(), range(25))
     for seed in range(25):
         check_skipping_zeros(seed)
+    cin, mlp = CIN(5, [16, 16]), MLP(185, Dnn(layers=[170, 33])).eval().requires_grad_(False)
+    x = torch.randn(150, 5, 37)
+    x[:, 0] = x[0, 0]
+    cin.freeze()
+    with torch.inference_mode():
+        for tower, given, expected in (
+            (cin, x, cin.definition(x)),
+            (FrozenMLP.of(mlp), x.flatten(1), mlp(x.flatten(1)).logit()),
+        ):
+            found = tower.in_context([True, False, False, False, False], 37)(given)
+            found = found if tower is cin else found.logit()
+            torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
 
 
 def test_the_traceable_kernels_equal_the_definition():

@@ -50,6 +50,7 @@ def json_rows(table):
 
 # Each gives a table's rows as a program would hand them to a Scorer.
 IN_MEMORY = {
+    "a dict of columns": pa.Table.to_pydict,
     "arrow": lambda table: table,
     "python": python_rows,
     "numpy": numpy_rows,
