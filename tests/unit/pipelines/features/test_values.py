@@ -354,6 +354,7 @@ def test_a_group_that_lost_digits_is_refused():
 @pytest.mark.parametrize("role", ["feature", "bag", "history"])
 def test_an_id_that_lost_digits_is_refused(role, tmp_path):
     keeps_digits = {
+        "a dict of columns",
         "arrow",
         "python",
         "json",
