@@ -99,7 +99,7 @@ def one(folder: Path) -> dict[str, float]:
 
 
 def with_onnx_runtime(folder: Path) -> dict[str, float]:
-    """It is given rows that are encoded already, and runs on one thread with every optimisation."""
+    """Times ONNX Runtime on one thread, with every optimisation and rows that are encoded."""
     import onnxruntime
 
     from xdeepfm import Scorer
