@@ -5,10 +5,12 @@ import os
 import signal
 
 import numpy as np
+import pyarrow.parquet as pq
 from rigs import shop
 from rigs.days import DATES, GENERATED, UNGATED, write_day
 from rigs.processes import descendants
 from rigs.s3 import KEYS, s3_client, s3_server
+from rigs.server import Client, server
 from support import (
     BIN,
     command,
@@ -141,3 +143,21 @@ def test_retraining_on_s3(tmp_path):
             env=env,
         )
     assert len(probabilities(tmp_path / "p.csv")) == 20_000
+
+
+def test_a_server_logs_requests_to_s3(trained, rows, tmp_path):
+    address = f"127.0.0.1:{free_port()}"
+    (output := tmp_path / "run").symlink_to(trained)
+    variables = KEYS | {
+        "FSSPEC_S3_ENDPOINT_URL": f"http://{address}",
+        "AWS_ENDPOINT_URL": f"http://{address}",
+    }
+    with s3_server(tmp_path, address):
+        words = "--log-requests=s3://bucket/requests", "--log-share=1"
+        with server(output, *words, **variables) as (child, port):
+            scores = Client(port).ask("/score", {"rows": rows})[1]["probability"]
+            child.terminate()
+            assert child.wait(60) == 0
+        s3 = s3_client(address)
+        (path,) = s3.find("bucket/requests")
+        assert pq.read_table(path, filesystem=s3)["served_probability"].to_pylist() == scores
