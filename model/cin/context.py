@@ -34,10 +34,8 @@ class CubicInContext:
     def __init__(
         self, coefficients: Tensor, is_shared: Sequence[bool], library: ctypes.CDLL
     ) -> None:
-        m, by_sharing = (
-            len(is_shared),
-            torch.tensor(is_shared).argsort(descending=True, stable=True),
-        )
+        m = len(is_shared)
+        by_sharing = torch.tensor(is_shared).argsort(descending=True, stable=True)
         self._order = torch.cat([torch.tensor([m]), by_sharing])  # the constant 1 comes first
         is_ordered = torch.ones(m + 1, m + 1, dtype=torch.bool).triu()
         monomials = self._order[(is_ordered[:, :, None] & is_ordered).nonzero()]

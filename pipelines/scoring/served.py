@@ -29,8 +29,10 @@ class ServedScores:
     def __init__(self, models: Sequence["Predictor"]) -> None:
         self._models = models
         self._checks = [
-            ServedCheck(version=version, as_logged=_no_differences(), looked_up_again=None)
-            for version in (version_of(model.bundle) for model in models)
+            ServedCheck(
+                version=version_of(model.bundle), as_logged=_no_differences(), looked_up_again=None
+            )
+            for model in models
         ]
         self._logged_rows = 0
 

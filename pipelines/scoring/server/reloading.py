@@ -9,6 +9,7 @@ import weakref
 from xdeepfm.configs.errors import UserError
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts.bundle import find_bundle
+from xdeepfm.pipelines.lookups.online import REMOTE_POLL_SECONDS
 from xdeepfm.pipelines.scoring.predictor import AllowedClasses, BasePredictor
 from xdeepfm.pipelines.scoring.server.served_model import ServedModel
 from xdeepfm.pipelines.storage import DamagedError
@@ -16,7 +17,7 @@ from xdeepfm.pipelines.storage import DamagedError
 log = logging.getLogger(__name__)
 # The wait before a bundle that failed to load is tried again doubles from the first to the second.
 FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS = 1.0, 30.0
-LOCAL_POLL_SECONDS, REMOTE_POLL_SECONDS = 1, 10
+LOCAL_POLL_SECONDS = 1
 
 
 class CurrentModel:

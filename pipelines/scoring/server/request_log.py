@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 
 from xdeepfm.configs.durations import SECOND
 from xdeepfm.configs.errors import UserError
-from xdeepfm.configs.tasks import SCORE
+from xdeepfm.configs.tasks import PROBABILITY, SCORE
 from xdeepfm.pipelines import storage
 from xdeepfm.pipelines.artifacts import served_columns as served
 from xdeepfm.pipelines.features.cells import as_strings, is_list
@@ -78,11 +78,9 @@ class _File:
                 self.cells[name] = [None] * self.rows
         for name, column in self.cells.items():
             column += cells.get(name) or [None] * rows
-        self.requests, self.rows, self.bytes = (
-            self.requests + 1,
-            self.rows + rows,
-            self.bytes + size,
-        )
+        self.requests += 1
+        self.rows += rows
+        self.bytes += size
 
     def _spelling(self, name: str) -> str:
         if name in self.model.columns or name.startswith(served.PREFIX):
@@ -98,7 +96,7 @@ class RequestLog:
 
     def add(self, sample: Sample) -> None:
         request = parse_body(sample.body)
-        rows = len(next(iter(sample.scored.predictions.values())))
+        rows = len(sample.scored.predictions[PROBABILITY])
         repeated = len(json.dumps(request.get("context"))) + sum(
             column.nbytes for column in sample.scored.looked_up.values() if len(column) < rows
         )
@@ -190,10 +188,8 @@ def _table_of(cells: Cells, model: ModelDescription) -> pa.Table:
         for name, values in cells.items()
     }
     if model.fills_time:  # the lookups were made as of the request, unless a row gave its time
-        records, times = (
-            Records(columns, np.arange(len(cells[served.ROW])), 0),
-            columns[served.TIME],
-        )
+        times = columns[served.TIME]
+        records = Records(columns, np.arange(len(times)), 0)
         with contextlib.suppress(UserError):
             given = ParsedColumns(records, model.data).times()
             times = pc.coalesce(pa.array(given, _TIME, mask=given == NO_TIME), times)

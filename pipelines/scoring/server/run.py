@@ -37,22 +37,22 @@ def serve(settings: Settings, host: str, port: int) -> None:
 
 def _children(settings: Settings) -> list[Child]:
     board, children, queues = Board(), [], {}
+
+    def add(name: str, job: Job, is_worker: bool = False, is_quiet: bool = False) -> None:
+        children.append(Child(name, functools.partial(_in_child, job, is_quiet), is_worker))
+
     if settings.log_url:
         queues[LOG] = queue = SampleQueue(settings.log_share)
         job = functools.partial(request_log.write, settings.log_url, queue, board.recorder())
-        children.append(Child("writer of the request log", job))
+        add("writer of the request log", job)
     if settings.shadow_url:
         queues[SHADOW] = queue = SampleQueue(settings.shadow_share)
-        job = functools.partial(shadow.score, settings, queue, board.recorder())
-        children.append(Child("shadow", job))
-    for number in range(settings.workers):
+        add("shadow", functools.partial(shadow.score, settings, queue, board.recorder()))
+    for number in range(1, settings.workers + 1):
         recorder = board.recorder()
         samplers = Samplers({use: Sampler(use, queue, recorder) for use, queue in queues.items()})
         job = functools.partial(worker.work, settings, recorder, samplers)
-        children.append(Child(f"worker {number + 1}", job, takes_connections=True))
-    for child in children:
-        is_quiet = child.takes_connections and child is not children[len(queues)]
-        child.job = functools.partial(_in_child, child.job, is_quiet)
+        add(f"worker {number}", job, is_worker=True, is_quiet=number > 1)
     return children
 
 

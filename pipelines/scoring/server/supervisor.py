@@ -18,7 +18,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
-from xdeepfm.configs.errors import JobError, UserError
+from xdeepfm.configs.errors import ERRORS, JobError, UserError, portable_error
 from xdeepfm.configs.secrets import redact
 
 log = logging.getLogger(__name__)
@@ -145,8 +145,8 @@ class Supervisor:
             return None
         code = self._reap(child)
         if message:
-            status, text = json.loads(message)
-            return (UserError if status == UserError.status else JobError)(text)
+            name, text = json.loads(message)
+            return ERRORS[name](text)
         cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
         return JobError(f"The server's {child.name} {cause}.")
 
@@ -200,7 +200,8 @@ def _run_child(job: Job, channel: socket.socket, is_restart: bool) -> NoReturn:
         job(channel, is_restart)
         status = 0
     except UserError as error:
-        tell(channel, json.dumps([error.status, str(error)[:4000]]).encode())
+        portable = portable_error(error)
+        tell(channel, json.dumps([type(portable).__name__, str(portable)[:4000]]).encode())
     except Exception:
         print(redact(traceback.format_exc()), file=sys.stderr, flush=True)
     finally:
